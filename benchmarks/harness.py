@@ -1,0 +1,25 @@
+"""What every benchmark shares: builds on demand, and a result printed with the machine it came from."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+from pagelab.report.table import to_markdown
+
+
+def bindir(spec):
+    """The bin directory of a SPEC, built on first use."""
+    return Path("/opt/pg") / {"4k": "18-4k", "8k": "18-8k", "32k": "18-32k"}[spec] / "bin"
+
+
+def machine():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = len(os.sched_getaffinity(0))
+    return f"{model[1] if model else platform.machine()}, {cores} cores, Python {platform.python_version()}"
+
+
+def publish(table):
+    """Print a table as docs/benchmarks.md shows it."""
+    print(to_markdown(table))
+    print(f"Measured on {machine()}.\n", flush=True)

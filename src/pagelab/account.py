@@ -1,0 +1,109 @@
+"""The user that servers run as. PostgreSQL refuses root, so root lends the job to someone else."""
+
+import os
+import pwd
+import stat
+from typing import Any, NamedTuple
+
+from pagelab.errors import Refused
+
+StrPath = str | os.PathLike[str]
+
+
+class Account(NamedTuple):
+    name: str
+    uid: int
+    gid: int
+    home: str
+
+    @property
+    def is_borrowed(self) -> bool:
+        return self.uid != os.geteuid()
+
+    @property
+    def groups(self) -> list[int]:
+        return os.getgrouplist(self.name, self.gid)
+
+    def environment(self, inherited: "dict[str, str]") -> dict[str, str]:
+        if not self.is_borrowed:
+            return inherited
+        return inherited | {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
+
+    def subprocess_options(self) -> dict[str, Any]:
+        """Keyword arguments that make `subprocess` run a program as this user."""
+        return {"user": self.uid, "group": self.gid, "extra_groups": self.groups} if self.is_borrowed else {}
+
+    def become(self) -> None:
+        if self.is_borrowed:
+            os.setgroups(self.groups)
+            os.setgid(self.gid)
+            os.setuid(self.uid)
+
+    def give(self, path: StrPath) -> None:
+        if self.is_borrowed:
+            os.chown(path, self.uid, self.gid, follow_symlinks=False)
+
+    def require_reach(self, path: StrPath, what: str, hint: str) -> None:
+        """Refuse a path that this user could not get to, naming the directory that is in the way."""
+        if self.is_borrowed and (obstacle := self.obstacle(path)):
+            status = os.stat(obstacle)
+            raise Refused(
+                f'user "{self.name}" cannot reach {what} "{os.path.abspath(path)}"',
+                detail=f'PostgreSQL does not run as root, so it would run as "{self.name}". But "{obstacle}" '
+                f'belongs to "{_account(status.st_uid).name}" and has mode {stat.S_IMODE(status.st_mode):o}.',
+                hint=hint,
+            )
+
+    def obstacle(self, path: StrPath) -> str | None:
+        """The first existing directory on the way to `path`, itself included, that this user cannot enter."""
+        real_uid, real_gid, groups = os.getuid(), os.getgid(), os.getgroups()
+        # access() judges by the real ids, so the kernel itself weighs groups and ACLs.
+        os.setgroups(self.groups)
+        os.setresgid(self.gid, -1, -1)
+        os.setresuid(self.uid, -1, -1)
+        try:
+            steps = [*_way_to(os.path.abspath(path)), *_way_to(os.path.realpath(path))]
+            return next(
+                (step for step in steps if os.path.isdir(step) and not os.access(step, os.X_OK)), None
+            )
+        finally:
+            os.setresuid(real_uid, -1, -1)
+            os.setresgid(real_gid, -1, -1)
+            os.setgroups(groups)
+
+
+def current_account() -> Account:
+    return _account(os.geteuid())
+
+
+def server_account(directory: StrPath | None = None) -> Account:
+    """The caller; for root, the owner of `directory`, else postgres, else nobody."""
+    if os.geteuid() != 0:
+        return current_account()
+    if directory is not None and os.path.exists(directory):
+        status = os.stat(directory)
+        if status.st_uid != 0:
+            return _account(status.st_uid, status.st_gid)
+    for name in ("postgres", "nobody"):
+        try:
+            return _account(pwd.getpwnam(name).pw_uid)
+        except KeyError:
+            continue
+    raise Refused(
+        "there is no user to run PostgreSQL as",
+        detail='It does not run as root, and this system has neither "postgres" nor "nobody".',
+        hint="Add one: useradd --system postgres",
+    )
+
+
+def _account(uid: int, fallback_gid: int | None = None) -> Account:
+    try:
+        entry = pwd.getpwuid(uid)
+    except KeyError:  # Containers often run as a bare number.
+        return Account(str(uid), uid, os.getegid() if fallback_gid is None else fallback_gid, "/")
+    return Account(entry.pw_name, uid, entry.pw_gid, entry.pw_dir)
+
+
+def _way_to(path: str) -> list[str]:
+    parent = os.path.dirname(path)
+    return [path] if parent == path else [*_way_to(parent), path]

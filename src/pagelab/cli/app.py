@@ -1,0 +1,40 @@
+"""The list of commands. Each is imported only when it runs, so that --help is quick."""
+
+from cyclopts import App, CycloptsError, Parameter
+
+from pagelab import __version__
+from pagelab.errors import Refused, did_you_mean
+
+# Name: where it lives under pagelab.cli, and its line in --help.
+COMMANDS = {
+    "initdb": ("initdb:initdb", "Make a cluster with the block size you choose."),
+    "exec": ("shims:exec_help", "Run pg_ctl, psql or another program from the build a cluster needs."),
+    "shims": ("shims:shims", "Write drop-in initdb, postgres, pg_ctl... for PATH."),
+    "builds": ("builds:app", "List, add, copy and remove builds of PostgreSQL."),
+    "extension": ("extension:app", "Build an extension for each build."),
+    "inspect": ("inspect:inspect", "Read a stopped cluster: rows, free space, checksums, one page."),
+    "forecast": ("forecast:app", "Predict what a sort or a vacuum will do with its memory."),
+}
+
+
+def run(arguments: list[str]) -> int:
+    app = App(
+        name="pagelab",
+        help="PostgreSQL at any block size, and a lab that proves what a change costs.",
+        version=__version__,
+        default_parameter=Parameter(negative=(), show_default=False),
+        help_format="plaintext",
+        result_action="return_value",
+        suppress_keyboard_interrupt=False,
+    )
+    for position, (name, (target, summary)) in enumerate(COMMANDS.items()):
+        app.command(f"pagelab.cli.{target}", name=name, help=summary, sort_key=position)
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
+        hint = did_you_mean(arguments[0], list(COMMANDS)) + "See `pagelab --help`."
+        raise Refused(f'there is no command "{arguments[0]}"', hint=hint)
+    try:
+        status = app(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        command = " ".join(("pagelab", *(error.command_chain or ())))
+        raise Refused(str(error).strip(), hint=f"See `{command} --help`.") from None
+    return status or 0

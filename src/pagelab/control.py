@@ -1,0 +1,183 @@
+"""Read `global/pg_control`. No field is returned before the file's CRC has been checked."""
+
+import os
+import struct
+import time
+from typing import NamedTuple
+
+from pagelab.errors import Corrupt, Refused
+from pagelab.geometry import BLOCK_SIZES, WAL_BLOCK_SIZES
+
+RELEASED_CATALOGS = {202209061: 15, 202307071: 16, 202406281: 17, 202506291: 18}
+STATES = (
+    "starting up",
+    "shut down",
+    "shut down in recovery",
+    "shutting down",
+    "in crash recovery",
+    "in archive recovery",
+    "in production",
+)
+
+_CONTENT_BYTES = 512  # The rest of the file is padding.
+_VERSIONS_OFFSET = 8
+# Every version stores this number to detect foreign floats, and the block sizes right after it. Finding it,
+# and the CRC, by search lets development versions move the other fields.
+_FLOAT_PROBE = struct.pack("=d", 1234567.0)
+_CRC32C_POLYNOMIAL = 0x82F63B78
+_TORN_READ_TRIES = 3
+
+
+class ClusterFormat(NamedTuple):
+    """What a server must have been compiled with to open a cluster."""
+
+    control_version: int
+    catalog_version: int
+    block_size: int
+    wal_block_size: int
+    segment_bytes: int
+
+
+class Control(NamedTuple):
+    """The control data of a cluster of PostgreSQL 15 to 18."""
+
+    format: ClusterFormat
+    major: int
+    system_identifier: int
+    state: str
+    checkpoint_lsn: int
+    next_full_xid: int
+    next_oid: int
+    next_multi: int
+    next_multi_offset: int
+    oldest_xid: int
+    oldest_multi: int
+    max_align: int
+    wal_segment_bytes: int
+    name_bytes: int
+    index_max_keys: int
+    toast_chunk_bytes: int
+    large_object_chunk_bytes: int
+    float8_by_value: bool
+    checksum_version: int
+
+
+_FIELDS = {
+    "system_identifier": ("Q", 0),
+    "state": ("I", 16),
+    "checkpoint_lsn": ("Q", 32),
+    "next_full_xid": ("Q", 64),
+    "next_oid": ("I", 72),
+    "next_multi": ("I", 76),
+    "next_multi_offset": ("I", 80),
+    "oldest_xid": ("I", 84),
+    "oldest_multi": ("I", 92),
+    "max_align": ("I", 204),
+    "wal_segment_bytes": ("I", 228),
+    "name_bytes": ("I", 232),
+    "index_max_keys": ("I", 236),
+    "toast_chunk_bytes": ("I", 240),
+    "large_object_chunk_bytes": ("I", 244),
+    "float8_by_value": ("?", 248),
+    "checksum_version": ("I", 252),
+}
+
+
+def control_path(data_directory: str | os.PathLike[str]) -> str:
+    return os.path.join(data_directory, "global", "pg_control")
+
+
+def read_format(data_directory: str | os.PathLike[str]) -> ClusterFormat:
+    """The format of a cluster of any version, released or not."""
+    path = control_path(data_directory)
+    return _parse_format(_read_checked(path), path)
+
+
+def read_control(data_directory: str | os.PathLike[str]) -> Control:
+    path = control_path(data_directory)
+    content = _read_checked(path)
+    found = _parse_format(content, path)
+    major = released_major(found)
+    if major is None:
+        raise Refused(
+            f'"{path}" is from an unknown version of PostgreSQL',
+            detail=f"Control version {found.control_version}, catalog version {found.catalog_version}.",
+            hint="pagelab reads the files of releases 15 to 18.",
+        )
+    fields = {name: struct.unpack_from("=" + code, content, at)[0] for name, (code, at) in _FIELDS.items()}
+    if fields["state"] >= len(STATES):
+        raise _damaged(path, f"It records the unknown state {fields['state']}.")
+    fields["state"] = STATES[fields["state"]]
+    return Control(format=found, major=major, **fields)
+
+
+def released_major(found: ClusterFormat) -> int | None:
+    """The supported release that writes this format, if there is one."""
+    major = RELEASED_CATALOGS.get(found.catalog_version)
+    if major is None or found.control_version != (major * 100 if major >= 17 else 1300):
+        return None
+    return major
+
+
+def _read_checked(path: str) -> bytes:
+    for _ in range(_TORN_READ_TRIES):
+        content = _read(path)
+        if len(content) < _CONTENT_BYTES:
+            raise _damaged(path, f"It has {len(content)} bytes; PostgreSQL writes 8192.")
+        if _has_valid_crc(content):
+            return content
+        time.sleep(0.01)  # A running server rewrites the file in place.
+    raise _damaged(path, "Its CRC does not match, or it was written on a machine of another byte order.")
+
+
+def _read(path: str) -> bytes:
+    data_directory = os.path.dirname(os.path.dirname(path))
+    try:
+        with open(path, "rb") as file:
+            return file.read(_CONTENT_BYTES)
+    except (FileNotFoundError, NotADirectoryError):
+        exists = os.path.isdir(data_directory)
+        raise Refused(
+            f'"{data_directory}" is not a PostgreSQL cluster',
+            detail="It has no global/pg_control." if exists else "There is no such directory.",
+            hint="Check the path. `pagelab initdb` makes a new cluster.",
+        ) from None
+    except OSError as error:
+        raise Refused(
+            f'cannot read "{path}"',
+            detail=f"{error.strerror}.",
+            hint="Run the command as the cluster's owner, or as root.",
+        ) from None
+
+
+def _has_valid_crc(content: bytes) -> bool:
+    """The CRC-32C is the last field, and only zeros follow it."""
+    used = len(content.rstrip(b"\0"))
+    crc = 0xFFFFFFFF
+    for position, byte in enumerate(content[:-4]):
+        ends_content = position % 4 == 0 and position + 4 >= used and position > _VERSIONS_OFFSET
+        if ends_content and struct.unpack_from("=I", content, position)[0] == crc ^ 0xFFFFFFFF:
+            return True
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ (_CRC32C_POLYNOMIAL if crc & 1 else 0)
+    return False
+
+
+def _parse_format(content: bytes, path: str) -> ClusterFormat:
+    probe = content.find(_FLOAT_PROBE, 0, _CONTENT_BYTES // 2)
+    if probe < 0:
+        raise _damaged(path, "It has a layout that no known version of PostgreSQL writes.")
+    control_version, catalog_version = struct.unpack_from("=II", content, _VERSIONS_OFFSET)
+    block_size, segment_blocks, *following = struct.unpack_from("=4I", content, probe + len(_FLOAT_PROBE))
+    # Leave room for one small field that a later version may put before the WAL block size.
+    wal_block_size = next((size for size in following if size in WAL_BLOCK_SIZES), None)
+    if block_size not in BLOCK_SIZES or wal_block_size is None or segment_blocks == 0:
+        raise _damaged(path, f"It records impossible sizes (block size {block_size}).")
+    segment_bytes = segment_blocks * block_size
+    return ClusterFormat(control_version, catalog_version, block_size, wal_block_size, segment_bytes)
+
+
+def _damaged(path: str, detail: str) -> Corrupt:
+    hint = "Restore the cluster from a backup. Copy the directory before you try any repair."
+    return Corrupt(f'"{path}" is damaged', detail=detail, hint=hint)

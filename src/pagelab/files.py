@@ -1,0 +1,157 @@
+"""File operations that stay correct under a kill, or beside a second pagelab."""
+
+import codecs
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pagelab.errors import Refused
+
+_OWNER_LOCK = ".owner"
+_SCRATCH_PREFIX = "pagelab-scratch-"
+
+
+def make_public_directory(path: Path) -> Path:
+    """Make `path` and its parents so that a server's user can enter them, whatever the umask."""
+    if not path.is_dir():
+        make_public_directory(path.parent)
+        path.mkdir(exist_ok=True)
+        path.chmod(0o755)
+    return path
+
+
+def write_atomically(path: Path, text: str, mode: int = 0o644) -> None:
+    """Readers find the old content or the new, also after a power cut."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "w", encoding="utf-8", errors="surrogateescape") as file:
+            file.write(text)
+            file.flush()
+            os.fchmod(descriptor, mode)
+            os.fsync(descriptor)
+        os.replace(temporary, path)
+    except BaseException:
+        Path(temporary).unlink(missing_ok=True)
+        raise
+
+
+def write_json(path: Path, value: object, mode: int = 0o644) -> None:
+    write_atomically(path, json.dumps(value, indent=2) + "\n", mode)
+
+
+def sync_tree(root: Path) -> None:
+    for path in [*root.rglob("*"), root]:
+        if not path.is_symlink():
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def remove_tree(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path)
+
+
+def tree_bytes(root: Path) -> int:
+    return sum(path.lstat().st_size for path in root.rglob("*") if not path.is_dir())
+
+
+def digest_of(value: object) -> str:
+    """A short, stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_user_text(path: Path, what: str) -> str:
+    """A text file as any editor saves it: with or without a byte order mark, with any line ends."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise Refused(
+            f'cannot read {what} "{path}"', detail=f"{error.strerror}.", hint="Check the path."
+        ) from None
+    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = raw.decode(encoding)
+        bad_position = raw.find(b"\0") if "\0" in text else None
+    except UnicodeDecodeError as error:
+        bad_position = error.start
+    if bad_position is not None:
+        line = raw.count(b"\n", 0, bad_position) + 1
+        raise Refused(
+            f'{what} "{path}" is not UTF-8 text',
+            detail=f"Line {line} has the byte 0x{raw[bad_position]:02x}.",
+            hint="Save the file as UTF-8.",
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None, *, shared: bool = False) -> Iterator[int]:
+    """Hold a lock that the kernel drops when its holders die. Yields the descriptor, for children to hold."""
+    make_public_directory(path.parent)
+    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(file, mode)
+        yield file.fileno()
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except (FileNotFoundError, PermissionError):
+        pass
+    return False
+
+
+@contextmanager
+def scratch_directory(parent: Path) -> Iterator[Path]:
+    """A directory that goes when the block ends. What a killed process leaves, the next one sweeps away."""
+    make_public_directory(parent)
+    with _directory_lock(parent):
+        _sweep(parent)
+        path = Path(tempfile.mkdtemp(dir=parent, prefix=_SCRATCH_PREFIX))
+        path.chmod(0o755)
+        owner = (path / _OWNER_LOCK).open("w")
+        fcntl.flock(owner, fcntl.LOCK_EX)
+    with owner:
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _sweep(parent: Path) -> None:
+    for path in parent.glob(_SCRATCH_PREFIX + "*"):
+        with suppress(FileNotFoundError):
+            if path.lstat().st_uid == os.geteuid() and not is_locked(path / _OWNER_LOCK):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def _directory_lock(path: Path) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""PostgreSQL's sort and vacuum memory, predicted."""

@@ -1,0 +1,6 @@
+"""Block sizes, and the limits that follow from them."""
+
+BLOCK_SIZES = (1024, 2048, 4096, 8192, 16384, 32768)
+WAL_BLOCK_SIZES = (*BLOCK_SIZES, 65536)
+DEFAULT_BLOCK_SIZE = 8192
+DEFAULT_SEGMENT_BYTES = 1 << 30

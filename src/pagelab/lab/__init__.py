@@ -1,0 +1,1 @@
+"""The lab: variants, workloads, rounds, statistics and stored runs."""

@@ -1,0 +1,1 @@
+"""Real PostgreSQL: sources, builds, clusters and running servers."""

@@ -1,0 +1,162 @@
+"""A private server: our own child, on a socket that only its user can reach, gone when pagelab is."""
+
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psycopg
+
+from pagelab.account import server_account
+from pagelab.errors import ServerFailed
+from pagelab.files import scratch_directory
+from pagelab.postgres.processes import clean_environment, dies_with_us, last_lines, run_program
+
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+SUPERUSER = "postgres"
+_PORT = 5432  # Only names the socket file; nothing listens on TCP.
+_POLL_SECONDS = 0.002
+_STATUS_LINE = 7  # Of postmaster.pid, counted from zero.
+
+
+def create_private_cluster(bindir: Path, directory: Path, options: Sequence[str] = ()) -> None:
+    """Make a throwaway cluster for `Server`. It is not synced to disk."""
+    account = server_account()
+    directory.mkdir(mode=0o700)
+    account.give(directory)
+    defaults = ["--no-sync", "--auth=reject", "--encoding=UTF8", "--locale=C", f"--username={SUPERUSER}"]
+    run_program([bindir / "initdb", "-D", directory.absolute(), *defaults, *options], account)
+
+
+class Server:
+    """Runs for the length of a `with` block, or from `start` to `stop`."""
+
+    def __init__(
+        self,
+        bindir: Path,
+        directory: Path,
+        settings: Mapping[str, object] | None = None,
+        *,
+        cores: Collection[int] = (),
+        superuser: str = SUPERUSER,
+    ) -> None:
+        self.bindir = bindir
+        self.directory = directory.absolute()
+        self.settings = dict(settings or {})
+        self.cores = cores
+        self.superuser = superuser
+        self.account = server_account(directory)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._resources = ExitStack()
+        self._final_log = ""
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.stop(immediate=kind is not None)
+
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
+    def start(self, timeout_seconds: float = 600) -> None:
+        """Return when the server takes connections, after recovery if it needs one."""
+        try:
+            self._launch()
+            self._wait_until_ready(timeout_seconds)
+        except BaseException:
+            self.stop(immediate=True)
+            raise
+
+    def stop(self, *, immediate: bool = False) -> None:
+        """Shut down cleanly; or, with `immediate`, as a crash would."""
+        with self._resources:
+            if self._process is None:
+                return
+            try:
+                self._process.send_signal(signal.SIGQUIT if immediate else signal.SIGINT)
+                self._process.wait()
+            finally:
+                self._process.send_signal(signal.SIGQUIT)  # In case the wait was interrupted.
+                self._process.wait()
+                self._final_log = self.log()
+                self._process = None
+
+    def connect(self, database: str = "postgres") -> Connection:
+        """In autocommit, with nothing taken from the caller's PG* variables."""
+        return psycopg.connect(self.conninfo(database), autocommit=True, prepare_threshold=None)
+
+    def conninfo(self, database: str = "postgres") -> str:
+        return psycopg.conninfo.make_conninfo(
+            host=str(self.socket_directory),
+            hostaddr="",
+            port=_PORT,
+            user=self.superuser,
+            dbname=database,
+            options="",
+            client_encoding="UTF8",
+            sslmode="disable",
+            gssencmode="disable",
+            target_session_attrs="any",
+        )
+
+    def log(self) -> str:
+        return self._log_path.read_text(errors="replace") if self._process else self._final_log
+
+    def _launch(self) -> None:
+        self.account.require_reach(self.bindir, "the programs in", "Move them to where that user can.")
+        # A socket's path must fit in 107 bytes.
+        temporary = tempfile.gettempdir()
+        usable = len(temporary) < 50 and not (self.account.is_borrowed and self.account.obstacle(temporary))
+        scratch = self._resources.enter_context(scratch_directory(Path(temporary if usable else "/tmp")))
+        self.socket_directory = scratch / "s"
+        self.socket_directory.mkdir(mode=0o700)
+        self._log_path = self.socket_directory / "log"
+        rules = self.socket_directory / "hba.conf"
+        rules.write_text("local all all trust\nlocal replication all trust\n")
+        self.account.give(rules)
+        self.account.give(self.socket_directory)
+        private = {
+            "listen_addresses": "",
+            "port": _PORT,
+            "unix_socket_directories": f'"{self.socket_directory}"',
+            "hba_file": rules,
+            "logging_collector": "off",
+            "log_destination": "stderr",
+        }
+        options = [f"--{name}={value}" for name, value in (self.settings | private).items()]
+        with self._log_path.open("ab") as log:
+            self._process = subprocess.Popen(
+                [self.bindir / "postgres", "-D", self.directory, *options],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                env=self.account.environment(clean_environment()),
+                start_new_session=True,
+                preexec_fn=dies_with_us(signal.SIGQUIT, self.cores),
+                **self.account.subprocess_options(),
+            )
+
+    def _wait_until_ready(self, timeout_seconds: float) -> None:
+        assert self._process is not None
+        deadline = time.monotonic() + timeout_seconds
+        while not self._is_ready():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                raise ServerFailed("the server did not start", detail=last_lines(self.log()))
+            time.sleep(_POLL_SECONDS)
+
+    def _is_ready(self) -> bool:
+        with suppress(FileNotFoundError, IndexError):
+            lines = os.fsdecode((self.directory / "postmaster.pid").read_bytes()).splitlines()
+            return lines[0] == str(self.pid) and lines[_STATUS_LINE].strip() == "ready"
+        return False

@@ -1,0 +1,130 @@
+"""One table, in every text form. Cells are plain text and stay so in each."""
+
+import csv
+import dataclasses
+import io
+import json
+import os
+import re
+import textwrap
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import rich.box
+import rich.console
+import rich.table
+from rich.cells import cell_len
+from rich.text import Text
+
+MAIL_WIDTH = 72
+
+
+class Styled(NamedTuple):
+    """A cell that a terminal may colour."""
+
+    text: str
+    style: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str | Styled]]
+    right_aligned: Collection[str] = ()
+    title: str = ""
+    footnotes: Sequence[str] = ()
+
+    def plain_rows(self) -> list[list[str]]:
+        return [[printable(_text(cell)) for cell in row] for row in [self.columns, *self.rows]]
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With control characters spelt out, so that a name can neither break a row nor drive a terminal."""
+    unsafe = r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(unsafe, lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
+
+
+def to_terminal(table: Table) -> rich.console.RenderableType:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for name in table.columns:
+        justify: rich.console.JustifyMethod = "right" if name in table.right_aligned else "left"
+        grid.add_column(Text(printable(name)), justify=justify, overflow="fold")
+    for row in table.rows:
+        grid.add_row(
+            *(Text(printable(_text(cell)), "" if isinstance(cell, str) else cell.style) for cell in row)
+        )
+    title = [Text(printable(table.title, "\n"), "bold"), Text()] if table.title else []
+    notes = [Text(printable(note, "\n")) for note in table.footnotes]
+    return rich.console.Group(*title, grid, *([Text(), *notes] if notes else []))
+
+
+def to_text(table: Table) -> str:
+    """Aligned with spaces and without decoration: for pipes and mailing lists."""
+    rows = table.plain_rows()
+    widths = [max(cell_len(cell) for cell in column) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+
+    def padded(cell: str, name: str, width: int) -> str:
+        padding = " " * (width - cell_len(cell))
+        return padding + cell if name in table.right_aligned else cell + padding
+
+    grid = "\n".join("  ".join(map(padded, row, table.columns, widths)).rstrip() for row in rows)
+    notes = "\n".join(_wrapped(note, "    ") for note in table.footnotes)
+    return "\n\n".join(part for part in (_wrapped(table.title, ""), grid, notes) if part) + "\n"
+
+
+def to_markdown(table: Table) -> str:
+    rows = [[_markdown_text(cell) for cell in row] for row in table.plain_rows()]
+    rows.insert(1, ["---:" if name in table.right_aligned else "---" for name in table.columns])
+    grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    title, *notes = (
+        "  \n".join(_markdown_text(line.strip()) for line in printable(text, "\n").splitlines())
+        for text in (table.title, *table.footnotes)
+    )
+    return "\n\n".join(part for part in (title, grid, *notes) if part) + "\n"
+
+
+def to_csv(table: Table) -> str:
+    output = io.StringIO()
+    rows = ([_spreadsheet_text(cell) for cell in row] for row in table.plain_rows())
+    csv.writer(output, lineterminator="\n").writerows(rows)
+    return output.getvalue()
+
+
+def to_json(value: object) -> str:
+    """Dataclasses and named tuples become objects, and paths strings."""
+    return json.dumps(_jsonable(value), indent=2, allow_nan=False) + "\n"
+
+
+def _jsonable(value: object) -> object:
+    if dataclasses.is_dataclass(value):
+        return {field.name: _jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if hasattr(value, "_asdict"):
+        return _jsonable(value._asdict())
+    if isinstance(value, dict):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _text(cell: str | Styled) -> str:
+    return cell if isinstance(cell, str) else cell.text
+
+
+def _wrapped(text: str, indent: str) -> str:
+    wrapper = textwrap.TextWrapper(
+        MAIL_WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+    first, *rest = printable(text, "\n").split("\n")
+    return "\n".join([wrapper.fill(first), *(wrapper.fill(indent + line) for line in rest)])
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~#$]", r"\\\g<0>", text)
+
+
+def _spreadsheet_text(cell: str) -> str:
+    """A spreadsheet would run text that starts like a formula."""
+    is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number else cell

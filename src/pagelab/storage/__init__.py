@@ -1,0 +1,1 @@
+"""PostgreSQL's files, read without a server."""

@@ -1,0 +1,90 @@
+"""Sizes, times and percentages, read as people type them and written as PostgreSQL does (1 kB is 1024)."""
+
+import re
+
+from pagelab.errors import Refused
+from pagelab.geometry import BLOCK_SIZES
+
+KB, MB, GB, TB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: factor
+    for prefix, factor in (("k", KB), ("m", MB), ("g", GB), ("t", TB))
+    for suffix in ("", "b", "ib")
+}
+_SECONDS = {
+    name: factor
+    for names, factor in (
+        (("ms",), 0.001),
+        (("", "s", "sec", "secs", "second", "seconds"), 1),
+        (("m", "min", "mins", "minute", "minutes"), 60),
+        (("h", "hour", "hours"), 3600),
+    )
+    for name in names
+}
+
+
+def _quantity(text: str, factors: "dict[str, int] | dict[str, float]", kind: str, examples: str) -> float:
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?|\.\d+)\s*([a-z%]*)\s*", text.lower())
+    if not match or match[2] not in factors:
+        raise Refused(f'"{text}" is not {kind}', hint=f"Write it like {examples}.")
+    return float(match[1]) * factors[match[2]]
+
+
+def parse_size(text: str | int, *, bare_unit: int = 1) -> int:
+    """Bytes. A number without a unit counts in `bare_unit`."""
+    return round(_quantity(str(text), _BYTES | {"": bare_unit}, "a size", "4kB, 64MB or 1GB"))
+
+
+def parse_block_size(text: str | int, allowed: tuple[int, ...] = BLOCK_SIZES) -> int:
+    """Bytes. A small bare number means kB, as in PostgreSQL's configure."""
+    size = parse_size(text)
+    if str(text).strip().isdigit() and size * KB <= allowed[-1]:
+        size *= KB
+    if size not in allowed:
+        choices = ", ".join(short_size(choice) for choice in allowed)
+        raise Refused(f'PostgreSQL has no block size of "{text}"', hint=f"Choose one of {choices}.")
+    return size
+
+
+def parse_seconds(text: str | float) -> float:
+    return _quantity(str(text), _SECONDS, "a time", "90s, 2min or 1h")
+
+
+def parse_percent(text: str | float) -> float:
+    return _quantity(str(text), {"": 1, "%": 1}, "a percentage", "2%")
+
+
+def exact_size(size_bytes: int) -> str:
+    """In the largest unit that loses nothing, as a setting would have it: 4kB, 1536MB."""
+    for unit, factor in (("TB", TB), ("GB", GB), ("MB", MB), ("kB", KB)):
+        if size_bytes and size_bytes % factor == 0:
+            return f"{size_bytes // factor}{unit}"
+    return f"{size_bytes}B"
+
+
+def short_size(block_size: int) -> str:
+    """A block size as a SPEC has it: 4k."""
+    return f"{block_size // KB}k"
+
+
+def format_size(size_bytes: float) -> str:
+    for unit, factor in (("TB", TB), ("GB", GB), ("MB", MB), ("kB", KB)):
+        if abs(size_bytes) >= factor:
+            return f"{format_number(size_bytes / factor)} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, factor, least in (("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1), ("ms", 1e-3, 1e-3)):
+        if seconds >= least:
+            return f"{format_number(seconds / factor)} {unit}"
+    return f"{format_number(seconds * 1e6)} us"
+
+
+def format_number(value: float) -> str:
+    """Three significant digits, and never an exponent."""
+    if abs(value) >= 100 or value == int(value):
+        return f"{value:,.0f}"
+    exponent = int(f"{value:e}".partition("e")[2])
+    return f"{value:.{2 - exponent}f}"
