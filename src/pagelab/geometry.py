@@ -1,6 +1,64 @@
 """Block sizes, and the limits that follow from them."""
 
+from typing import NamedTuple
+
 BLOCK_SIZES = (1024, 2048, 4096, 8192, 16384, 32768)
 WAL_BLOCK_SIZES = (*BLOCK_SIZES, 65536)
 DEFAULT_BLOCK_SIZE = 8192
 DEFAULT_SEGMENT_BYTES = 1 << 30
+
+PAGE_HEADER_BYTES = 24
+LINE_POINTER_BYTES = 4
+ROW_HEADER_BYTES = 24
+MEMBER_GROUP_BYTES = 20  # Of pg_multixact/members: four status bytes, then four transaction ids.
+
+# Two divisors are not powers of two: the heap blocks on a visibility map page, and the member groups on a
+# page. For n < 2**k and d <= 2**j, take m = ceil(2**(k+j) / d). Then m*d = 2**(k+j) + e with 0 <= e < d, so
+# n*m / 2**(k+j) = n/d + n*e / (d * 2**(k+j)), whose last term is under 1/d and cannot change the floor.
+#
+# A 32-bit block number times its m would not fit 64 bits. But the map's divisor is a multiple of 32 at every
+# size, so five bits are shifted out first: k = 27, j = 12, and the product stays under 2**60.
+MAP_COMMON_SHIFT = 5
+MAP_RECIPROCAL_SHIFT = 27 + 12
+# For member groups k = 30 and j is the divisor's length in bits, so the product stays under 2**62.
+_MEMBER_GROUP_BITS = 30
+_LOG_SEGMENT_SHIFT = 5  # 32 pages.
+
+
+class Geometry(NamedTuple):
+    """All that depends on the block size. Kernels take it as an argument: one compiled copy serves all."""
+
+    block_size: int
+    block_shift: int
+    max_rows_per_page: int
+    map_blocks_per_page: int
+    map_reciprocal: int
+    log_segment_shift: int
+    member_groups_per_page: int
+    member_reciprocal: int
+    member_reciprocal_shift: int
+
+    @classmethod
+    def of(cls, block_size: int) -> "Geometry":
+        if block_size not in BLOCK_SIZES:
+            raise ValueError(f"PostgreSQL has no block size of {block_size}")
+        block_shift = block_size.bit_length() - 1
+        content_bytes = block_size - PAGE_HEADER_BYTES
+        map_blocks = content_bytes * 4
+        member_groups = block_size // MEMBER_GROUP_BYTES
+        member_shift = _MEMBER_GROUP_BITS + member_groups.bit_length()
+        return cls(
+            block_size=block_size,
+            block_shift=block_shift,
+            max_rows_per_page=content_bytes // (ROW_HEADER_BYTES + LINE_POINTER_BYTES),
+            map_blocks_per_page=map_blocks,
+            map_reciprocal=_reciprocal(map_blocks >> MAP_COMMON_SHIFT, MAP_RECIPROCAL_SHIFT),
+            log_segment_shift=block_shift + _LOG_SEGMENT_SHIFT,
+            member_groups_per_page=member_groups,
+            member_reciprocal=_reciprocal(member_groups, member_shift),
+            member_reciprocal_shift=member_shift,
+        )
+
+
+def _reciprocal(divisor: int, shift: int) -> int:
+    return -(-(1 << shift) // divisor)

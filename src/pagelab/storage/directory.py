@@ -1,0 +1,105 @@
+"""A data directory before its catalogs are read: its control data, whether it is at rest, its history."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from pagelab.control import Control, read_control
+from pagelab.errors import PagelabError, Refused
+from pagelab.geometry import Geometry
+from pagelab.storage.forks import ForkFinder
+from pagelab.storage.holds import read_prepared_transactions, read_slots
+from pagelab.storage.logs import LogCache
+from pagelab.storage.page import ALIGNMENT
+from pagelab.storage.reading import read_file
+from pagelab.storage.transactions import History
+
+NAME_BYTES = 64
+_DEFAULT_TABLESPACE, _GLOBAL_TABLESPACE = 1663, 1664
+_APPROXIMATE = "or pass --approximate for figures that may miss the changes since its last checkpoint."
+
+
+class DataDirectory:
+    def __init__(self, path: Path, *, approximate: bool) -> None:
+        self.path = path
+        self.control = control = read_control(path)
+        _require_supported_build(path, control)
+        self.is_running = _server_pid(path) is not None
+        self.unrest = _unrest(path, control)
+        if self.unrest and not approximate:
+            raise self.unrest
+        self.is_exact = self.unrest is None
+        self.geometry = Geometry.of(control.format.block_size)
+        self.forks = ForkFinder(control.format, is_at_rest=self.is_exact)
+        self.log_cache = LogCache(path, self.geometry)
+        self.slots = read_slots(path)
+        self.prepared = read_prepared_transactions(path)
+        open_xids = [xid for one in self.prepared for xid in (one.xid, *one.subtransaction_xids)]
+        self.history = History(
+            is_complete=self.is_exact,
+            next_xid=control.next_full_xid & 0xFFFFFFFF,
+            oldest_multi=control.oldest_multi,
+            next_multi=control.next_multi,
+            next_multi_offset=control.next_multi_offset,
+            prepared_xids=np.array(sorted(open_xids), np.uint32),
+        )
+
+    def directory_of(self, tablespace_oid: int, database_oid: int) -> Path:
+        if tablespace_oid == _GLOBAL_TABLESPACE:
+            return self.path / "global"
+        if tablespace_oid == _DEFAULT_TABLESPACE:
+            return self.path / "base" / str(database_oid)
+        version = f"PG_{self.control.major}_{self.control.format.catalog_version}"
+        return self.path / "pg_tblspc" / str(tablespace_oid) / version / str(database_oid)
+
+    def require_unchanged(self) -> None:
+        """A server rewrites pg_control before it touches any page, so this vouches for all read so far."""
+        if self.is_exact and read_control(self.path) != self.control:
+            raise PagelabError(
+                f'a server started on "{self.path}" while it was being read',
+                hint="Stop the server and run the command again.",
+            )
+
+
+def _require_supported_build(path: Path, control: Control) -> None:
+    if (control.max_align, control.name_bytes, sys.byteorder) != (ALIGNMENT, NAME_BYTES, "little"):
+        raise Refused(
+            f'"{path}" was written by an unusual build of PostgreSQL',
+            detail=f"It is {sys.byteorder}-endian, aligns to {control.max_align} bytes "
+            f"and has names of {control.name_bytes} bytes.",
+            hint=f"pagelab reads little-endian clusters with {ALIGNMENT} and {NAME_BYTES}.",
+        )
+
+
+def _unrest(path: Path, control: Control) -> Refused | None:
+    """Why the files may lag behind the WAL, if they may."""
+    if (pid := _server_pid(path)) is not None:
+        hint = f"Stop it, {_APPROXIMATE}"
+        return Refused(f'a server is running on "{path}"', detail=f"Its process id is {pid}.", hint=hint)
+    if os.path.exists(path / "backup_label"):
+        hint = f"Start a server on a copy and stop it cleanly, {_APPROXIMATE}"
+        return Refused(f'"{path}" is a base backup that has not been recovered', hint=hint)
+    if control.state == "shut down in recovery":
+        return Refused(f'"{path}" is a stopped standby', hint=f"Promote a copy and stop it, {_APPROXIMATE}")
+    if control.state != "shut down":
+        return Refused(
+            f'"{path}" was not shut down cleanly',
+            detail=f'Its state is "{control.state}": it crashed, or is running out of our sight.',
+            hint=f"Let a server recover it and stop that cleanly, {_APPROXIMATE}",
+        )
+    return None
+
+
+def _server_pid(path: Path) -> int | None:
+    """A pid file survives a crash and travels with a copy, so the process must be at work in `path`."""
+    lines = (read_file(path / "postmaster.pid", 8192) or b"").split(b"\n")
+    with suppress(ValueError, IndexError, OSError):
+        pid = abs(int(lines[0]))  # Negative for a single-user server.
+        try:
+            return pid if os.path.samefile(f"/proc/{pid}/cwd", path) else None
+        except PermissionError:  # It is alive, and someone else's.
+            return pid if os.path.samefile(lines[1], path) else None
+    return None

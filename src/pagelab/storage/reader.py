@@ -1,0 +1,138 @@
+"""Reads and checks pages in batches, into buffers small enough to stay in a core's cache."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pagelab.storage import faults
+from pagelab.storage.checksum import LANES
+from pagelab.storage.directory import DataDirectory
+from pagelab.storage.faults import Damage, DamagedBlock, fault_kind, fault_reason, fault_subject
+from pagelab.storage.forks import Extent, split
+from pagelab.storage.heap import COUNT_COLUMNS, Counts, scan_pages
+from pagelab.storage.page import Faults, check_pages
+from pagelab.storage.raw import Bytes
+from pagelab.storage.reading import open_read_only
+from pagelab.storage.transactions import INVALID_XID
+
+BATCH_BYTES = 256 << 10
+_TORN_READ_TRIES = 3
+
+
+class HeapRules(NamedTuple):
+    """How to read a relation's pages as a heap."""
+
+    special_bytes: int = 0
+    horizon: int = INVALID_XID
+
+
+class Batch(NamedTuple):
+    """Views of a reader's buffers, one row for each page. They hold until it reads again.
+
+    `states` and `counts` are filled only for a heap.
+    """
+
+    extent: Extent
+    pages: Bytes
+    faults: Faults
+    states: Bytes
+    counts: Counts
+
+
+class PageReader:
+    """Owns the buffers of one thread."""
+
+    def __init__(self, directory: DataDirectory) -> None:
+        self._directory = directory
+        self._geometry = geometry = directory.geometry
+        self._capacity = capacity = BATCH_BYTES >> geometry.block_shift
+        self._pages = np.empty((capacity, geometry.block_size), np.uint8)
+        self._faults = np.empty(capacity, np.int64)
+        self._states = np.empty((capacity, geometry.max_rows_per_page + 1), np.uint8)
+        self._counts = np.empty((capacity, COUNT_COLUMNS), np.int64)
+        self._lanes = np.empty(LANES, np.uint32)
+
+    def batches(self, extent: Extent, heap: HeapRules | None = None) -> Iterator[Batch]:
+        """A damaged page is only noted in its batch's `faults`."""
+        descriptor = open_read_only(extent.file)
+        if descriptor is None:
+            if self._directory.is_running:
+                return
+            raise DamagedBlock(Damage(extent.file, extent.first_block, "The file is missing."))
+        try:
+            for part in split([extent], self._capacity):
+                # A read can meet a running server's write half way.
+                for _ in range(_TORN_READ_TRIES if self._directory.is_running else 1):
+                    batch = self._read(descriptor, part)
+                    self._examine(batch, heap)
+                    if not self._directory.is_running or not batch.faults.any():
+                        break
+                yield batch
+        finally:
+            os.close(descriptor)
+
+    def sound_batches(self, extent: Extent, heap: HeapRules | None = None) -> Iterator[Batch]:
+        """A damaged page is an error."""
+        for batch in self.batches(extent, heap):
+            for damage in self.damage(batch):
+                raise DamagedBlock(damage)
+            yield batch
+
+    def damage(self, batch: Batch) -> Iterator[Damage]:
+        for index in batch.faults.nonzero()[0].tolist():
+            found = int(batch.faults[index])
+            subject: object = fault_subject(found)
+            if fault_kind(found) == faults.LOG_SEGMENT_MISSING:
+                subject = self._directory.log_cache.path(fault_subject(found))
+            yield Damage(batch.extent.file, batch.extent.first_block + index, fault_reason(found, subject))
+
+    def _read(self, descriptor: int, extent: Extent) -> Batch:
+        shift = self._geometry.block_shift
+        space = self._pages[: extent.blocks].data.cast("B")
+        filled, start = 0, extent.first_in_file << shift
+        try:
+            while filled < len(space) and (got := os.preadv(descriptor, [space[filled:]], start + filled)):
+                filled += got
+            reason = "" if self._directory.is_running else "The file shrank while it was being read."
+        except OSError as error:
+            reason = f"Reading failed: {error.strerror}."
+        count = filled >> shift
+        if count < extent.blocks and reason:
+            raise DamagedBlock(Damage(extent.file, extent.first_block + count, reason))
+        return Batch(
+            extent, self._pages[:count], self._faults[:count], self._states[:count], self._counts[:count]
+        )
+
+    def _examine(self, batch: Batch, heap: HeapRules | None) -> None:
+        directory, geometry = self._directory, self._geometry
+        has_checksums = directory.control.checksum_version != 0
+        check_pages(batch.pages, batch.extent.first_block, geometry, has_checksums, self._lanes, batch.faults)
+        if heap is None:
+            return
+        is_retry = False
+        while not is_retry or self._load_wanted_segments(batch.faults):
+            scan_pages(
+                batch.pages,
+                heap.special_bytes,
+                heap.horizon,
+                directory.history,
+                directory.log_cache.logs,
+                geometry,
+                batch.states,
+                batch.counts,
+                batch.faults,
+                is_retry,
+            )
+            is_retry = True
+
+    def _load_wanted_segments(self, found: Faults) -> bool:
+        wanted = {
+            fault_subject(one)
+            for one in found[found.nonzero()].tolist()
+            if fault_kind(one) == faults.LOG_SEGMENT_WANTED
+        }
+        for key in wanted:
+            self._directory.log_cache.load(key)
+        return bool(wanted)

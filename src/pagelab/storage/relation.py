@@ -1,0 +1,36 @@
+"""Databases and relations, as the catalogs describe them."""
+
+from dataclasses import dataclass
+
+from pagelab.storage.names import quoted
+
+
+@dataclass(frozen=True)
+class Database:
+    oid: int
+    name: str
+    encoding: str
+    tablespace_oid: int
+    is_valid: bool  # False once a DROP DATABASE has been interrupted.
+
+
+@dataclass(frozen=True)
+class Relation:
+    oid: int
+    database: Database | None  # None for the catalogs that all databases share.
+    schema: str
+    name: str
+    kind: str
+    persistence: str
+    access_method: str | None
+    tablespace: str
+    path: str | None  # The first segment of the main fork. None for kinds without files.
+    is_heap: bool
+    is_system: bool
+    table_oid: int | None  # What an index or a TOAST table belongs to.
+    is_ready: bool  # False for an index that neither writes nor VACUUM maintain.
+    options: tuple[tuple[str, str], ...]
+
+    @property
+    def qualified_name(self) -> str:
+        return f"{quoted(self.schema)}.{quoted(self.name)}"

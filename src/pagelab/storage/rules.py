@@ -1,0 +1,33 @@
+"""What the heap scan must know of a relation, chiefly which deleted rows VACUUM would have to keep."""
+
+from pagelab.storage.directory import DataDirectory
+from pagelab.storage.reader import HeapRules
+from pagelab.storage.relation import Relation
+from pagelab.storage.transactions import INVALID_XID
+
+_SEQUENCE_SPECIAL_BYTES = 8
+_FIRST_UNPINNED_OID = 12000  # Catalogs lie below it; information_schema, which is none, above.
+
+
+def heap_rules(directory: DataDirectory, relation: Relation) -> HeapRules:
+    special_bytes = _SEQUENCE_SPECIAL_BYTES if relation.kind == "sequence" else 0
+    return HeapRules(special_bytes, _horizon(directory, relation))
+
+
+def _horizon(directory: DataDirectory, relation: Relation) -> int:
+    database = relation.database
+    held = [one.xid for one in directory.prepared if database is None or one.database_oid == database.oid]
+    held += [slot.xmin for slot in directory.slots]
+    if relation.oid < _FIRST_UNPINNED_OID or _is_true(dict(relation.options).get("user_catalog_table", "")):
+        held += [slot.catalog_xmin for slot in directory.slots]
+    next_xid = directory.history.next_xid
+    return max(filter(None, held), key=lambda xid: _age(xid, next_xid), default=INVALID_XID)
+
+
+def _age(xid: int, next_xid: int) -> int:
+    return (next_xid - xid + 2**31) % 2**32 - 2**31
+
+
+def _is_true(option: str) -> bool:
+    """Options are stored as they were typed, and any prefix of "true" or "yes" is one way to type it."""
+    return option.lower().startswith(("t", "y", "on", "1"))

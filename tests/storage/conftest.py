@@ -1,0 +1,42 @@
+import functools
+import tempfile
+from pathlib import Path
+
+import pytest
+from histories import make_sample
+
+from pagelab.files import scratch_directory
+
+# SPEC: whether it has checksums, and whether its counters wrap around.
+SAMPLES = {
+    "4k": (True, False),
+    "8k": (False, True),
+    "1k": (True, True),
+    "32k": (True, True),
+    "4k,pg=15": (True, True),
+    "stock=16": (True, False),
+    "stock=17": (True, True),
+}
+
+
+@pytest.fixture(scope="session")
+def sample_of(bindir):
+    """The sample cluster of a SPEC. Tests must not change it: `copy` gives one that they may."""
+    with scratch_directory(Path(tempfile.gettempdir())) as parent:
+
+        @functools.cache
+        def make(spec):
+            seed, (checksums, wraparound) = list(SAMPLES).index(spec), SAMPLES[spec]
+            directory = parent / str(seed)
+            directory.mkdir()
+            directory.chmod(0o755)
+            return make_sample(bindir(spec), directory, seed=seed, checksums=checksums, wraparound=wraparound)
+
+        yield make
+
+
+@pytest.fixture(
+    params=[spec if spec in ("4k", "8k") else pytest.param(spec, marks=pytest.mark.wide) for spec in SAMPLES]
+)
+def sample(request, sample_of):
+    return sample_of(request.param)
