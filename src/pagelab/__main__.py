@@ -3,6 +3,9 @@
 import os
 import sys
 
+from pagelab.dispatch.builds import Build
+from pagelab.dispatch.launch import initdb_arguments, launch
+from pagelab.dispatch.options import take_option
 from pagelab.errors import PagelabError, from_os_error
 
 _SIGINT, _SIGPIPE = 2, 13
@@ -25,10 +28,31 @@ def main() -> int:
 
 
 def _run(arguments: list[str]) -> int:
+    if arguments[:1] == ["exec"]:
+        spec, words = os.environ.get("PAGELAB_BUILD"), arguments[1:]
+        if words and words[0].partition("=")[0] == "--build":
+            own = 1 if "=" in words[0] else 2
+            spec, words = take_option(words[:own], "--build")[0], words[own:]
+        if words and not words[0].startswith("-"):
+            return _exec(words[0], words[1:], spec)
+
     _unwind_on_termination()
     from pagelab.cli.app import run
 
     return run(arguments)
+
+
+def _exec(program: str, words: list[str], spec: str | None) -> int:
+    initdb_words = initdb_arguments(program, words)
+    if initdb_words is None:
+        launch(program, words, spec, _find_build)
+    return _run(["initdb", "--drop-in", *([f"--spec={spec}"] if spec else []), *initdb_words])
+
+
+def _find_build(spec: str) -> Build:
+    from pagelab.postgres.inventory import find_build
+
+    return find_build(spec)
 
 
 def _unwind_on_termination() -> None:

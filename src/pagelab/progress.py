@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pagelab.units import format_seconds
+
 
 class Step(NamedTuple):
     """Where long work stands. `total` is None while it is unknown."""
@@ -11,6 +13,12 @@ class Step(NamedTuple):
     done: float = 0
     total: float | None = None
     seconds_left: float | None = None
+
+    @property
+    def status(self) -> str:
+        share = f"{min(self.done / self.total, 1):.0%}" if self.total else ""
+        left = "" if self.seconds_left is None else f"{format_seconds(max(round(self.seconds_left), 1))} left"
+        return ", ".join(part for part in (share, left) if part)
 
 
 class Notice(NamedTuple):

@@ -54,7 +54,7 @@ def run_program(command: Command, account: Account, *, cwd: Path = Path("/"), st
     )
     if done.returncode != 0:
         raise ServerFailed(f"{Path(command[0]).name} failed", detail=last_lines(done.stderr or done.stdout))
-    return done.stdout
+    return str(done.stdout)
 
 
 def last_lines(text: str, count: int = 12) -> str:

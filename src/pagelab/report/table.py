@@ -10,11 +10,7 @@ import textwrap
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import rich.box
-import rich.console
-import rich.table
 from rich.cells import cell_len
-from rich.text import Text
 
 MAIL_WIDTH = 72
 
@@ -35,27 +31,13 @@ class Table:
     footnotes: Sequence[str] = ()
 
     def plain_rows(self) -> list[list[str]]:
-        return [[printable(_text(cell)) for cell in row] for row in [self.columns, *self.rows]]
+        return [[printable(cell_text(cell)) for cell in row] for row in [self.columns, *self.rows]]
 
 
 def printable(text: str, keep: str = "") -> str:
     """With control characters spelt out, so that a name can neither break a row nor drive a terminal."""
     unsafe = r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
     return re.sub(unsafe, lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
-
-
-def to_terminal(table: Table) -> rich.console.RenderableType:
-    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for name in table.columns:
-        justify: rich.console.JustifyMethod = "right" if name in table.right_aligned else "left"
-        grid.add_column(Text(printable(name)), justify=justify, overflow="fold")
-    for row in table.rows:
-        grid.add_row(
-            *(Text(printable(_text(cell)), "" if isinstance(cell, str) else cell.style) for cell in row)
-        )
-    title = [Text(printable(table.title, "\n"), "bold"), Text()] if table.title else []
-    notes = [Text(printable(note, "\n")) for note in table.footnotes]
-    return rich.console.Group(*title, grid, *([Text(), *notes] if notes else []))
 
 
 def to_text(table: Table) -> str:
@@ -108,7 +90,7 @@ def _jsonable(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _text(cell: str | Styled) -> str:
+def cell_text(cell: str | Styled) -> str:
     return cell if isinstance(cell, str) else cell.text
 
 

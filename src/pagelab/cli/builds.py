@@ -1,0 +1,127 @@
+"""`pagelab builds`."""
+
+from pathlib import Path
+
+from cyclopts import App
+
+from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, show_text
+from pagelab.dispatch.builds import Build, list_builds
+from pagelab.home import cache_directory, home_directory
+from pagelab.postgres.builder import ensure_build, named_or_built
+from pagelab.postgres.inventory import clusters_that_need, export_build, find_build, prune_cache, remove_build
+from pagelab.postgres.toolchain import FEATURES
+from pagelab.report.table import Table
+from pagelab.units import format_size
+
+app = App(
+    name="builds",
+    help="List, add, copy and remove builds of PostgreSQL. A SPEC names one: 4k, or 32k,pg=15,cpu=x86-64-v3.",
+)
+
+
+@app.command(name="list")
+def list_(*, json: JsonFlag = False) -> None:
+    """Show the builds, and the clusters that need them."""
+    builds = list_builds()
+    if json:
+        show_json({"home": home_directory(), "builds": [_as_json(build) for build in builds]})
+    elif not builds:
+        show_text(f"There is no build in {home_directory()}. Make one: pagelab builds add 4k")
+    else:
+        rows = [
+            [
+                build.name,
+                "plain" if build.is_plain else "special",
+                str(len(clusters_that_need(build))),
+                build.spec,
+            ]
+            for build in builds
+        ]
+        notes = [note for build in builds for note in _notes(build)]
+        columns = ["build", "kind", "needed by", "spec"]
+        show_table(Table(columns, rows, ["needed by"], f"Builds in {home_directory()}", notes))
+
+
+@app.command
+def add(spec: str, /, *, update: bool = False, json: JsonFlag = False) -> None:
+    """Make a build, unless it is there already.
+
+    Parameters
+    ----------
+    update
+        Look for a newer minor release first. Clusters use it from their next start.
+    """
+    with progress_display() as progress:
+        build = ensure_build(spec, progress, update=update)
+    if json:
+        show_json(_as_json(build))
+    else:
+        show_text(f"PostgreSQL {build.version} is ready in {build.bindir}")
+
+
+@app.command
+def path(spec: str, /, *, json: JsonFlag = False) -> None:
+    """Print the bin directory of an existing build."""
+    build = find_build(spec)
+    if json:
+        show_json(_as_json(build))
+    else:
+        show_text(build.bindir)
+
+
+@app.command
+def install(spec: str, /, *, prefix: Path) -> None:
+    """Copy a build to where it needs nothing of pagelab's, for production.
+
+    Parameters
+    ----------
+    prefix
+        A new or empty directory.
+    """
+    with progress_display() as progress:
+        build = named_or_built(spec, progress)
+        bindir = export_build(build, prefix)
+    show_text(f"PostgreSQL {build.version} is installed in {bindir}")
+
+
+@app.command
+def remove(spec: str, /) -> None:
+    """Delete a build that no known cluster needs. Takes a SPEC, or a name from `builds list`."""
+    show_text(f"Removed {remove_build(spec).name}.")
+
+
+@app.command
+def prune() -> None:
+    """Delete what can be made again: sources, objects, kernels and loaded data. Builds stay."""
+    show_text(f"Freed {format_size(prune_cache())} in {cache_directory()}.")
+
+
+def _notes(build: Build) -> list[str]:
+    lacking = ", ".join(feature.name for feature in FEATURES if feature.name not in build.features)
+    facts = (
+        lacking and f"has no {lacking}",
+        build.extensions and f"has the extensions {', '.join(build.extensions)}",
+        not build.runs_here and "needs another processor",
+    )
+    return [f"{build.name} {fact}." for fact in facts if fact]
+
+
+def _as_json(build: Build) -> dict[str, object]:
+    names = (
+        "name",
+        "spec",
+        "version",
+        "bindir",
+        "cpu",
+        "features",
+        "extensions",
+        "source",
+        "patches",
+        "compiler",
+    )
+    return {
+        **{name: getattr(build, name) for name in names},
+        **build.format._asdict(),
+        "plain": build.is_plain,
+        "needed_by": clusters_that_need(build),
+    }

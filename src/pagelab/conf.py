@@ -1,0 +1,58 @@
+"""Read postgresql.conf as the server does: includes followed, the last assignment winning."""
+
+import os
+import re
+
+from pagelab.errors import Refused
+
+_MAX_INCLUDE_DEPTH = 10
+_ASSIGNMENT = r"(?m)^[ \t]*([\w.$]+)[ \t]*=?[ \t]*(?:'((?:[^'\\\n]|\\.|'')*)'|([^\s#']+))"
+_ESCAPES = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, str]:
+    """Names are in lower case. A missing file sets nothing: the server will say so in its own words."""
+    return _read(os.fspath(path), depth=0)
+
+
+def quote_value(value: str) -> str:
+    return "'" + value.replace("\\", "\\\\").replace("'", "''").replace("\n", "\\n") + "'"
+
+
+def _read(path: str, depth: int) -> dict[str, str]:
+    if depth > _MAX_INCLUDE_DEPTH:
+        raise Refused(f'"{path}" is included too deeply', hint="Look for a file that includes itself.")
+    try:
+        with open(path, "rb") as file:
+            text = os.fsdecode(file.read())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    settings: dict[str, str] = {}
+    for name, quoted, bare in re.findall(_ASSIGNMENT, text):
+        name, value = name.lower(), bare or _unquote(quoted)
+        if name in ("include", "include_if_exists", "include_dir"):
+            target = os.path.join(os.path.dirname(path), value)
+            for included in _files_in(target) if name == "include_dir" else [target]:
+                settings |= _read(included, depth + 1)
+        else:
+            settings[name] = value
+    return settings
+
+
+def _files_in(directory: str) -> list[str]:
+    names = sorted(os.listdir(directory)) if os.path.isdir(directory) else []
+    paths = (os.path.join(directory, name) for name in names if name.endswith(".conf") and name[0] != ".")
+    return [path for path in paths if not os.path.isdir(path)]
+
+
+def _unquote(text: str) -> str:
+    if "\\" not in text:
+        return text.replace("''", "'")
+
+    def unescape(match: re.Match[str]) -> str:
+        octal, character = match.groups()
+        if octal:
+            return os.fsdecode(bytes([int(octal, 8) & 0xFF]))
+        return _ESCAPES.get(character, character) if character else "'"
+
+    return re.sub(r"\\([0-7]{1,3})|\\(.)|''", unescape, text)

@@ -1,0 +1,65 @@
+"""Refuse to mix sizes. pg_rewind and pg_combinebackup would not notice, and would write garbage."""
+
+from pagelab.account import Account
+from pagelab.control import ClusterFormat, read_format
+from pagelab.dispatch.builds import Build
+from pagelab.errors import Refused
+from pagelab.units import exact_size
+
+Sizes = tuple[int, ...]
+
+_SIZE_NAMES = ("block size", "WAL block size", "segment size")
+_SIZES_QUERY = (
+    "SELECT current_setting('block_size'), current_setting('wal_block_size'),"
+    " pg_size_bytes(current_setting('segment_size'))"
+)
+
+
+class SizesDiffer(Refused):
+    """Two things that must have the same sizes do not."""
+
+
+def require_same_sizes(program: str, build: Build, directories: list[str]) -> None:
+    for directory in directories:
+        _compare(program, build, f'"{directory}"', _sizes(read_format(directory)), directories[0])
+
+
+def require_same_sizes_as_server(
+    build: Build, connection: str, target: str, account: Account, environment: dict[str, str]
+) -> None:
+    import subprocess
+
+    answer = subprocess.run(
+        [f"{build.bindir}/psql", "-XAt", "-F", " ", "-c", _SIZES_QUERY, "-d", connection],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=environment,
+        **account.subprocess_options(),
+    )
+    if answer.returncode != 0:
+        raise Refused(
+            "cannot learn the block size of pg_rewind's source server",
+            detail=answer.stderr.strip(),
+            hint="Check --source-server. Nothing was changed.",
+        )
+    _compare("pg_rewind", build, "the source server", tuple(map(int, answer.stdout.split())), target)
+
+
+def _sizes(found: ClusterFormat) -> Sizes:
+    return found.block_size, found.wal_block_size, found.segment_bytes
+
+
+def _compare(program: str, build: Build, subject: str, sizes: Sizes, first: str) -> None:
+    reference = f"build {build.name}" if subject == f'"{first}"' else f'"{first}"'
+    mismatches = [
+        f"The {name} is {exact_size(expected)} in {reference} and {exact_size(size)} in {subject}."
+        for name, size, expected in zip(_SIZE_NAMES, sizes, _sizes(build.format), strict=True)
+        if size != expected
+    ]
+    if mismatches:
+        raise SizesDiffer(
+            f"{program} cannot work across sizes",
+            detail=" ".join(mismatches),
+            hint="Use clusters, backups and builds of the same sizes. Nothing was changed.",
+        )

@@ -1,0 +1,140 @@
+"""Replace this process with the right build's program, leaving it nothing of Python's."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` takes longer to import than dispatch to run.
+import os
+from collections.abc import Callable
+from typing import NoReturn
+
+from pagelab.account import Account, current_account, server_account
+from pagelab.dispatch.builds import Build
+from pagelab.dispatch.clusters import build_for, newest_plain_build, remember_cluster
+from pagelab.dispatch.guards import SizesDiffer, require_same_sizes, require_same_sizes_as_server
+from pagelab.dispatch.locate import data_directories
+from pagelab.dispatch.options import parse, split_words, take_option
+from pagelab.errors import Corrupt, PagelabError, Refused, did_you_mean
+
+REACH_HINT = "Choose a place that this user can reach, such as a directory under /var/lib or /var/tmp."
+HOME_HINT = "Set PAGELAB_HOME to a place that this user can reach, or unset it to use /var/lib/pagelab."
+
+_UNPRIVILEGED = (
+    "initdb",
+    "pg_checksums",
+    "pg_createsubscriber",
+    "pg_ctl",
+    "pg_resetwal",
+    "pg_rewind",
+    "pg_upgrade",
+    "postgres",
+)
+# These are useful where no sound pg_control is at hand.
+_TAKE_BLOCK_SIZE = ("initdb", "pg_config", "pg_controldata", "pg_resetwal", "pg_waldump")
+_INITDB_MAKES_NOTHING = ("help", "?", "version", "V", "show", "s", "sync-only", "S")
+
+
+def initdb_arguments(program: str, words: list[str]) -> list[str] | None:
+    """If this call makes a cluster, its arguments as initdb's. That takes more than an exec."""
+    if program == "initdb":
+        return words if makes_cluster(words) else None
+    if program == "pg_ctl" and (arguments := parse(program, words)).positionals in (["init"], ["initdb"]):
+        directory = arguments.last("D", "pgdata")
+        return [*(["-D", directory] if directory else []), *split_words(arguments.values("o", "options"))]
+    return None
+
+
+def makes_cluster(initdb_words: list[str]) -> bool:
+    return not parse("initdb", initdb_words).values(*_INITDB_MAKES_NOTHING)
+
+
+def launch(program: str, words: list[str], spec: str | None, find_build: Callable[[str], Build]) -> NoReturn:
+    """`spec` overrides the choice of build; `find_build` is called only then."""
+    if program in _TAKE_BLOCK_SIZE:
+        block_size, words = take_option(words, "--block-size")
+        if block_size is not None:
+            spec = ",".join(filter(None, [spec, f"block={block_size}"]))
+    if spec:
+        build = find_build(spec)
+        directories = _directories_that_fit(program, words, build)
+    else:
+        directories = data_directories(program, words)
+        build = _build_for(program, directories[0]) if directories else newest_plain_build()
+        require_same_sizes(program, build, directories if len(directories) > 1 else [])
+
+    path = _program_path(build, program)
+    account = _account_for(program, build, directories)
+    environment = account.environment(original_environment())
+    if program == "pg_rewind" and directories and (source := parse(program, words).last("source-server")):
+        require_same_sizes_as_server(build, source, directories[0], account, environment)
+    if program == "pg_upgrade" and directories and not parse(program, words).last("b", "old-bindir"):
+        environment["PGBINOLD"] = environment.get("PGBINOLD") or build_for(directories[1]).bindir
+    if program in ("postgres", "pg_ctl") and directories:
+        remember_cluster(directories[0])
+
+    if account.is_borrowed and account.obstacle("."):
+        os.chdir("/")  # PostgreSQL's programs complain about a working directory that they cannot enter.
+    account.become()
+    for ignored_by_python in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(ignored_by_python, _signal.SIG_DFL)
+    os.execve(path, [path, *words], environment)
+
+
+def original_environment() -> dict[str, str]:
+    """Python sets LC_CTYPE for itself under the C locale, which would change a new cluster's encoding."""
+    environment = dict(os.environ)
+    if environment.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        with open("/proc/self/environ", "rb") as file:
+            given = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
+        del environment["LC_CTYPE"]
+        if given:
+            environment["LC_CTYPE"] = os.fsdecode(given[0].partition(b"=")[2])
+    return environment
+
+
+def _build_for(program: str, directory: str) -> Build:
+    try:
+        return build_for(directory)
+    except Corrupt as error:
+        if program in _TAKE_BLOCK_SIZE:
+            error.hint += f" To run {program} all the same, add --block-size."
+        raise
+
+
+def _directories_that_fit(program: str, words: list[str], build: Build) -> list[str]:
+    """A named build is checked against each pg_control, except by the programs that can do without one."""
+    directories: list[str] = []
+    try:
+        directories = data_directories(program, words) if program != "pg_config" else []
+        require_same_sizes(program, build, directories)
+    except PagelabError as error:
+        if program not in _TAKE_BLOCK_SIZE or isinstance(error, SizesDiffer):
+            raise
+    return directories
+
+
+def _program_path(build: Build, program: str) -> str:
+    programs = os.listdir(build.bindir)
+    if program not in programs:
+        raise Refused(
+            f'PostgreSQL {build.version} has no program "{program}"',
+            hint=did_you_mean(program, programs) + f'Its programs are in "{build.bindir}".',
+        )
+    return os.path.join(build.bindir, program)
+
+
+def _account_for(program: str, build: Build, directories: list[str]) -> Account:
+    if program not in _UNPRIVILEGED or (not directories and program != "initdb"):
+        return current_account()
+    if program == "pg_checksums" and os.stat(directories[0]).st_uid == 0:
+        return current_account()  # A backup that root took and owns.
+    account = server_account(directories[0] if directories else None)
+    account.require_reach(build.bindir, "the build in", HOME_HINT)
+    for directory in directories:
+        if account.is_borrowed and os.stat(directory).st_uid == 0:
+            import shlex
+
+            raise Refused(
+                f'the cluster in "{directory}" belongs to root',
+                detail="PostgreSQL does not run as root, and a server must own its data directory.",
+                hint=f"Hand it over: chown -R {account.name}: {shlex.quote(directory)}",
+            )
+        account.require_reach(directory, "the cluster in", REACH_HINT)
+    return account

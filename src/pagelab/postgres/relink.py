@@ -1,0 +1,74 @@
+"""Link a build's server again with its objects in another order: the same code in another layout."""
+
+import json
+import random
+import shutil
+import subprocess
+from pathlib import Path
+
+from pagelab.errors import BuildFailed
+from pagelab.files import remove_tree, scratch_directory, write_json
+from pagelab.home import cache_directory
+from pagelab.postgres.processes import dies_with_us, last_lines
+from pagelab.postgres.toolchain import build_environment
+
+_LINK_COMMAND = "link.json"
+
+
+def objects_directory(key: str) -> Path:
+    return Path(cache_directory()) / "objects" / key
+
+
+def has_objects(key: str) -> bool:
+    return bool(key) and (objects_directory(key) / _LINK_COMMAND).exists()
+
+
+def keep_objects(key: str, command: list[str], backend: Path) -> None:
+    """`command` links the server in `backend`, less its -o. Without debug data, relinking is far quicker."""
+    if any(word.startswith("-flto") for word in command):
+        return  # Linking would be a second compilation.
+    with scratch_directory(objects_directory(key).parent) as scratch:
+        kept = scratch / "objects"
+        kept.mkdir()
+        inputs = [word for word in command if word.endswith((".o", ".a")) and (backend / word).is_file()]
+        names = {word: f"{number}-{Path(word).name}" for number, word in enumerate(inputs)}
+        for word, name in names.items():
+            shutil.copyfile(backend / word, kept / name)
+        if shutil.which("strip"):
+            subprocess.run(["strip", "--strip-debug", *names.values()], cwd=kept, capture_output=True)
+        write_json(kept / _LINK_COMMAND, [names.get(word, word) for word in command])
+        remove_tree(objects_directory(key))
+        kept.rename(objects_directory(key))
+
+
+def relink(key: str, install: Path, target: Path, seed: int) -> Path:
+    """Make `target` an install like `install` but for the layout of its server. Returns its bin directory."""
+    directory = objects_directory(key)
+    command: list[str] = json.loads((directory / _LINK_COMMAND).read_text())
+    objects = [word for word in command if word.endswith(".o")]
+    random.Random(seed).shuffle(objects)
+    shuffled = [objects.pop() if word.endswith(".o") else word for word in command]
+
+    bindir = target / "bin"
+    bindir.mkdir(parents=True)
+    for name in ("lib", "share"):
+        (target / name).symlink_to(install / name)
+    done = subprocess.run(
+        [*shuffled, "-o", str(bindir / "postgres")],
+        cwd=directory,
+        env=build_environment(),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        umask=0o022,
+        preexec_fn=dies_with_us(),
+    )
+    if done.returncode != 0:
+        raise BuildFailed(
+            "cannot relink the server",
+            detail=last_lines(done.stderr),
+            hint="Run `pagelab builds prune`; the objects will be made again.",
+        )
+    for path in (target, bindir):
+        path.chmod(0o755)
+    return bindir

@@ -1,0 +1,53 @@
+"""Official releases, checked against their published SHA-256."""
+
+import hashlib
+import http.client
+import os
+import re
+import urllib.request
+from functools import cached_property
+from pathlib import Path
+
+from pagelab.errors import PagelabError
+from pagelab.progress import Progress, Step
+
+DEFAULT_MIRROR = "https://ftp.postgresql.org/pub/source"
+
+_TIMEOUT_SECONDS = 20
+_CHUNK_BYTES = 1 << 18
+
+
+class OfficialReleases:
+    description = "the official release"
+
+    def __init__(self, scratch: Path, progress: Progress) -> None:
+        self._scratch = scratch
+        self._progress = progress
+        self._mirror = os.environ.get("PAGELAB_MIRROR", DEFAULT_MIRROR).rstrip("/")
+
+    @cached_property
+    def versions(self) -> list[str]:
+        return re.findall(r'href="[^"]*?\bv(\d+\.\d+)/?"', self._get("").decode(errors="replace"))
+
+    def fetch(self, version: str) -> Path:
+        name = f"v{version}/postgresql-{version}.tar.bz2"
+        published = self._get(name + ".sha256").decode(errors="replace").partition(" ")[0].strip().lower()
+        content = self._get(name, label=f"Downloading PostgreSQL {version}")
+        if (actual := hashlib.sha256(content).hexdigest()) != published:
+            raise PagelabError(f"{self._mirror}/{name} has the checksum {actual}, not {published[:64]}")
+        tarball = self._scratch / Path(name).name
+        tarball.write_bytes(content)
+        return tarball
+
+    def _get(self, name: str, label: str = "Looking for PostgreSQL's releases") -> bytes:
+        url = f"{self._mirror}/{name}"
+        content = bytearray()
+        try:
+            with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+                total = int(response.headers.get("Content-Length", 0)) or None
+                while chunk := response.read(_CHUNK_BYTES):
+                    content += chunk
+                    self._progress(Step(label, len(content), total))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise PagelabError(f"cannot fetch {url}: {getattr(error, 'reason', error)}") from None
+        return bytes(content)

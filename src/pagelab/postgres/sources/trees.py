@@ -1,0 +1,160 @@
+"""A source tree, known by its content before it is copied. The user's own files are only ever read."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pagelab.errors import PagelabError, Refused
+from pagelab.files import digest_of, file_sha256, locked, scratch_directory
+from pagelab.home import cache_directory
+from pagelab.postgres.processes import dies_with_us, last_lines
+from pagelab.postgres.sources.releases import release_tarball
+from pagelab.postgres.spec import split_revision
+from pagelab.postgres.toolchain import require_tools
+from pagelab.progress import Progress, Step
+
+# What an earlier make left behind may have been compiled for another block size.
+_BUILD_PRODUCTS = (".o", ".a", ".so", ".bc", ".Po")
+_SOURCE_HINT = "Give source= a tarball, a directory or REPO@REV of PostgreSQL."
+
+
+@dataclass(frozen=True)
+class Source:
+    identity: str
+    description: str
+    copy_to: Callable[[Path], object]
+
+
+def release_source(version: str, progress: Progress) -> Source:
+    def copy_to(tree: Path) -> None:
+        _copy_unpacked(release_tarball(version, progress), tree, progress)
+
+    return Source(f"release {version}", f"release {version}", copy_to)
+
+
+def user_source(text: str, progress: Progress) -> Source:
+    location, revision = split_revision(text)
+    if revision:
+        return _git_source(location, revision, progress)
+    path = Path(location)
+    if path.is_dir():
+        return directory_source(path)
+    if not path.is_file():
+        raise Refused(f'there is no source at "{text}"', hint=_SOURCE_HINT)
+    checksum = file_sha256(path)
+    return Source(
+        checksum, f"{path.name}, SHA-256 {checksum}", lambda tree: _copy_unpacked(path, tree, progress)
+    )
+
+
+def directory_source(directory: Path) -> Source:
+    """A working tree as it stands, uncommitted changes included."""
+    names = _source_files(directory)
+    identity = _content_digest(directory, names)
+
+    def copy_to(tree: Path) -> None:
+        tree.mkdir()
+        for name in names:
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(directory / name, tree / name)
+        if _content_digest(tree, names) != identity:
+            raise PagelabError(f'"{directory}" changed while it was read', hint="Run the command again.")
+
+    return Source(identity, f"{directory}, content {identity}", copy_to)
+
+
+def tree_version(tree: Path, description: str) -> str:
+    """Such as 18.6 or 19devel."""
+    configure = tree / "configure"
+    text = configure.read_text(errors="replace") if configure.is_file() else ""
+    match = re.search(r"(?m)^PACKAGE_VERSION='(\d+[\w.]*)'", text)
+    if not match or not (tree / "src/include/pg_config_manual.h").exists():
+        raise Refused(f"{description} is not PostgreSQL's source", hint=_SOURCE_HINT)
+    return match[1]
+
+
+def _source_files(directory: Path) -> list[str]:
+    if (directory / ".git").exists() and shutil.which("git"):
+        listed = _git(directory, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+        paths = [directory / name for name in listed if name]
+        paths += [inner for path in paths if path.is_dir() for inner in path.rglob("*")]  # Submodules.
+    else:
+        paths = list(directory.rglob("*"))
+    files = {path.relative_to(directory) for path in paths if path.is_file()}
+    return sorted(
+        str(path) for path in files if path.suffix not in _BUILD_PRODUCTS and ".git" not in path.parts
+    )
+
+
+def _content_digest(directory: Path, names: list[str]) -> str:
+    digest = hashlib.sha256()
+    for name in names:
+        digest.update(os.fsencode(name) + b"\0" + file_sha256(directory / name).encode())
+    return digest.hexdigest()[:16]
+
+
+def _copy_unpacked(tarball: Path, tree: Path, progress: Progress) -> None:
+    sources = Path(cache_directory()) / "sources"
+    unpacked = sources / file_sha256(tarball)[:16]
+    progress(Step("Unpacking the source"))
+    with locked(unpacked.with_suffix(".lock")):
+        if not unpacked.exists():
+            with tarball.open("rb") as file:
+                require_tools(
+                    "tar", *(["bzip2"] if file.read(3) == b"BZh" else []), purpose="unpack the source"
+                )
+            with scratch_directory(sources) as scratch:
+                _extract(tarball, scratch / "all")
+                inside = list((scratch / "all").iterdir())
+                (inside[0] if len(inside) == 1 and inside[0].is_dir() else scratch / "all").rename(unpacked)
+    shutil.copytree(unpacked, tree, symlinks=True)
+
+
+def _extract(tarball: Path, directory: Path) -> None:
+    directory.mkdir()
+    _output(["tar", "--no-same-owner", "-xf", tarball], directory, f'cannot unpack "{tarball}"')
+
+
+def _git_source(location: str, revision: str, progress: Progress) -> Source:
+    require_tools("git", "tar", purpose="read a git revision")
+    repository = Path(location)
+    if repository.is_dir():
+        commit = _git(
+            repository, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"
+        ).strip()
+    elif repository.is_absolute():
+        raise Refused(f'there is no repository at "{location}"', hint=_SOURCE_HINT)
+    else:
+        repository = Path(cache_directory()) / "sources" / f"{digest_of(location)}.git"
+        progress(Step(f"Fetching {revision}"))
+        with locked(repository.with_suffix(".lock")):
+            repository.mkdir(exist_ok=True)
+            _git(repository, "init", "--bare", "--quiet")
+            _git(repository, "fetch", "--quiet", "--depth=1", "--", location, revision)
+            commit = _git(repository, "rev-parse", "FETCH_HEAD^{commit}").strip()
+
+    def copy_to(tree: Path) -> None:
+        archive = tree.with_name("source.tar")
+        _git(repository, "archive", f"--output={archive}", commit)
+        _extract(archive, tree)
+        archive.unlink()
+
+    return Source(_git(repository, "rev-parse", f"{commit}^{{tree}}").strip(), f"commit {commit}", copy_to)
+
+
+def _git(repository: Path, *arguments: str) -> str:
+    return _output(["git", *arguments], repository, f'`git {" ".join(arguments)}` failed in "{repository}"')
+
+
+def _output(command: list[str | Path], directory: Path, failure: str) -> str:
+    done = subprocess.run(
+        command, cwd=directory, stdin=subprocess.DEVNULL, capture_output=True, preexec_fn=dies_with_us()
+    )
+    if done.returncode != 0:
+        raise Refused(failure, detail=last_lines(done.stderr.decode(errors="replace"), 4), hint=_SOURCE_HINT)
+    return os.fsdecode(done.stdout)
