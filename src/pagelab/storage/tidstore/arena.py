@@ -1,0 +1,54 @@
+"""The one array that holds a whole tree: a header, then pieces handed out from the bottom up.
+
+Pieces refer to each other by position in the array, so it means the same at any address and in any
+process. A freed piece waits on a list for the next request of its size class.
+"""
+
+from pagelab.storage.jit import inline, kernel
+from pagelab.storage.raw import Bytes, fill_bytes, load_i64, store_u64
+from pagelab.storage.tidstore.addresses import MAX_OFFSET
+
+WORD = 8
+NOTHING = 0  # No piece lies at 0, where the header is.
+
+# A bitmap's size class is its length in words. The node classes follow.
+MAX_BITMAP_WORDS = MAX_OFFSET // 64 + 1
+FIRST_NODE_CLASS = MAX_BITMAP_WORDS + 1
+_SIZE_CLASSES = FIRST_NODE_CLASS + 5
+
+# The header's fields, a word each.
+IS_RANKED = 0
+ROOT = 8
+ROOT_SHIFT = 16  # How far to shift a block number for the byte that the root decides on.
+MEMBERS = 24
+TOP = 32  # Nothing from here on is in use.
+FREE_LISTS = 40
+HEADER_BYTES = FREE_LISTS + WORD * _SIZE_CLASSES
+
+
+@kernel
+def reset(tree: Bytes) -> None:
+    fill_bytes(tree, ROOT, HEADER_BYTES - ROOT, 0)
+    store_u64(tree, TOP, HEADER_BYTES)
+
+
+@inline
+def allocate(tree: Bytes, size_class: int, size_bytes: int) -> int:
+    """NOTHING when the array has no room."""
+    free_list = FREE_LISTS + WORD * size_class
+    at = load_i64(tree, free_list)
+    if at != NOTHING:
+        store_u64(tree, free_list, load_i64(tree, at))
+        return at
+    at = load_i64(tree, TOP)
+    if at + size_bytes > len(tree):
+        return NOTHING
+    store_u64(tree, TOP, at + size_bytes)
+    return at
+
+
+@inline
+def release(tree: Bytes, size_class: int, at: int) -> None:
+    free_list = FREE_LISTS + WORD * size_class
+    store_u64(tree, at, load_i64(tree, free_list))
+    store_u64(tree, free_list, at)

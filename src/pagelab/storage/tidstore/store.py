@@ -1,0 +1,222 @@
+"""The TidStore as Python sees it: it checks input, owns the memory and keeps writers from readers."""
+
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pagelab.errors import PagelabError, Refused
+from pagelab.storage.raw import Bytes, load_i64, store_u64
+from pagelab.storage.tidstore import arena, lookup, update
+from pagelab.storage.tidstore.addresses import (
+    MAX_BLOCK,
+    MAX_OFFSET,
+    OFFSET_BITS,
+    OFFSET_MASK,
+    Integers,
+    as_batch,
+    pack_tids,
+    require_storable,
+)
+from pagelab.storage.tidstore.memory import PrivateMemory, SharedMemory
+from pagelab.units import KB, exact_size, parse_size
+
+MIN_LIMIT_BYTES = 4 * KB  # Holds any one block, so a loop that fills and clears always advances.
+_FIRST_BYTES = 64 * KB
+_BATCH_ADDRESSES = 8 * MAX_OFFSET
+_ADDRESSES_PER_CALL = 1 << 20  # Ctrl-C is heard between calls.
+
+
+class TidStoreFull(PagelabError):
+    """The limit was reached. The first `taken` addresses of the call are in the store, and no others."""
+
+    taken = 0
+
+
+class TidStore:
+    """A set of row addresses. Any thread may call it; once it is frozen, they do not wait for each other."""
+
+    _memory: PrivateMemory | SharedMemory
+
+    def __init__(self, limit: int | str | None = None, *, ranked: bool = False) -> None:
+        self._limit_bytes = None if limit is None else parse_size(limit)
+        if self._limit_bytes is not None and self._limit_bytes < MIN_LIMIT_BYTES:
+            raise Refused(
+                f"a TidStore cannot work in {exact_size(self._limit_bytes)}",
+                hint=f"Allow at least {exact_size(MIN_LIMIT_BYTES)}.",
+            )
+        self._lock = threading.RLock()
+        self._start_empty(ranked)
+
+    @classmethod
+    def attach(cls, name: str) -> Self:
+        """The frozen store that another process shares under this name. Nothing is copied."""
+        store = cls()
+        store._memory, store._is_frozen = SharedMemory.named(name), True
+        return store
+
+    def __len__(self) -> int:
+        return self._header(arena.MEMBERS)
+
+    @property
+    def memory_bytes(self) -> int:
+        """Every byte in use, with the header and freed pieces that await reuse. Never above the limit."""
+        return self._header(arena.TOP)
+
+    def add(self, tids: ArrayLike) -> None:
+        """Any order and repeats are allowed; block by block is fastest."""
+        self._change(_checked(tids), update.ADD)
+
+    def remove(self, tids: ArrayLike) -> None:
+        """Addresses that are not members are ignored. Works in a full store too."""
+        self._change(_checked(tids), update.REMOVE)
+
+    def set_block(self, block: int, offsets: ArrayLike) -> None:
+        """Replace all that the block has. No offsets delete it."""
+        block = operator.index(block)
+        tids = np.append(pack_tids(block, 0), _checked(pack_tids(block, offsets)))
+        self._change(as_batch(tids), update.REPLACE)
+
+    def clear(self) -> None:
+        """Start again, empty and writable. Whoever holds the frozen tree keeps it as it was."""
+        with self._lock:
+            self._start_empty(bool(self._header(arena.IS_RANKED)))
+
+    def contains(self, tids: ArrayLike) -> NDArray[np.bool_]:
+        with self._reading() as tree:
+            return _answers(lookup.probe, tree, as_batch(tids), np.bool_)
+
+    def rank(self, tids: ArrayLike) -> Integers:
+        """For each address, member or not, how many members lie before it."""
+        if not self._header(arena.IS_RANKED):
+            raise Refused("this TidStore keeps no ranks", hint="Create it with ranked=True.")
+        with self._reading(with_ranks=True) as tree:
+            return _answers(lookup.rank, tree, as_batch(tids), np.int64)
+
+    def __contains__(self, address: tuple[int, int]) -> bool:
+        return bool(self.contains(pack_tids(*address))[0])
+
+    def offsets(self, block: int) -> Integers:
+        """The block's members, ascending."""
+        block = int(pack_tids(operator.index(block), 0)) >> OFFSET_BITS
+        return self._collect(block, block) & OFFSET_MASK
+
+    def batches(self) -> Iterator[Integers]:
+        """All members, ascending, in arrays that never split a block."""
+        block = 0
+        while len(tids := self._collect(block, MAX_BLOCK)):
+            block = (int(tids[-1]) >> OFFSET_BITS) + 1
+            yield tids
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        for tids in self.batches():
+            yield from zip((tids >> OFFSET_BITS).tolist(), (tids & OFFSET_MASK).tolist(), strict=True)
+
+    def freeze(self) -> Bytes:
+        """End all changes, and return the tree for `tid_is_member` and `tid_rank`."""
+        with self._lock, self._reading(with_ranks=True) as tree:
+            self._is_frozen = True
+            return tree[: self.memory_bytes]
+
+    def share(self) -> str:
+        """Freeze the store, move it to shared memory and return the name that `attach` takes."""
+        with self._lock:
+            if isinstance(self._memory, PrivateMemory):
+                self._memory = SharedMemory.holding(self.freeze())
+            return self._memory.name
+
+    def __reduce__(self) -> tuple[Callable[[str], "TidStore"], tuple[str]]:
+        if isinstance(self._memory, PrivateMemory):
+            raise Refused(
+                "a TidStore is not copied or pickled", hint="Call share() first, to pass it by name."
+            )
+        return TidStore.attach, (self._memory.name,)
+
+    def __repr__(self) -> str:
+        return f"<TidStore of {len(self):,} addresses in {self.memory_bytes:,} bytes>"
+
+    def _start_empty(self, ranked: bool) -> None:
+        memory = PrivateMemory(self._within_limit(_FIRST_BYTES))
+        store_u64(memory.view(), arena.IS_RANKED, bool(ranked))
+        store_u64(memory.view(), arena.TOP, arena.HEADER_BYTES)
+        self._memory = memory
+        self._is_frozen = self._ranks_are_stale = False
+
+    def _within_limit(self, size_bytes: int) -> int:
+        return min(size_bytes, self._limit_bytes or size_bytes)
+
+    def _header(self, field: int) -> int:
+        with self._reading() as tree:
+            return load_i64(tree, field)
+
+    @contextmanager
+    def _reading(self, *, with_ranks: bool = False) -> Iterator[Bytes]:
+        with self._lock:
+            tree = self._memory.view()
+            if with_ranks and self._ranks_are_stale:
+                update.count_ranks(tree, np.empty((update.MAX_HEIGHT, 2), np.int64))
+                self._ranks_are_stale = False
+            tree.flags.writeable = False
+            if not self._is_frozen:
+                yield tree
+                return
+        yield tree
+
+    def _collect(self, first_block: int, last_block: int) -> Integers:
+        tids = np.empty(_BATCH_ADDRESSES, np.int64)
+        with self._reading() as tree:
+            return tids[: lookup.collect(tree, first_block, last_block, _empty_bitmap(), tids)]
+
+    def _change(self, tids: Integers, operation: int) -> None:
+        with self._lock:
+            memory = self._memory
+            if self._is_frozen or isinstance(memory, SharedMemory):
+                raise Refused("this TidStore is frozen", hint="Make all changes before freeze() or share().")
+            self._ranks_are_stale = bool(self._header(arena.IS_RANKED))
+            done, bitmap = 0, _empty_bitmap()
+            while done < len(tids):
+                end = _end_of_call(tids, done)
+                done += update.change(memory.view(), tids[done:end], operation, bitmap)
+                if done < end:
+                    self._make_room(memory, done)
+
+    def _make_room(self, memory: PrivateMemory, taken: int) -> None:
+        if len(memory) == self._limit_bytes:
+            full = TidStoreFull(
+                f"the TidStore has reached its limit of {exact_size(len(memory))}",
+                detail=f"It holds {len(self):,} addresses.",
+                hint="Use them and clear the store, or raise the limit.",
+            )
+            full.taken = taken
+            raise full
+        memory.grow(self._within_limit(2 * len(memory)))
+
+
+def _checked(tids: ArrayLike) -> Integers:
+    batch = as_batch(tids)
+    require_storable(batch)
+    return batch
+
+
+def _empty_bitmap() -> Integers:
+    return np.zeros(arena.MAX_BITMAP_WORDS, np.int64)
+
+
+def _end_of_call(tids: Integers, start: int) -> int:
+    """Never within a block, whose change must be whole."""
+    end = min(start + _ADDRESSES_PER_CALL, len(tids))
+    while end < len(tids) and tids[end] >> OFFSET_BITS == tids[end - 1] >> OFFSET_BITS:
+        end += 1
+    return end
+
+
+def _answers(ask: Callable[..., None], tree: Bytes, tids: Integers, kind: type) -> NDArray[Any]:
+    answers: NDArray[Any] = np.empty(len(tids), kind)
+    for start in range(0, len(tids), _ADDRESSES_PER_CALL):
+        part = slice(start, start + _ADDRESSES_PER_CALL)
+        ask(tree, tids[part], answers[part])
+    return answers
