@@ -174,7 +174,7 @@ def fill_bytes(data: Buffer, at: int, count: int, value: int) -> None:
 
 def _emit_compare(builder: Any, left: Any, left_at: Any, right: Any, right_at: Any, count: Any) -> Any:
     operands = [pointer(builder, left, left_at), pointer(builder, right, right_at), count]
-    return builder.sext(_call(builder, "memcmp", I32, operands), I64)
+    return builder.sext(call_function(builder, "memcmp", I32, operands), I64)
 
 
 @instruction(types.int64, _emit_compare)
@@ -187,7 +187,7 @@ def compare_bytes(left: Buffer, left_at: int, right: Buffer, right_at: int, coun
 def _emit_prefetch(builder: Any, data: Any, at: Any) -> None:
     for_reading, keep_in_all_caches, is_data = I32(0), I32(3), I32(1)
     operands = [pointer(builder, data, at), for_reading, keep_in_all_caches, is_data]
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+    call_function(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
 
 @instruction(types.none, _emit_prefetch)
@@ -195,7 +195,7 @@ def prefetch(data: Buffer, at: int) -> None:
     """Start to fetch a cache line. Any position is harmless."""
 
 
-def _call(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
+def call_function(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
     kind = ir.FunctionType(result, [operand.type for operand in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
