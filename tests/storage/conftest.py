@@ -1,4 +1,5 @@
 import functools
+import os
 import tempfile
 from pathlib import Path
 
@@ -40,3 +41,43 @@ def sample_of(bindir):
 )
 def sample(request, sample_of):
     return sample_of(request.param)
+
+
+class Harm:
+    """Changes files, and remembers what they held."""
+
+    def __init__(self):
+        self._originals = {}
+
+    def keep(self, file):
+        return self._originals.setdefault(Path(file), Path(file).read_bytes())
+
+    def write(self, file, at, content):
+        self.keep(file)
+        with open(file, "r+b") as opened:
+            opened.seek(at)
+            opened.write(content)
+
+    def flip(self, file, at):
+        self.write(file, at, bytes([self.keep(file)[at] ^ 1]))
+
+    def resize(self, file, size):
+        """None removes the file."""
+        self.keep(file)
+        if size is None:
+            os.unlink(file)
+        else:
+            os.truncate(file, size)
+
+    def undo(self):
+        while self._originals:
+            file, content = self._originals.popitem()
+            file.unlink(missing_ok=True)
+            file.write_bytes(content)
+
+
+@pytest.fixture
+def harm(scratch):  # Asks for `scratch` so as to end before it does.
+    harm = Harm()
+    yield harm
+    harm.undo()

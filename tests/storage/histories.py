@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import struct
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from pagelab.account import server_account
 from pagelab.control import read_control
 from pagelab.postgres.processes import run_program
 from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.storage.catalog import crc32c
 
 SETTINGS = {
     "autovacuum": "off",
@@ -222,8 +224,9 @@ def _testimony(connection):
     return catalog, counts, dead_items
 
 
-_PAGES = """generate_series(0, pg_relation_size(%(name)s::text) / current_setting('block_size')::int - 1) block,
-            get_raw_page(%(name)s::text, block) page"""
+_PAGES = """
+    generate_series(0, pg_relation_size(%(name)s::text) / current_setting('block_size')::int - 1) block,
+    get_raw_page(%(name)s::text, block) page"""
 
 
 def dead_pointers(connection, name):
@@ -241,3 +244,23 @@ def server_counts(connection, name, kind="r"):
     marked = (0, 0) if kind == "S" else one("select * from pg_visibility_map_summary(%(name)s::text)")
     [live] = connection.execute(f"select count(*) from only {name}").fetchone()  # Last, for it prunes.
     return Counts(blocks, live, present - live, dead, free, *marked)
+
+
+def patch_control(path, at, value):
+    """Set a 32-bit field of the pg_control of PostgreSQL 18, and mend its CRC."""
+    file, crc_at = path / "global/pg_control", 292
+    content = bytearray(file.read_bytes())
+    struct.pack_into("<I", content, at, value)
+    struct.pack_into("<I", content, crc_at, crc32c(content[:crc_at]))
+    file.write_bytes(content)
+
+
+def resegment(path, blocks):
+    """Cut the relation files as a build with tiny segments would have."""
+    size = blocks * read_control(path).format.block_size
+    patch_control(path, 220, blocks)
+    for file in [file for top in ("base", "global", "pg_tblspc") for file in (path / top).rglob("[0-9]*")]:
+        if file.is_file() and file.stat().st_size > size:
+            content = file.read_bytes()
+            for number, start in enumerate(range(0, len(content), size)):
+                Path(f"{file}.{number}" if number else file).write_bytes(content[start : start + size])

@@ -45,8 +45,8 @@ class _Layout(NamedTuple):
     acl_alignment: int
 
 
-_CLASS_15 = struct.Struct("<I64sI12xIII12xIx?cc24x")
-_CLASS_18 = struct.Struct("<I64sI12xIII16xIx?cc24x")
+_CLASS_15 = struct.Struct("<I64sI12xIIII8xIx?cc24x")
+_CLASS_18 = struct.Struct("<I64sI12xIIII12xIx?cc24x")
 _LAYOUTS = {
     15: _Layout(62, _CLASS_15, 30, 4),
     16: _Layout(64, _CLASS_15, 30, 8),
@@ -66,6 +66,7 @@ class _ClassRow(NamedTuple):
     access_method: int
     filenode: int
     tablespace: int
+    recorded_blocks: int
     toast_table: int
     is_shared: bool
     persistence: str
@@ -121,6 +122,7 @@ class Catalog:
                 access_method=method and decode_name(method, database.encoding),
                 tablespace=decode_name(tablespaces.get(tablespace, b"%d" % tablespace)),
                 path=str(path_of(row.oid)) if row.kind in _STORED_KINDS.values() else None,
+                recorded_blocks=row.recorded_blocks,
                 is_heap=handler == _HEAP_HANDLER or row.kind == "sequence",
                 is_system=row.oid < _FIRST_USER_OID,
                 table_oid=owners.get(row.oid),
@@ -141,7 +143,7 @@ class Catalog:
         if content is None:
             hint = " Is its tablespace mounted?" if "pg_tblspc" in directory.parts else ""
             raise damaged_file(path, "The file is missing." + hint)
-        if content[size:] == struct.pack("<I", _crc32c(content[:size])):
+        if content[size:] == struct.pack("<I", crc32c(content[:size])):
             magic, count = struct.unpack_from("<II", content)
             mapped = dict(list(struct.iter_unpack("<II", content[8:size]))[:count])
             if magic == _MAP_MAGIC and needed_oid in mapped:
@@ -168,9 +170,7 @@ class Catalog:
 
     def _parse_class(self, row: bytes) -> _ClassRow:
         layout = self._layout
-        oid, name, namespace, method, filenode, tablespace, toast, is_shared, persistence, kind = (
-            layout.pg_class.unpack_from(row, row[T_HOFF])
-        )
+        *columns, persistence, kind = layout.pg_class.unpack_from(row, row[T_HOFF])
         options = []
         if _has_value(row, layout.relacl_column + 1):
             end = row[T_HOFF] + layout.pg_class.size
@@ -178,9 +178,8 @@ class Catalog:
                 _, end = varlena.value_span(row, end, layout.acl_alignment)
             start, end = varlena.value_span(row, end, 4)
             options = varlena.text_array(varlena.payload(row[start:end]))
-        words = _PERSISTENCES[persistence.decode()], _KINDS[kind.decode()]
-        return _ClassRow(
-            oid, name, namespace, method, filenode, tablespace, toast, is_shared, *words, options
+        return _ClassRow._make(
+            [*columns, _PERSISTENCES[persistence.decode()], _KINDS[kind.decode()], options]
         )
 
 
@@ -194,7 +193,7 @@ def _has_value(row: bytes, column: int) -> bool:
     return not row[T_INFOMASK] & HEAP_HASNULL or bool(row[T_BITS + column // 8] >> column % 8 & 1)
 
 
-def _crc32c(content: bytes) -> int:
+def crc32c(content: bytes) -> int:
     crc = 0xFFFFFFFF
     for byte in content:
         crc ^= byte

@@ -24,11 +24,12 @@ class Cluster:
     def __init__(self, directory: DataDirectory) -> None:
         self._directory = directory
         self._catalog = Catalog(directory)
-        self._relations: dict[Database, tuple[Relation, ...]] = {}
+        self._relations: dict[Database, dict[int, Relation]] = {}
         self.path: Path = directory.path
         self.control: Control = directory.control
         self.geometry: Geometry = directory.geometry
         self.is_exact: bool = directory.is_exact
+        self.damage_hint: str = directory.damage_hint
         self.warnings: tuple[str, ...] = _warnings(directory)
         self.databases: tuple[Database, ...] = tuple(self._catalog.databases())
         if not any(database.is_valid for database in self.databases):
@@ -47,9 +48,7 @@ class Cluster:
 
     def relations(self, database: Database) -> tuple[Relation, ...]:
         """By schema and name, shared catalogs included."""
-        if database not in self._relations:
-            self._relations[database] = tuple(self._catalog.relations(database))
-        return self._relations[database]
+        return tuple(self._by_oid(database).values())
 
     def find_relation(self, name: str, database: str | None = None) -> Relation:
         """The one relation with files that `name` means, in `database` or else in the whole cluster."""
@@ -69,18 +68,29 @@ class Cluster:
         return matches[0]
 
     def indexes(self, table: Relation) -> tuple[Relation, ...]:
-        database = table.database or next(database for database in self.databases if database.is_valid)
-        return tuple(
-            one for one in self.relations(database) if one.table_oid == table.oid and one.kind == "index"
-        )
+        neighbours = self._by_oid(table.database).values()
+        return tuple(one for one in neighbours if one.table_oid == table.oid and one.kind == "index")
+
+    def table_of(self, relation: Relation) -> Relation | None:
+        """What an index or a TOAST table belongs to."""
+        return self._by_oid(relation.database).get(relation.table_oid or 0)
+
+    def _by_oid(self, database: Database | None) -> dict[int, Relation]:
+        # Any database lists the shared catalogs: best one that has been read.
+        database = database or next(one for one in (*self._relations, *self.databases) if one.is_valid)
+        if database not in self._relations:
+            with self._directory.reading():
+                self._relations[database] = {one.oid: one for one in self._catalog.relations(database)}
+        return self._relations[database]
 
 
 def open_cluster(
     path: str | os.PathLike[str], *, approximate: bool = False, progress: Progress = silent
 ) -> Cluster:
     """Refuses a cluster that is running or was not shut down cleanly, unless `approximate`."""
-    with announce_compilation(progress):
-        return Cluster(DataDirectory(Path(path), approximate=approximate))
+    directory = DataDirectory(Path(path), approximate=approximate)
+    with announce_compilation(progress), directory.reading():
+        return Cluster(directory)
 
 
 def _warnings(directory: DataDirectory) -> tuple[str, ...]:

@@ -41,7 +41,6 @@ def scan_dead_items(
     directory = cluster._directory
     rules = heap_rules(directory, table)
     fork = directory.forks.find(table.path)
-    parts = split(fork.whole(), JOB_BYTES >> cluster.geometry.block_shift)
 
     def scan(reader: PageReader, extent: Extent) -> DeadItems:
         counts = np.zeros((extent.blocks, COUNT_COLUMNS), np.int64)
@@ -62,8 +61,9 @@ def scan_dead_items(
         )
 
     done = 0
-    for items in run_jobs(directory, scan, parts, thread_count(jobs)):
-        done += items.scanned_blocks
-        progress(Step(f"Reading {table.qualified_name}", done, fork.blocks))
-        yield items
-    directory.require_unchanged()
+    with directory.reading():
+        parts = split(fork.whole(), JOB_BYTES >> cluster.geometry.block_shift)
+        for items in run_jobs(directory, scan, parts, thread_count(jobs)):
+            done += items.scanned_blocks
+            progress(Step(f"Reading {table.qualified_name}", done, fork.blocks))
+            yield items

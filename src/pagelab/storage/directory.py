@@ -2,14 +2,16 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
 from pagelab.control import Control, read_control
-from pagelab.errors import PagelabError, Refused
+from pagelab.errors import Corrupt, PagelabError, Refused
 from pagelab.geometry import Geometry
+from pagelab.storage.faults import RESTORE_HINT
 from pagelab.storage.forks import ForkFinder
 from pagelab.storage.holds import read_prepared_transactions, read_slots
 from pagelab.storage.logs import LogCache
@@ -55,7 +57,24 @@ class DataDirectory:
         version = f"PG_{self.control.major}_{self.control.format.catalog_version}"
         return self.path / "pg_tblspc" / str(tablespace_oid) / version / str(database_oid)
 
-    def require_unchanged(self) -> None:
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Goes around all reading, so that a server's doing is not taken for damage, nor goes unnoticed."""
+        try:
+            yield
+        except Corrupt as error:
+            self._require_unchanged()
+            error.hint = self.damage_hint
+            raise
+        self._require_unchanged()
+
+    @property
+    def damage_hint(self) -> str:
+        if self.is_running:
+            return "The server may not have written it yet. Run CHECKPOINT and try again."
+        return RESTORE_HINT if self.is_exact else "Recovery may repair it: start a server on a copy."
+
+    def _require_unchanged(self) -> None:
         """A server rewrites pg_control before it touches any page, so this vouches for all read so far."""
         if self.is_exact and read_control(self.path) != self.control:
             raise PagelabError(

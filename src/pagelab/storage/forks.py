@@ -33,12 +33,21 @@ class Extent(NamedTuple):
 class Fork(NamedTuple):
     """What there is of a fork, and what is wrong with the lengths of its files."""
 
+    path: str
     extents: list[Extent]
     damage: list[Damage]
 
     @property
     def blocks(self) -> int:
         return self.extents[-1].first_block + self.extents[-1].blocks if self.extents else 0
+
+    @property
+    def last_file(self) -> str:
+        return self.extents[-1].file if self.extents else self.path
+
+    def extent_of(self, block: int) -> Extent | None:
+        holding = (one for one in self.extents if 0 <= block - one.first_block < one.blocks)
+        return next((one.part(block, 1) for one in holding), None)
 
     def whole(self) -> list[Extent]:
         if self.damage:
@@ -65,7 +74,7 @@ class ForkFinder:
     def find(self, path: str, *, required: bool = True) -> Fork:
         """`path` names the first segment. A server may be creating, growing or dropping it unless at rest."""
         sizes = {number: _size(_segment_path(path, number)) for number in sorted(self._segments(path))}
-        fork = Fork([], [])
+        fork = Fork(path, [], [])
         if not sizes and required and self._is_at_rest:
             fork.damage.append(Damage(path, 0, "The file is missing."))
         # Truncation leaves empty segments behind.
@@ -73,30 +82,28 @@ class ForkFinder:
         for previous, number in zip([-1, *used], used, strict=False):
             if number != previous + 1:
                 state = "empty" if previous + 1 in sizes else "missing"
-                self._note(fork, path, previous + 1, 0, f"The file is {state}, but later segments hold data.")
-            self._add_segment(fork, path, number, sizes[number], is_last=number == used[-1])
+                self._note(fork, previous + 1, 0, f"The file is {state}, but later segments hold data.")
+            self._add_segment(fork, number, sizes[number], is_last=number == used[-1])
         return fork
 
-    def _add_segment(self, fork: Fork, path: str, number: int, size: int, *, is_last: bool) -> None:
+    def _add_segment(self, fork: Fork, number: int, size: int, *, is_last: bool) -> None:
         blocks, rest = divmod(min(size, self._segment_bytes), self._block_size)
         first_block = number * self._segment_blocks
         if first_block + blocks > _MOST_BLOCKS:
-            self._note(fork, path, number, 0, "The file lies beyond the last block that a relation can have.")
+            self._note(fork, number, 0, "The file lies beyond the last block that a relation can have.")
             return
         if size > self._segment_bytes:
-            self._note(fork, path, number, blocks, "The file is longer than a segment.")
+            self._note(fork, number, blocks, "The file is longer than a segment.")
         elif rest and self._is_at_rest:
-            self._note(
-                fork, path, number, blocks, f"The file is truncated: it ends {rest} bytes into the block."
-            )
+            self._note(fork, number, blocks, f"The file is truncated: it ends {rest} bytes into the block.")
         elif size < self._segment_bytes and not is_last:
-            self._note(fork, path, number, blocks, "The file is truncated: later segments hold data.")
+            self._note(fork, number, blocks, "The file is truncated: later segments hold data.")
         if blocks:
-            fork.extents.append(Extent(_segment_path(path, number), first_block, blocks))
+            fork.extents.append(Extent(_segment_path(fork.path, number), first_block, blocks))
 
-    def _note(self, fork: Fork, path: str, number: int, block_in_file: int, reason: str) -> None:
+    def _note(self, fork: Fork, number: int, block_in_file: int, reason: str) -> None:
         block = number * self._segment_blocks + block_in_file
-        fork.damage.append(Damage(_segment_path(path, number), block, reason))
+        fork.damage.append(Damage(_segment_path(fork.path, number), block, reason))
 
     def _segments(self, path: str) -> list[int]:
         directory, name = os.path.split(path)

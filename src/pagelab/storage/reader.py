@@ -1,4 +1,4 @@
-"""Reads and checks pages in batches, into buffers small enough to stay in a core's cache."""
+"""Reads and checks pages in batches, into buffers that are used again and again."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,8 @@ from pagelab.storage.raw import Bytes
 from pagelab.storage.reading import open_read_only
 from pagelab.storage.transactions import INVALID_XID
 
-BATCH_BYTES = 256 << 10
+# Smaller batches would fit a core's own cache, but then threads spend their time waiting for the GIL.
+BATCH_BYTES = 2 << 20
 _TORN_READ_TRIES = 3
 
 
@@ -40,12 +41,17 @@ class Batch(NamedTuple):
     states: Bytes
     counts: Counts
 
+    @property
+    def is_sound(self) -> bool:
+        return not np.count_nonzero(self.faults)
+
 
 class PageReader:
     """Owns the buffers of one thread."""
 
-    def __init__(self, directory: DataDirectory) -> None:
+    def __init__(self, directory: DataDirectory, *, ignore_checksums: bool = False) -> None:
         self._directory = directory
+        self._has_checksums = directory.control.checksum_version != 0 and not ignore_checksums
         self._geometry = geometry = directory.geometry
         self._capacity = capacity = BATCH_BYTES >> geometry.block_shift
         self._pages = np.empty((capacity, geometry.block_size), np.uint8)
@@ -67,7 +73,7 @@ class PageReader:
                 for _ in range(_TORN_READ_TRIES if self._directory.is_running else 1):
                     batch = self._read(descriptor, part)
                     self._examine(batch, heap)
-                    if not self._directory.is_running or not batch.faults.any():
+                    if not self._directory.is_running or batch.is_sound:
                         break
                 yield batch
         finally:
@@ -107,8 +113,9 @@ class PageReader:
 
     def _examine(self, batch: Batch, heap: HeapRules | None) -> None:
         directory, geometry = self._directory, self._geometry
-        has_checksums = directory.control.checksum_version != 0
-        check_pages(batch.pages, batch.extent.first_block, geometry, has_checksums, self._lanes, batch.faults)
+        check_pages(
+            batch.pages, batch.extent.first_block, geometry, self._has_checksums, self._lanes, batch.faults
+        )
         if heap is None:
             return
         is_retry = False

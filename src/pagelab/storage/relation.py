@@ -25,6 +25,7 @@ class Relation:
     access_method: str | None
     tablespace: str
     path: str | None  # The first segment of the main fork. None for kinds without files.
+    recorded_blocks: int  # relpages, as of the last VACUUM or ANALYZE.
     is_heap: bool
     is_system: bool
     table_oid: int | None  # What an index or a TOAST table belongs to.

@@ -1,0 +1,196 @@
+"""What `pagelab inspect` reports of a cluster."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pagelab.control import Control
+from pagelab.errors import Corrupt
+from pagelab.progress import Progress, Step, silent
+from pagelab.storage.cluster import Cluster
+from pagelab.storage.faults import Damage
+from pagelab.storage.heap import DEAD_ROWS, FREE_BYTES, LIVE_ROWS, PENDING_ROWS
+from pagelab.storage.pool import thread_count
+from pagelab.storage.relation import Database, Relation
+from pagelab.storage.tally import Tally, tally_relations
+
+
+@dataclass(frozen=True)
+class RelationReport:
+    """None marks a figure that the relation cannot have. Damaged blocks add nothing to the counts."""
+
+    database: str | None
+    schema: str
+    name: str
+    qualified_name: str
+    oid: int
+    kind: str
+    access_method: str | None
+    persistence: str
+    is_system: bool
+    table: str | None
+    tablespace: str
+    file: str
+    blocks: int
+    size_bytes: int
+    live_rows: int | None
+    pending_rows: int | None
+    dead_rows: int | None
+    free_bytes: int | None
+    all_visible_blocks: int | None
+    all_frozen_blocks: int | None
+    checksum_failures: int | None
+    damaged_blocks: int
+    damage: tuple[Damage, ...]
+
+
+@dataclass(frozen=True)
+class DatabaseReport:
+    """The totals cover its catalogs too, but not the shared ones. They are None unless all of it was read."""
+
+    name: str
+    oid: int
+    encoding: str
+    relations: int | None = None
+    size_bytes: int | None = None
+    live_rows: int | None = None
+    dead_rows: int | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    path: str
+    block_size: int
+    is_exact: bool
+    control: Control
+    databases: tuple[DatabaseReport, ...]
+    relations: tuple[RelationReport, ...]
+    warnings: tuple[str, ...]
+
+
+def inspect_cluster(
+    cluster: Cluster,
+    *,
+    database: str | None = None,
+    relation: str | None = None,
+    jobs: int | None = None,
+    progress: Progress = silent,
+) -> Inspection:
+    """Read one relation, one database or everything. Damage does not stop it: the result lists it."""
+    threads = thread_count(jobs)
+    errors: dict[Database, str] = {}
+    if relation is not None:
+        chosen, whole = [cluster.find_relation(relation, database)], []
+    else:
+        named = cluster.databases if database is None else [cluster.find_database(database)]
+        chosen = _stored_relations(cluster, [one for one in named if one.is_valid], errors, progress)
+        whole = [one for one in named if one.is_valid and one not in errors]
+    with cluster._directory.reading():
+        tallies = tally_relations(cluster._directory, chosen, threads, progress)
+    reports = _relation_reports(cluster, chosen, tallies)
+    return Inspection(
+        path=str(cluster.path),
+        block_size=cluster.geometry.block_size,
+        is_exact=cluster.is_exact,
+        control=cluster.control,
+        databases=tuple(
+            _database_report(one, reports)
+            if one in whole
+            else DatabaseReport(one.name, one.oid, one.encoding, error=errors.get(one))
+            for one in cluster.databases
+        ),
+        relations=reports,
+        warnings=(*cluster.warnings, *_warnings(cluster, chosen, tallies)),
+    )
+
+
+def _stored_relations(
+    cluster: Cluster, databases: Sequence[Database], errors: dict[Database, str], progress: Progress
+) -> list[Relation]:
+    own: list[Relation] = []
+    shared: list[Relation] = []
+    for done, database in enumerate(databases):
+        progress(Step("Reading catalogs", done, len(databases)))
+        try:
+            stored = [one for one in cluster.relations(database) if one.path]
+        except Corrupt as error:
+            errors[database] = f"{error.message}: {error.detail}"
+            continue
+        own += [one for one in stored if one.database]
+        shared = shared or [one for one in stored if not one.database]
+    return own + shared
+
+
+def _relation_reports(
+    cluster: Cluster, relations: Sequence[Relation], tallies: Sequence[Tally]
+) -> tuple[RelationReport, ...]:
+    def report(relation: Relation, tally: Tally) -> RelationReport:
+        counts = tally.counts.tolist() if relation.is_heap else [None] * len(tally.counts)
+        has_map = relation.is_heap and relation.kind != "sequence"
+        table = cluster.table_of(relation)
+        return RelationReport(
+            database=relation.database.name if relation.database else None,
+            schema=relation.schema,
+            name=relation.name,
+            qualified_name=relation.qualified_name,
+            oid=relation.oid,
+            kind=relation.kind,
+            access_method=relation.access_method,
+            persistence=relation.persistence,
+            is_system=relation.is_system,
+            table=table.qualified_name if table else None,
+            tablespace=relation.tablespace,
+            file=str(relation.path).removeprefix(os.path.join(cluster.path, "")),
+            blocks=tally.blocks,
+            size_bytes=tally.size_bytes,
+            live_rows=counts[LIVE_ROWS],
+            pending_rows=counts[PENDING_ROWS],
+            dead_rows=counts[DEAD_ROWS],
+            free_bytes=counts[FREE_BYTES],
+            all_visible_blocks=tally.all_visible_blocks if has_map else None,
+            all_frozen_blocks=tally.all_frozen_blocks if has_map else None,
+            checksum_failures=tally.checksum_failures if cluster.control.checksum_version else None,
+            damaged_blocks=tally.damaged_blocks,
+            damage=tuple(tally.damage),
+        )
+
+    return tuple(map(report, relations, tallies))
+
+
+def _database_report(database: Database, reports: Sequence[RelationReport]) -> DatabaseReport:
+    own = [report for report in reports if report.database == database.name]
+    return DatabaseReport(
+        database.name,
+        database.oid,
+        database.encoding,
+        relations=len(own),
+        size_bytes=sum(report.size_bytes for report in own),
+        live_rows=sum(report.live_rows or 0 for report in own),
+        dead_rows=sum(report.dead_rows or 0 for report in own),
+    )
+
+
+def _warnings(cluster: Cluster, relations: Sequence[Relation], tallies: Sequence[Tally]) -> list[str]:
+    warnings = [
+        f'Database "{database.name}" is half dropped and was not read. DROP DATABASE finishes the job.'
+        for database in cluster.databases
+        if not database.is_valid
+    ]
+    has_unlogged = any(relation.persistence == "unlogged" for relation in relations)
+    if has_unlogged and not cluster.is_exact:
+        warnings.append("Checkpoints do not write unlogged relations, and recovery empties them.")
+    for relation, tally in zip(relations, tallies, strict=True):
+        # relpages stays as it was when a crash empties an unlogged relation, or VACUUM FULL shrinks pg_class.
+        may_shrink = relation.persistence == "unlogged" or relation.qualified_name == "pg_catalog.pg_class"
+        if (
+            cluster.is_exact
+            and not may_shrink
+            and not tally.damage
+            and tally.blocks < relation.recorded_blocks
+        ):
+            warnings.append(
+                f'{relation.qualified_name} has {tally.blocks:,} blocks in "{relation.path}", but pg_class '
+                f"records {relation.recorded_blocks:,}. The file may have been cut short."
+            )
+    return warnings

@@ -1,0 +1,137 @@
+"""Reads every fork of some relations, and adds up what it finds. Damage does not stop it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from pagelab.geometry import Geometry
+from pagelab.progress import Progress, Step
+from pagelab.storage import faults
+from pagelab.storage.directory import DataDirectory
+from pagelab.storage.faults import Damage, DamagedBlock, fault_kind
+from pagelab.storage.forks import FORKS, INIT_FORK, MAIN_FORK, VISIBILITY_FORK, Extent, Fork, split
+from pagelab.storage.heap import COUNT_COLUMNS, Counts
+from pagelab.storage.pool import JOB_BYTES, run_jobs
+from pagelab.storage.reader import Batch, HeapRules, PageReader
+from pagelab.storage.relation import Relation
+from pagelab.storage.rules import heap_rules
+from pagelab.storage.visibility_map import count_map_bits
+
+MOST_DAMAGE_LISTED = 20  # For each relation.
+
+
+@dataclass
+class Tally:
+    blocks: int = 0  # Of the main fork.
+    size_bytes: int = 0  # Of all forks.
+    counts: Counts = field(default_factory=lambda: np.zeros(COUNT_COLUMNS, np.int64))
+    all_visible_blocks: int = 0
+    all_frozen_blocks: int = 0
+    marked_beyond_end: int = 0
+    checksum_failures: int = 0
+    damaged_blocks: int = 0
+    damage: list[Damage] = field(default_factory=list)
+
+    def note(self, damage: Damage) -> None:
+        self.add(Tally(damaged_blocks=1, damage=[damage]))
+
+    def add(self, part: "Tally") -> None:
+        self.counts += part.counts
+        self.all_visible_blocks += part.all_visible_blocks
+        self.all_frozen_blocks += part.all_frozen_blocks
+        self.marked_beyond_end += part.marked_beyond_end
+        self.checksum_failures += part.checksum_failures
+        self.damaged_blocks += part.damaged_blocks
+        self.damage += part.damage[: MOST_DAMAGE_LISTED - len(self.damage)]
+
+
+class _Job(NamedTuple):
+    position: int  # Of its relation.
+    extent: Extent
+    heap: HeapRules | None
+    mapped_blocks: int | None  # For a visibility map: the length of its heap.
+
+
+def tally_relations(
+    directory: DataDirectory, relations: Sequence[Relation], threads: int, progress: Progress
+) -> list[Tally]:
+    geometry = directory.geometry
+    forks = [_find_forks(directory, relation) for relation in relations]
+    tallies = [_measure(of_one, geometry) for of_one in forks]
+
+    def jobs() -> Iterator[_Job]:
+        for position, relation in enumerate(relations):
+            for name, fork in forks[position].items():
+                heap = heap_rules(directory, relation) if relation.is_heap and name == MAIN_FORK else None
+                mapped = tallies[position].blocks if relation.is_heap and name == VISIBILITY_FORK else None
+                for extent in split(fork.extents, JOB_BYTES >> geometry.block_shift):
+                    yield _Job(position, extent, heap, mapped)
+
+    def work(reader: PageReader, job: _Job) -> tuple[_Job, Tally]:
+        return job, _tally_extent(reader, job, geometry)
+
+    done, total, started = 0, sum(tally.size_bytes for tally in tallies), time.monotonic()
+    for job, part in run_jobs(directory, work, jobs(), threads):
+        tallies[job.position].add(part)
+        done += job.extent.blocks << geometry.block_shift
+        progress(Step("Reading pages", done, total, (time.monotonic() - started) * (total / done - 1)))
+    for of_one, tally in zip(forks, tallies, strict=True):
+        if tally.marked_beyond_end and directory.is_exact and not of_one[MAIN_FORK].damage:
+            reason = "The file is truncated: the visibility map has marks for blocks beyond its end."
+            tally.note(Damage(of_one[MAIN_FORK].last_file, tally.blocks, reason))
+    return tallies
+
+
+def _find_forks(directory: DataDirectory, relation: Relation) -> dict[str, Fork]:
+    # A table access method other than the heap may keep its data elsewhere.
+    required = [MAIN_FORK] if relation.is_heap or relation.kind == "index" else []
+    if required and relation.persistence == "unlogged":
+        required.append(INIT_FORK)
+    return {name: directory.forks.find(f"{relation.path}{name}", required=name in required) for name in FORKS}
+
+
+def _measure(forks: dict[str, Fork], geometry: Geometry) -> Tally:
+    blocks = sum(extent.blocks for fork in forks.values() for extent in fork.extents)
+    tally = Tally(forks[MAIN_FORK].blocks, blocks << geometry.block_shift)
+    for fork in forks.values():
+        for damage in fork.damage:
+            tally.note(damage)
+    return tally
+
+
+def _tally_extent(reader: PageReader, job: _Job, geometry: Geometry) -> Tally:
+    tally = Tally()
+    counts = np.zeros((job.extent.blocks if job.heap else 0, COUNT_COLUMNS), np.int64)
+    try:
+        for batch in reader.batches(job.extent, job.heap):
+            if not batch.is_sound:
+                _tally_damage(tally, reader, batch)
+            if job.heap:
+                first = batch.extent.first_block - job.extent.first_block
+                counts[first : first + len(batch.counts)] = batch.counts
+            if job.mapped_blocks is not None:
+                _tally_map(tally, batch, job.mapped_blocks, geometry)
+    except DamagedBlock as error:
+        tally.note(error.damage)
+    tally.counts = counts.sum(axis=0)
+    return tally
+
+
+def _tally_damage(tally: Tally, reader: PageReader, batch: Batch) -> None:
+    kinds = [fault_kind(found) for found in batch.faults.tolist() if found]
+    tally.damaged_blocks += len(kinds)
+    tally.checksum_failures += kinds.count(faults.BAD_CHECKSUM)
+    tally.damage += islice(reader.damage(batch), MOST_DAMAGE_LISTED - len(tally.damage))
+
+
+def _tally_map(tally: Tally, batch: Batch, heap_blocks: int, geometry: Geometry) -> None:
+    batch.pages[batch.faults != 0] = 0  # As the server reads a damaged page of the map.
+    first_page = batch.extent.first_block
+    visible, frozen = count_map_bits(batch.pages, first_page, 0, heap_blocks, geometry)
+    tally.all_visible_blocks += visible
+    tally.all_frozen_blocks += frozen
+    tally.marked_beyond_end += sum(count_map_bits(batch.pages, first_page, heap_blocks, 1 << 32, geometry))
