@@ -1,0 +1,151 @@
+"""What it costs to take the block size at run time. Target: the heap scan within 2% of constants.
+
+The product's own kernels are compiled three ways: as they ship, with the geometry as a constant that the
+compiler folds, and with a hardware divide in place of each function of `storage.addressing`.
+"""
+
+import argparse
+import functools
+import random
+import statistics
+import time
+import types
+from pathlib import Path
+
+import harness
+import numpy as np
+from sample_tables import TABLES, sample_cluster, workspace
+
+from pagelab.report.table import Table
+from pagelab.storage import addressing, open_cluster
+from pagelab.storage.checksum import LANES
+from pagelab.storage.heap import scan_pages
+from pagelab.storage.jit import inline, kernel
+from pagelab.storage.page import check_pages
+from pagelab.storage.reader import HeapRules, PageReader
+from pagelab.storage.visibility_map import map_bits
+from pagelab.units import MB
+
+LOOKUPS = 1 << 16
+CACHED_BYTES = 256 << 10  # So that no wait for memory hides the arithmetic.
+SCANS_PER_TURN = 8
+
+
+@inline
+def divide(dividend, divisor):
+    """Unsigned, like C's: Python's floor division would add a fix-up."""
+    return np.int64(np.uint64(dividend) // np.uint64(divisor))
+
+
+DIVIDING = {
+    addressing.map_page_of: lambda block, geometry: divide(block, geometry.map_blocks_per_page),
+    addressing.member_page_of: lambda group, geometry: divide(group, geometry.member_groups_per_page),
+    addressing.log_segment_of: lambda byte, geometry: divide(byte, 32 * geometry.block_size),
+}
+
+
+@functools.cache
+def inlinable(function, *, dividing):
+    """A copy of a kernel or helper, and of all the helpers that it calls."""
+    if dividing and function in DIVIDING:
+        return inline(DIVIDING[function])
+    function = getattr(function, "py_func", function)
+    scope = dict(function.__globals__)
+    for name in function.__code__.co_names:
+        callee = scope.get(name)
+        if isinstance(callee, types.FunctionType) and callee.__module__ != "pagelab.storage.raw":
+            scope[name] = inlinable(callee, dividing=dividing)
+    return inline(types.FunctionType(function.__code__, scope))
+
+
+def geometry_source(constant):
+    return inline(lambda geometry: geometry) if constant is None else inline(lambda geometry: constant)
+
+
+@functools.cache
+def heap_scan(constant=None, *, dividing=False):
+    check, scan = (inlinable(function, dividing=dividing) for function in (check_pages, scan_pages))
+    chosen = geometry_source(constant)
+
+    @kernel
+    def run(pages, history, logs, geometry, lanes, states, counts, found):
+        for _ in range(SCANS_PER_TURN):
+            check(pages, 0, chosen(geometry), True, lanes, found)
+            scan(pages, 0, 0, history, logs, chosen(geometry), states, counts, found, False)
+        return counts.sum() + found.sum()
+
+    return run
+
+
+@functools.cache
+def map_lookup(constant=None, *, dividing=False):
+    look_up, chosen = inlinable(map_bits, dividing=dividing), geometry_source(constant)
+
+    @kernel
+    def run(pages, blocks, geometry):
+        total = 0
+        for block in blocks:
+            total += look_up(pages, 0, block, chosen(geometry))
+        return total
+
+    return run
+
+
+def race(compile_with, geometry, arguments, operations, rounds):
+    """Nanoseconds an operation with constants, and the median excess of the others in the same round."""
+    variants = [compile_with(geometry), compile_with(), compile_with(dividing=True)]
+    assert len({variant(*arguments) for variant in variants}) == 1
+    rng, samples = random.Random(0), []
+    for _ in range(rounds):
+        sample = [0] * len(variants)
+        for index in rng.sample(range(len(variants)), len(variants)):
+            start = time.perf_counter_ns()
+            variants[index](*arguments)
+            sample[index] = time.perf_counter_ns() - start
+        samples.append(sample)
+    excesses = [statistics.median(sample[index] / sample[0] - 1 for sample in samples) for index in (1, 2)]
+    constant_ns = statistics.median(sample[0] for sample in samples) / operations
+    return [f"{constant_ns:,.{2 if constant_ns < 100 else 0}f}", *(f"{excess:+.1%}" for excess in excesses)]
+
+
+def race_scans(cluster, name, rounds):
+    directory, geometry = cluster._directory, cluster.geometry
+    extent = directory.forks.find(cluster.find_relation(name, "postgres").path).extents[0]
+    extent = extent.part(0, CACHED_BYTES >> geometry.block_shift)
+    batch = next(PageReader(directory).sound_batches(extent, HeapRules()))
+    buffers = np.empty(LANES, np.uint32), batch.states, batch.counts, batch.faults
+    arguments = batch.pages, directory.history, directory.log_cache.logs, geometry, *buffers
+    return race(heap_scan, geometry, arguments, SCANS_PER_TURN * len(batch.pages), rounds)
+
+
+def race_lookups(geometry, rounds):
+    rng = np.random.default_rng(0)
+    pages = rng.integers(
+        256, size=(CACHED_BYTES >> geometry.block_shift, geometry.block_size), dtype=np.uint8
+    )
+    blocks = rng.integers(len(pages) * geometry.map_blocks_per_page, size=LOOKUPS, dtype=np.uint32)
+    return race(map_lookup, geometry, (pages, blocks, geometry), LOOKUPS, rounds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("specs", nargs="*", default=["1k", "4k", "8k", "32k"])
+    parser.add_argument("--rounds", type=int, default=1000)
+    parser.add_argument("--keep", type=Path, help="keep the clusters here, for the next run")
+    options = parser.parse_args()
+    scans, lookups = [], []
+    with workspace(options.keep) as parent:
+        for spec in options.specs:
+            cluster = open_cluster(sample_cluster(parent, spec, 1 * MB))
+            for name, (description, *_) in TABLES.items():
+                scans.append([spec, description, *race_scans(cluster, name, options.rounds)])
+            lookups.append([spec, *race_lookups(cluster.geometry, options.rounds)])
+    others = ["run-time geometry", "hardware divide"]
+    columns = ["block", "heap scan of", "constants, ns a page", *others]
+    harness.publish(Table(columns, scans, columns[2:]))
+    columns = ["block", "constants, ns a map lookup", *others]
+    harness.publish(Table(columns, lookups, columns[1:]))
+
+
+if __name__ == "__main__":
+    main()
