@@ -50,6 +50,7 @@ create index on shapes using gin (a); create index on shapes using brin (id);
 create index on shapes using hash (id);
 create access method other_heap type table handler heap_tableam_handler;
 create schema a; create table a.b as select 1; create table a.twin (); create table twin ();
+create table columns ();
 create table far (id int primary key) tablespace outer_space; insert into far select generate_series(1, 900);
 delete from far where id > 800;
 create table held (id int primary key, hot int) with (fillfactor = 50);

@@ -57,6 +57,7 @@ def test_every_printed_name_finds_its_relation(cluster):
         ("a.b", "a", "b"),
         ('"a.b"', "public", "a.b"),
         ('say "hi"', "public", 'say "hi"'),
+        ("columns", "public", "columns"),
         ("PUBLIC.Twin", "public", "twin"),
     ],
 )

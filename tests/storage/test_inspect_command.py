@@ -43,8 +43,9 @@ def test_json_from_the_real_command_and_nothing_written(pagelab, sample_of, path
 def test_the_listing(inspect, path):
     text = inspect(path).out
     assert "PostgreSQL 18, shut down" in text
+    assert 'Database "postgres": no checksum failures' in text
     assert re.search(r"^public\.größe +table +1 +77 +0 ", text, re.M)
-    assert re.search(r"^public\.frozen +table .* 9\d% +9\d% +0$", text, re.M)
+    assert re.search(r"^public\.frozen +table .* 9\d% +9\d%$", text, re.M)
     assert re.search(
         r"^public\.toasted +table.*\npg_toast\.\w+ +toast.*\npg_toast\.\w+_index +btree", text, re.M
     )
@@ -89,6 +90,11 @@ def test_bad_usage(inspect, path, arguments, words):
     assert words in inspect(path, *arguments.split(), status=2).err
 
 
+def test_a_directory_of_configuration_leads_to_the_data(inspect, path, scratch):
+    (scratch / "postgresql.conf").write_text(f"data_directory = '{path}'\n")
+    assert json.loads(inspect(scratch, "--relation", "far", "--json").out)["path"] == str(path)
+
+
 def test_not_a_cluster(inspect, scratch):
     assert "is not a PostgreSQL cluster" in inspect(scratch, status=2).err
 
@@ -101,6 +107,7 @@ def test_damage_is_shown_and_fails_the_command(inspect, sample_of, scratch, harm
     shown = inspect(path, status=1)
     assert f'error: cannot read block 3 of "{file}" (public.churn)' in shown.err
     assert "first of 25" in shown.err
+    assert re.search(r"^public\.churn +table .* 25 +25$", shown.out, re.M)
     assert "5 more damaged blocks" in shown.out
     [churn] = json.loads(inspect(path, "--relation", "churn", "--json", status=1).out)["relations"]
     assert churn["checksum_failures"] == 25

@@ -11,6 +11,8 @@ from pagelab.errors import Refused
 from pagelab.postgres.server import Server
 from pagelab.storage import inspect_block, inspect_cluster, open_cluster
 
+DOCS = Path(__file__).parents[2] / "docs"
+
 
 def counts_of(report):
     return Counts(*(getattr(report, name) or 0 for name in Counts._fields))
@@ -214,11 +216,15 @@ def test_a_half_dropped_database_is_passed_over(sample_of, scratch):
 
 
 def test_the_manuals_example_runs(sample_of, scratch, monkeypatch, capsys):
-    manual = (Path(__file__).parents[2] / "docs/storage.md").read_text()
+    manual = (DOCS / "storage.md").read_text()
     (scratch / "data").symlink_to(sample_of("4k").path)
     monkeypatch.chdir(scratch)
     exec(re.search(r"```python\n(.*?)```", manual, re.S)[1].replace('"orders"', '"churn"'), {})
     assert capsys.readouterr().out.startswith("18 4096 2\n")
+
+
+def test_every_public_name_is_there_and_documented():
+    manuals = "".join((DOCS / f"{page}.md").read_text() for page in ("storage", "tidstore", "sort"))
     for name in pagelab.storage.__all__:
         assert getattr(pagelab.storage, name).__name__ == name
-        assert f"`{name}" in manual
+        assert re.search(rf"\b{name}\b", manuals), name

@@ -1,5 +1,6 @@
 """pagelab inspect"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,10 +8,14 @@ from cyclopts import Parameter
 
 from pagelab import storage
 from pagelab.cli.show import JsonFlag, progress_display, show_json, show_notice, show_table, show_text
+from pagelab.control import control_path
+from pagelab.dispatch.locate import data_directories
 from pagelab.errors import Corrupt, Refused
 from pagelab.report.inspection import control_text, damage_table, database_table, relation_tables
 from pagelab.report.page import item_table, page_text
-from pagelab.report.table import printable
+from pagelab.report.table import Table, printable, to_text
+
+_MOST_STYLED_ROWS = 300  # Styling takes a millisecond a row.
 
 
 def inspect(
@@ -35,7 +40,7 @@ def inspect(
     if block is not None and relation is None:
         raise Refused("--block needs a relation", hint="Add --relation NAME.")
     with progress_display() as progress:
-        cluster = storage.open_cluster(directory, approximate=approximate, progress=progress)
+        cluster = storage.open_cluster(_data_directory(directory), approximate=approximate, progress=progress)
         result: storage.PageReport | storage.Inspection
         if block is not None and relation is not None:
             found = cluster.find_relation(relation, database)
@@ -59,11 +64,17 @@ def inspect(
         raise Corrupt(printable(message), detail=printable(detail + more), hint=cluster.damage_hint)
 
 
+def _data_directory(directory: Path) -> str | Path:
+    """Debian's /etc/postgresql/N/main holds only the configuration, which says where the data is."""
+    if os.path.exists(control_path(directory)) or not os.path.exists(directory / "postgresql.conf"):
+        return directory
+    return data_directories("postgres", ["-D", str(directory)])[0]
+
+
 def _show_page(page: "storage.PageReport") -> None:
     show_text(page_text(page))
     if page.items:
-        show_text("")
-        show_table(item_table(page.items))
+        _show_section(item_table(page.items))
 
 
 def _show_inspection(inspection: "storage.Inspection", *, is_one_relation: bool, with_system: bool) -> None:
@@ -71,7 +82,14 @@ def _show_inspection(inspection: "storage.Inspection", *, is_one_relation: bool,
     databases = None if is_one_relation else database_table(inspection)
     relations = relation_tables(inspection, with_system=with_system or is_one_relation)
     for table in filter(None, [databases, *relations, damage_table(inspection)]):
-        show_text("")
+        _show_section(table)
+
+
+def _show_section(table: Table) -> None:
+    show_text("")
+    if len(table.rows) > _MOST_STYLED_ROWS:
+        show_text(to_text(table).rstrip("\n"))
+    else:
         show_table(table)
 
 

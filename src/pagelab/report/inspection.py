@@ -73,12 +73,14 @@ def _relation_table(relations: Sequence["RelationReport"], database: str | None,
 
     is_empty = {
         "pending": not any(one.pending_rows for one in relations),
-        "bad sums": relations[0].checksum_failures is None,
+        "bad sums": not any(one.checksum_failures for one in relations),
         "damaged": not any(one.damaged_blocks for one in relations),
     }
     columns = [name for name in cells(relations[0]) if not is_empty.get(name)]
     rows = [[row[name] for name in columns] for row in map(cells, _in_families(relations))]
     title = "Shared catalogs" if database is None else f'Database "{database}"'
+    if is_empty["bad sums"] and relations[0].checksum_failures is not None:
+        title += ": no checksum failures"
     return Table(columns, rows, columns[2:], title)
 
 

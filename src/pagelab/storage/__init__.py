@@ -13,22 +13,42 @@ if TYPE_CHECKING:
     from pagelab.storage.faults import Damage
     from pagelab.storage.inspection import DatabaseReport, Inspection, RelationReport, inspect_cluster
     from pagelab.storage.relation import Database, Relation
+    from pagelab.storage.sort import BytesKey, ExternalSort, IntegerKey, Records, SortSummary
+    from pagelab.storage.tidstore import (
+        TidStore,
+        TidStoreFull,
+        pack_tids,
+        tid_is_member,
+        tid_rank,
+        unpack_tids,
+    )
 
 __all__ = [
+    "BytesKey",
     "Cluster",
     "Damage",
     "Database",
     "DatabaseReport",
     "DeadItems",
+    "ExternalSort",
     "Inspection",
+    "IntegerKey",
     "Item",
     "PageReport",
+    "Records",
     "Relation",
     "RelationReport",
+    "SortSummary",
+    "TidStore",
+    "TidStoreFull",
     "inspect_block",
     "inspect_cluster",
     "open_cluster",
+    "pack_tids",
     "scan_dead_items",
+    "tid_is_member",
+    "tid_rank",
+    "unpack_tids",
 ]
 
 _MODULES = {
@@ -38,6 +58,8 @@ _MODULES = {
     "faults": ("Damage",),
     "inspection": ("DatabaseReport", "Inspection", "RelationReport", "inspect_cluster"),
     "relation": ("Database", "Relation"),
+    "sort": ("BytesKey", "ExternalSort", "IntegerKey", "Records", "SortSummary"),
+    "tidstore": ("TidStore", "TidStoreFull", "pack_tids", "tid_is_member", "tid_rank", "unpack_tids"),
 }
 
 

@@ -82,7 +82,9 @@ class Catalog:
 
     def databases(self) -> list[Database]:
         path = self._global / str(self._shared_map[_PG_DATABASE])
-        return sorted(self._rows(path, _parse_database), key=lambda database: database.name)
+        # Half-written changes can leave two live versions of a row.
+        by_oid = {database.oid: database for database in self._rows(path, _parse_database)}
+        return sorted(by_oid.values(), key=lambda database: database.name)
 
     def relations(self, database: Database) -> list[Relation]:
         """With the shared catalogs, and without what temporary tables have left behind."""

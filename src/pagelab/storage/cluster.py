@@ -43,7 +43,7 @@ class Cluster:
                     raise Refused(f'database "{name}" is half dropped, and cannot be read', hint=hint)
                 return database
         names = [database.name for database in self.databases]
-        hint = did_you_mean(name, names) + f"There are: {_some(names)}."
+        hint = did_you_mean(name, names) + f"There are: {_some(names)}." + self._stale_catalog_hint
         raise Refused(f'there is no database "{name}" in "{self.path}"', hint=hint)
 
     def relations(self, database: Database) -> tuple[Relation, ...]:
@@ -58,7 +58,7 @@ class Cluster:
         where = "any database" if database is None else f'database "{database}"'
         if not matches:
             names = [one.qualified_name if "." in name else one.name for one in everything if one.path]
-            hint = did_you_mean(name, names) + "`pagelab inspect` lists them."
+            hint = did_you_mean(name, names) + "`pagelab inspect` lists them." + self._stale_catalog_hint
             raise Refused(f'there is no relation "{name}" in {where}', hint=hint)
         if len(matches) > 1:
             raise _ambiguous(name, matches)
@@ -74,6 +74,10 @@ class Cluster:
     def table_of(self, relation: Relation) -> Relation | None:
         """What an index or a TOAST table belongs to."""
         return self._by_oid(relation.database).get(relation.table_oid or 0)
+
+    @property
+    def _stale_catalog_hint(self) -> str:
+        return "" if self.is_exact else " One made since the last checkpoint may not be on disk yet."
 
     def _by_oid(self, database: Database | None) -> dict[int, Relation]:
         # Any database lists the shared catalogs: best one that has been read.
@@ -119,7 +123,8 @@ def _matches(name: str, relations: list[Relation]) -> list[Relation]:
     for reading in readings:
         # Every database lists the shared catalogs.
         if found := {(one.database, one.oid): one for one in filter(reading, relations)}:
-            return list(found.values())
+            # "columns" means the user's table, not information_schema's view.
+            return [one for one in found.values() if not one.is_system] or list(found.values())
     return []
 
 

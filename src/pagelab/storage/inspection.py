@@ -1,6 +1,7 @@
 """What `pagelab inspect` reports of a cluster."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -81,21 +82,24 @@ def inspect_cluster(
     threads = thread_count(jobs)
     errors: dict[Database, str] = {}
     if relation is not None:
-        chosen, whole = [cluster.find_relation(relation, database)], []
+        chosen, whole = [cluster.find_relation(relation, database)], set()
     else:
         named = cluster.databases if database is None else [cluster.find_database(database)]
         chosen = _stored_relations(cluster, [one for one in named if one.is_valid], errors, progress)
-        whole = [one for one in named if one.is_valid and one not in errors]
+        whole = {one for one in named if one.is_valid and one not in errors}
     with cluster._directory.reading():
         tallies = tally_relations(cluster._directory, chosen, threads, progress)
     reports = _relation_reports(cluster, chosen, tallies)
+    by_database = defaultdict(list)
+    for report in reports:
+        by_database[report.database].append(report)
     return Inspection(
         path=str(cluster.path),
         block_size=cluster.geometry.block_size,
         is_exact=cluster.is_exact,
         control=cluster.control,
         databases=tuple(
-            _database_report(one, reports)
+            _database_report(one, by_database[one.name])
             if one in whole
             else DatabaseReport(one.name, one.oid, one.encoding, error=errors.get(one))
             for one in cluster.databases
@@ -158,8 +162,7 @@ def _relation_reports(
     return tuple(map(report, relations, tallies))
 
 
-def _database_report(database: Database, reports: Sequence[RelationReport]) -> DatabaseReport:
-    own = [report for report in reports if report.database == database.name]
+def _database_report(database: Database, own: Sequence[RelationReport]) -> DatabaseReport:
     return DatabaseReport(
         database.name,
         database.oid,
