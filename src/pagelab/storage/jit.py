@@ -21,6 +21,7 @@ import numba
 import numpy as np
 from numba.core.compiler import CompileResult
 from numba.core.registry import CPUDispatcher
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.extending import register_jitable
 
@@ -111,7 +112,7 @@ class _MachineCodeCache:
         return str(kernel_directory())
 
     def load_overload(self, signature: object, context: Any) -> Any:
-        context.refresh()
+        rtsys.initialize(context)  # All that finished code needs. Loading the whole compiler is far slower.
         with suppress(OSError):
             content = self._path(signature, context.codegen()).read_bytes()
             digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
