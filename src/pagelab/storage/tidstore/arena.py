@@ -9,7 +9,7 @@ from pagelab.storage.raw import Bytes, fill_bytes, load_i64, store_u64
 from pagelab.storage.tidstore.addresses import MAX_OFFSET
 
 WORD = 8
-NOTHING = 0  # No piece lies at 0, where the header is.
+NOTHING = 0  # The word at 0 is always 0, so reading from NOTHING gives NOTHING and needs no branch.
 
 # A bitmap's size class is its length in words. The node classes follow.
 MAX_BITMAP_WORDS = MAX_OFFSET // 64 + 1
@@ -17,12 +17,12 @@ FIRST_NODE_CLASS = MAX_BITMAP_WORDS + 1
 _SIZE_CLASSES = FIRST_NODE_CLASS + 5
 
 # The header's fields, a word each.
-IS_RANKED = 0
-ROOT = 8
-ROOT_SHIFT = 16  # How far to shift a block number for the byte that the root decides on.
-MEMBERS = 24
-TOP = 32  # Nothing from here on is in use.
-FREE_LISTS = 40
+IS_RANKED = 8
+ROOT = 16
+ROOT_SHIFT = 24  # How far to shift a block number for the byte that the root decides on.
+MEMBERS = 32
+TOP = 40  # Nothing from here on is in use.
+FREE_LISTS = 48
 HEADER_BYTES = FREE_LISTS + WORD * _SIZE_CLASSES
 
 

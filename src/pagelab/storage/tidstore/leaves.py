@@ -5,7 +5,7 @@
     10        up to four offsets of any size, ascending, in the slot
     00        the position and length of a bitmap just long enough for the largest offset
 
-NOTHING reads as a bitmap of no words, so a missing block needs no case of its own.
+Every function takes NOTHING as a block without offsets.
 """
 
 from pagelab.storage.jit import inline
@@ -19,14 +19,17 @@ _FORM_BITS = 2
 
 _LIST_LENGTH = 4
 _LANE_BITS = 15
-_UNUSED_LANE = (1 << _LANE_BITS) - 1  # Above every offset, so it is never counted in a rank.
+_UNUSED_LANE = (1 << _LANE_BITS - 1) - 1  # Above every offset, so it is never counted in a rank.
+_LANE_ONES = sum(1 << _FORM_BITS + _LANE_BITS * index for index in range(_LIST_LENGTH))
+_LANE_TOPS = _LANE_ONES << _LANE_BITS - 1
 
 _POSITION_SHIFT = 16
 
 
 @inline
-def is_embedded(leaf: int) -> bool:
-    return leaf & (_SHORT_BITMAP | _LIST) != 0
+def is_bitmap(leaf: int) -> bool:
+    """Outside the slot. One test, of the lowest set bit, because NOTHING and lists alternate at random."""
+    return leaf & -leaf > _LIST
 
 
 @inline
@@ -45,18 +48,21 @@ def word_at(leaf: int, index: int) -> int:
 
 
 @inline
+def _lanes_below(leaf: int, offset: int) -> int:
+    """In a list: the top bit of each lane whose offset is less. Subtracting borrows that bit, and no more."""
+    return ~((leaf | _LANE_TOPS) - offset * _LANE_ONES) & _LANE_TOPS
+
+
+@inline
 def has_offset(tree: Bytes, leaf: int, offset: int) -> bool:
-    """Every form is tried and the right answer kept: that costs less than one mispredicted branch."""
-    is_short = leaf & _SHORT_BITMAP != 0
-    in_list = False
-    for index in range(_LIST_LENGTH):
-        in_list |= _lane(leaf, index) == offset
-    in_list &= leaf & (_SHORT_BITMAP | _LIST) == _LIST
-    in_reach = (not is_embedded(leaf)) & (offset >> 6 < _length_words(leaf))
-    word = load_i64(tree, word_at(leaf, offset >> 6) * in_reach) * in_reach | leaf * (
-        is_short & (offset < 64)
-    )
-    return (in_list | (word >> (offset & 63) & 1 != 0)) & (offset > 0) & (offset <= MAX_OFFSET)
+    if not 0 < offset <= MAX_OFFSET:
+        return False
+    if leaf & _SHORT_BITMAP:
+        return (offset < 64) & (leaf >> (offset & 63) & 1 != 0)
+    if is_bitmap(leaf):
+        in_reach = offset >> 6 < _length_words(leaf)
+        return in_reach & (load_i64(tree, word_at(leaf, (offset >> 6) * in_reach)) >> (offset & 63) & 1 != 0)
+    return _lanes_below(leaf, offset) != _lanes_below(leaf, offset + 1)
 
 
 @inline
@@ -65,11 +71,9 @@ def count_below(tree: Bytes, leaf: int, offset: int) -> int:
     lower_bits = (1 << (offset & 63)) - 1
     if leaf & _SHORT_BITMAP:
         return popcount(leaf & ~_SHORT_BITMAP & (lower_bits if offset < 64 else -1))
+    if not is_bitmap(leaf):
+        return popcount(_lanes_below(leaf, offset)) * (leaf != NOTHING)
     count = 0
-    if leaf & _LIST:
-        for index in range(_LIST_LENGTH):
-            count += _lane(leaf, index) < offset
-        return count
     for index in range(_length_words(leaf)):
         wanted = -(index < offset >> 6) | lower_bits * (index == offset >> 6)
         count += popcount(load_i64(tree, word_at(leaf, index)) & wanted)
@@ -116,7 +120,7 @@ def condense(tree: Bytes, bitmap: Integers, words: int, count: int, old: int) ->
         return int(bitmap[0]) | _SHORT_BITMAP
     if count <= _LIST_LENGTH:
         return _as_list(bitmap, words)
-    old_words = 0 if is_embedded(old) else _length_words(old)
+    old_words = _length_words(old) if is_bitmap(old) else 0
     at = NOTHING if words == old_words else allocate(tree, words, WORD * words)
     if at != NOTHING:
         leaf = at << _POSITION_SHIFT | words << _FORM_BITS
@@ -131,5 +135,5 @@ def condense(tree: Bytes, bitmap: Integers, words: int, count: int, old: int) ->
 
 @inline
 def release_leaf(tree: Bytes, leaf: int) -> None:
-    if leaf != NOTHING and not is_embedded(leaf):
+    if is_bitmap(leaf):
         release(tree, _length_words(leaf), word_at(leaf, 0))

@@ -4,15 +4,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pagelab.storage.jit import inline, kernel
-from pagelab.storage.raw import Bytes, load_i64, trailing_zeros
+from pagelab.storage.raw import Bytes, load_i64, prefetch, trailing_zeros
 from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK, Integers
 from pagelab.storage.tidstore.arena import IS_RANKED, MEMBERS, NOTHING, ROOT, ROOT_SHIFT
-from pagelab.storage.tidstore.leaves import count_below, expand, has_offset
+from pagelab.storage.tidstore.leaves import count_below, expand, has_offset, is_bitmap, word_at
 from pagelab.storage.tidstore.nodes import (
     CHUNK_BITS,
     CHUNKS,
     child_of,
     chunk_of,
+    first_read_at,
     locate,
     next_chunk,
     rank_at,
@@ -29,26 +30,38 @@ def root_for(tree: Bytes, block: int) -> int:
 
 
 @inline
-def leaf_of(tree: Bytes, block: int) -> int:
-    child, shift = root_for(tree, block), load_i64(tree, ROOT_SHIFT)
-    while shift >= 0 and child != NOTHING:
-        child = child_of(tree, child, chunk_of(block, shift))
-        shift -= CHUNK_BITS
-    return child
+def _lowest_node(tree: Bytes, block: int) -> tuple[int, int]:
+    """The node with the block's slot; or else NOTHING and the position of the rank of all that it would hold."""
+    node = root_for(tree, block)
+    if node == NOTHING:
+        return NOTHING, NOTHING if block < 0 else MEMBERS
+    shift = load_i64(tree, ROOT_SHIFT)
+    while shift:
+        place, found = locate(tree, node, chunk_of(block, shift))
+        if not found:
+            return NOTHING, rank_at(node, place)
+        node, shift = load_i64(tree, slot_at(node, place)), shift - CHUNK_BITS
+    return node, NOTHING
 
 
 @inline
-def _ranked_leaf_of(tree: Bytes, block: int) -> tuple[int, int]:
-    """The block's leaf, and the number of members in earlier blocks."""
-    node, shift = root_for(tree, block), load_i64(tree, ROOT_SHIFT)
+def _positions(tree: Bytes, node: int, rank_position: int, block: int) -> tuple[int, int]:
+    """From what `_lowest_node` gave: where the block's leaf and its rank are to be read."""
     if node == NOTHING:
-        return NOTHING, 0 if block < 0 else load_i64(tree, MEMBERS)
-    while True:
-        place, found = locate(tree, node, chunk_of(block, shift))
-        child = load_i64(tree, slot_at(node, place * found)) * found
-        if shift == 0 or not found:
-            return child, load_i64(tree, rank_at(node, place))
-        node, shift = child, shift - CHUNK_BITS
+        return NOTHING, rank_position
+    place, found = locate(tree, node, chunk_of(block, 0))
+    return slot_at(node, place) * found, rank_at(node, place)
+
+
+@inline
+def _find(tree: Bytes, block: int) -> tuple[int, int]:
+    node, rank_position = _lowest_node(tree, block)
+    return _positions(tree, node, rank_position, block)
+
+
+@inline
+def leaf_of(tree: Bytes, block: int) -> int:
+    return load_i64(tree, _find(tree, block)[0])
 
 
 @inline
@@ -62,28 +75,48 @@ def tid_rank(tree: Bytes, block: int, offset: int) -> int:
     """For kernels: how many members lie before this address. -1 if the store is not ranked."""
     if not load_i64(tree, IS_RANKED):
         return -1
-    leaf, before = _ranked_leaf_of(tree, int(np.int64(block)))
-    return before + count_below(tree, leaf, int(np.int64(offset)))
+    leaf_position, rank_position = _find(tree, int(np.int64(block)))
+    return load_i64(tree, rank_position) + count_below(
+        tree, load_i64(tree, leaf_position), int(np.int64(offset))
+    )
 
 
 @kernel
-def probe(tree: Bytes, tids: Integers, answers: NDArray[np.bool_]) -> None:
-    block, leaf = _NO_BLOCK, NOTHING
-    for index, tid in enumerate(tids):
-        if tid >> OFFSET_BITS != block:
-            block = tid >> OFFSET_BITS
-            leaf = leaf_of(tree, block)
-        answers[index] = has_offset(tree, leaf, tid & OFFSET_MASK)
+def probe(
+    tree: Bytes, tids: Integers, scratch: Integers, members: NDArray[np.bool_], ranks: Integers
+) -> None:
+    """Fill `members` or `ranks`, whichever is not empty.
 
-
-@kernel
-def rank(tree: Bytes, tids: Integers, answers: Integers) -> None:
-    block, leaf, before = _NO_BLOCK, NOTHING, 0
-    for index, tid in enumerate(tids):
-        if tid >> OFFSET_BITS != block:
-            block = tid >> OFFSET_BITS
-            leaf, before = _ranked_leaf_of(tree, block)
-        answers[index] = before + count_below(tree, leaf, tid & OFFSET_MASK)
+    A lookup is a chain of cache misses. A group of them takes each step together, asking for the memory
+    of the next, so that the waits overlap. `scratch` has two rows and sets the group's size.
+    """
+    trail, rank_positions = scratch[0], scratch[1]  # The trail holds nodes, then slot positions, then leaves.
+    wants_ranks = len(ranks) > 0
+    prefix, node, rank_position = _NO_BLOCK, NOTHING, NOTHING
+    for start in range(0, len(tids), len(trail)):
+        group = tids[start : start + len(trail)]
+        for index in range(len(group)):
+            block = group[index] >> OFFSET_BITS
+            if block >> CHUNK_BITS != prefix:
+                prefix = block >> CHUNK_BITS
+                node, rank_position = _lowest_node(tree, block)
+                prefetch(tree, first_read_at(node, chunk_of(block, 0)))
+            trail[index], rank_positions[index] = node, rank_position
+        for index in range(len(group)):
+            block = group[index] >> OFFSET_BITS
+            trail[index], rank_positions[index] = _positions(tree, trail[index], rank_positions[index], block)
+            prefetch(tree, trail[index])
+            prefetch(tree, rank_positions[index] * wants_ranks)
+        for index in range(len(group)):
+            leaf = trail[index] = load_i64(tree, trail[index])
+            prefetch(tree, word_at(leaf, 0) * is_bitmap(leaf))
+        group_members, group_ranks = members[start:], ranks[start:]
+        for index in range(len(group)):
+            leaf, offset = trail[index], group[index] & OFFSET_MASK
+            if wants_ranks:
+                group_ranks[index] = load_i64(tree, rank_positions[index]) + count_below(tree, leaf, offset)
+            else:
+                group_members[index] = has_offset(tree, leaf, offset)
 
 
 @inline

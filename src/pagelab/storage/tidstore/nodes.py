@@ -99,6 +99,12 @@ def rank_at(node: int, place: int) -> int:
 
 
 @inline
+def first_read_at(node: int, chunk: int) -> int:
+    """Where `locate` will look."""
+    return start_of(node) + WORD * (chunk + 1) * (kind_of(node) == NODE_256)
+
+
+@inline
 def locate(tree: Bytes, node: int, chunk: int) -> tuple[int, bool]:
     """The place that the chunk has or would get, and whether it is there."""
     kind, at = kind_of(node), start_of(node)
@@ -116,7 +122,7 @@ def locate(tree: Bytes, node: int, chunk: int) -> tuple[int, bool]:
 def child_of(tree: Bytes, node: int, chunk: int) -> int:
     """The slot's content, or NOTHING. Hit or miss is a coin toss to the CPU, so nothing branches on it."""
     place, found = locate(tree, node, chunk)
-    return load_i64(tree, slot_at(node, place * found)) * found
+    return load_i64(tree, slot_at(node, place) * found)
 
 
 @inline

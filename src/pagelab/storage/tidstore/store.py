@@ -4,7 +4,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -28,6 +28,7 @@ from pagelab.units import KB, exact_size, parse_size
 MIN_LIMIT_BYTES = 4 * KB  # Holds any one block, so a loop that fills and clears always advances.
 _FIRST_BYTES = 64 * KB
 _BATCH_ADDRESSES = 8 * MAX_OFFSET
+_GROUP_ADDRESSES = 128
 _ADDRESSES_PER_CALL = 1 << 20  # Ctrl-C is heard between calls.
 
 
@@ -87,15 +88,13 @@ class TidStore:
             self._start_empty(bool(self._header(arena.IS_RANKED)))
 
     def contains(self, tids: ArrayLike) -> NDArray[np.bool_]:
-        with self._reading() as tree:
-            return _answers(lookup.probe, tree, as_batch(tids), np.bool_)
+        return self._probe(as_batch(tids), wants_ranks=False)[0]
 
     def rank(self, tids: ArrayLike) -> Integers:
         """For each address, member or not, how many members lie before it."""
         if not self._header(arena.IS_RANKED):
             raise Refused("this TidStore keeps no ranks", hint="Create it with ranked=True.")
-        with self._reading(with_ranks=True) as tree:
-            return _answers(lookup.rank, tree, as_batch(tids), np.int64)
+        return self._probe(as_batch(tids), wants_ranks=True)[1]
 
     def __contains__(self, address: tuple[int, int]) -> bool:
         return bool(self.contains(pack_tids(*address))[0])
@@ -166,6 +165,16 @@ class TidStore:
                 return
         yield tree
 
+    def _probe(self, tids: Integers, *, wants_ranks: bool) -> tuple[NDArray[np.bool_], Integers]:
+        members = np.empty(0 if wants_ranks else len(tids), np.bool_)
+        ranks = np.empty(len(tids) if wants_ranks else 0, np.int64)
+        scratch = np.empty((2, _GROUP_ADDRESSES), np.int64)
+        with self._reading(with_ranks=wants_ranks) as tree:
+            for start in range(0, len(tids), _ADDRESSES_PER_CALL):
+                part = slice(start, start + _ADDRESSES_PER_CALL)
+                lookup.probe(tree, tids[part], scratch, members[part], ranks[part])
+        return members, ranks
+
     def _collect(self, first_block: int, last_block: int) -> Integers:
         tids = np.empty(_BATCH_ADDRESSES, np.int64)
         with self._reading() as tree:
@@ -212,11 +221,3 @@ def _end_of_call(tids: Integers, start: int) -> int:
     while end < len(tids) and tids[end] >> OFFSET_BITS == tids[end - 1] >> OFFSET_BITS:
         end += 1
     return end
-
-
-def _answers(ask: Callable[..., None], tree: Bytes, tids: Integers, kind: type) -> NDArray[Any]:
-    answers: NDArray[Any] = np.empty(len(tids), kind)
-    for start in range(0, len(tids), _ADDRESSES_PER_CALL):
-        part = slice(start, start + _ADDRESSES_PER_CALL)
-        ask(tree, tids[part], answers[part])
-    return answers
