@@ -28,7 +28,7 @@ def exercise(data, at, word):
     raw.copy_bytes(data, at + 30, data, at + 25, 19)
     raw.fill_bytes(data[50:], at, 5, word)
     order = raw.compare_bytes(data, at, data, 9, 11)
-    return loads(data, at + 1), bit_counts(word), order < 0, order > 0
+    return loads(data, at + 1), bit_counts(word), order < 0, order > 0, raw.choose(order < 0, at, word)
 
 
 compiled = kernel(exercise)

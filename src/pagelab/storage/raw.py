@@ -221,3 +221,15 @@ def leading_zeros(word: Integer) -> int:
 def swap_bytes(word: Integer) -> int:
     """All eight, in reverse order."""
     return int.from_bytes((int(word) & _WORD_MASK).to_bytes(8, "little"), "big", signed=True)
+
+
+def _emit_choose(builder: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    choice = builder.select(builder.icmp_signed("!=", condition, I64(0)), chosen, otherwise)
+    choice.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return choice
+
+
+@instruction(types.int64, _emit_choose)
+def choose(condition: bool, chosen: int, otherwise: int) -> int:
+    """A conditional that the compiler will not turn into a branch: for outcomes that are a coin toss."""
+    return chosen if condition else otherwise

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pagelab.storage.jit import inline, kernel
-from pagelab.storage.raw import Bytes, copy_bytes, prefetch
+from pagelab.storage.raw import Bytes, choose, copy_bytes, prefetch
 from pagelab.storage.sort.arena import MAX_FRAME_HEADER_BYTES, gather_frames, read_frame, write_frame
 from pagelab.storage.sort.keys import SIGN_BIT, KeyLayout, compare_byte_keys, key_continues, key_word
 from pagelab.storage.sort.records import Integers
@@ -145,13 +145,15 @@ def _replay(
     node = np.uint64(leaf) >> one
     while node:
         held_word, held_tag = tree[node, _WORD], tree[node, _TAG]
-        if key_continues(key, word) & (held_word == word):
-            held_wins = _wins_tie(arena, key, sources, held_tag, tag)
-        else:
-            held_wins = (held_word < word) | (held_word == word) & (held_tag < tag)
-        word_change, tag_change = (held_word ^ word) & -int(held_wins), (held_tag ^ tag) & -int(held_wins)
-        tree[node, _WORD], tree[node, _TAG] = held_word ^ word_change, held_tag ^ tag_change
-        word, tag = word ^ word_change, tag ^ tag_change
+        held_wins = held_word < word
+        if held_word == word:
+            continues = key_continues(key, word)
+            held_wins = _wins_tie(arena, key, sources, held_tag, tag) if continues else held_tag < tag
+        tree[node, _WORD], tree[node, _TAG] = (
+            choose(held_wins, word, held_word),
+            choose(held_wins, tag, held_tag),
+        )
+        word, tag = choose(held_word < word, held_word, word), choose(held_wins, held_tag, tag)
         node >>= one
     tree[0, _WORD], tree[0, _TAG] = word, tag
 
