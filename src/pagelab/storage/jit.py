@@ -3,14 +3,14 @@
 `@kernel` marks what Python calls; `@inline` marks the small functions that kernels are written in.
 Kernels run without the GIL and without Numba's reference counting, so passing an array or a slice
 costs nothing. The price: they cannot allocate, return an array, or assign one slice to another
-(use `raw.copy_bytes`). Nothing checks an index or a divisor.
+(use `raw.copy_bytes`). Nothing checks an index or a divisor. Numba cannot always type `:=`.
 """
 
-import functools
 import hashlib
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,14 +27,15 @@ from numba.extending import register_jitable
 
 from pagelab.files import make_public_directory
 from pagelab.home import cache_directory
-from pagelab.progress import Notice, Progress
+from pagelab.progress import Notice, Progress, silent
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
-_listeners: list[Callable[[], None]] = []
+_listeners: list[Progress] = []
+_announced = threading.Event()
 
 
 def kernel(function: _Function) -> _Function:
@@ -54,22 +55,26 @@ def inline(function: _Function) -> _Function:
 
 @contextmanager
 def announce_compilation(progress: Progress) -> Iterator[None]:
-    """Send one notice if any thread has to compile a kernel during the block, before the wait begins."""
-
-    @functools.cache
-    def announce() -> None:
-        directory = kernel_directory()
-        if _is_writable(directory):
-            progress(Notice("Compiling the storage engine for this machine. Later runs start at once."))
-        else:
-            reason = f'"{directory}" is not writable. Set PAGELAB_CACHE to a directory that is.'
-            progress(Notice(f"Compiling the storage engine, as every run must while {reason}"))
-
-    _listeners.append(announce)
+    """Send a notice if any thread has to compile a kernel during the block. A process sends only one."""
+    _listeners.append(progress)
     try:
         yield
     finally:
-        _listeners.remove(announce)
+        _listeners.remove(progress)
+
+
+def _announce() -> None:
+    listeners = [listener for listener in _listeners if listener is not silent]
+    if not listeners or _announced.is_set():
+        return
+    _announced.set()
+    directory = kernel_directory()
+    if _is_writable(directory):
+        text = "Compiling the storage engine for this machine. Later runs start at once."
+    else:
+        reason = f'"{directory}" is not writable. Set PAGELAB_CACHE to a directory that is.'
+        text = f"Compiling the storage engine, as every run must while {reason}"
+    listeners[-1](Notice(text))
 
 
 def kernel_directory() -> Path:
@@ -118,8 +123,7 @@ class _MachineCodeCache:
             digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
             if hashlib.sha256(payload).digest() == digest:
                 return CompileResult._rebuild(context, *pickle.loads(payload))
-        for announce in tuple(_listeners):
-            announce()
+        _announce()
         return None
 
     def save_overload(self, signature: object, compiled: Any) -> None:
