@@ -26,7 +26,7 @@ from pagelab.units import MB
 HEADER_BYTES = 16
 KEY_COLUMN = HEADER_BYTES // 8
 KEY_RANGE = 1 << 62
-BATCH_ROWS = 2000
+BATCH_ROWS = 4000
 SETTINGS = {
     "max_parallel_workers_per_gather": 0,
     "jit": "off",

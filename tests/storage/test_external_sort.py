@@ -148,6 +148,7 @@ def test_no_more_passes_than_the_budget_forces(runs):
 
 def test_a_short_last_run_stays_in_memory():
     assert sort_rows(rows(2 * 767 + 300), "64kB") == SortSummary(2 * 767 + 300, 3, 1, 2 * 767 * 65)
+    assert sort_rows(rows(2 * 767 + 500), "64kB").temp_bytes == (2 * 767 + 500) * 65
 
 
 def test_threads_add_to_one_sort():
@@ -161,6 +162,7 @@ def test_progress_reaches_the_end_of_each_phase():
     events = []
     sort_rows(rows(30_000), "64kB", progress=events.append)
     last = {event.label: event for event in events if isinstance(event, Step)}
+    assert last.pop("Sorting records").total is None
     assert list(last) == ["Merging sorted runs, pass 1", "Reading sorted records"]
     assert all(step.done == step.total > 0 for step in last.values())
 

@@ -296,7 +296,7 @@ def test_a_frozen_store_refuses_changes(seal):
     seal(store)
     with pytest.raises(Refused, match="frozen"):
         store.remove([1])
-    assert (0, 1) in store
+    assert [address in store for address in [(0, 1), (0, 2), (-1, 65537)]] == [True, False, False]
     assert not store.freeze().flags.writeable
 
 

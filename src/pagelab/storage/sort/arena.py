@@ -102,7 +102,6 @@ def gather_frames(arena: Bytes, entries: Integers, target: Bytes) -> tuple[int, 
 def gather_records(arena: Bytes, entries: Integers, data: Bytes, bounds: Integers) -> int:
     """Fill a batch with the records of the first entries, and count them."""
     count, used = 0, 0
-    bounds[0] = 0
     while count < min(len(entries), len(bounds) - 1):
         place = entries[count, PLACE]
         if used + length_of(place) > len(data):

@@ -41,6 +41,11 @@ def merge_order(space_bytes: int, longest_record: int) -> int:
     return max(space_bytes - 8, 0) // (least_buffer + _STATE_BYTES)
 
 
+def comfortable_bytes(runs: int) -> int:
+    """The space beyond which a merge gains nothing."""
+    return runs * (_MAX_BUFFER_BYTES + _STATE_BYTES)
+
+
 class Merge:
     """Of runs on the tape and then, if there are `resident` entries, their records. Uses `arena[space]`."""
 

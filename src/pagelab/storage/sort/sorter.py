@@ -28,7 +28,7 @@ from pagelab.storage.sort.arena import (
     gather_records,
 )
 from pagelab.storage.sort.keys import MAX_RECORD_BYTES, SLACK_BYTES, BytesKey, IntegerKey, layout_of
-from pagelab.storage.sort.merge import Merge, merge_order
+from pagelab.storage.sort.merge import Merge, comfortable_bytes, merge_order
 from pagelab.storage.sort.radix import sort_entries
 from pagelab.storage.sort.records import Integers, Records, checked
 from pagelab.storage.sort.tape import Run, Tape
@@ -70,6 +70,7 @@ class ExternalSort:
         self._bottom, self._top = 0, self._arena_bytes
         self._tape = Tape(directory)
         self._runs: list[Run] = []
+        self._source: Merge | _InMemory | None = None
         self._records = self._longest = self._initial_runs = self._merge_passes = 0
         self._is_reading = self._is_closed = False
         self._lock = threading.RLock()
@@ -108,6 +109,7 @@ class ExternalSort:
         with self._lock:
             self._is_closed = True
             self._arena = self._staging = np.empty(0, np.uint8)
+            self._source = None
             self._tape.close()
 
     def _require_open(self) -> None:
@@ -186,9 +188,17 @@ class ExternalSort:
                 self._tape.discard(run)
             self._runs[group] = [Run(start, self._tape.size_bytes)]
 
-    def _final_merge(self) -> Merge:
-        if len(self._runs) < merge_order(self._top - self._bottom, self._longest):
-            self._initial_runs += 1  # The last run need not go to disk: the rest fit beside it.
+    def _last_run_can_stay(self) -> bool:
+        """In memory. Not if that would leave the other runs much smaller buffers than they could have."""
+        free_bytes, runs = self._top - self._bottom, len(self._runs) + 1
+        is_roomy = free_bytes >= min(self._arena_bytes // 2, comfortable_bytes(runs))
+        return is_roomy and runs <= merge_order(free_bytes, self._longest)
+
+    def _final_source(self) -> "Merge | _InMemory":
+        if not self._runs:
+            return _InMemory(self._arena, self._sorted_entries())
+        if self._last_run_can_stay():
+            self._initial_runs += 1
         else:
             self._spill()
             while len(self._runs) > (order := merge_order(self._arena_bytes, self._longest)):
@@ -196,21 +206,26 @@ class ExternalSort:
         self._merge_passes += 1
         return self._merge_of(self._runs)
 
+    def _next_batch(self) -> Records:
+        data = np.empty(max(_BATCH_BYTES, self._longest), np.uint8)
+        bounds = np.empty(_BATCH_RECORDS + 1, np.int64)
+        bounds[0] = 0
+        with self._working(), announce_compilation(self._progress):
+            self._source = self._source or self._final_source()
+            count = self._source.take_records(data, bounds)
+            if count == 0:
+                raise self._tape.failure("read", errno.EIO)
+        return Records(data[: bounds[count]], bounds[: count + 1])
+
     def _read(self) -> Iterator[Records]:
         try:
-            with self._working(), announce_compilation(self._progress):
-                source = self._final_merge() if self._runs else _InMemory(self._arena, self._sorted_entries())
+            self._progress(Step("Sorting records"))
             done = 0
             while done < self._records:
-                data = np.empty(max(_BATCH_BYTES, self._longest), np.uint8)
-                bounds = np.zeros(_BATCH_RECORDS + 1, np.int64)
-                with self._working(), announce_compilation(self._progress):
-                    count = source.take_records(data, bounds)
-                if count == 0:
-                    raise self._tape.failure("read", errno.EIO)
-                done += count
+                batch = self._next_batch()
+                done += len(batch)
                 self._progress(Step("Reading sorted records", done, self._records))
-                yield Records(data[: bounds[count]], bounds[: count + 1])
+                yield batch
         finally:
             self.close()
 

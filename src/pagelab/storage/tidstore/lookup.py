@@ -31,7 +31,7 @@ def root_for(tree: Bytes, block: int) -> int:
 
 @inline
 def _lowest_node(tree: Bytes, block: int) -> tuple[int, int]:
-    """The node with the block's slot; or else NOTHING and the position of the rank of all that it would hold."""
+    """The node with the block's slot. If there is none: NOTHING, and where to read the block's rank."""
     node = root_for(tree, block)
     if node == NOTHING:
         return NOTHING, NOTHING if block < 0 else MEMBERS

@@ -97,7 +97,10 @@ class TidStore:
         return self._probe(as_batch(tids), wants_ranks=True)[1]
 
     def __contains__(self, address: tuple[int, int]) -> bool:
-        return bool(self.contains(pack_tids(*address))[0])
+        block, offset = map(operator.index, address)
+        if not (0 <= block <= MAX_BLOCK and 0 < offset <= MAX_OFFSET):
+            return False
+        return bool(self.contains([block << OFFSET_BITS | offset])[0])
 
     def offsets(self, block: int) -> Integers:
         """The block's members, ascending."""
