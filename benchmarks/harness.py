@@ -5,12 +5,13 @@ import platform
 import re
 from pathlib import Path
 
+from pagelab.postgres.builder import ensure_build
 from pagelab.report.table import to_markdown
 
 
 def bindir(spec):
     """The bin directory of a SPEC, built on first use."""
-    return Path("/opt/pg") / {"4k": "18-4k", "8k": "18-8k", "32k": "18-32k"}[spec] / "bin"
+    return Path(ensure_build(spec).bindir)
 
 
 def machine():

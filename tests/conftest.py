@@ -1,12 +1,17 @@
+import functools
 import os
+import shutil
+import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from pagelab.files import scratch_directory
+from pagelab.home import home_directory
+from pagelab.postgres.builder import ensure_build
+from support import PAGELAB, copy_build, is_running, wait_until
 
 
 def pytest_addoption(parser):
@@ -20,22 +25,54 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def bindir():
-    """The bin directory of a SPEC, built on first use: bindir("4k"), bindir("4k,pg=15"), bindir("stock=17")."""
-    return lambda spec: (
-        Path("/opt/pg")
-        / {
-            "4k": "18-4k",
-            "8k": "18-8k",
-            "32k": "18-32k",
-            "1k": "18-1k",
-            "4k,pg=15": "15-4k",
-            "stock=16": "stock-16",
-            "stock=17": "stock-17",
-            "stock=18": "stock-18",
-        }[spec]
-        / "bin"
-    )
+def build():
+    """The build of a SPEC in the user's own home, made on first use and kept for the next run."""
+    own = {name: os.environ.get(name) for name in ("PAGELAB_HOME", "PAGELAB_CACHE")}
+
+    @functools.cache
+    def get(spec):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in own.items():
+                patch.setenv(name, value or "")
+            return ensure_build(spec)
+
+    return get
+
+
+@pytest.fixture
+def empty_home(scratch, monkeypatch):
+    """A PAGELAB_HOME of this test's own."""
+    monkeypatch.setenv("PAGELAB_HOME", str(scratch / "home"))
+    monkeypatch.setenv("PAGELAB_CACHE", "")
+    monkeypatch.delenv("PGDATA", raising=False)
+    yield scratch / "home"
+    # Servers that pg_ctl started would outlive a failed test.
+    for pid_file in scratch.glob("*/postmaster.pid"):
+        pid = int(pid_file.read_text().split()[0])
+        if is_running(pid) and Path(f"/proc/{pid}/cwd").resolve() == pid_file.parent:
+            os.kill(pid, signal.SIGQUIT)
+            wait_until(lambda pid=pid: not is_running(pid))
+
+
+@pytest.fixture(scope="session")
+def release_choices(build):
+    build("4k")
+    return Path(home_directory(), "releases.json")
+
+
+@pytest.fixture
+def home(build, release_choices, empty_home):
+    """A PAGELAB_HOME of this test's own, with the real 4k and 8k builds in it."""
+    for spec in ("4k", "8k"):
+        copy_build(build(spec), empty_home)
+    shutil.copy(release_choices, empty_home)
+    return empty_home
+
+
+@pytest.fixture(scope="session")
+def bindir(build):
+    """The bin directory of a SPEC: bindir("4k"), bindir("4k,pg=15"), bindir("stock=17")."""
+    return lambda spec: Path(build(spec).bindir)
 
 
 @pytest.fixture
@@ -56,7 +93,7 @@ def pagelab():
     """Run the real command and check its exit status. No outcome may show a traceback."""
 
     def run(*arguments, status=0, env=None, **options):
-        command = [Path(sys.executable).with_name("pagelab"), *map(str, arguments)]
+        command = [PAGELAB, *map(str, arguments)]
         done = subprocess.run(
             command, capture_output=True, text=True, env=os.environ | (env or {}), **options
         )

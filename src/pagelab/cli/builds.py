@@ -31,7 +31,7 @@ def list_(*, json: JsonFlag = False) -> None:
         rows = [
             [
                 build.name,
-                "plain" if build.is_plain else "special",
+                _kind(build),
                 str(len(clusters_that_need(build))),
                 build.spec,
             ]
@@ -94,6 +94,10 @@ def remove(spec: str, /) -> None:
 def prune() -> None:
     """Delete what can be made again: sources, objects, kernels and loaded data. Builds stay."""
     show_text(f"Freed {format_size(prune_cache())} in {cache_directory()}.")
+
+
+def _kind(build: Build) -> str:
+    return "plain" if build.is_plain else "stock" if build.is_stock else "special"
 
 
 def _notes(build: Build) -> list[str]:

@@ -44,9 +44,7 @@ def choose_release(wanted: str, progress: Progress, *, update: bool = False) -> 
         make_public_directory(_record_path().parent)
         write_json(_record_path(), {"format_version": _RECORD_VERSION, **chosen})
     if not wanted:
-        progress(
-            Notice(f"Using PostgreSQL {version}, the newest that can be had. --pg chooses another.")
-        )
+        progress(Notice(f"Using PostgreSQL {version}, the newest release that can be had."))
     return version
 
 

@@ -1,0 +1,72 @@
+import pytest
+
+from pagelab.errors import Refused
+from pagelab.postgres.spec import Spec, parse_spec
+from pagelab.units import format_number, parse_block_size, parse_percent, parse_seconds, parse_size
+
+
+@pytest.mark.parametrize("text", ["4k", "4kB", "4 KiB", "4096", "4", " 4K ", 4096])
+def test_block_sizes_as_people_type_them(text):
+    assert parse_block_size(text) == 4096
+
+
+@pytest.mark.parametrize("text", ["", "3k", "64k", "64", "0", "-4", "4 kilos", "4b", "1e3", "9" * 400])
+def test_impossible_block_sizes(text):
+    with pytest.raises(Refused):
+        parse_block_size(text)
+
+
+def test_other_quantities():
+    assert [parse_size(text) for text in ("64MB", "1.5 gb", "10")] == [64 << 20, 3 << 29, 10]
+    assert [parse_seconds(text) for text in ("90s", "2min", "1h", "250ms", "5")] == [90, 120, 3600, 0.25, 5]
+    assert [parse_percent(text) for text in ("2%", "0.5")] == [2, 0.5]
+    assert [format_number(value) for value in (0.01234, 9.876, 12345.6, 3)] == [
+        "0.0123",
+        "9.88",
+        "12,346",
+        "3",
+    ]
+
+
+def test_a_comma_splits_only_before_a_known_key():
+    spec = parse_spec("4k,cflags=-Wl,-z,now,set.search_path=a,b,name=x, y,pg=15")
+    assert spec == Spec(
+        pg="15", block_size=4096, cflags=("-Wl,-z,now",), settings={"search_path": "a,b"}, name="x, y"
+    )
+    assert parse_spec("pg=15,32k,assert") == Spec(pg="15", block_size=32768, assertions=True)
+
+
+def test_later_texts_override_and_patches_add_up():
+    spec = parse_spec("4k,patch=/a,set.work_mem=1MB", "8k,patch=/b,set.Work_Mem=2MB")
+    assert (spec.block_size, spec.patches, spec.settings) == (8192, ("/a", "/b"), {"work_mem": "2MB"})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "32k,wal-block=64k,segment=16GB,cpu=native",
+        "stock=17,set.a.b=c,d",
+        "source=git@host:repo@main,patch=x",
+    ],
+)
+def test_a_spec_reads_back_as_itself(text):
+    assert parse_spec(str(parse_spec(text))) == parse_spec(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("8k,pach=fix.patch", 'Did you mean "patch"'),
+        ("work_mem=1MB", "set.work_mem=1MB"),
+        ("pg=14", "does not build release 14"),
+        ("pg=master", "source=REPO@REV"),
+        ("bindir=/usr/bin,block=4k", "ready-made"),
+        ("configure=--with-blocksize=4", "Use block="),
+        ("segment=5kB", "whole number of blocks"),
+        ("cflags='-O3", "unclosed quote"),
+        ("patch=", "no value"),
+    ],
+)
+def test_bad_specs_say_what_to_do(text, said):
+    with pytest.raises(Refused, match=said):
+        parse_spec(text)

@@ -1,0 +1,110 @@
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from pagelab.postgres.inventory import find_build
+from pagelab.postgres.server import Server
+from support import IS_ROOT, output_of, wait_until
+
+
+@pytest.fixture
+def shims(home, scratch, pagelab, monkeypatch):
+    pagelab("shims", scratch / "shims")
+    monkeypatch.delenv("PAGELAB_HOME")  # They remember it.
+    return scratch / "shims"
+
+
+def test_a_shim_becomes_the_server(shims, home, cluster, scratch):
+    directory = cluster("4k")
+    (scratch / "etc").mkdir()
+    (scratch / "etc/postgresql.conf").write_text(
+        f"data_directory = '{directory}'\nhba_file = '{directory}/pg_hba.conf'\nlisten_addresses = ''"
+    )
+    arguments = ["-D", str(scratch / "etc"), "-k", str(directory), "-c", "cluster_name=a 'b' $c"]
+    with subprocess.Popen([shims / "postgres", *arguments], stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until((directory / "postmaster.opts").exists)
+            program = os.readlink(f"/proc/{process.pid}/exe")
+            assert re.fullmatch(f"{home}/builds/[^/]*-4k-[^/]*/bin/postgres", program)
+            assert Path(f"/proc/{process.pid}/cmdline").read_text().split("\0")[1:-1] == arguments
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 0
+
+
+def test_exit_status_and_signals_are_untouched(shims, cluster):
+    assert (
+        subprocess.run([shims / "pg_ctl", "status", "-D", cluster("8k")], capture_output=True).returncode == 3
+    )
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert subprocess.run([shims / "psql", "--version"], stdout=writer).returncode == -signal.SIGPIPE
+    os.close(writer)
+
+
+def test_backup_tools_need_no_size(shims, bindir, cluster, scratch):
+    directory, backup = cluster("4k"), scratch / "backup"
+    with Server(bindir("4k"), directory) as server:
+        output_of(shims / "pg_basebackup", "-d", server.conninfo(), "-D", backup, "-c", "fast", "--no-sync")
+    assert "successfully verified" in output_of(shims / "pg_verifybackup", backup)
+    assert "Bad checksums:  0" in output_of(shims / "pg_checksums", directory)
+    segment = min((backup / "pg_wal").glob("0*"))
+    assert "rmgr:" in output_of(shims / "pg_waldump", "-n", "1", segment)
+
+    archived = segment.rename(scratch / segment.name)
+    refused = subprocess.run([shims / "pg_waldump", archived], capture_output=True, text=True)
+    assert (refused.returncode, "--block-size" in refused.stderr) == (2, True)
+    assert "rmgr:" in output_of(shims / "pg_waldump", "--block-size", "4k", "-n", "1", archived)
+    assert "--with-blocksize=4" in output_of(shims / "pg_config", "--block-size=4k", "--configure")
+
+
+def test_programs_that_would_not_notice_are_refused_across_sizes(home, cluster, scratch, pagelab):
+    small, large = cluster("4k"), cluster("8k")
+    for command in (
+        ["pg_rewind", "-D", small, "--source-pgdata", large],
+        ["pg_combinebackup", small, large, "-o", scratch / "out"],
+        ["pg_upgrade", "-d", small, "-D", large],
+        ["--build", "8k", "pg_resetwal", small],
+    ):
+        said = pagelab("exec", *command, status=2).stderr
+        assert all(word in said for word in ("across sizes", "4kB", "8kB"))
+    with Server(Path(find_build("8k").bindir), large) as server:
+        said = pagelab(
+            "exec", "pg_rewind", "-D", small, "--source-server", server.conninfo(), status=2
+        ).stderr
+    assert "8kB in the source server" in said
+    twin = cluster("4k", "twin")
+    assert "same timeline" in pagelab("exec", "pg_rewind", "-D", small, "--source-pgdata", twin, "-N").stderr
+
+
+def test_a_bad_pg_control_is_a_clear_error_and_can_be_repaired(home, cluster, scratch, pagelab):
+    directory = cluster("4k")
+    os.truncate(directory / "global/pg_control", 100)
+    assert "It has 100 bytes" in pagelab("exec", "postgres", "-D", directory, status=1).stderr
+    assert "add --block-size" in pagelab("exec", "pg_resetwal", "-n", directory, status=1).stderr
+    guessed = pagelab("exec", "pg_resetwal", "--block-size", "4k", "-n", directory).stdout
+    assert re.search(r"Database block size: +4096", guessed)
+    assert "no global/pg_control" in pagelab("exec", "pg_ctl", "-D", scratch, "start", status=2).stderr
+    assert 'Did you mean "psql"' in pagelab("exec", "pqsl", status=2).stderr
+
+
+def test_a_cluster_out_of_reach_is_explained(home, cluster, scratch, pagelab):
+    (scratch / "closed").mkdir()
+    directory = cluster("4k", "closed/c")
+    (scratch / "closed").chmod(0o700 if IS_ROOT else 0)
+    said = pagelab("exec", "pg_ctl", "-D", directory, "start", status=2).stderr
+    (scratch / "closed").chmod(0o700)
+    assert ("has mode 700" if IS_ROOT else "Permission denied") in said
+
+
+def test_shims_replace_only_shims(home, scratch, pagelab):
+    for _ in range(2):
+        pagelab("shims", scratch / "bin")
+    assert set(os.listdir(find_build("8k").bindir)) <= set(os.listdir(scratch / "bin"))
+    (scratch / "bin/psql").write_text("mine")
+    assert "psql" in pagelab("shims", scratch / "bin", status=2).stderr
+    assert (scratch / "bin/psql").read_text() == "mine"

@@ -1,0 +1,1 @@
+#define FMGR_ABI_EXTRA "PostgreSQL"
