@@ -1,3 +1,47 @@
-"""PostgreSQL at any block size, and a lab that proves what a change costs."""
+"""PostgreSQL at any block size, and a lab that proves what a change costs.
+
+These names, and those of `pagelab.storage` and `pagelab.forecast`, are the public API. They are imported on
+first use, because every dispatched psql imports this file.
+"""
+
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from pagelab.dispatch.builds import list_builds as list_builds
+    from pagelab.dispatch.clusters import build_for as build_for
+    from pagelab.errors import PagelabError as PagelabError
+    from pagelab.errors import Refused as Refused
+    from pagelab.lab.results import read_run as read_run
+    from pagelab.lab.runner import compare as compare
+    from pagelab.lab.runner import run_study as run_study
+    from pagelab.postgres.builder import ensure_build as ensure_build
+    from pagelab.postgres.initdb import create_cluster as create_cluster
+    from pagelab.progress import Notice as Notice
+    from pagelab.progress import Step as Step
+    from pagelab.report.comparison import format_run as format_run
+
+_MODULES = {
+    "Notice": "progress",
+    "PagelabError": "errors",
+    "Refused": "errors",
+    "Step": "progress",
+    "build_for": "dispatch.clusters",
+    "compare": "lab.runner",
+    "create_cluster": "postgres.initdb",
+    "ensure_build": "postgres.builder",
+    "format_run": "report.comparison",
+    "list_builds": "dispatch.builds",
+    "read_run": "lab.results",
+    "run_study": "lab.runner",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'pagelab' has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(f"pagelab.{_MODULES[name]}"), name)

@@ -10,7 +10,7 @@ from pagelab.dispatch.builds import list_builds
 from pagelab.postgres.builder import ensure_build
 from pagelab.postgres.extensions import inherit_extensions, install_extension
 from pagelab.postgres.inventory import find_build
-from pagelab.postgres.relink import relink
+from pagelab.postgres.relink import Relinking
 from pagelab.postgres.server import Server, create_private_cluster
 from pagelab.progress import silent
 from support import EXTENSION, REPOSITORY, copy_build, output_of
@@ -52,7 +52,9 @@ def test_a_build_has_its_size_and_what_a_distributions_cluster_needs(build, scra
 
 def test_a_relinked_server_is_the_same_code_in_another_order(build, scratch):
     made = build("4k")
-    bindirs = [relink(made.objects, Path(made.directory), scratch / str(seed), seed) for seed in (1, 2)]
+    bindirs = [
+        Relinking(made.objects, Path(made.directory), scratch / str(seed), seed).wait() for seed in (1, 2)
+    ]
     symbols = [
         output_of("nm", "--defined-only", "-g", bindir / "postgres").split()[2::3] for bindir in bindirs
     ]

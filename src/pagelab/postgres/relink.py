@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from pagelab.errors import BuildFailed
-from pagelab.files import remove_tree, scratch_directory, write_json
+from pagelab.files import make_public_directory, remove_tree, scratch_directory, write_json
 from pagelab.home import cache_directory
 from pagelab.postgres.processes import dies_with_us, last_lines
 from pagelab.postgres.toolchain import build_environment
@@ -41,34 +41,41 @@ def keep_objects(key: str, command: list[str], backend: Path) -> None:
         kept.rename(objects_directory(key))
 
 
-def relink(key: str, install: Path, target: Path, seed: int) -> Path:
-    """Make `target` an install like `install` but for the layout of its server. Returns its bin directory."""
-    directory = objects_directory(key)
-    command: list[str] = json.loads((directory / _LINK_COMMAND).read_text())
-    objects = [word for word in command if word.endswith(".o")]
-    random.Random(seed).shuffle(objects)
-    shuffled = [objects.pop() if word.endswith(".o") else word for word in command]
+class Relinking:
+    """Makes `target` an install like `install` but for the layout of its server. Several can run at once."""
 
-    bindir = target / "bin"
-    bindir.mkdir(parents=True)
-    for name in ("lib", "share"):
-        (target / name).symlink_to(install / name)
-    done = subprocess.run(
-        [*shuffled, "-o", str(bindir / "postgres")],
-        cwd=directory,
-        env=build_environment(),
-        capture_output=True,
-        text=True,
-        errors="replace",
-        umask=0o022,
-        preexec_fn=dies_with_us(),
-    )
-    if done.returncode != 0:
-        raise BuildFailed(
-            "cannot relink the server",
-            detail=last_lines(done.stderr),
-            hint="Run `pagelab builds prune`; the objects will be made again.",
+    def __init__(self, key: str, install: Path, target: Path, seed: int, *, own_linker: bool = False) -> None:
+        directory = objects_directory(key)
+        command: list[str] = json.loads((directory / _LINK_COMMAND).read_text())
+        objects = [word for word in command if word.endswith(".o")]
+        random.Random(seed).shuffle(objects)
+        shuffled = [objects.pop() if word.endswith(".o") else word for word in command]
+        # gold takes a third of the time, and cheaper rounds are more rounds.
+        linker = ["-fuse-ld=gold"] if not own_linker and shutil.which("ld.gold") else []
+
+        remove_tree(target)
+        self._bindir = make_public_directory(target / "bin")
+        for name in ("lib", "share"):
+            (target / name).symlink_to(install / name)
+        self._process = subprocess.Popen(
+            [*shuffled, *linker, "-o", str(self._bindir / "postgres")],
+            cwd=directory,
+            env=build_environment(),
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            umask=0o022,
+            start_new_session=True,
+            preexec_fn=dies_with_us(),
         )
-    for path in (target, bindir):
-        path.chmod(0o755)
-    return bindir
+
+    def wait(self) -> Path:
+        """Returns the bin directory, which holds only the server."""
+        complaints = self._process.communicate()[1]
+        if self._process.returncode != 0:
+            raise BuildFailed(
+                "cannot relink the server",
+                detail=last_lines(complaints),
+                hint="Run `pagelab builds prune`; the objects will be made again.",
+            )
+        return self._bindir

@@ -25,13 +25,19 @@ _POLL_SECONDS = 0.002
 _STATUS_LINE = 7  # Of postmaster.pid, counted from zero.
 
 
-def create_private_cluster(bindir: Path, directory: Path, options: Sequence[str] = ()) -> None:
+def create_private_cluster(
+    bindir: Path, directory: Path, options: Sequence[str] = (), superuser: str = SUPERUSER
+) -> None:
     """Make a throwaway cluster for `Server`. It is not synced to disk."""
     account = server_account()
     directory.mkdir(mode=0o700)
     account.give(directory)
-    defaults = ["--no-sync", "--auth=reject", "--encoding=UTF8", "--locale=C", f"--username={SUPERUSER}"]
+    defaults = ["--no-sync", "--auth=reject", "--encoding=UTF8", "--locale=C", f"--username={superuser}"]
     run_program([bindir / "initdb", "-D", directory.absolute(), *defaults, *options], account)
+
+
+def setting_options(settings: Mapping[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in settings.items()]
 
 
 class Server:
@@ -71,7 +77,8 @@ class Server:
     def start(self, timeout_seconds: float = 600) -> None:
         """Return when the server takes connections, after recovery if it needs one."""
         try:
-            self._launch()
+            if self._process is None:
+                self.launch()
             self._wait_until_ready(timeout_seconds)
         except BaseException:
             self.stop(immediate=True)
@@ -83,13 +90,18 @@ class Server:
             if self._process is None:
                 return
             try:
-                self._process.send_signal(signal.SIGQUIT if immediate else signal.SIGINT)
+                self.begin_stop(immediate=immediate)
                 self._process.wait()
             finally:
-                self._process.send_signal(signal.SIGQUIT)  # In case the wait was interrupted.
+                self.begin_stop(immediate=True)  # In case the wait was interrupted.
                 self._process.wait()
                 self._final_log = self.log()
                 self._process = None
+
+    def begin_stop(self, *, immediate: bool = False) -> None:
+        """The first half of `stop`, for stopping several servers at once."""
+        if self._process is not None:
+            self._process.send_signal(signal.SIGQUIT if immediate else signal.SIGINT)
 
     def connect(self, database: str = "postgres") -> Connection:
         """In autocommit, with nothing taken from the caller's PG* variables."""
@@ -112,7 +124,8 @@ class Server:
     def log(self) -> str:
         return self._log_path.read_text(errors="replace") if self._process else self._final_log
 
-    def _launch(self) -> None:
+    def launch(self) -> None:
+        """The first half of `start`, for starting several servers at once."""
         self.account.require_reach(self.bindir, "the programs in", "Move them to where that user can.")
         # A socket's path must fit in 107 bytes.
         temporary = tempfile.gettempdir()
@@ -133,10 +146,9 @@ class Server:
             "logging_collector": "off",
             "log_destination": "stderr",
         }
-        options = [f"--{name}={value}" for name, value in (self.settings | private).items()]
         with self._log_path.open("ab") as log:
             self._process = subprocess.Popen(
-                [self.bindir / "postgres", "-D", self.directory, *options],
+                [self.bindir / "postgres", "-D", self.directory, *setting_options(self.settings | private)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -51,8 +51,8 @@ def to_text(table: Table) -> str:
         return padding + cell if name in table.right_aligned else cell + padding
 
     grid = "\n".join("  ".join(map(padded, row, table.columns, widths)).rstrip() for row in rows)
-    notes = "\n".join(_wrapped(note, "    ") for note in table.footnotes)
-    return "\n\n".join(part for part in (_wrapped(table.title, ""), grid, notes) if part) + "\n"
+    notes = "\n".join(_wrapped(note) for note in table.footnotes)
+    return "\n\n".join(part for part in (_wrapped(table.title), grid, notes) if part) + "\n"
 
 
 def to_markdown(table: Table) -> str:
@@ -94,7 +94,8 @@ def cell_text(cell: str | Styled) -> str:
     return cell if isinstance(cell, str) else cell.text
 
 
-def _wrapped(text: str, indent: str) -> str:
+def _wrapped(text: str) -> str:
+    indent = "    " if text.startswith("[") else ""  # A numbered footnote hangs from its number.
     wrapper = textwrap.TextWrapper(
         MAIL_WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )

@@ -74,7 +74,7 @@ def _fetch_newest(wanted: list[str], progress: Progress) -> str:
     raise PagelabError(
         f"cannot get the source of PostgreSQL {' or '.join(wanted)}",
         detail="\n".join(failures),
-        hint="Check the network and PAGELAB_SOURCES, choose another release, or give source=TARBALL in the SPEC.",
+        hint="Check the network and PAGELAB_SOURCES, or put source=TARBALL in the SPEC.",
     )
 
 

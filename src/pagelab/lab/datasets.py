@@ -1,0 +1,139 @@
+"""Loaded data, made once for each variant and kept in the cache."""
+
+import json
+import os
+import re
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pagelab.account import server_account
+from pagelab.control import read_format
+from pagelab.files import (
+    digest_of,
+    file_sha256,
+    locked,
+    make_public_directory,
+    remove_tree,
+    scratch_directory,
+    sync_tree,
+    write_json,
+)
+from pagelab.home import cache_directory
+from pagelab.lab.copies import restore_copy
+from pagelab.lab.loading import Contents, load_dataset
+from pagelab.lab.settings import QUIET, SUPERUSER
+from pagelab.lab.setup_file import is_self_contained, readable_form
+from pagelab.lab.user_cluster import copy_cluster
+from pagelab.lab.variants import Variant
+from pagelab.lab.workload import Dataset
+from pagelab.postgres.server import create_private_cluster
+
+_CACHE_VERSION = 1
+_UNUSED_SECONDS_BEFORE_REMOVAL = 14 * 24 * 3600
+_LSN_AND_CHECKSUM_BYTES = 10
+
+# Settings that cannot change what a load leaves on disk. Variants that differ only in these share their data.
+_NO_EFFECT_ON_DATA = re.compile(
+    r"enable_\w+|\w+_cost|\w+_buffers|\w+_flush_after|effective_\w+|io_\w+|jit\w*|log_\w+|min_parallel_\w+|track_\w+"
+    r"|debug_io_direct|fsync|full_page_writes|hash_mem_multiplier|huge_pages|max_parallel_workers_per_gather"
+    r"|statement_timeout|synchronous_commit|wal_compression|work_mem"
+)
+
+
+@dataclass(frozen=True)
+class Template:
+    """A stopped cluster that is only ever copied."""
+
+    directory: Path
+    contents: Contents
+
+    def holds_the_same_as(self, other: "Template") -> bool:
+        """Then either variant can run on either copy, and no effect of a variant is in the files."""
+        return self.directory == other.directory or (
+            read_format(self.directory) == read_format(other.directory)
+            and self.contents == other.contents
+            and self._page_digest == other._page_digest
+        )
+
+    @cached_property
+    def _page_digest(self) -> int:
+        block_size = read_format(self.directory).block_size
+        digest = 0
+        for name in self.contents.relation_files:
+            first = self.directory / name
+            for path in [first, *sorted(first.parent.glob(f"{first.name}.*"))]:
+                with path.open("rb") as file:
+                    while page := file.read(block_size):
+                        digest = zlib.crc32(page[_LSN_AND_CHECKSUM_BYTES:], digest)
+        return digest
+
+
+class Templates:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._cache = Path(cache_directory(), "data")
+        self._made: dict[str, Template] = {}
+        self._setup_files: dict[str, tuple[Path, str, bool]] = {}
+        for entry in self._cache.glob("*/contents.json"):
+            if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS_BEFORE_REMOVAL:
+                entry.unlink(missing_ok=True)
+                remove_tree(entry.parent)
+
+    def empty(self, variant: Variant) -> Path:
+        def make(directory: Path) -> Contents:
+            # Releases differ in their default, and checksums change both time and WAL.
+            create_private_cluster(variant.install.bindir, directory, ["--data-checksums"], SUPERUSER)
+            return Contents("postgres", "", [])
+
+        return self._once(self._cache, [variant.install.identity], make).directory
+
+    def loaded(self, dataset: Dataset, variant: Variant, settings: dict[str, str]) -> Template:
+        if not dataset.then_crash_after:
+            settings = {
+                name: value for name, value in settings.items() if not _NO_EFFECT_ON_DATA.fullmatch(name)
+            }
+        settings = dict(settings.items() - QUIET.items())
+        setup, setup_digest, is_cacheable = self.setup_file(dataset.setup_file)
+        empty = self.empty(variant)
+
+        def make(directory: Path) -> Contents:
+            if dataset.cluster:
+                copy_cluster(Path(dataset.cluster), directory, variant, empty)
+            else:
+                restore_copy(empty, directory, server_account(), sync=False)
+            return load_dataset(dataset, variant.install.bindir, directory, settings, setup)
+
+        is_mere_copy = dataset.cluster and not setup
+        maker = [] if is_mere_copy else [variant.install.identity, settings]
+        # A copy of the user's cluster does not outlast the run.
+        place = self._cache if is_cacheable and not dataset.cluster else self._scratch
+        return self._once(place, [maker, asdict(dataset) | {"setup_file": setup_digest}], make)
+
+    def setup_file(self, path: str) -> tuple[Path | None, str, bool]:
+        """Its readable form, its digest, and whether what it loads can be cached."""
+        if not path:
+            return None, "", True
+        if path not in self._setup_files:
+            readable = readable_form(Path(path), self._scratch)
+            self._setup_files[path] = readable, file_sha256(readable), is_self_contained(readable)
+        return self._setup_files[path]
+
+    def _once(self, place: Path, recipe: object, make: Callable[[Path], Contents]) -> Template:
+        key = digest_of([_CACHE_VERSION, server_account().uid, recipe])
+        if key not in self._made:
+            record = place / key / "contents.json"
+            with locked(place / f"{key}.lock"):
+                if not record.exists():
+                    with scratch_directory(place) as scratch:
+                        make_public_directory(scratch / key)
+                        write_json(scratch / key / record.name, asdict(make(scratch / key / "cluster")))
+                        sync_tree(scratch / key)
+                        remove_tree(place / key)
+                        (scratch / key).rename(place / key)
+                os.utime(record)
+            self._made[key] = Template(place / key / "cluster", Contents(**json.loads(record.read_text())))
+        return self._made[key]

@@ -1,0 +1,51 @@
+"""A round is the unit of evidence: fresh servers, a warm-up, then turns in random order."""
+
+import math
+import random
+from typing import NamedTuple
+
+from pagelab.lab.bench import Bench, Job, blamed_on
+from pagelab.lab.sides.base import Sample
+from pagelab.lab.survey import Survey
+
+_WANTED_ROUNDS = 12
+_START_AND_STOP_SECONDS = 0.15  # A guess that only shapes the rounds; their number comes from the clock.
+_SHORT_TURN_SECONDS = 0.1
+_MAX_TURNS = 500
+# How long one workload is timed in a round. When layouts differ they are most of the noise, and only more
+# rounds help; when they do not, longer rounds waste less on starting servers.
+_SLICE_SECONDS_ACROSS_LAYOUTS, _SLICE_SECONDS_IN_ONE_LAYOUT = 0.3, 0.6
+
+
+class Pace(NamedTuple):
+    """Turns in a round. In a turn, each side runs one operation."""
+
+    warm_up_turns: int
+    timed_turns: int
+
+    def seconds(self, survey: Survey) -> float:
+        return sum(self) * survey.turn_seconds + _START_AND_STOP_SECONDS
+
+
+def choose_pace(survey: Survey, workload_count: int, budget_seconds: float, *, layouts_differ: bool) -> Pace:
+    if not survey.is_repeatable:
+        return Pace(0, 1)
+    warm_up_turns = 2 if survey.turn_seconds < _SHORT_TURN_SECONDS else 1
+    share = budget_seconds / _WANTED_ROUNDS / workload_count - Pace(warm_up_turns, 0).seconds(survey)
+    seconds = min(share, _SLICE_SECONDS_ACROSS_LAYOUTS if layouts_differ else _SLICE_SECONDS_IN_ONE_LAYOUT)
+    return Pace(warm_up_turns, min(max(math.ceil(seconds / survey.turn_seconds), 1), _MAX_TURNS))
+
+
+def measure(
+    bench: Bench, job: Job, survey: Survey, pace: Pace, number: int, rng: random.Random
+) -> list[list[Sample]]:
+    """For each variant, its samples in the order of the turns."""
+    rotation = number if survey.can_rotate else 0
+    with bench.sides(job, rng, writes=survey.writes, rotation=rotation) as sides:
+        samples: list[list[Sample]] = [[] for _ in sides]
+        for _ in range(sum(pace)):
+            seed = rng.getrandbits(31)
+            for position in rng.sample(range(len(sides)), len(sides)):
+                with blamed_on(sides[position]):
+                    samples[position].append(sides[position].operate(seed))
+    return [taken[pace.warm_up_turns :] for taken in samples]

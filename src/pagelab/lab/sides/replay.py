@@ -1,0 +1,43 @@
+"""Crash recovery. The data is a crashed cluster, and the operation is to start it."""
+
+import re
+import time
+
+from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side
+from pagelab.lab.sides.counters import lsn_bytes
+from pagelab.lab.sides.session import Session, digest_results
+
+_CLOCK_SECONDS = 0.001  # The resolution of the server's log.
+
+
+class ReplaySide(Side):
+    def launch(self) -> None:
+        """The server starts on the clock."""
+
+    def get_ready(self) -> None:
+        self.server.cores = {self.placement.core}
+
+    def operate(self, seed: int) -> Sample:
+        seconds, _ = self._replay()
+        self.server.stop(immediate=True)
+        return Sample(seconds)
+
+    def observe(self) -> Observation:
+        started = time.perf_counter()
+        _, wal_bytes = self._replay()
+        seconds = time.perf_counter() - started
+        session = Session(self.server, self.placement)
+        with session.connection:
+            rows, summary = digest_results(session.run(self.workload.check))
+        return Observation(
+            rows, summary, seconds, True, is_repeatable=False, counters={"wal_bytes": wal_bytes}
+        )
+
+    def _replay(self) -> tuple[float, int]:
+        """From the log, which leaves out the start-up before replay and the checkpoint after it."""
+        self.server.start(self.placement.timeout_seconds)
+        marks = re.findall(r"(?m)^([\d.]+) LOG:  redo (?:starts|done) at (\S+)", self.server.log())
+        if len(marks) != 2:
+            raise OperationFailed("the server replayed no WAL; the workload's statements must write")
+        (began, first), (ended, last) = marks
+        return max(float(ended) - float(began), _CLOCK_SECONDS), lsn_bytes(last) - lsn_bytes(first)

@@ -1,0 +1,139 @@
+"""SQL statements, timed from the client on one connection."""
+
+import json
+import math
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from psycopg.pq.abc import PGresult
+
+from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side
+from pagelab.lab.sides.counters import Counting, counts_in_messages
+from pagelab.lab.sides.session import Session, StatementFailed, digest_results
+from pagelab.lab.sqltext import is_explainable
+
+_TOO_LONG_TO_REPEAT_SECONDS = 2
+
+
+class StatementSide(Side):
+    _session: Session | None = None
+
+    @property
+    def session(self) -> Session:
+        assert self._session is not None
+        return self._session
+
+    def get_ready(self) -> None:
+        super().get_ready()
+        self._session = Session(self.server, self.placement)
+        # Only the backend is pinned. Parallel workers come from the postmaster, and may use every core.
+        with suppress(PermissionError):
+            os.sched_setaffinity(self.session.connection.info.backend_pid, {self.placement.core})
+        self.session.run(["SELECT setseed(0)"])
+
+    def operate(self, seed: int) -> Sample:
+        self.session.run(self.workload.before)
+        started = time.perf_counter()
+        results = self.session.run(self.workload.run)
+        seconds = time.perf_counter() - started
+        return Sample(self._metric(results) if self.workload.metric else seconds)
+
+    def observe(self) -> Observation:
+        session, workload = self.session, self.workload
+        overridden = overridden_settings(session, self.placement.settings)
+        started = time.perf_counter()
+        session.run(workload.before)
+        preparation_seconds = time.perf_counter() - started
+
+        messages: list[str] = []
+        session.connection.add_notice_handler(lambda notice: messages.append(notice.message_primary or ""))
+        counting = Counting(session.connection, self.placement.tools, self.placement.directory)
+        session.run(["SET trace_sort = on", "SET client_min_messages = log"])
+        session.copied = []
+        started = time.perf_counter()
+        results = session.run(workload.run)
+        seconds = preparation_seconds + time.perf_counter() - started
+        if session.is_in_transaction:
+            raise OperationFailed("the workload leaves a transaction open; end it with COMMIT or ROLLBACK")
+        if workload.metric:
+            self._metric(results)
+        counters = counts_in_messages(messages)
+        session.run(["RESET trace_sort", "RESET client_min_messages"])
+        counters |= counting.finish()
+        rows, summary = digest_results(results + session.run(workload.check), session.copied, workload.metric)
+        session.copied = None
+
+        writes = bool(workload.before or counters["wal_bytes"])
+        started = time.perf_counter()
+        is_skippable = not writes and len(workload.run) == 1 and seconds > _TOO_LONG_TO_REPEAT_SECONDS
+        plan, is_repeatable = self._explain_and_repeat(None if is_skippable else results)
+        if is_repeatable and not is_skippable:
+            seconds = min(seconds, time.perf_counter() - started)
+        return Observation(rows, summary, seconds, writes, is_repeatable, plan, counters, overridden)
+
+    def begin_stop(self, *, immediate: bool) -> None:
+        if self._session is not None:
+            self._session.connection.close()
+        super().begin_stop(immediate=immediate)
+
+    def _explain_and_repeat(self, first: list[PGresult] | None) -> tuple[str, bool]:
+        """A statement may need those before it, so each is explained just before it is run again.
+
+        A second run that fails, or changes another number of rows, is not the same operation.
+        """
+        plans, is_repeatable = [], True
+        try:
+            self.session.run(self.workload.before)
+            for position, statement in enumerate(self.workload.run):
+                if is_explainable(statement):
+                    [explained] = self.session.run([f"EXPLAIN (FORMAT JSON, COSTS OFF) {statement}"])
+                    plans += [
+                        _shape(item["Plan"])
+                        for item in json.loads(explained.get_value(0, 0) or "[]")
+                        if "Plan" in item
+                    ]
+                if first is not None:
+                    [again] = self.session.run([statement])
+                    only_reads = (again.command_status or b"").startswith(b"SELECT")
+                    is_repeatable &= only_reads or again.command_status == first[position].command_status
+        except StatementFailed:
+            is_repeatable = False
+        return "; ".join(plans), is_repeatable
+
+    def _metric(self, results: list[PGresult]) -> float:
+        name = self.workload.metric
+        for result in reversed(results):
+            for column in range(result.nfields):
+                if result.fname(column) == name.encode():
+                    cells = [result.get_value(row, column) for row in range(result.ntuples)]
+                    with suppress(ValueError):
+                        if 0 < (total := sum(float(cell or "") for cell in cells)) < math.inf:
+                            return total
+                    shown = b", ".join(cell or b"NULL" for cell in cells[:3]).decode(errors="replace")
+                    raise OperationFailed(f'the metric "{name}" must be a number above zero, not [{shown}]')
+        columns = [(result.fname(c) or b"").decode() for result in results for c in range(result.nfields)]
+        raise OperationFailed(
+            f'the workload returns no column "{name}", only: {", ".join(columns) or "nothing"}'
+        )
+
+
+def overridden_settings(session: Session, given: dict[str, str]) -> list[str]:
+    """ALTER DATABASE ... SET in the user's data takes precedence over what a server is started with."""
+    query = (
+        "SELECT lower(name) FROM pg_settings WHERE source IN ('database', 'user', 'database user', 'global')"
+    )
+    return [name for (name,) in session.connection.execute(query) if name in given]
+
+
+def _shape(node: dict[str, Any]) -> str:
+    name = str(node["Node Type"])
+    if node.get("Strategy") == "Hashed":
+        name = f"Hash{name}"
+    if node.get("Parallel Aware"):
+        name = f"Parallel {name}"
+    if subject := node.get("Index Name") or node.get("Relation Name"):
+        name += f" on {subject}"
+    children = ", ".join(map(_shape, node.get("Plans", [])))
+    return f"{name}({children})" if children else name

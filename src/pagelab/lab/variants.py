@@ -1,0 +1,127 @@
+"""The sides of a comparison: what each is called, what it runs, and what differs that nobody asked for."""
+
+import string
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pagelab.errors import Refused
+from pagelab.lab.study import Study
+from pagelab.postgres.builder import check_buildable, ensure_objects
+from pagelab.postgres.installs import Install, ensure_install, find_bindir
+from pagelab.postgres.spec import Spec, parse_spec
+from pagelab.progress import Progress
+
+OLDEST_MAJOR = 14
+
+
+@dataclass(frozen=True)
+class Variant:
+    label: str
+    spec: Spec
+    install: Install
+    can_relink: bool
+
+
+def parse_variants(study: Study, default_major: int | None) -> dict[str, Spec]:
+    """By label. `default_major` serves the variants that name no version."""
+    specs: dict[str, Spec] = {}
+    for letter, text in zip(string.ascii_uppercase, study.variants, strict=False):
+        own = parse_spec(text)
+        spec = parse_spec(study.base, text)
+        spec = replace(spec, settings=spec.settings | study.set | own.settings)
+        if default_major and not (spec.pg or spec.source or spec.bindir or spec.stock):
+            spec = replace(spec, pg=str(default_major))
+        if spec.bindir:
+            find_bindir(spec.bindir)
+        label = own.name or text.strip() or "default"
+        specs[f"{label} ({letter})" if label in specs else label] = spec
+    return specs
+
+
+def prepare_variants(specs: dict[str, Spec], progress: Progress) -> list[Variant]:
+    check_buildable(specs.values(), progress)
+    variants = []
+    for label, spec in specs.items():
+        install = ensure_install(spec, progress)
+        if install.major < OLDEST_MAJOR:
+            raise Refused(
+                f'variant "{label}" is PostgreSQL {install.version}', hint=f"Use {OLDEST_MAJOR} or later."
+            )
+        can_relink = install.build is not None and ensure_objects(install.build, spec, progress)
+        variants.append(Variant(label, spec, install, can_relink))
+    return variants
+
+
+def describe_variant(variant: Variant) -> dict[str, object]:
+    """All that is known of its binary, for the run's record."""
+    install, build = variant.install, variant.install.build
+    return {
+        "label": variant.label,
+        "spec": str(variant.spec),
+        "version": install.version,
+        "identity": install.identity,
+        "bindir": str(install.bindir),
+        "relinked": variant.can_relink,
+        "source": build.source if build else "",
+        "patches": build.patches if build else [],
+        "compiler": build.compiler if build else install.configured("--cc"),
+        "configure": install.configured("--configure"),
+        "cflags": install.configured("--cflags"),
+        "ldflags": install.configured("--ldflags"),
+    }
+
+
+def binary_warnings(variants: list[Variant]) -> list[str]:
+    baseline, *others = variants
+    warnings = [
+        f'"{variant.label}" has assertions on, so its times say little about production.'
+        for variant in variants
+        if "--enable-cassert" in variant.install.configured("--configure")
+    ]
+    for variant in others:
+        if variant.install.identity == baseline.install.identity:
+            continue
+        pair = f'"{baseline.label}" and "{variant.label}"'
+        if not (baseline.can_relink and variant.can_relink):
+            warnings.append(
+                f"{pair} are different binaries that could not both be relinked, so a difference of a few "
+                "percent may be code layout."
+            )
+        if unasked := _unasked_differences(baseline, variant):
+            warnings.append(f"{pair} also differ in {', '.join(unasked)}.")
+        if _is_stock(baseline) != _is_stock(variant):
+            warnings.append(
+                f"{pair} are a stock binary and a local one; neither is a baseline for the other."
+            )
+    return warnings
+
+
+def _is_stock(variant: Variant) -> bool:
+    return bool(variant.spec.stock)
+
+
+def _unasked_differences(first: Variant, second: Variant) -> list[str]:
+    def traits(variant: Variant) -> dict[str, object]:
+        install = variant.install
+        cflags = install.configured("--cflags").split()
+        return {
+            "compiler": install.build.compiler if install.build else Path(install.configured("--cc")).name,
+            "libraries": install.build.features if install.build else None,
+            "frame pointers": "-fno-omit-frame-pointer" in cflags,
+            "optimisation level": [flag for flag in cflags if flag.startswith("-O")][-1:],
+            "assertions": "--enable-cassert" in install.configured("--configure"),
+            "version": install.version,
+        }
+
+    def requests(spec: Spec) -> dict[str, object]:
+        return {
+            "compiler": spec.cc,
+            "libraries": spec.configure,
+            "frame pointers": spec.cflags,
+            "optimisation level": spec.cflags,
+            "assertions": spec.assertions,
+            "version": (spec.pg, spec.source, spec.stock, spec.bindir),
+        }
+
+    had, asked = (traits(first), traits(second)), (requests(first.spec), requests(second.spec))
+    return [name for name in had[0] if had[0][name] != had[1][name] and asked[0][name] == asked[1][name]]

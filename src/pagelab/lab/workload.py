@@ -1,0 +1,43 @@
+"""A workload, with nothing left to fill in: the data it needs and the operation that is timed."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["sql", "pgbench", "replay"]
+Generator = Literal["", "pgbench", "tpch"]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Made in the order of these fields."""
+
+    cluster: str = ""
+    database: str = ""
+    generator: Generator = ""
+    scale: float = 0
+    setup: tuple[str, ...] = ()
+    setup_file: str = ""
+    settle: bool = True
+    then_crash_after: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    case: str
+    kind: Kind
+    dataset: Dataset
+    run: tuple[str, ...] = ()  # Statements; for pgbench, one script.
+    before: tuple[str, ...] = ()
+    check: tuple[str, ...] = ()
+    builtin: str = ""
+    clients: int = 1
+    transactions: int = 1
+    direct_io: bool = False
+    expect_plan: str = ""
+    metric: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}:{self.case}" if self.case else self.name

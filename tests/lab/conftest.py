@@ -1,0 +1,49 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import pagelab as library
+from pagelab.files import scratch_directory
+from pagelab.home import cache_directory
+
+
+@pytest.fixture(scope="package")
+def lab_cache(build):
+    """Loaded data stays out of the user's cache; the objects for relinking are borrowed from it."""
+    for spec in ("4k", "8k"):
+        build(spec)
+    with scratch_directory(Path(tempfile.gettempdir())) as cache:
+        for borrowed in ("objects", "ccache", "sources"):
+            if Path(cache_directory(), borrowed).exists():
+                (cache / borrowed).symlink_to(Path(cache_directory(), borrowed))
+        yield cache
+
+
+@pytest.fixture
+def lab(lab_cache, scratch, monkeypatch):
+    """A directory to work in, which holds the run as `run`."""
+    monkeypatch.setenv("PAGELAB_CACHE", str(lab_cache))
+    monkeypatch.chdir(scratch)
+    return scratch
+
+
+@pytest.fixture
+def installed(bindir):
+    """A variant that needs no relinking, which makes its rounds quick."""
+    return f"bindir={bindir('8k')}"
+
+
+@pytest.fixture
+def compare(lab, installed):
+    """Three rounds of few turns. `files` are written first, and those named *.sql are the workloads."""
+
+    def run(*variants, files=None, **options):
+        for name, content in (files or {}).items():
+            (lab / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        options.setdefault("workloads", [name for name in files or {} if name.endswith(".sql")])
+        if "rounds" not in options:
+            options.setdefault("budget", "1ms")
+        return library.compare(*(variants or [installed, installed]), **options)
+
+    return run

@@ -1,0 +1,241 @@
+import csv
+import gzip
+import io
+import json
+import random
+
+import pytest
+
+import pagelab as library
+from pagelab.lab import measurement
+from pagelab.lab.bench import Bench
+from pagelab.postgres.server import Server, create_private_cluster
+from support import EXTENSION, output_of
+
+# Reports what a setting says, so a verdict can be tested without a clock.
+COST = "SELECT current_setting('random_page_cost')::float AS cost"
+
+
+def by_label(run):
+    assert run.failures == ()
+    return {result.label: result for result in run.results}
+
+
+def test_block_sizes_through_the_command(lab, pagelab):
+    options = ["--workload", "pgbench-write", "--workload", "wide-values:medium,rows=200", "--scale", "1"]
+    done = pagelab(
+        "compare",
+        "8k",
+        "4k",
+        *options,
+        "--budget",
+        "1ms",
+        "--set",
+        "temp_buffers=2000",
+        "--out",
+        "run",
+        "--json",
+    )
+    shown = json.loads(done.stdout)
+    writes, wide = shown["results"]
+    assert (writes["workload"], writes["variant"], writes["baseline"], writes["point"]) == (
+        "pgbench-write",
+        "4k",
+        "8k",
+        {},
+    )
+    assert writes["low_percent"] <= writes["change_percent"] <= writes["high_percent"]
+    assert writes["rounds"] == 3
+    assert [variant["relinked"] for variant in shown["variants"]] == [True, True]
+
+    large, small = writes["on_baseline"], writes["on_variant"]
+    assert small["counters"]["wal_bytes"] < 0.7 * large["counters"]["wal_bytes"]
+    assert small["counters"]["wal_records.Heap"] >= 2
+    assert small["load"]["latency_p99_seconds"] > small["load"]["latency_p50_seconds"]
+    differing = {name for name, value in large["settings"].items() if small["settings"][name] != value}
+    assert differing == {"block_size"}
+    assert (small["settings"]["effective_cache_size"], small["settings"]["temp_buffers"]) == (
+        "4GB",
+        "16000kB",
+    )
+    assert (
+        wide["on_baseline"]["counters"]["toast_bytes"]
+        < 200 * 1440
+        < wide["on_variant"]["counters"]["toast_bytes"]
+    )
+
+    assert pagelab("report", "run", "--json").stdout == done.stdout
+    text = pagelab("report", "run").stdout
+    assert all(word in text for word in ("4k against 8k", "WAL", "TOAST size", "after a checkpoint"))
+    assert max(map(len, text.splitlines())) <= 100
+
+
+def test_verdicts_formats_and_exit_status_from_a_study_file(lab, installed, pagelab):
+    (lab / "study").mkdir()
+    (lab / "study/cost.sql").write_text(COST)
+    costs = {"base": 4, "=up|<b>": 5, "down": 3, "nearly": 4.04}
+    variants = json.dumps([f"set.random_page_cost={cost},name={name}" for name, cost in costs.items()])
+    (lab / "study/s.toml").write_text(
+        f'variants = {variants}\nbase = "{installed}"\nworkloads = ["cost.sql"]\nmetric = "cost"\nbudget = "1ms"'
+    )
+    text = pagelab("run", "study/s.toml", "--out", "run", "--fail-on-slower", status=3).stdout
+    assert "slower, within the margin" in text
+    found = [(result.verdict, round(result.change_percent, 6)) for result in library.read_run("run").results]
+    assert found == [("slower", 25), ("faster", -25), ("same", 1)]
+    assert r"| =up\|\<b\> | 4.00 | 5" in pagelab("report", "run", "--format", "markdown").stdout.replace(
+        "| 4 |", "| 4.00 |"
+    )
+    first = next(csv.DictReader(io.StringIO(pagelab("report", "run", "--format", "csv").stdout)))
+    assert (first["variant"], float(first["variant_value"])) == ("'=up|<b>", pytest.approx(5))
+
+
+def test_the_method_fresh_servers_layouts_orders_and_rotated_data(compare, monkeypatch):
+    seen = []
+    real_measure = measurement.measure
+
+    def measure(bench, job, survey, pace, number, rng):
+        with Bench.sides(
+            bench, job, random.Random(0), writes=False, rotation=number if survey.can_rotate else 0
+        ) as sides:
+            binaries = [hash((side.server.bindir / "postgres").read_bytes()) for side in sides]
+            seen.append((binaries, [side.placement.directory for side in sides]))
+        return real_measure(bench, job, survey, pace, number, rng)
+
+    monkeypatch.setattr(measurement, "measure", measure)
+    compare("8k", "8k,set.work_mem=8MB", files={"one.sql": "SELECT 1"})
+    assert all(first == second for (first, second), _ in seen)
+    assert len({binaries[0] for binaries, _ in seen}) == 3
+    assert seen[0][1] == seen[1][1][::-1] == seen[2][1]
+
+
+def test_data_that_a_setting_changes_is_not_shared(compare, installed):
+    files = {
+        "setup.psql": "CREATE TABLE t AS SELECT repeat('abc', 100000) AS v",
+        "size.sql": "SELECT pg_column_size(v) AS bytes FROM t",
+    }
+    other = f"{installed},set.default_toast_compression=lz4"
+    [result] = compare(installed, other, files=files, setup="setup.psql", metric="bytes").results
+    assert result.verdict == "faster"
+    assert result.low_percent == pytest.approx(result.high_percent)
+
+
+def test_plans_and_counters_that_changed(compare, installed):
+    other = f"{installed},set.work_mem=64kB,set.enable_seqscan=on"
+    results = by_label(
+        compare(installed, other, workloads=["sort:in-memory", "index-only-scan"], scale=0.1, out="run")
+    )
+    sort, scan = results["sort:in-memory"], results["index-only-scan"]
+    assert (sort.on_baseline.counters["sort_runs"], sort.on_baseline.counters["temp_bytes"]) == (0, 0)
+    assert sort.on_variant.counters["sort_runs"] > 1
+    assert sort.on_variant.counters["temp_bytes"] > 5000 * 50
+    assert any("has no Index Only Scan" in warning for warning in scan.warnings)
+    assert (
+        "Seq Scan on items"
+        in library.format_run(library.read_run("run")).partition("plan of index-only-scan changed")[2]
+    )
+
+
+def test_a_users_files_as_people_save_them(compare, lab):
+    (lab / "rows.csv").write_text("3,c\n")
+    setup = (
+        '\\set ON_ERROR_STOP on\nCREATE TABLE "Größe" (id int PRIMARY KEY, v text);\n'
+        'ALTER TABLE "Größe" OWNER TO "some one";\nCOPY "Größe" FROM stdin;\n1\té;\n2\tb\n\\.\n'
+        "\\copy \"Größe\" FROM 'rows.csv' (FORMAT csv)\n"
+    )
+    counted = '-- how many?\n\\timing\nDO $$ BEGIN PERFORM 1; END $$;\nCOPY "Größe" TO STDOUT;\nSELECT count(*) AS n FROM "Größe"'
+    files = {
+        "setup.psql": setup.replace("\n", "\r\n").encode("utf-8-sig"),
+        "count it.sql": counted.replace("\n", "\r\n").encode("utf-16"),
+        "insert.sql": 'INSERT INTO "Größe" VALUES (9, \'x\'); SELECT count(*) AS n FROM "Größe";',
+        "script.sql": '\ufeff\\set id random(1, 3)\r\nSELECT v FROM "Größe" WHERE id = :id',
+    }
+    results = by_label(compare(files=files, setup="setup.psql", metric="n"))
+    assert results["count it"].on_variant.value == pytest.approx(3)
+    assert results["insert"].on_variant.value == pytest.approx(4)  # Every round starts from the same data.
+    assert "once a round" in results["insert"].warnings[0]
+    assert results["script"].on_variant.load["transactions_per_second"] > 0
+
+    (lab / "rows.csv").write_text("3,c\n4,d\n")
+    [result] = compare(workloads=["count it.sql"], setup="setup.psql", metric="n").results
+    assert result.on_variant.value == pytest.approx(4)
+
+
+@pytest.mark.parametrize("form", ["plain", "custom"])
+def test_a_dump_as_the_setup(compare, lab, bindir, form):
+    create_private_cluster(bindir("4k"), lab / "c")
+    with Server(bindir("4k"), lab / "c") as server:
+        for statement in ("CREATE ROLE reader", "CREATE DATABASE shop"):
+            server.connect().execute(statement)
+        server.connect("shop").execute(
+            "CREATE TABLE t AS SELECT generate_series(1, 7); GRANT ALL ON t TO reader"
+        )
+        output_of(bindir("4k") / "pg_dump", "-C", "-F", form, "-f", "dump", server.conninfo("shop"))
+    files = {"dump.gz": gzip.compress((lab / "dump").read_bytes()), "n.sql": "SELECT count(*) AS n FROM t"}
+    assert by_label(compare(files=files, setup="dump.gz", metric="n"))["n"].on_variant.value == pytest.approx(
+        7
+    )
+
+
+def test_a_copied_workload_file_and_cached_data(compare, lab, lab_cache, pagelab):
+    copied = pagelab("workloads", "vacuum").stdout.replace("100_000", "2000")
+    run = compare(files={"mine.toml": copied}, workloads=["mine.toml:dense"])
+    assert by_label(run)["mine:dense"].on_variant.counters["index_passes"] == 1
+    cached = {path: path.stat().st_ino for path in lab_cache.glob("data/*/cluster")}
+    compare(workloads=["mine.toml:sparse"], set={"work_mem": "9MB"})
+    assert {path: path.stat().st_ino for path in lab_cache.glob("data/*/cluster")} == cached
+
+
+def test_replay_is_timed_on_each_variants_own_wal(compare, installed):
+    run = compare(installed, f"{installed},set.full_page_writes=off", workloads=["wal-replay"], scale=0.02)
+    [result] = by_label(run).values()
+    assert result.on_variant.counters["wal_bytes"] < result.on_baseline.counters["wal_bytes"]
+
+
+def test_an_extension_never_touches_the_users_install(compare, bindir):
+    installed = f"bindir={bindir('4k')},extension={EXTENSION}"
+    files = {"setup.psql": "CREATE EXTENSION page_size", "size.sql": "SELECT page_size()"}
+    run = compare(installed, installed, files=files, setup="setup.psql", metric="page_size")
+    assert by_label(run)["size"].on_variant.value == pytest.approx(4096)
+    assert not (bindir("4k").parent / "lib/page_size.so").exists()
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("variants", [("8k", "32k"), ("4k,pg=15", "1k")])
+def test_every_built_in_workload(compare, build, variants):
+    for spec in variants:
+        build(spec)
+    results = by_label(compare(*variants, workloads=["all"], scale=0.1))
+    assert len(results) == 19
+    assert not [warning for result in results.values() for warning in result.warnings if "has no" in warning]
+    logged, unlogged = (
+        results[f"matview-refresh:{case}"].on_variant.counters for case in ("logged", "unlogged")
+    )
+    assert unlogged["wal_records"] < 100 < 5000 < logged["wal_records"]
+
+
+@pytest.mark.wide
+def test_tpch_and_direct_io(compare, lab):
+    results = by_label(compare(workloads=["tpch:scale=0.01", "pgbench-read:uncached,scale=1"]))
+    assert len(results) == 23
+    uncached = results["pgbench-read:uncached,scale=1"]
+    assert (
+        uncached.on_variant.settings.get("debug_io_direct") == "data"
+        or "Direct I/O is off" in uncached.warnings[0]
+    )
+    (lab / "own").mkdir()
+    (lab / "own/q07.sql").write_text(
+        "CREATE VIEW v AS SELECT * FROM nation; SELECT count(*) FROM v; DROP VIEW v;"
+    )
+    assert list(by_label(compare(workloads=["tpch:queries=own"], scale=0.01))) == ["tpch:q7"]
+
+
+@pytest.mark.wide
+def test_stock_releases_are_compared_with_a_warning(compare, build):
+    for spec in ("stock=14", "stock=17"):
+        build(spec)
+    run = compare("stock=14", "stock=17", "8k", workloads=["vacuum:dense", "sort:spilling"], scale=0.5)
+    assert run.failures == ()
+    assert run.results[0].on_baseline.counters["index_passes"] == 1
+    assert run.results[2].on_baseline.counters["sort_runs"] > 1
+    assert any("may be code layout" in warning for warning in run.warnings)
+    assert any("a stock binary and a local one" in warning for warning in run.warnings)
