@@ -3,6 +3,8 @@
 import os
 import platform
 import re
+import subprocess
+import time
 from pathlib import Path
 
 from pagelab.postgres.builder import ensure_build
@@ -12,6 +14,13 @@ from pagelab.report.table import to_markdown
 def bindir(spec):
     """The bin directory of a SPEC, built on first use."""
     return Path(ensure_build(spec).bindir)
+
+
+def seconds_of(command, **options):
+    """The time that a command takes. It must succeed."""
+    started = time.perf_counter()
+    subprocess.run(command, check=True, capture_output=True, **options)
+    return time.perf_counter() - started
 
 
 def machine():

@@ -55,7 +55,8 @@ def start_run(installed, out, rounds):
 def test_a_workload_that_fails_is_marked_and_the_rest_go_on(compare, installed, lab_cache):
     files = {
         "error.sql": "SELECT 1 / (current_setting('work_mem') = '4MB')::int",
-        "crash.sql": "DO $$ BEGIN EXECUTE format('COPY (SELECT) TO PROGRAM %L', 'kill -9 ' || pg_backend_pid()); END $$",
+        "crash.sql": """DO $$ BEGIN
+            EXECUTE format('COPY (SELECT) TO PROGRAM %L', 'kill -9 ' || pg_backend_pid()); END $$""",
         "slow.sql": "SELECT pg_sleep(30)",
         "rows.sql": "SHOW work_mem",
         "open.sql": "BEGIN; SELECT 1",

@@ -1,14 +1,12 @@
 import csv
 import gzip
 import io
+import itertools
 import json
-import random
 
 import pytest
 
 import pagelab as library
-from pagelab.lab import measurement
-from pagelab.lab.bench import Bench
 from pagelab.postgres.server import Server, create_private_cluster
 from support import EXTENSION, output_of
 
@@ -82,30 +80,28 @@ def test_verdicts_formats_and_exit_status_from_a_study_file(lab, installed, page
     assert "slower, within the margin" in text
     found = [(result.verdict, round(result.change_percent, 6)) for result in library.read_run("run").results]
     assert found == [("slower", 25), ("faster", -25), ("same", 1)]
-    assert r"| =up\|\<b\> | 4.00 | 5" in pagelab("report", "run", "--format", "markdown").stdout.replace(
-        "| 4 |", "| 4.00 |"
-    )
+    assert r"| cost | =up\|\<b\> |" in pagelab("report", "run", "--format", "markdown").stdout
     first = next(csv.DictReader(io.StringIO(pagelab("report", "run", "--format", "csv").stdout)))
     assert (first["variant"], float(first["variant_value"])) == ("'=up|<b>", pytest.approx(5))
 
 
-def test_the_method_fresh_servers_layouts_orders_and_rotated_data(compare, monkeypatch):
-    seen = []
-    real_measure = measurement.measure
+def test_each_round_has_fresh_servers_a_shared_fresh_layout_and_swapped_data(compare, lab):
+    # The servers themselves write down what they are.
+    (lab / "diary").touch()
+    (lab / "diary").chmod(0o666)
+    facts = "$(readelf -n /proc/%s/exe | grep Build.ID | tr -d [:space:])"
+    program = f"echo %s %s $PWD {facts} >> {lab}/diary"
+    note = f"""DO $$ BEGIN EXECUTE format('COPY (SELECT LIMIT 0) TO PROGRAM %L',
+        format('{program}', current_setting('work_mem'), pg_backend_pid(), pg_backend_pid())); END $$"""
+    by_label(compare("8k", "8k,set.work_mem=8MB", files={"note.sql": note}, seed=1))
 
-    def measure(bench, job, survey, pace, number, rng):
-        with Bench.sides(
-            bench, job, random.Random(0), writes=False, rotation=number if survey.can_rotate else 0
-        ) as sides:
-            binaries = [hash((side.server.bindir / "postgres").read_bytes()) for side in sides]
-            seen.append((binaries, [side.placement.directory for side in sides]))
-        return real_measure(bench, job, survey, pace, number, rng)
-
-    monkeypatch.setattr(measurement, "measure", measure)
-    compare("8k", "8k,set.work_mem=8MB", files={"one.sql": "SELECT 1"})
-    assert all(first == second for (first, second), _ in seen)
-    assert len({binaries[0] for binaries, _ in seen}) == 3
-    assert seen[0][1] == seen[1][1][::-1] == seen[2][1]
+    lines = [line.split() for line in (lab / "diary").read_text().splitlines()]
+    rounds = [list(turns) for _, turns in itertools.groupby(lines, key=lambda line: line[3])][1:]
+    assert len(rounds) >= 3
+    assert len({pid for turns in rounds for _, pid, _, _ in turns}) == 2 * len(rounds)
+    baselines_data = [next(place for side, _, place, _ in turns if side == "4MB") for turns in rounds]
+    assert baselines_data[0] != baselines_data[1] != baselines_data[2]
+    assert {side for turns in rounds for side, _, _, _ in turns[::2]} == {"4MB", "8MB"}
 
 
 def test_data_that_a_setting_changes_is_not_shared(compare, installed):

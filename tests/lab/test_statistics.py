@@ -1,4 +1,4 @@
-"""Seeded simulations of the noise that real rounds show: a bias for each round, heavy tails, stalls, drift."""
+"""Seeded simulations of real rounds' noise: a bias for each round, heavy tails, stalls and drift."""
 
 import math
 

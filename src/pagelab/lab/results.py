@@ -77,7 +77,7 @@ class Run:
 
 
 def read_run(directory: str | Path) -> Run:
-    with open_run(Path(directory)) as store:
+    with open_run(Path(directory).absolute()) as store:
         return summarise(store)
 
 

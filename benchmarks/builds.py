@@ -1,0 +1,99 @@
+"""What pagelab adds to building, to initdb and to starting a program, beside doing each by hand.
+
+    python benchmarks/builds.py [compile] [overhead]
+
+`compile` builds PostgreSQL twice from nothing, and takes about 10 minutes.
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import bindir, publish, seconds_of
+
+from pagelab.account import server_account
+from pagelab.files import remove_tree, scratch_directory
+from pagelab.postgres.recipe import make_recipe
+from pagelab.postgres.shims import write_shims
+from pagelab.postgres.sources.releases import choose_release, release_tarball
+from pagelab.postgres.spec import parse_spec
+from pagelab.progress import silent
+from pagelab.report.table import Table
+
+PAGELAB = Path(sys.executable).with_name("pagelab")
+PATCH = Path(__file__).with_name("patches").absolute() / "unused-function.patch"
+
+
+def compiling(scratch):
+    recipe = make_recipe(parse_spec("4k"), silent)
+    recipe.source.copy_to(scratch / "by-hand")
+    by_hand = seconds_of(recipe.configure_command(), cwd=scratch / "by-hand")
+    by_hand += seconds_of(["make", f"-j{len(os.sched_getaffinity(0))}", "world-bin"], cwd=scratch / "by-hand")
+
+    # An empty home, cache and ccache. Unlike the peer's, this time includes unpacking and installing.
+    empty = {name: value for name, value in os.environ.items() if name not in ("PAGELAB_CACHE", "CCACHE_DIR")}
+    empty["PAGELAB_HOME"] = str(scratch / "home")
+    spec = f"4k,source={release_tarball(choose_release('', silent), silent)}"
+    cold = seconds_of([PAGELAB, "builds", "add", spec], env=empty)
+    patched = seconds_of([PAGELAB, "builds", "add", f"{spec},patch={PATCH}"], env=empty)
+    rows = [
+        ["configure and make by hand", f"{by_hand:.0f} s", ""],
+        ["pagelab, cold", f"{cold:.0f} s", f"{cold / by_hand:.2f}"],
+        ["pagelab, then a one-file patch", f"{patched:.0f} s", f"{patched / by_hand:.2f}"],
+    ]
+    publish(Table(["build", "time", "ratio"], rows, ["time", "ratio"]))
+
+
+def overhead(scratch):
+    account, programs, cluster = server_account(), bindir("4k"), scratch / "cluster"
+    write_shims(scratch / "shims")
+    # Installing compiles Python's bytecode, but an edited checkout may be without it.
+    seconds_of([sys.executable, "-m", "compileall", "-q", Path(__file__).parents[1] / "src"])
+
+    def initdb(command, **options):
+        remove_tree(cluster)
+        cluster.mkdir(mode=0o700)
+        account.give(cluster)
+        return seconds_of([*command, "--no-sync", "-D", cluster], cwd=scratch, **options)
+
+    def row(name, direct, dispatched, repeats):
+        pairs = [(direct(), dispatched()) for _ in range(repeats)]
+        times = [
+            *map(statistics.median, zip(*pairs, strict=True)),
+            statistics.median(b - a for a, b in pairs),
+        ]
+        return [name, *(f"{seconds * 1000:.0f} ms" for seconds in times)]
+
+    rows = [
+        row(
+            "pagelab initdb",
+            lambda: initdb([programs / "initdb"], **account.subprocess_options()),
+            lambda: initdb([PAGELAB, "initdb", "--block-size", "4k"]),
+            repeats=9,
+        )
+    ]
+    for name, prefix in (("pagelab exec", [PAGELAB, "exec"]), ("shim", None)):
+        for program, *arguments in (["psql", "--version"], ["postgres", "-D", cluster, "-C", "port"]):
+            through = [*prefix, program] if prefix else [scratch / "shims" / program]
+            direct = [programs / program, *arguments]
+            rows.append(
+                row(
+                    f"{name}, {program}",
+                    lambda command=direct: seconds_of(command, cwd=scratch, **account.subprocess_options()),
+                    lambda command=[*through, *arguments]: seconds_of(command, cwd=scratch),
+                    repeats=40,
+                )
+            )
+    columns = ["command", "direct", "through pagelab", "added"]
+    publish(Table(columns, rows, columns[1:]))
+
+
+if __name__ == "__main__":
+    parts = {"compile": compiling, "overhead": overhead}
+    if not set(sys.argv[1:]) <= set(parts):
+        sys.exit(__doc__)
+    for part in sys.argv[1:] or parts:
+        with scratch_directory(Path(tempfile.gettempdir())) as directory:
+            parts[part](directory)
