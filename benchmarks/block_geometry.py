@@ -67,11 +67,22 @@ def heap_scan(constant=None, *, dividing=False):
     check, scan = (inlinable(function, dividing=dividing) for function in (check_pages, scan_pages))
     chosen = geometry_source(constant)
 
+    # Two kernels, as in the product: one merged function would get other registers.
     @kernel
-    def run(pages, history, logs, geometry, lanes, states, counts, found):
+    def check_all(pages, geometry, has_checksums, lanes, found):
+        check(pages, 0, chosen(geometry), has_checksums, lanes, found)
+
+    @kernel
+    def scan_all(pages, rules, history, logs, geometry, states, counts, found, is_retry):
+        special_bytes, horizon = rules
+        scan(pages, special_bytes, horizon, history, logs, chosen(geometry), states, counts, found, is_retry)
+
+    @kernel
+    def run(pages, switches, rules, history, logs, geometry, lanes, states, counts, found):
+        has_checksums, is_retry = switches
         for _ in range(SCANS_PER_TURN):
-            check(pages, 0, chosen(geometry), True, lanes, found)
-            scan(pages, 0, 0, history, logs, chosen(geometry), states, counts, found, False)
+            check_all(pages, geometry, has_checksums, lanes, found)
+            scan_all(pages, rules, history, logs, geometry, states, counts, found, is_retry)
         return counts.sum() + found.sum()
 
     return run
@@ -114,7 +125,8 @@ def race_scans(cluster, name, rounds):
     extent = extent.part(0, CACHED_BYTES >> geometry.block_shift)
     batch = next(PageReader(directory).sound_batches(extent, HeapRules()))
     buffers = np.empty(LANES, np.uint32), batch.states, batch.counts, batch.faults
-    arguments = batch.pages, directory.history, directory.log_cache.logs, geometry, *buffers
+    transactions = directory.history, directory.log_cache.logs
+    arguments = batch.pages, (True, False), HeapRules(), *transactions, geometry, *buffers
     return race(heap_scan, geometry, arguments, SCANS_PER_TURN * len(batch.pages), rounds)
 
 

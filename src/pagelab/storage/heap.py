@@ -72,13 +72,14 @@ def scan_pages(
 
     `found` comes from `check_pages`. A retry scans only the pages that wanted a log segment.
     """
+    if not is_retry:
+        fill_bytes(states, 0, states.size, UNUSED)
     for index in range(len(pages)):
         if is_retry:
             if fault_kind(found[index]) != faults.LOG_SEGMENT_WANTED:
                 continue
             found[index] = NO_FAULT
         page, page_states, page_counts = pages[index], states[index], counts[index]
-        fill_bytes(page_states, 0, geometry.max_rows_per_page + 1, UNUSED)
         if found[index] == NO_FAULT and not is_new(page):
             result = _layout_fault(page, special_bytes, geometry)
             if result == NO_FAULT:

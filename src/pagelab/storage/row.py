@@ -39,6 +39,7 @@ HEAP_XMAX_INVALID = 0x0800
 HEAP_XMAX_IS_MULTI = 0x1000
 HEAP_MOVED = 0xC000
 HEAP_XMIN_FROZEN = HEAP_XMIN_COMMITTED | HEAP_XMIN_INVALID
+_KNOWN_LIVE = HEAP_XMIN_COMMITTED | HEAP_XMAX_INVALID
 
 HEAP_HOT_UPDATED = 0x4000  # These two are in infomask2.
 HEAP_ONLY_TUPLE = 0x8000
@@ -106,6 +107,8 @@ def deleter(page: Bytes, row: int, history: History, logs: Logs, geometry: Geome
 def row_state(page: Bytes, row: int, horizon: int, history: History, logs: Logs, geometry: Geometry) -> int:
     """A state or a fault. Deletions from `horizon` on are recent; INVALID_XID makes none so."""
     mask = infomask(page, row)
+    if mask & _KNOWN_LIVE == _KNOWN_LIVE:
+        return LIVE
     if not mask & HEAP_XMIN_COMMITTED:
         if mask & HEAP_XMIN_INVALID:
             return ROLLED_BACK
