@@ -1,7 +1,8 @@
 """What it costs to take the block size at run time. Target: the heap scan within 2% of constants.
 
 The product's own kernels are compiled three ways: as they ship, with the geometry as a constant that the
-compiler folds, and with a hardware divide in place of each function of `storage.addressing`.
+compiler folds, and with a hardware divide in place of each function of `storage.addressing`. Where the code
+lands in memory moves a figure by a percent or two, so the whole race is repeated in fresh processes.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import random
 import statistics
 import time
 import types
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import harness
@@ -24,7 +26,7 @@ from pagelab.storage.jit import inline, kernel
 from pagelab.storage.page import check_pages
 from pagelab.storage.reader import HeapRules, PageReader
 from pagelab.storage.visibility_map import map_bits
-from pagelab.units import MB
+from pagelab.units import MB, format_number
 
 LOOKUPS = 1 << 16
 CACHED_BYTES = 256 << 10  # So that no wait for memory hides the arithmetic.
@@ -115,8 +117,7 @@ def race(compile_with, geometry, arguments, operations, rounds):
             sample[index] = time.perf_counter_ns() - start
         samples.append(sample)
     excesses = [statistics.median(sample[index] / sample[0] - 1 for sample in samples) for index in (1, 2)]
-    constant_ns = statistics.median(sample[0] for sample in samples) / operations
-    return [f"{constant_ns:,.{2 if constant_ns < 100 else 0}f}", *(f"{excess:+.1%}" for excess in excesses)]
+    return statistics.median(sample[0] for sample in samples) / operations, *excesses
 
 
 def race_scans(cluster, name, rounds):
@@ -139,24 +140,41 @@ def race_lookups(geometry, rounds):
     return race(map_lookup, geometry, (pages, blocks, geometry), LOOKUPS, rounds)
 
 
+def race_all(paths, rounds):
+    scans, lookups = {}, {}
+    for spec, path in paths.items():
+        cluster = open_cluster(path)
+        for name, (description, *_) in TABLES.items():
+            scans[spec, description] = race_scans(cluster, name, rounds)
+        lookups[spec, "random blocks"] = race_lookups(cluster.geometry, rounds)
+    return scans, lookups
+
+
+def summary(results, subject, unit):
+    """The median of the processes, and for run-time geometry their range."""
+    rows = []
+    for case in results[0]:
+        constant_ns, run_time, dividing = zip(*(result[case] for result in results), strict=True)
+        excess = f"{statistics.median(run_time):+.1%} ({min(run_time):+.1%} to {max(run_time):+.1%})"
+        time_taken = format_number(statistics.median(constant_ns))
+        rows.append([*case, time_taken, excess, f"{statistics.median(dividing):+.1%}"])
+    columns = ["block", subject, f"constants, ns a {unit}", "run-time geometry", "hardware divide"]
+    return Table(columns, rows, columns[2:])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("specs", nargs="*", default=["1k", "4k", "8k", "32k"])
-    parser.add_argument("--rounds", type=int, default=1000)
+    parser.add_argument("--processes", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=300)
     parser.add_argument("--keep", type=Path, help="keep the clusters here, for the next run")
     options = parser.parse_args()
-    scans, lookups = [], []
-    with workspace(options.keep) as parent:
-        for spec in options.specs:
-            cluster = open_cluster(sample_cluster(parent, spec, 1 * MB))
-            for name, (description, *_) in TABLES.items():
-                scans.append([spec, description, *race_scans(cluster, name, options.rounds)])
-            lookups.append([spec, *race_lookups(cluster.geometry, options.rounds)])
-    others = ["run-time geometry", "hardware divide"]
-    columns = ["block", "heap scan of", "constants, ns a page", *others]
-    harness.publish(Table(columns, scans, columns[2:]))
-    columns = ["block", "constants, ns a map lookup", *others]
-    harness.publish(Table(columns, lookups, columns[1:]))
+    with workspace(options.keep) as parent, ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        paths = {spec: sample_cluster(parent, spec, 1 * MB) for spec in options.specs}
+        results = [pool.submit(race_all, paths, options.rounds).result() for _ in range(options.processes)]
+    scans, lookups = zip(*results, strict=True)
+    harness.publish(summary(scans, "heap scan of", "page"))
+    harness.publish(summary(lookups, "map lookup of", "lookup"))
 
 
 if __name__ == "__main__":
