@@ -2,7 +2,7 @@
 
     python benchmarks/verdicts.py [false-alarms] [sensitivity] [precision] [speed]
 
-All four take about 45 minutes, and need hyperfine and an otherwise idle machine.
+All four take about 50 minutes, and need hyperfine and an otherwise idle machine.
 """
 
 import json
@@ -41,9 +41,9 @@ def compare(variant, budget):
         run = pagelab.compare("8k", variant, workloads=[WORKLOAD], budget=budget, out=scratch / "run")
     [result] = run.results
     print(
-        f"{time.strftime('%T')} {Path(variant).name}: {result.change_percent:+.2f}% ({result.low_percent:+.2f} to "
-        f"{result.high_percent:+.2f}) {result.verdict}, {result.rounds} rounds in {run.seconds:.0f} s, "
-        f"{result.on_baseline.value * 1000:.1f} ms",
+        f"{time.strftime('%T')} {Path(variant).name}: {result.change_percent:+.2f}% "
+        f"({result.low_percent:+.2f} to {result.high_percent:+.2f}) {result.verdict}, "
+        f"{result.rounds} rounds in {run.seconds:.0f} s, {result.on_baseline.value * 1000:.1f} ms",
         file=sys.stderr,
     )
     return result
@@ -111,7 +111,7 @@ def side_by_side(case, variant, runs, budget):
 
 def false_alarms():
     rows = side_by_side("a build against itself", "8k", 20, "10s")
-    rows += side_by_side("an unused function", f"8k,patch={PATCHES}/unused-function.patch", 20, "20s")
+    rows += side_by_side("an unused function", f"8k,patch={PATCHES}/unused-function.patch", 20, "30s")
     publish(Table(COLUMNS, rows, COLUMNS[2:], "False alarms"))
 
 

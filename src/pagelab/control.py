@@ -150,18 +150,20 @@ def _read(path: str) -> bytes:
         ) from None
 
 
-def _has_valid_crc(content: bytes) -> bool:
-    """The CRC-32C is the last field, and only zeros follow it."""
-    used = len(content.rstrip(b"\0"))
+def crc32c(content: bytes) -> int:
     crc = 0xFFFFFFFF
-    for position, byte in enumerate(content[:-4]):
-        ends_content = position % 4 == 0 and position + 4 >= used and position > _VERSIONS_OFFSET
-        if ends_content and struct.unpack_from("=I", content, position)[0] == crc ^ 0xFFFFFFFF:
-            return True
+    for byte in content:
         crc ^= byte
         for _ in range(8):
             crc = (crc >> 1) ^ (_CRC32C_POLYNOMIAL if crc & 1 else 0)
-    return False
+    return crc ^ 0xFFFFFFFF
+
+
+def _has_valid_crc(content: bytes) -> bool:
+    """The CRC is the last field, and only zeros follow it. It may itself be zero."""
+    end = -(-len(content.rstrip(b"\0")) // 4) * 4
+    places = [at for at in (end - 4, end) if at > _VERSIONS_OFFSET]
+    return any(content[at : at + 4] == struct.pack("=I", crc32c(content[:at])) for at in places)
 
 
 def _parse_format(content: bytes, path: str) -> ClusterFormat:

@@ -74,7 +74,8 @@ def test_verdicts_formats_and_exit_status_from_a_study_file(lab, installed, page
     costs = {"base": 4, "=up|<b>": 5, "down": 3, "nearly": 4.04}
     variants = json.dumps([f"set.random_page_cost={cost},name={name}" for name, cost in costs.items()])
     (lab / "study/s.toml").write_text(
-        f'variants = {variants}\nbase = "{installed}"\nworkloads = ["cost.sql"]\nmetric = "cost"\nbudget = "1ms"'
+        f'variants = {variants}\nbase = "{installed}"\n'
+        'workloads = ["cost.sql"]\nmetric = "cost"\nbudget = "1ms"'
     )
     text = pagelab("run", "study/s.toml", "--out", "run", "--fail-on-slower", status=3).stdout
     assert "slower, within the margin" in text
@@ -138,7 +139,8 @@ def test_a_users_files_as_people_save_them(compare, lab):
         'ALTER TABLE "Größe" OWNER TO "some one";\nCOPY "Größe" FROM stdin;\n1\té;\n2\tb\n\\.\n'
         "\\copy \"Größe\" FROM 'rows.csv' (FORMAT csv)\n"
     )
-    counted = '-- how many?\n\\timing\nDO $$ BEGIN PERFORM 1; END $$;\nCOPY "Größe" TO STDOUT;\nSELECT count(*) AS n FROM "Größe"'
+    counted = "-- how many?\n\\timing\nDO $$ BEGIN PERFORM 1; END $$;\n"
+    counted += 'COPY "Größe" TO STDOUT;\nSELECT count(*) AS n FROM "Größe"'
     files = {
         "setup.psql": setup.replace("\n", "\r\n").encode("utf-8-sig"),
         "count it.sql": counted.replace("\n", "\r\n").encode("utf-16"),

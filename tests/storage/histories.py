@@ -10,10 +10,9 @@ import psycopg
 from psycopg import sql
 
 from pagelab.account import server_account
-from pagelab.control import read_control
+from pagelab.control import crc32c, read_control
 from pagelab.postgres.processes import run_program
 from pagelab.postgres.server import Server, create_private_cluster
-from pagelab.storage.catalog import crc32c
 
 SETTINGS = {
     "autovacuum": "off",

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+from pagelab.control import crc32c
 from pagelab.dispatch.builds import MANIFEST
 
 PAGELAB = Path(sys.executable).with_name("pagelab")
@@ -61,10 +62,5 @@ def rewrite_control(data_directory, offset, value, crc_offset=292):
     path = Path(data_directory, "global", "pg_control")
     content = bytearray(path.read_bytes())
     struct.pack_into("=I", content, offset, value)
-    crc = 0xFFFFFFFF
-    for byte in content[:crc_offset]:
-        crc ^= byte
-        for _ in range(8):
-            crc = (crc >> 1) ^ (0x82F63B78 * (crc & 1))
-    struct.pack_into("=I", content, crc_offset, crc ^ 0xFFFFFFFF)
+    struct.pack_into("=I", content, crc_offset, crc32c(content[:crc_offset]))
     path.write_bytes(content)

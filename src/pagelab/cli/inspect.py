@@ -13,9 +13,7 @@ from pagelab.dispatch.locate import data_directories
 from pagelab.errors import Corrupt, Refused
 from pagelab.report.inspection import control_text, damage_table, database_table, relation_tables
 from pagelab.report.page import item_table, page_text
-from pagelab.report.table import Table, printable, to_text
-
-_MOST_STYLED_ROWS = 300  # Styling takes a millisecond a row.
+from pagelab.report.table import Table, printable
 
 
 def inspect(
@@ -87,10 +85,7 @@ def _show_inspection(inspection: "storage.Inspection", *, is_one_relation: bool,
 
 def _show_section(table: Table) -> None:
     show_text("")
-    if len(table.rows) > _MOST_STYLED_ROWS:
-        show_text(to_text(table).rstrip("\n"))
-    else:
-        show_table(table)
+    show_table(table)
 
 
 def _problems(result: "storage.PageReport | storage.Inspection") -> tuple[list[tuple[str, str]], int]:

@@ -14,10 +14,11 @@ from pagelab.report.table import Table, printable, to_json, to_text
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
 
 _LOG_LINE_SECONDS = 20
+_MOST_STYLED_ROWS = 300  # Styling takes a millisecond a row.
 
 
 def show_table(table: Table) -> None:
-    if sys.stdout.isatty():
+    if sys.stdout.isatty() and len(table.rows) <= _MOST_STYLED_ROWS:
         from rich.console import Console
 
         from pagelab.report.terminal import to_terminal

@@ -193,12 +193,3 @@ def _parse_database(row: bytes) -> Database:
 
 def _has_value(row: bytes, column: int) -> bool:
     return not row[T_INFOMASK] & HEAP_HASNULL or bool(row[T_BITS + column // 8] >> column % 8 & 1)
-
-
-def crc32c(content: bytes) -> int:
-    crc = 0xFFFFFFFF
-    for byte in content:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    return crc ^ 0xFFFFFFFF
