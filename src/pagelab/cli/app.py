@@ -1,5 +1,8 @@
 """The list of commands. Each is imported only when it runs, so that --help is quick."""
 
+import io
+import sys
+
 from cyclopts import App, CycloptsError, Parameter
 
 from pagelab import __version__
@@ -22,6 +25,8 @@ COMMANDS = {
 
 
 def run(arguments: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.
     app = App(
         name="pagelab",
         help="PostgreSQL at any block size, and a lab that proves what a change costs.",

@@ -26,6 +26,7 @@ _EXPLAINABLE = ("select", "with", "values", "table", "insert", "update", "delete
 
 
 def split_statements(text: str, subject: str) -> list[str]:
+    text = _with_plain_spaces(text, subject)
     statements = []
     start = end = depth = 0
     words: list[str] = []
@@ -55,6 +56,15 @@ def is_pgbench_script(text: str, subject: str) -> bool:
 
 def is_explainable(statement: str) -> bool:
     return statement.lower().startswith(_EXPLAINABLE)
+
+
+def _with_plain_spaces(text: str, subject: str) -> str:
+    """SQL copied from a web page has no-break spaces, which the server would read as letters."""
+    pieces, end = [], 0
+    for _, token, position in _tokens(text, subject):
+        pieces += [text[end:position].replace("\N{NO-BREAK SPACE}", " "), token]
+        end = position + len(token)
+    return "".join(pieces)
 
 
 def _nesting(words: list[str], depth: int) -> int:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from pagelab.control import crc32c
 from pagelab.storage import varlena
 from pagelab.storage.directory import DataDirectory
 from pagelab.storage.faults import Damage, DamagedBlock, damaged_file
