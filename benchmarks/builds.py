@@ -14,6 +14,7 @@ from pathlib import Path
 from harness import bindir, publish, seconds_of
 
 from pagelab.account import server_account
+from pagelab.control import read_format
 from pagelab.files import remove_tree, scratch_directory
 from pagelab.postgres.recipe import make_recipe
 from pagelab.postgres.shims import write_shims
@@ -23,11 +24,12 @@ from pagelab.progress import silent
 from pagelab.report.table import Table
 
 PAGELAB = Path(sys.executable).with_name("pagelab")
+COMPILED_SIZE = "16k"
 PATCH = Path(__file__).with_name("patches").absolute() / "unused-function.patch"
 
 
 def compiling(scratch):
-    recipe = make_recipe(parse_spec("4k"), silent)
+    recipe = make_recipe(parse_spec(COMPILED_SIZE), silent)
     recipe.source.copy_to(scratch / "by-hand")
     by_hand = seconds_of(recipe.configure_command(), cwd=scratch / "by-hand")
     by_hand += seconds_of(["make", f"-j{len(os.sched_getaffinity(0))}", "world-bin"], cwd=scratch / "by-hand")
@@ -35,9 +37,11 @@ def compiling(scratch):
     # An empty home, cache and ccache. Unlike the peer's, this time includes unpacking and installing.
     empty = {name: value for name, value in os.environ.items() if name not in ("PAGELAB_CACHE", "CCACHE_DIR")}
     empty["PAGELAB_HOME"] = str(scratch / "home")
-    spec = f"4k,source={release_tarball(choose_release('', silent), silent)}"
+    spec = f"{COMPILED_SIZE},source={release_tarball(choose_release('', silent), silent)}"
     cold = seconds_of([PAGELAB, "builds", "add", spec], env=empty)
     patched = seconds_of([PAGELAB, "builds", "add", f"{spec},patch={PATCH}"], env=empty)
+    seconds_of([PAGELAB, "initdb", scratch / "cluster", "--spec", spec], env=empty)
+    assert read_format(scratch / "cluster").block_size == recipe.spec.block_size
     rows = [
         ["configure and make by hand", f"{by_hand:.0f} s", ""],
         ["pagelab, cold", f"{cold:.0f} s", f"{cold / by_hand:.2f}"],

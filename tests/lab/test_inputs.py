@@ -9,6 +9,7 @@ from pagelab.lab.study import make_study, read_study
 @pytest.mark.parametrize(
     ("text", "statements"),
     [
+        ("select\xa0'a\xa0b'", ["select 'a\xa0b'"]),
         ("select 1;;\n-- done; really\n select 2", ["select 1", "select 2"]),
         ("/* a /* ; */ b' */ select ';''', \"a;\"; ", ["select ';''', \"a;\""]),
         (r"select E'\';', '\'; select a$b$ from t", [r"select E'\';', '\'", "select a$b$ from t"]),
