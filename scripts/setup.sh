@@ -11,11 +11,10 @@ say() { echo "setup: $*" >&2; }
 install_system_packages() {
     command -v apt-get >/dev/null || return 0  # Elsewhere pagelab itself names what is missing.
     missing=
-    for package in $system_packages "$@"; do
+    for package in $system_packages; do
         dpkg-query -W -f '${Status}\n' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
     done
-    # A package can also be provided by another, as pkg-config is by pkgconf.
-    [ -n "$missing" ] && ! { [ "$missing" = " pkg-config" ] && command -v pkg-config >/dev/null; } || return 0
+    [ -n "$missing" ] || return 0
 
     as_root=
     if [ "$(id -u)" != 0 ]; then

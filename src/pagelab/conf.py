@@ -27,6 +27,9 @@ def _read(path: str, depth: int) -> dict[str, str]:
             text = os.fsdecode(file.read())
     except (FileNotFoundError, NotADirectoryError):
         return {}
+    except OSError as error:
+        hint = "Run the command as the cluster's owner, or as root."
+        raise Refused(f'cannot read "{path}"', detail=f"{error.strerror}.", hint=hint) from None
     settings: dict[str, str] = {}
     for name, quoted, bare in re.findall(_ASSIGNMENT, text):
         name, value = name.lower(), bare or _unquote(quoted)

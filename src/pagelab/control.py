@@ -37,6 +37,10 @@ class ClusterFormat(NamedTuple):
     wal_block_size: int
     segment_bytes: int
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.block_size, self.wal_block_size, self.segment_bytes
+
 
 class Control(NamedTuple):
     """The control data of a cluster of PostgreSQL 15 to 18."""

@@ -92,6 +92,16 @@ def test_a_bad_pg_control_is_a_clear_error_and_can_be_repaired(home, cluster, sc
     assert 'Did you mean "psql"' in pagelab("exec", "pqsl", status=2).stderr
 
 
+def test_a_server_can_be_stopped_whatever_became_of_its_pg_control(home, bindir, cluster, pagelab):
+    directory = cluster("4k")
+    with Server(bindir("4k"), directory):
+        pagelab("exec", "pg_ctl", "-D", directory, "status")
+        os.truncate(directory / "global/pg_control", 100)
+        pagelab("exec", "pg_ctl", "-D", directory, "stop", "-m", "immediate")
+        assert not (directory / "postmaster.pid").exists()
+    assert "not known whether" in pagelab("builds", "remove", "4k", status=2).stderr
+
+
 def test_a_cluster_out_of_reach_is_explained(home, cluster, scratch, pagelab):
     (scratch / "closed").mkdir()
     directory = cluster("4k", "closed/c")

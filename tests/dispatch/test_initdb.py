@@ -58,6 +58,9 @@ def test_an_existing_directory_is_left_alone(empty_home, scratch, pagelab):
 def test_a_failed_initdb_shows_why_and_leaves_nothing(home, scratch, pagelab):
     assert "no-such-locale" in pagelab("initdb", scratch / "c", "--locale=no-such-locale", status=1).stderr
     assert not (scratch / "c").exists()
+    (scratch / "c").mkdir()
+    pagelab("initdb", scratch / "c", "--locale=no-such-locale", status=1)
+    assert ((scratch / "c").stat().st_uid, os.listdir(scratch / "c")) == (os.getuid(), [])
 
 
 def test_a_place_that_the_server_cannot_use_is_explained(home, scratch, pagelab):

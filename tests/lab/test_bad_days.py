@@ -10,6 +10,7 @@ import pytest
 import pagelab as library
 from pagelab.errors import Refused
 from pagelab.files import file_sha256
+from pagelab.postgres.processes import dies_with_us
 from pagelab.postgres.server import Server, create_private_cluster
 from support import PAGELAB, output_of, wait_until
 
@@ -48,7 +49,12 @@ def start_run(installed, out, rounds):
         out,
     ]
     return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=dies_with_us(),
     )
 
 
@@ -143,6 +149,20 @@ def test_two_runs_at_once_warn_about_each_other(lab, installed, compare, pagelab
     assert (len(second.results), second.failures) == (1, ())
 
 
+def test_a_stored_run_answers_only_for_its_own_inputs(compare):
+    assert compare(files={"q.sql": "SELEC 1"}, out="run").failures
+    finished = compare(files={"q.sql": "SELECT 1"}, out="run")  # The first attempt measured nothing.
+    assert compare(files={"q.sql": "SELECT 1"}, out="run").results == finished.results != ()
+    with pytest.raises(Refused, match="differs from this one in its workloads"):
+        compare(files={"q.sql": "SELECT 2"}, out="run")
+
+
+def test_a_setup_file_makes_no_tablespace_outside(compare, lab):
+    files = {"setup.psql": f"create tablespace s\nlocation '{lab}';", "q.sql": "SELECT 1"}
+    with pytest.raises(Refused, match="would make a tablespace"):
+        compare(files=files, setup="setup.psql")
+
+
 def test_what_is_not_a_run_is_left_alone(lab, compare, pagelab):
     (lab / "run.sqlite").write_text("not a database, and long enough for SQLite to be sure of it" * 9)
     assert "run.sqlite" in pagelab("report", lab, status=1).stderr
@@ -187,7 +207,9 @@ def test_the_users_cluster_is_only_ever_copied(compare, lab, lab_cache, bindir, 
         file.write(f"data_directory = '{lab / origin}'\nshared_preload_libraries = 'missing'\n")
 
     before = fingerprint()
-    run = compare(f"bindir={bindir('4k')}", "4k", files=files, from_cluster=origin, metric="n")
+    run = compare(
+        f"bindir={bindir('4k')}", "name=sized like the cluster", files=files, from_cluster=origin, metric="n"
+    )
     assert (run.failures, run.results[0].on_variant.value) == ((), pytest.approx(42))
     assert fingerprint() == before
     assert list(lab_cache.glob("**/pg_tblspc/*")) == []

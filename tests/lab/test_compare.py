@@ -3,6 +3,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 
 import pytest
 
@@ -151,6 +152,7 @@ def test_a_users_files_as_people_save_them(compare, lab):
     assert results["count it"].on_variant.value == pytest.approx(3)
     assert results["insert"].on_variant.value == pytest.approx(4)  # Every round starts from the same data.
     assert "once a round" in results["insert"].warnings[0]
+    assert "rows and plans were not compared" in results["script"].warnings[0]
     assert results["script"].on_variant.load["transactions_per_second"] > 0
 
     (lab / "rows.csv").write_text("3,c\n4,d\n")
@@ -158,7 +160,10 @@ def test_a_users_files_as_people_save_them(compare, lab):
     assert result.on_variant.value == pytest.approx(4)
 
 
-@pytest.mark.parametrize("form", ["plain", "custom"])
+@pytest.mark.parametrize(
+    "form",
+    ["plain", "custom", *(pytest.param(form, marks=pytest.mark.wide) for form in ("tar", "directory"))],
+)
 def test_a_dump_as_the_setup(compare, lab, bindir, form):
     create_private_cluster(bindir("4k"), lab / "c")
     with Server(bindir("4k"), lab / "c") as server:
@@ -168,10 +173,25 @@ def test_a_dump_as_the_setup(compare, lab, bindir, form):
             "CREATE TABLE t AS SELECT generate_series(1, 7); GRANT ALL ON t TO reader"
         )
         output_of(bindir("4k") / "pg_dump", "-C", "-F", form, "-f", "dump", server.conninfo("shop"))
-    files = {"dump.gz": gzip.compress((lab / "dump").read_bytes()), "n.sql": "SELECT count(*) AS n FROM t"}
-    assert by_label(compare(files=files, setup="dump.gz", metric="n"))["n"].on_variant.value == pytest.approx(
-        7
-    )
+    if form == "plain":
+        (lab / "dump").write_bytes(gzip.compress((lab / "dump").read_bytes()))
+    files = {"n.sql": "SELECT count(*) AS n FROM t"}
+    assert by_label(compare(files=files, setup="dump", metric="n"))["n"].on_variant.value == pytest.approx(7)
+
+
+def test_work_that_is_used_up_runs_once_a_round_and_an_undone_setting_is_noted(compare):
+    files = {
+        "setup.psql": """CREATE TABLESPACE s LOCATION '';
+            CREATE TABLE t TABLESPACE s AS SELECT generate_series(1, 9000) i;
+            DELETE FROM t WHERE i % 2 = 0""",
+        "vacuum.sql": "VACUUM t",
+        "hidden.sql": "WITH gone AS (DELETE FROM t RETURNING i) SELECT count(*) FROM gone",
+        "read.sql": "SET work_mem = '1MB'; SELECT count(*) FROM t",
+    }
+    results = by_label(compare(files=files, setup="setup.psql", set={"work_mem": "2MB"}))
+    said = {label: " ".join(result.warnings) for label, result in results.items()}
+    assert [label for label in said if "once a round" in said[label]] == ["vacuum", "hidden"]
+    assert [label for label in said if "overrides work_mem" in said[label]] == ["read"]
 
 
 def test_a_copied_workload_file_and_cached_data(compare, lab, lab_cache, pagelab):
@@ -204,7 +224,12 @@ def test_every_built_in_workload(compare, build, variants):
         build(spec)
     results = by_label(compare(*variants, workloads=["all"], scale=0.1))
     assert len(results) == 19
-    assert not [warning for result in results.values() for warning in result.warnings if "has no" in warning]
+    assert not [
+        warning
+        for result in results.values()
+        for warning in result.warnings
+        if re.search("has no|once a round", warning)
+    ]
     logged, unlogged = (
         results[f"matview-refresh:{case}"].on_variant.counters for case in ("logged", "unlogged")
     )

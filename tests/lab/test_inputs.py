@@ -2,6 +2,7 @@ import pytest
 
 from pagelab.errors import Refused
 from pagelab.lab.catalog import resolve_workloads
+from pagelab.lab.setup_file import examine
 from pagelab.lab.sqltext import is_pgbench_script, split_statements
 from pagelab.lab.study import make_study, read_study
 
@@ -105,3 +106,18 @@ def test_bad_study_files(scratch, content, said):
     (scratch / "s.toml").write_bytes(content)
     with pytest.raises(Refused, match=said):
         read_study(scratch / "s.toml")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_cacheable"),
+    [
+        ("COPY t (a) FROM stdin;\nCOPY u FROM '/x';\n\\.\nSELECT 1;", True),
+        ("COPY t FROM stdin;\n1\n\\.\nCOPY t (a)\n  FROM '/x';", False),
+        ("INSERT INTO t SELECT pg_read_binary_file('/x')", False),
+        ("\\ir more.sql", False),
+        ("\\copy t from data.csv", False),
+    ],
+)
+def test_a_setup_that_reads_other_files_is_not_cached(scratch, text, is_cacheable):
+    (scratch / "setup").write_text(text)
+    assert examine(scratch / "setup") == is_cacheable

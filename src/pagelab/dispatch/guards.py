@@ -1,7 +1,7 @@
 """Refuse to mix sizes. pg_rewind and pg_combinebackup would not notice, and would write garbage."""
 
 from pagelab.account import Account
-from pagelab.control import ClusterFormat, read_format
+from pagelab.control import read_format
 from pagelab.dispatch.builds import Build
 from pagelab.errors import Refused
 from pagelab.units import exact_size
@@ -21,7 +21,7 @@ class SizesDiffer(Refused):
 
 def require_same_sizes(program: str, build: Build, directories: list[str]) -> None:
     for directory in directories:
-        _compare(program, build, f'"{directory}"', _sizes(read_format(directory)), directories[0])
+        _compare(program, build, f'"{directory}"', read_format(directory).sizes, directories[0])
 
 
 def require_same_sizes_as_server(
@@ -46,15 +46,11 @@ def require_same_sizes_as_server(
     _compare("pg_rewind", build, "the source server", tuple(map(int, answer.stdout.split())), target)
 
 
-def _sizes(found: ClusterFormat) -> Sizes:
-    return found.block_size, found.wal_block_size, found.segment_bytes
-
-
 def _compare(program: str, build: Build, subject: str, sizes: Sizes, first: str) -> None:
     reference = f"build {build.name}" if subject == f'"{first}"' else f'"{first}"'
     mismatches = [
         f"The {name} is {exact_size(expected)} in {reference} and {exact_size(size)} in {subject}."
-        for name, size, expected in zip(_SIZE_NAMES, sizes, _sizes(build.format), strict=True)
+        for name, size, expected in zip(_SIZE_NAMES, sizes, build.format.sizes, strict=True)
         if size != expected
     ]
     if mismatches:

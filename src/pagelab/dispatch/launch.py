@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from pagelab.account import Account, current_account, server_account
-from pagelab.dispatch.builds import Build
+from pagelab.dispatch.builds import Build, list_builds
 from pagelab.dispatch.clusters import build_for, newest_plain_build, remember_cluster
 from pagelab.dispatch.guards import SizesDiffer, require_same_sizes, require_same_sizes_as_server
 from pagelab.dispatch.locate import data_directories
@@ -51,7 +51,9 @@ def launch(program: str, words: list[str], spec: str | None, find_build: Callabl
         block_size, words = take_option(words, "--block-size")
         if block_size is not None:
             spec = ",".join(filter(None, [spec, f"block={block_size}"]))
-    if spec:
+    if program == "pg_ctl" and (running := _running_server(words)):
+        build, directories = running
+    elif spec:
         build = find_build(spec)
         directories = _directories_that_fit(program, words, build)
     else:
@@ -87,6 +89,19 @@ def original_environment() -> dict[str, str]:
         if given:
             environment["LC_CTYPE"] = os.fsdecode(given[0].partition(b"=")[2])
     return environment
+
+
+def _running_server(words: list[str]) -> tuple[Build, list[str]] | None:
+    """Any pg_ctl can signal a server, so a damaged pg_control or a lost build does not stand in the way."""
+    if parse("pg_ctl", words).positionals not in (["stop"], ["status"], ["reload"]):
+        return None
+    directories = data_directories("pg_ctl", words)
+    if not directories or not os.path.exists(os.path.join(directories[0], "postmaster.pid")):
+        return None
+    try:
+        return build_for(directories[0]), directories
+    except PagelabError:
+        return next(((build, directories) for build in list_builds() if build.runs_here), None)
 
 
 def _build_for(program: str, directory: str) -> Build:

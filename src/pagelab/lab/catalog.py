@@ -207,5 +207,5 @@ def _check_options_are_used(workloads: list[Workload], study: Study) -> None:
                 detail="A built-in workload brings its own data and is measured by its time.",
                 hint="Add your own: --workload FILE.sql",
             )
-    if study.setup and not Path(study.setup).is_file():
+    if study.setup and not (Path(study.setup).is_file() or Path(study.setup, "toc.dat").is_file()):
         raise Refused(f'there is no setup file "{study.setup}"', hint="Check the path.")

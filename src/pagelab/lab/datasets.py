@@ -14,7 +14,6 @@ from pagelab.account import server_account
 from pagelab.control import read_format
 from pagelab.files import (
     digest_of,
-    file_sha256,
     locked,
     make_public_directory,
     remove_tree,
@@ -26,7 +25,7 @@ from pagelab.home import cache_directory
 from pagelab.lab.copies import restore_copy
 from pagelab.lab.loading import Contents, load_dataset
 from pagelab.lab.settings import QUIET, SUPERUSER
-from pagelab.lab.setup_file import is_self_contained, readable_form
+from pagelab.lab.setup_file import content_digest, examine, readable_form
 from pagelab.lab.user_cluster import copy_cluster
 from pagelab.lab.variants import Variant
 from pagelab.lab.workload import Dataset
@@ -119,7 +118,7 @@ class Templates:
             return None, "", True
         if path not in self._setup_files:
             readable = readable_form(Path(path), self._scratch)
-            self._setup_files[path] = readable, file_sha256(readable), is_self_contained(readable)
+            self._setup_files[path] = readable, content_digest(readable), examine(readable)
         return self._setup_files[path]
 
     def _once(self, place: Path, recipe: object, make: Callable[[Path], Contents]) -> Template:

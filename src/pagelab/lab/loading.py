@@ -15,7 +15,7 @@ from pagelab.lab.workload import Dataset
 from pagelab.postgres.processes import last_lines, run_program
 from pagelab.postgres.server import Connection, Server
 
-_QUICK_LOADING = {"fsync": "off", "wal_recycle": "off"}
+_WHILE_LOADING = {"allow_in_place_tablespaces": "on", "fsync": "off", "wal_recycle": "off"}
 _USER_RELATIONS = "c.oid >= 16384 AND c.relpersistence <> 't'"
 _OTHER_SESSIONS = """
     SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
@@ -39,7 +39,7 @@ def load_dataset(
     dataset: Dataset, bindir: Path, directory: Path, settings: dict[str, str], setup: Path | None
 ) -> Contents:
     """`setup` is the dataset's setup file in a form that psql reads."""
-    server = Server(bindir, directory, QUIET | settings | _QUICK_LOADING, superuser=SUPERUSER)
+    server = Server(bindir, directory, QUIET | settings | _WHILE_LOADING, superuser=SUPERUSER)
     try:
         with server:
             contents = _load(dataset, server, setup)

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from pagelab.account import server_account
+from pagelab.control import control_path
 from pagelab.errors import Refused
-from pagelab.files import scratch_directory
+from pagelab.files import file_sha256, scratch_directory
 from pagelab.home import cache_directory
 from pagelab.lab.bench import Bench
 from pagelab.lab.catalog import resolve_workloads
@@ -54,10 +55,8 @@ def _run(study: Study, out: str | Path | None, progress: Progress) -> Run:
     directory = directory.absolute()
     if holds_run(directory):
         with open_run(directory, writing=True) as store:
-            _require_same("study", store, study.model_dump(mode="json"))
-            if store.get("is_complete"):
-                progress(Notice(f'The run in "{directory}" is already finished; showing it again.'))
-                return summarise(store)
+            if store.has_samples():
+                _require_same("study", store, study.model_dump(mode="json"))
     elif directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise Refused(f'"{directory}" is neither a run nor empty', hint="Choose another --out.")
 
@@ -68,13 +67,16 @@ def _run(study: Study, out: str | Path | None, progress: Progress) -> Run:
     presence = Presence()
     with contextlib.chdir(study.directory):
         workloads = resolve_workloads(study)
-        major = check_cluster(Path(study.from_cluster)) if study.from_cluster else None
-        variants = prepare_variants(parse_variants(study, major), progress)
+        cluster = check_cluster(Path(study.from_cluster)) if study.from_cluster else None
+        variants = prepare_variants(parse_variants(study, cluster), progress)
         with presence.announced(), scratch_directory(workspace) as scratch:
             templates = Templates(scratch)
             tunings = _tune(variants, workloads, templates, scratch, progress)
             with open_run(directory, writing=True) as store:
                 _record(store, study, variants, workloads, tunings, templates, scratch)
+                if store.get("is_complete"):
+                    progress(Notice(f'The run in "{directory}" is already finished; showing it again.'))
+                    return summarise(store)
                 bench = Bench(variants, scratch, study.timeout)
                 try:
                     Measurement(study, store, bench, presence, progress).run(workloads, tunings, templates)
@@ -117,13 +119,15 @@ def _record(
     """Rounds of different binaries, statements or data must never be pooled."""
     identical_on_resuming = {
         "binaries": [variant.install.identity for variant in variants],
+        "cluster": study.from_cluster and file_sha256(Path(control_path(study.from_cluster))),
         "workloads": {workload.label: asdict(workload) for workload in workloads},
         "setup_file": [templates.setup_file(workload.dataset.setup_file)[1] for workload in workloads],
     }
-    if store.get("study") is not None:
+    if store.has_samples():
         for name, value in identical_on_resuming.items():
             _require_same(name, store, value)
         return
+    store.clear()  # An earlier attempt that measured nothing.
     warnings = binary_warnings(variants) + [IGNORED_CONFIGURATION] * bool(study.from_cluster)
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     store.put(

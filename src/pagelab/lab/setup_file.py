@@ -6,29 +6,37 @@ import re
 import shutil
 import subprocess
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from psycopg import sql
 
 from pagelab.errors import Refused, ServerFailed
-from pagelab.files import read_user_text
+from pagelab.files import digest_of, file_sha256, read_user_text
 from pagelab.postgres.processes import clean_environment, dies_with_us, last_lines
 from pagelab.postgres.server import Server
 
 _GZIP_MAGIC, _ARCHIVE_MAGIC = b"\x1f\x8b", b"PGDMP"
+_TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
 _ROLE = rb'("(?:[^"]|"")+"|[\w$]+)'
 _ROLE_USE = re.compile(
-    rb"(?:ALTER .* OWNER TO|(?:ALTER DEFAULT .* )?GRANT .* TO|REVOKE .* FROM|CREATE POLICY .*? TO) %b" % _ROLE
+    rb"(?m)^(?:ALTER .* OWNER TO|(?:ALTER DEFAULT .* )?GRANT .* TO|REVOKE .* FROM|CREATE POLICY .*? TO) %b"
+    % _ROLE
 )
 _ROLE_CREATION = re.compile(rb"(?i)\bCREATE\s+(?:ROLE|USER|GROUP)\s+%b" % _ROLE)
-_READS_ELSEWHERE = re.compile(
-    rb"(?i)^\s*(\\(i|ir|include|include_relative|!)\s|\\?copy\s.*\sfrom\s+(?!stdin))"
-)
 _NOT_ROLES = {"public", "current_user", "current_role", "session_user"}
+_READS_ELSEWHERE = re.compile(
+    rb"(?is)\\(i|ir|include\w*|!|lo_import|getenv)\s|\\set\s[^\n]*`|\\copy\s(?![^\n]*\sstdin)"
+    rb"|\bcopy\s.*?\bfrom\s*(program|[e:]?['%]|:\w)|pg_read_\w*file|lo_import|dblink|foreign\s+(table|schema)"
+)
+_OUTSIDE_TABLESPACE = re.compile(rb"(?is)\bCREATE\s+TABLESPACE\s.*?\bLOCATION\s*'([^']+)'")
+_COPY_DATA_FOLLOWS = re.compile(rb"(?is)\bcopy\s.*\bfrom\s+stdin\b")
 
 
 def readable_form(path: Path, scratch: Path) -> Path:
     """The file itself, or a copy that is unpacked, or recoded from UTF-16."""
+    if path.is_dir():
+        return path
     if _head(path).startswith(_GZIP_MAGIC):
         try:
             with gzip.open(path) as packed, (scratch / "unpacked.sql").open("wb") as unpacked:
@@ -42,15 +50,27 @@ def readable_form(path: Path, scratch: Path) -> Path:
     return path
 
 
-def is_self_contained(path: Path) -> bool:
-    """Whether the file's content alone decides what it loads, so that the result can be cached."""
-    with path.open("rb") as lines:
-        return _head(path).startswith(_ARCHIVE_MAGIC) or not any(map(_READS_ELSEWHERE.match, lines))
+def content_digest(path: Path) -> str:
+    return digest_of(list(map(file_sha256, sorted(path.iterdir())))) if path.is_dir() else file_sha256(path)
+
+
+def examine(path: Path) -> bool:
+    """Refuse a file that would write outside the lab. True if its content alone decides what it loads."""
+    is_self_contained = True
+    for statement in () if _is_archive(path) else _statements(path):
+        if tablespace := _OUTSIDE_TABLESPACE.search(statement):
+            raise Refused(
+                f'the setup file would make a tablespace in "{tablespace[1].decode(errors="replace")}"',
+                detail="Every variant would write there, outside its throwaway cluster.",
+                hint="Dump with --no-tablespaces, or write LOCATION '' to keep it inside the cluster.",
+            )
+        is_self_contained = is_self_contained and not _READS_ELSEWHERE.search(statement)
+    return is_self_contained
 
 
 def run_setup_file(path: Path, server: Server, database: str) -> None:
     command: list[str | Path]
-    if _head(path).startswith(_ARCHIVE_MAGIC):
+    if _is_archive(path):
         command = [
             server.bindir / "pg_restore",
             "--no-owner",
@@ -80,13 +100,11 @@ def run_setup_file(path: Path, server: Server, database: str) -> None:
 
 def _create_missing_roles(path: Path, server: Server) -> None:
     """pg_dump names owners and grantees without creating them."""
-    used, created = set(), set()
-    with path.open("rb") as lines:
-        for line in lines:
-            if match := _ROLE_USE.match(line):
-                used.add(_role_name(match[1]))
-            if b"CREATE" in line.upper():
-                created |= {_role_name(name) for name in _ROLE_CREATION.findall(line)}
+    used: set[str] = set()
+    created: set[str] = set()
+    for statement in _statements(path):
+        used |= set(map(_role_name, _ROLE_USE.findall(statement)))
+        created |= set(map(_role_name, _ROLE_CREATION.findall(statement)))
     with server.connect() as connection:
         existing = {name for (name,) in connection.execute("SELECT rolname FROM pg_roles")}
         for name in sorted(used - created - existing - _NOT_ROLES):
@@ -98,6 +116,25 @@ def _role_name(written: bytes) -> str:
     return text[1:-1].replace('""', '"') if text.startswith('"') else text.lower()
 
 
+def _statements(path: Path) -> Iterator[bytes]:
+    """Roughly: runs of lines up to one that ends in a semicolon. COPY's data is passed over."""
+    gathered = bytearray()
+    with path.open("rb") as lines:
+        for line in lines:
+            gathered += line
+            if line.rstrip().endswith(b";"):
+                yield bytes(gathered)
+                if _COPY_DATA_FOLLOWS.search(gathered) and b"\n\\." not in gathered:
+                    next((row for row in lines if row.rstrip() == b"\\."), None)
+                gathered.clear()
+    yield bytes(gathered)
+
+
+def _is_archive(path: Path) -> bool:
+    """One of pg_dump's formats that pg_restore reads."""
+    return path.is_dir() or _head(path).startswith(_ARCHIVE_MAGIC) or _head(path).endswith(_TAR_MAGIC)
+
+
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(len(_ARCHIVE_MAGIC))
+        return file.read(_TAR_MAGIC_OFFSET + len(_TAR_MAGIC))

@@ -61,6 +61,14 @@ class RunStore:
             self._connection.execute("INSERT INTO rounds VALUES (?, ?)", [number, seconds])
             self._connection.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
+    def has_samples(self) -> bool:
+        return self._connection.execute("SELECT 1 FROM samples LIMIT 1").fetchone() is not None
+
+    def clear(self) -> None:
+        self._connection.executescript(
+            "BEGIN; DELETE FROM samples; DELETE FROM rounds; DELETE FROM facts; COMMIT"
+        )
+
     def round_seconds(self) -> list[float]:
         return [
             seconds for (seconds,) in self._connection.execute("SELECT seconds FROM rounds ORDER BY round")

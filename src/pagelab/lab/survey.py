@@ -37,12 +37,16 @@ def survey_job(bench: Bench, job: Job, *, ignore_rows: bool) -> Survey:
                 f'The plan on "{variant.label}" has no {workload.expect_plan}: {observation.plan}.'
             )
         if names := ", ".join(observation.overridden_settings):
-            warnings.append(f'On "{variant.label}", a setting of the database or role overrides {names}.')
+            warnings.append(
+                f'On "{variant.label}", a SET in the workload, database or role overrides {names}.'
+            )
     has_one_plan = len({observation.plan for observation in observations}) == 1
     if not has_one_plan:
         warnings.append("The plans differ, so this compares plans as well as variants.")
     if workload.kind == "sql" and not all(observation.is_repeatable for observation in observations):
         warnings.append("A second run fails or does other work, so it ran once a round, without a warm-up.")
+    if workload.kind == "pgbench" and not (workload.builtin or workload.check):
+        warnings.append("It ran as a pgbench script, so its rows and plans were not compared.")
     can_rotate = has_one_plan and all(
         job.templates[0].holds_the_same_as(other) for other in job.templates[1:]
     )

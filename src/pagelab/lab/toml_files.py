@@ -50,7 +50,12 @@ def validate(model: type[M], fields: dict[str, Any], subject: str) -> M:
             }
             complaint = problem["msg"].replace("Input should", "should").replace("tuple", "list")
             problems[key] = wording.get(problem["type"], f'"{key}" is {problem["input"]!r}: {complaint}.')
-        hint = f"The keys are {', '.join(model.model_fields)}."
+        has_strange_key = any(problem["type"] == "extra_forbidden" for problem in error.errors())
+        hint = (
+            f"The keys are {', '.join(model.model_fields)}."
+            if has_strange_key
+            else "Correct that and try again."
+        )
         raise Refused(f"{subject} cannot be used", detail=" ".join(problems.values()), hint=hint) from None
 
 

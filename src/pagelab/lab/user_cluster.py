@@ -5,12 +5,12 @@ import subprocess
 from pathlib import Path
 
 from pagelab.account import server_account
-from pagelab.control import read_control, read_format
+from pagelab.control import Control, read_control, read_format
 from pagelab.dispatch.clusters import format_pairs
 from pagelab.errors import Refused
 from pagelab.lab.copies import restore_copy
 from pagelab.lab.settings import QUIET, SUPERUSER
-from pagelab.lab.variants import Variant
+from pagelab.lab.variants import ACROSS_FORMATS_HINT, Variant
 from pagelab.postgres.processes import run_program
 from pagelab.postgres.server import setting_options
 
@@ -27,8 +27,7 @@ _ADMIT = (
 )
 
 
-def check_cluster(directory: Path) -> int:
-    """Returns its major version."""
+def check_cluster(directory: Path) -> Control:
     if any(directory.glob("base.tar*")):
         raise Refused(f'"{directory}" is a backup in tar format', hint="Unpack it, with its WAL in pg_wal.")
     control = read_control(directory)
@@ -44,7 +43,7 @@ def check_cluster(directory: Path) -> int:
         if not (directory / "pg_tblspc" / oid.decode()).is_dir():
             hint = "Link it to where that tablespace was unpacked."
             raise Refused(f'the backup in "{directory}" lacks pg_tblspc/{oid.decode()}', hint=hint)
-    return control.major
+    return control
 
 
 def check_fits(directory: Path, variant: Variant, empty_cluster: Path) -> None:
@@ -55,7 +54,7 @@ def check_fits(directory: Path, variant: Variant, empty_cluster: Path) -> None:
             f'variant "{variant.label}" cannot open the cluster in "{directory}"',
             detail=f"The cluster is {wanted}. The variant is PostgreSQL {variant.install.version} with "
             f"{','.join(format_pairs(ours))}.",
-            hint="To compare across sizes or versions, dump the database and give the dump to --setup.",
+            hint=ACROSS_FORMATS_HINT,
         )
 
 

@@ -2,8 +2,9 @@
 
 import string
 from dataclasses import dataclass, replace
-from pathlib import Path
 
+from pagelab.control import Control
+from pagelab.dispatch.clusters import format_pairs
 from pagelab.errors import Refused
 from pagelab.lab.study import Study
 from pagelab.postgres.builder import check_buildable, ensure_objects
@@ -12,6 +13,7 @@ from pagelab.postgres.spec import Spec, parse_spec
 from pagelab.progress import Progress
 
 OLDEST_MAJOR = 14
+ACROSS_FORMATS_HINT = "To compare across sizes or versions, dump the database and give the dump to --setup."
 
 
 @dataclass(frozen=True)
@@ -22,20 +24,30 @@ class Variant:
     can_relink: bool
 
 
-def parse_variants(study: Study, default_major: int | None) -> dict[str, Spec]:
-    """By label. `default_major` serves the variants that name no version."""
+def parse_variants(study: Study, cluster: Control | None) -> dict[str, Spec]:
+    """By label. With a cluster to run on, its version and sizes are the defaults."""
     specs: dict[str, Spec] = {}
     for letter, text in zip(string.ascii_uppercase, study.variants, strict=False):
         own = parse_spec(text)
         spec = parse_spec(study.base, text)
+        if cluster and not (spec.bindir or spec.stock):
+            spec = _suited_to(cluster, [] if spec.source else [f"pg={cluster.major}"], study.base, text)
         spec = replace(spec, settings=spec.settings | study.set | own.settings)
-        if default_major and not (spec.pg or spec.source or spec.bindir or spec.stock):
-            spec = replace(spec, pg=str(default_major))
         if spec.bindir:
             find_bindir(spec.bindir)
         label = own.name or text.strip() or "default"
         specs[f"{label} ({letter})" if label in specs else label] = spec
     return specs
+
+
+def _suited_to(cluster: Control, version: list[str], base: str, text: str) -> Spec:
+    """A plain misfit is refused here, before minutes are spent on building it."""
+    pairs = [*version, *format_pairs(cluster.format)]
+    spec = parse_spec(*pairs, base, text)
+    if (spec.block_size, spec.wal_block_size, spec.segment_bytes) != cluster.format.sizes:
+        detail = f"The cluster is {','.join(pairs)}."
+        raise Refused(f'variant "{text}" cannot open the cluster', detail=detail, hint=ACROSS_FORMATS_HINT)
+    return spec
 
 
 def prepare_variants(specs: dict[str, Spec], progress: Progress) -> list[Variant]:
@@ -105,7 +117,7 @@ def _unasked_differences(first: Variant, second: Variant) -> list[str]:
         install = variant.install
         cflags = install.configured("--cflags").split()
         return {
-            "compiler": install.build.compiler if install.build else Path(install.configured("--cc")).name,
+            "compiler": install.build.compiler if install.build else None,
             "libraries": install.build.features if install.build else None,
             "frame pointers": "-fno-omit-frame-pointer" in cflags,
             "optimisation level": [flag for flag in cflags if flag.startswith("-O")][-1:],
@@ -124,4 +136,5 @@ def _unasked_differences(first: Variant, second: Variant) -> list[str]:
         }
 
     had, asked = (traits(first), traits(second)), (requests(first.spec), requests(second.spec))
-    return [name for name in had[0] if had[0][name] != had[1][name] and asked[0][name] == asked[1][name]]
+    known = [name for name in had[0] if None not in (had[0][name], had[1][name])]
+    return [name for name in known if had[0][name] != had[1][name] and asked[0][name] == asked[1][name]]

@@ -115,9 +115,9 @@ def _run_initdb(build: Build, target: Path, options: list[str], account: Account
     for path in made:
         make_public_directory(path.parent)
         path.mkdir(mode=0o700)
-    for path in directories if account.is_borrowed else ():
-        if not any(path.iterdir()):
-            account.give(path.resolve())
+    lent = {path: path.stat() for path in directories if account.is_borrowed and not any(path.iterdir())}
+    for path in lent:
+        account.give(path.resolve())
     with subprocess.Popen(
         [f"{build.bindir}/initdb", *options, "-D", target],
         stdout=subprocess.PIPE,
@@ -135,6 +135,8 @@ def _run_initdb(build: Build, target: Path, options: list[str], account: Account
         finally:
             process.terminate()  # If we were interrupted, it removes what it has made.
             if process.wait() != 0 and not parse("initdb", options).values("n", "no-clean", "noclean"):
+                for path, before in lent.items():
+                    os.chown(path, before.st_uid, before.st_gid)
                 for path in made:
                     shutil.rmtree(path, ignore_errors=True)
     if process.returncode != 0:

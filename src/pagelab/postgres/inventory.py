@@ -6,6 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from pagelab.control import control_path
 from pagelab.dispatch.builds import KEPT_EXTENSIONS, MANIFEST, Build, list_builds
 from pagelab.dispatch.clusters import known_clusters, read_needs
 from pagelab.errors import PagelabError, Refused
@@ -40,7 +41,7 @@ def matching_builds(spec: Spec) -> list[Build]:
         build
         for build in list_builds()
         if (build.lineage, build.cpu) == (lineage, spec.cpu)
-        and (build.format.block_size, build.format.wal_block_size, build.format.segment_bytes) == sizes
+        and build.format.sizes == sizes
         and spec.pg in ("", str(build.major), build.version)
     ]
 
@@ -51,6 +52,15 @@ def remove_build(spec: str) -> Build:
     if others:
         names = ", ".join(match.name for match in (build, *others))
         raise Refused(f'"{spec}" names several builds', detail=f"{names}.", hint="Give the name of one.")
+    for directory in known_clusters():
+        if os.path.exists(control_path(directory)):
+            try:
+                read_needs(directory)
+            except PagelabError as error:
+                detail = f"So it is not known whether that cluster needs build {build.name}."
+                raise Refused(
+                    error.message, detail=detail, hint="Mend or delete the cluster first."
+                ) from None
     if clusters := clusters_that_need(build):
         raise Refused(
             f"build {build.name} is needed",

@@ -36,11 +36,11 @@ class Counting:
         )
         self._sizes()  # Reading catalogs for the first time can write WAL.
         self._before = self._totals()
-        self._start = self._wal_position()
+        self._start = wal_position(self._connection)
 
     def finish(self, work: int = 1) -> dict[str, float]:
         """For each unit of work; sizes are as they stand."""
-        end = self._wal_position()
+        end = wal_position(self._connection)
         after = self._totals()
         counts = {name: max(after[name] - self._before[name], 0) for name in after}
         counts["wal_bytes"] = lsn_bytes(end) - lsn_bytes(self._start)
@@ -63,12 +63,14 @@ class Counting:
         found = {name: float(size or 0) for name, size in self._connection.execute(_SIZES)}
         return dict.fromkeys(("table_bytes", "index_bytes", "toast_bytes"), 0.0) | found
 
-    def _wal_position(self) -> str:
-        return self._one("SELECT pg_current_wal_insert_lsn()")
-
     def _one(self, query: str) -> str:
         [(value,)] = self._connection.execute(query).fetchall()
         return str(value or "")
+
+
+def wal_position(connection: Connection) -> str:
+    [(lsn,)] = connection.execute("SELECT pg_current_wal_insert_lsn()").fetchall()
+    return str(lsn)
 
 
 def lsn_bytes(lsn: str) -> int:

@@ -10,11 +10,12 @@ from typing import Any
 from psycopg.pq.abc import PGresult
 
 from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side
-from pagelab.lab.sides.counters import Counting, counts_in_messages
+from pagelab.lab.sides.counters import Counting, counts_in_messages, lsn_bytes, wal_position
 from pagelab.lab.sides.session import Session, StatementFailed, digest_results
 from pagelab.lab.sqltext import is_explainable
 
 _TOO_LONG_TO_REPEAT_SECONDS = 2
+_LEAST_SHARE_OF_WAL_AGAIN = 0.25  # Below this, the first run used up the work, as a VACUUM does.
 
 
 class StatementSide(Side):
@@ -42,7 +43,6 @@ class StatementSide(Side):
 
     def observe(self) -> Observation:
         session, workload = self.session, self.workload
-        overridden = overridden_settings(session, self.placement.settings)
         started = time.perf_counter()
         session.run(workload.before)
         preparation_seconds = time.perf_counter() - started
@@ -62,13 +62,17 @@ class StatementSide(Side):
         counters = counts_in_messages(messages)
         session.run(["RESET trace_sort", "RESET client_min_messages"])
         counters |= counting.finish()
+        overridden = overridden_settings(session, self.placement.settings)
         rows, summary = digest_results(results + session.run(workload.check), session.copied, workload.metric)
         session.copied = None
 
         writes = bool(workload.before or counters["wal_bytes"])
         started = time.perf_counter()
         is_skippable = not writes and len(workload.run) == 1 and seconds > _TOO_LONG_TO_REPEAT_SECONDS
-        plan, is_repeatable = self._explain_and_repeat(None if is_skippable else results)
+        plan, is_repeatable, wal_bytes_again = self._explain_and_repeat(None if is_skippable else results)
+        is_repeatable &= wal_bytes_again >= _LEAST_SHARE_OF_WAL_AGAIN * _deliberate_wal_bytes(
+            counters, results
+        )
         if is_repeatable and not is_skippable:
             seconds = min(seconds, time.perf_counter() - started)
         return Observation(rows, summary, seconds, writes, is_repeatable, plan, counters, overridden)
@@ -78,14 +82,16 @@ class StatementSide(Side):
             self._session.connection.close()
         super().begin_stop(immediate=immediate)
 
-    def _explain_and_repeat(self, first: list[PGresult] | None) -> tuple[str, bool]:
+    def _explain_and_repeat(self, first: list[PGresult] | None) -> tuple[str, bool, int]:
         """A statement may need those before it, so each is explained just before it is run again.
 
-        A second run that fails, or changes another number of rows, is not the same operation.
+        A second run that fails, or changes another number of rows, is not the same operation. Also returns
+        the WAL that it wrote.
         """
-        plans, is_repeatable = [], True
+        plans, is_repeatable, wal_bytes = [], True, 0
         try:
             self.session.run(self.workload.before)
+            start = wal_position(self.session.connection)
             for position, statement in enumerate(self.workload.run):
                 if is_explainable(statement):
                     [explained] = self.session.run([f"EXPLAIN (FORMAT JSON, COSTS OFF) {statement}"])
@@ -98,9 +104,10 @@ class StatementSide(Side):
                     [again] = self.session.run([statement])
                     only_reads = (again.command_status or b"").startswith(b"SELECT")
                     is_repeatable &= only_reads or again.command_status == first[position].command_status
+            wal_bytes = lsn_bytes(wal_position(self.session.connection)) - lsn_bytes(start)
         except StatementFailed:
             is_repeatable = False
-        return "; ".join(plans), is_repeatable
+        return "; ".join(plans), is_repeatable, wal_bytes
 
     def _metric(self, results: list[PGresult]) -> float:
         name = self.workload.metric
@@ -119,11 +126,17 @@ class StatementSide(Side):
         )
 
 
+def _deliberate_wal_bytes(counters: dict[str, float], results: list[PGresult]) -> float:
+    """Without page images, and without the pruning that a mere reader does on its first visit."""
+    vacuums = any(result.command_status == b"VACUUM" for result in results)
+    if not (vacuums or "wal_records.Transaction" in counters):
+        return 0
+    return counters["wal_bytes"] - counters.get("wal_image_bytes", 0)
+
+
 def overridden_settings(session: Session, given: dict[str, str]) -> list[str]:
-    """ALTER DATABASE ... SET in the user's data takes precedence over what a server is started with."""
-    query = (
-        "SELECT lower(name) FROM pg_settings WHERE source IN ('database', 'user', 'database user', 'global')"
-    )
+    """SET in the workload, or on a database or role, takes precedence over what a server is started with."""
+    query = "SELECT lower(name) FROM pg_settings WHERE source ~ 'database|user|global|session'"
     return [name for (name,) in session.connection.execute(query) if name in given]
 
 
