@@ -122,13 +122,13 @@ def sensitivity():
     # A large effect gives the cost of a turn quickly; the long run then says what was really planted.
     many_turns = 4_000_000
     variant = planted(many_turns * PLANTED_PERCENT / compare(planted(many_turns), "20s").change_percent)
-    truth = compare(variant, "4min")
+    truth = compare(variant, "3min")
     case = f"{truth.change_percent:+.2f}% ({truth.low_percent:+.2f} to {truth.high_percent:+.2f})"
     publish(Table(COLUMNS, side_by_side(case, variant, 10, "2min"), COLUMNS[2:], "Sensitivity"))
 
 
 def precision():
-    results = [compare("8k,set.deadlock_timeout=2s", "30s") for _ in range(3)]
+    results = [compare("8k,set.deadlock_timeout=2s", "30s") for _ in range(4)]
     rows = [[f"{each.low_percent:+.2f}%", f"{each.high_percent:+.2f}%", each.verdict] for each in results]
     publish(Table(["from", "to", "verdict"], rows, title="A setting that changes nothing, 30 s"))
 

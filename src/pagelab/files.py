@@ -1,6 +1,7 @@
 """File operations that stay correct under a kill, or beside a second pagelab."""
 
 import codecs
+import ctypes
 import fcntl
 import hashlib
 import json
@@ -45,14 +46,14 @@ def write_json(path: Path, value: object, mode: int = 0o644) -> None:
     write_atomically(path, json.dumps(value, indent=2) + "\n", mode)
 
 
-def sync_tree(root: Path) -> None:
-    for path in [*root.rglob("*"), root]:
-        if not path.is_symlink():
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+def sync_filesystem(path: Path) -> None:
+    """Put everything under `path` on disk. For a tree, one call is far quicker than one for each file."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor) != 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), os.fspath(path))
+    finally:
+        os.close(descriptor)
 
 
 def remove_tree(path: Path) -> None:

@@ -38,6 +38,14 @@ def test_a_run_without_a_change_raises_an_alarm_at_most_one_time_in_20(compariso
     assert 0.02 < alarms / runs <= 0.05 + sampling_error
 
 
+def test_one_freak_server_start_does_not_spoil_a_run():
+    rounds = [*simulate(np.random.default_rng(0), 0, 30, round_spread=0.005), 0.3]
+    assert (estimate(rounds, 1, 2).verdict, estimate(rounds, 1, 2, keep_outliers=True).verdict) == (
+        "same",
+        "unsure",
+    )
+
+
 def test_three_percent_is_found_through_layout_noise():
     rng = np.random.default_rng(0)
     assert sum(estimate(simulate(rng, 3, 120), 1, 2).verdict == "slower" for _ in range(200)) >= 180

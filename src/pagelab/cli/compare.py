@@ -71,7 +71,7 @@ def compare(
     rounds
         Measure exactly this many rounds.
     budget
-        Or measure for about this long: 2min by default, 30s when only settings differ.
+        Or measure for about this long: 2min by default, 25s when only settings differ.
     margin
         The smallest change that matters; 2% by default.
     timeout

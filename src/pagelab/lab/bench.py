@@ -13,6 +13,7 @@ import psycopg
 
 from pagelab.account import server_account
 from pagelab.errors import ServerFailed
+from pagelab.files import sync_filesystem
 from pagelab.lab.copies import restore_copy
 from pagelab.lab.datasets import Template
 from pagelab.lab.sides.base import OperationFailed, Placement, Side
@@ -84,6 +85,8 @@ class Bench:
         sides = [
             self._side(job, position, (position + rotation) % count, core, writes) for position in positions
         ]
+        if only is None:
+            sync_filesystem(self._scratch)  # Or the kernel would write the copies back under someone's clock.
         with ExitStack() as stack:
             for side in sides:
                 stack.callback(side.server.stop, immediate=True)

@@ -18,25 +18,13 @@ def restore_copy(
     leave_out: frozenset[str] = frozenset(),
     sync: bool = True,
 ) -> None:
-    """Links are followed, so that nothing in the copy leads back to the original.
-
-    With `sync`, what was copied is on disk at the end, and will not be written back under someone's clock.
-    """
+    """Links are followed, so that nothing in the copy leads back to the original."""
     if not copy.exists():
         _require_space(original, copy.parent)
-    written: list[str] = []
-    _restore(str(original), str(copy), account, leave_out, written)
-    for path in written if sync else ():
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fdatasync(descriptor)
-        finally:
-            os.close(descriptor)
+    _restore(str(original), str(copy), account, leave_out)
 
 
-def _restore(
-    original: str, copy: str, account: Account, leave_out: frozenset[str], written: list[str]
-) -> None:
+def _restore(original: str, copy: str, account: Account, leave_out: frozenset[str]) -> None:
     if not os.path.isdir(copy):
         os.mkdir(copy, 0o700)
         account.give(copy)
@@ -47,7 +35,7 @@ def _restore(
         target, old = os.path.join(copy, entry.name), present.pop(entry.name, None)
         status = entry.stat()
         if stat.S_ISDIR(status.st_mode):
-            _restore(entry.path, target, account, frozenset(), written)
+            _restore(entry.path, target, account, frozenset())
         elif stat.S_ISREG(status.st_mode) and not (old and _stamp(old.stat()) == _stamp(status)):
             if old:
                 os.unlink(target)  # Some filesystems flush a file that is truncated and rewritten.
@@ -55,7 +43,6 @@ def _restore(
             os.chmod(target, 0o600)
             account.give(target)
             os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-            written.append(target)
     for extra in present.values():
         (shutil.rmtree if extra.is_dir(follow_symlinks=False) else os.unlink)(extra.path)
 

@@ -18,7 +18,7 @@ from pagelab.files import (
     make_public_directory,
     remove_tree,
     scratch_directory,
-    sync_tree,
+    sync_filesystem,
     write_json,
 )
 from pagelab.home import cache_directory
@@ -103,7 +103,7 @@ class Templates:
             if dataset.cluster:
                 copy_cluster(Path(dataset.cluster), directory, variant, empty)
             else:
-                restore_copy(empty, directory, server_account(), sync=False)
+                restore_copy(empty, directory, server_account())
             return load_dataset(dataset, variant.install.bindir, directory, settings, setup)
 
         is_mere_copy = dataset.cluster and not setup
@@ -130,7 +130,7 @@ class Templates:
                     with scratch_directory(place) as scratch:
                         make_public_directory(scratch / key)
                         write_json(scratch / key / record.name, asdict(make(scratch / key / "cluster")))
-                        sync_tree(scratch / key)
+                        sync_filesystem(scratch / key)
                         remove_tree(place / key)
                         (scratch / key).rename(place / key)
                 os.utime(record)

@@ -22,7 +22,7 @@ from pagelab.progress import Notice, Progress, Step
 from pagelab.units import format_seconds
 
 # Without layouts to average over, far fewer rounds give an answer.
-DEFAULT_BUDGET_SECONDS, DEFAULT_BUDGET_SECONDS_FOR_ONE_BINARY = 120, 30
+DEFAULT_BUDGET_SECONDS, DEFAULT_BUDGET_SECONDS_FOR_ONE_BINARY = 120, 25
 
 
 class Measurement:
@@ -113,9 +113,11 @@ class Measurement:
             self._store.add_round(number, seconds[-1], samples)
 
     def _planned_rounds(self, seconds: list[float]) -> int:
-        """Fixed by the clock alone, early and once. Stopping when a result looks good would fake results."""
+        """Decided by the clock alone. Stopping when a result looks good would fake results."""
         if self._study.rounds or len(seconds) < MIN_ROUNDS:
             return self._study.rounds or MIN_ROUNDS
+        if sum(seconds) >= self._budget_seconds:  # The machine has slowed down since.
+            return len(seconds)
         return min(
             max(int(self._budget_seconds / statistics.median(seconds[:MIN_ROUNDS])), MIN_ROUNDS), MAX_ROUNDS
         )

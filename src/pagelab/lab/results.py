@@ -132,9 +132,8 @@ def _result(store: RunStore, label: str, rounds: list[Round], position: int, com
     labels = [variant["label"] for variant in store.get("variants")]
     is_throughput = workload["kind"] == "pgbench"
     ratio = _throughput_log_ratio if is_throughput else _operation_log_ratio
-    found = estimate(
-        [ratio(sides[0], sides[position]) for sides in rounds], comparisons, store.get("study")["margin"]
-    )
+    ratios = [ratio(sides[0], sides[position]) for sides in rounds]
+    found = estimate(ratios, comparisons, store.get("study")["margin"], keep_outliers=is_throughput)
 
     def measured(side: int, value: float) -> Measured:
         observation = survey["observations"][side]

@@ -14,7 +14,7 @@ _SHORT_TURN_SECONDS = 0.1
 _MAX_TURNS = 500
 # How long one workload is timed in a round. When layouts differ they are most of the noise, and only more
 # rounds help; when they do not, longer rounds waste less on starting servers.
-_SLICE_SECONDS_ACROSS_LAYOUTS, _SLICE_SECONDS_IN_ONE_LAYOUT = 0.15, 0.6
+_SLICE_SECONDS_ACROSS_LAYOUTS, _SLICE_SECONDS_IN_ONE_LAYOUT = 0.15, 0.35
 
 
 class Pace(NamedTuple):

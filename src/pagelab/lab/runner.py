@@ -100,7 +100,7 @@ def _tune(
     clusters = []
     for variant in variants:
         clusters.append(scratch / f"empty-{variant.install.identity}")
-        restore_copy(templates.empty(variant), clusters[-1], server_account(), sync=False)
+        restore_copy(templates.empty(variant), clusters[-1], server_account())
         for cluster in {workload.dataset.cluster for workload in workloads} - {""}:
             check_fits(Path(cluster), variant, clusters[-1])
     tuner = Tuner(variants, clusters)

@@ -16,7 +16,7 @@ Verdict = Literal["slower", "faster", "same", "unsure"]
 
 FALSE_ALARM_RATE = 0.05
 
-_TRIMMED_SHARE = 0.25
+_TRIMMED_SHARE_OF_TURNS, _TRIMMED_SHARE_OF_ROUNDS = 0.25, 0.1  # At each end.
 _SMALLEST_GAP_IN_MARGINS = 0.25  # A change right on the margin would take for ever to place.
 
 
@@ -34,17 +34,28 @@ class Estimate:
 def paired_log_ratio(baseline: Sequence[float], variant: Sequence[float]) -> float:
     """The mean of the middle half of the turns' log ratios: a stall on either side does not move it."""
     ratios = sorted(math.log(theirs / ours) for ours, theirs in zip(baseline, variant, strict=True))
-    cut = round(len(ratios) * _TRIMMED_SHARE)
+    cut = round(len(ratios) * _TRIMMED_SHARE_OF_TURNS)
     return statistics.fmean(ratios[cut : len(ratios) - cut])
 
 
-def estimate(log_ratios: Sequence[float], comparisons: int, margin_percent: float) -> Estimate:
-    """All of a run's `comparisons` intervals hold together, but for FALSE_ALARM_RATE of runs (Bonferroni)."""
+def estimate(
+    log_ratios: Sequence[float], comparisons: int, margin_percent: float, *, keep_outliers: bool = False
+) -> Estimate:
+    """All of a run's `comparisons` intervals hold together, but for FALSE_ALARM_RATE of runs (Bonferroni).
+
+    Now and then one server start is far off for its whole life. So the centre is a trimmed mean, and its
+    error comes from the winsorized spread (Tukey and McLaughlin).
+    """
     count = len(log_ratios)
-    centre, spread = statistics.fmean(log_ratios), statistics.stdev(log_ratios)
+    cut = 0 if keep_outliers else int(count * _TRIMMED_SHARE_OF_ROUNDS)
+    kept = sorted(log_ratios)[cut : count - cut]
+    kept_share = len(kept) / count
+    centre = statistics.fmean(kept)
+    spread = statistics.stdev([kept[0]] * cut + kept + [kept[-1]] * cut) / kept_share
 
     def half_width(rounds: int) -> float:
-        return float(stdtrit(rounds - 1, 1 - FALSE_ALARM_RATE / 2 / comparisons)) * spread / math.sqrt(rounds)
+        quantile = stdtrit(rounds * kept_share - 1, 1 - FALSE_ALARM_RATE / 2 / comparisons)
+        return float(quantile) * spread / math.sqrt(rounds)
 
     change, low, high = (_percent(centre + side * half_width(count)) for side in (0, -1, 1))
     verdict = _verdict(change, low, high, margin_percent)

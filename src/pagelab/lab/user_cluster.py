@@ -62,7 +62,7 @@ def copy_cluster(directory: Path, copy: Path, variant: Variant, empty_cluster: P
     """The copy is recovered, has its tablespaces inside it, and admits the lab's superuser."""
     account = server_account()
     before = (directory / "global/pg_control").read_bytes()
-    restore_copy(directory, copy, account, leave_out=_LEFT_OUT, sync=False)
+    restore_copy(directory, copy, account, leave_out=_LEFT_OUT)
     check_cluster(directory)
     if (directory / "global/pg_control").read_bytes() != before:
         raise Refused(

@@ -10,7 +10,7 @@ from pagelab.control import control_path
 from pagelab.dispatch.builds import KEPT_EXTENSIONS, MANIFEST, Build, list_builds
 from pagelab.dispatch.clusters import known_clusters, read_needs
 from pagelab.errors import PagelabError, Refused
-from pagelab.files import make_public_directory, remove_tree, scratch_directory, sync_tree, tree_bytes
+from pagelab.files import make_public_directory, remove_tree, scratch_directory, sync_filesystem, tree_bytes
 from pagelab.home import cache_directory, home_directory
 from pagelab.postgres.extensions import extended_lineage, extension_source
 from pagelab.postgres.recipe import lineage_of
@@ -105,7 +105,7 @@ def export_build(build: Build, prefix: str | Path) -> Path:
         shutil.copytree(
             build.directory, copy, symlinks=True, ignore=shutil.ignore_patterns(MANIFEST, KEPT_EXTENSIONS)
         )
-        sync_tree(copy)
+        sync_filesystem(copy)
         if not target.exists():
             copy.rename(target)
         else:  # It may be a mount point. The programs come last, so they never run without their files.

@@ -8,7 +8,7 @@ from typing import Any
 
 from pagelab.control import ClusterFormat
 from pagelab.dispatch.builds import MANIFEST, Build, builds_directory, list_builds
-from pagelab.files import make_public_directory, remove_tree, sync_tree, write_json
+from pagelab.files import make_public_directory, remove_tree, sync_filesystem, write_json
 from pagelab.postgres.extensions import inherit_extensions
 from pagelab.postgres.recipe import version_numbers
 from pagelab.postgres.toolchain import FEATURES
@@ -59,6 +59,6 @@ def move_home(staged: Build, progress: Progress) -> Build:
 
 
 def publish(build: Build) -> Build:
-    sync_tree(Path(build.directory))
+    sync_filesystem(Path(build.directory))
     write_json(Path(build.directory) / MANIFEST, build.manifest())
     return build
