@@ -20,6 +20,14 @@ class Sample(NamedTuple):
     latencies: Sequence[float] = ()
 
 
+class Timed(NamedTuple):
+    """Which server was on the clock, and when, in seconds since the epoch. A profile counts only this."""
+
+    postmaster_pid: int
+    start: float
+    end: float
+
+
 @dataclass(frozen=True)
 class Observation:
     """What an operation does, from one untimed run on fresh data. These are exact, and need no statistics."""
@@ -55,6 +63,8 @@ class OperationFailed(ServerFailed):
 
 
 class Side(ABC):
+    last_timed: Timed  # Set by `operate`.
+
     def __init__(self, workload: Workload, placement: Placement) -> None:
         self.workload = workload
         self.placement = placement

@@ -5,7 +5,7 @@ import re
 import subprocess
 import time
 
-from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side
+from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side, Timed
 from pagelab.lab.sides.counters import Counting
 from pagelab.lab.sides.session import Session, digest_results
 from pagelab.lab.sides.statements import overridden_settings
@@ -13,7 +13,6 @@ from pagelab.postgres.processes import clean_environment, dies_with_us
 from pagelab.units import format_seconds
 
 _CORES_FOR_EACH_CLIENT_THREAD = 4
-_LATENCY_FIELD = 2  # Of a line of pgbench's log, in microseconds.
 
 
 class PgbenchSide(Side):
@@ -66,12 +65,17 @@ class PgbenchSide(Side):
         if done.returncode != 0 or not rate or not float(rate[1]):
             raise OperationFailed(next(iter(done.stderr.splitlines()), "pgbench finished no transaction"))
 
-        latencies = []
+        latencies, ended = [], 0.0
         for log in scratch.glob("latency.*"):
-            fields = (line.split()[_LATENCY_FIELD] for line in log.read_text().splitlines())
-            latencies += [int(field) / 1e6 for field in fields if field.isdigit()]  # Else it failed.
+            for line in log.read_text().splitlines():
+                _client, _number, latency, _script, second, microsecond, *_ = line.split()
+                if latency.isdigit():  # Else it failed.
+                    latencies.append(int(latency) / 1e6)
+                    ended = max(ended, int(second) + int(microsecond) / 1e6)
             log.unlink()
-        return Sample(len(latencies) / float(rate[1]), len(latencies), latencies)
+        seconds = len(latencies) / float(rate[1])
+        self.last_timed = Timed(self.server.pid, ended - seconds, ended)
+        return Sample(seconds, len(latencies), latencies)
 
     def observe(self) -> Observation:
         session = Session(self.server, self.placement)

@@ -3,7 +3,7 @@
 import re
 import time
 
-from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side
+from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side, Timed
 from pagelab.lab.sides.counters import lsn_bytes
 from pagelab.lab.sides.session import Session, digest_results
 
@@ -40,4 +40,5 @@ class ReplaySide(Side):
         if len(marks) != 2:
             raise OperationFailed("the server replayed no WAL; the workload's statements must write")
         (began, first), (ended, last) = marks
+        self.last_timed = Timed(self.server.pid, float(began), float(ended) + _CLOCK_SECONDS)
         return max(float(ended) - float(began), _CLOCK_SECONDS), lsn_bytes(last) - lsn_bytes(first)

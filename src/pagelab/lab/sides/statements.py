@@ -9,7 +9,7 @@ from typing import Any
 
 from psycopg.pq.abc import PGresult
 
-from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side
+from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side, Timed
 from pagelab.lab.sides.counters import Counting, counts_in_messages, lsn_bytes, wal_position
 from pagelab.lab.sides.session import Session, StatementFailed, digest_results
 from pagelab.lab.sqltext import is_explainable
@@ -39,6 +39,8 @@ class StatementSide(Side):
         started = time.perf_counter()
         results = self.session.run(self.workload.run)
         seconds = time.perf_counter() - started
+        ended = time.time()
+        self.last_timed = Timed(self.server.pid, ended - seconds, ended)
         return Sample(self._metric(results) if self.workload.metric else seconds)
 
     def observe(self) -> Observation:
