@@ -20,7 +20,7 @@ from pagelab.postgres.sources.trees import user_source
 from pagelab.postgres.spec import Spec, parse_spec
 from pagelab.progress import silent
 
-_PRUNABLE = ("ccache", "conda", "data", "kernels", "logs", "mirrors", "objects", "sources", "tpch")
+_PRUNABLE = ("ccache", "conda", "data", "kernels", "logs", "mirrors", "objects", "sources", "suites", "tpch")
 
 
 def find_build(spec: str) -> Build:

@@ -1,0 +1,185 @@
+"""PostgreSQL's own test suites, from the source of an install and with its patches.
+
+An install has the test drivers but not the tests. So these are taken from the source on first use, and
+regress.so is compiled against the install's own headers.
+"""
+
+import shlex
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pagelab.account import current_account
+from pagelab.conf import read_settings
+from pagelab.errors import Refused
+from pagelab.files import digest_of, locked, make_public_directory, scratch_directory
+from pagelab.home import cache_directory
+from pagelab.postgres.extensions import compile_extension
+from pagelab.postgres.installs import Install, ensure_install
+from pagelab.postgres.make import work_directory
+from pagelab.postgres.processes import run_program
+from pagelab.postgres.recipe import Recipe, make_recipe
+from pagelab.postgres.sources.trees import directory_source
+from pagelab.postgres.spec import Spec, parse_spec
+from pagelab.progress import Progress, Step, silent
+
+REGRESS, ISOLATION, CONTRIB = "src/test/regress", "src/test/isolation", "contrib"
+
+# The tests enable subscriptions that name no host, whose workers would call on the machine's own server.
+_SETTINGS = {"fsync": "off", "max_prepared_transactions": "10", "max_logical_replication_workers": "0"}
+_DRIVERS = {REGRESS: "pg_regress", ISOLATION: "pg_isolation_regress"}
+_TRIGGER_LIBRARIES = ("autoinc.so", "refint.so")  # Before 18, the tests want them beside regress.so.
+_LIBRARY_MAKEFILE = "MODULES = regress\nPGXS := $(shell $(PG_CONFIG) --pgxs)\ninclude $(PGXS)\n"
+_MODULE_VARIABLES = "MODULE_big MODULES EXTENSION REGRESS REGRESS_OPTS ISOLATION ISOLATION_OPTS".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Suite:
+    """One run of a test driver."""
+
+    name: str
+    directory: Path  # Holds sql/ or specs/, expected/, data/ and the schedule. It is only read.
+    driver: Path
+    library: Path  # regress.so.
+    tests: tuple[str, ...]
+    options: tuple[str, ...]  # For the driver: the schedule, or the tests by name.
+    settings: dict[str, str]  # What its server must be started with.
+
+
+@dataclass(frozen=True)
+class Suites:
+    install: Install
+    tree: Path
+
+    def regression(self) -> Suite:
+        return self._scheduled("regress", REGRESS, "parallel_schedule")
+
+    def isolation(self) -> Suite:
+        return self._scheduled("isolation", ISOLATION, "isolation_schedule")
+
+    def contrib(self) -> list[Suite]:
+        """Those of the modules that are installed."""
+        suites = []
+        for makefile in sorted((self.tree / CONTRIB).glob("*/Makefile")):
+            module, values = makefile.parent, self._variables(makefile.parent)
+            if self._is_installed(values):
+                for driver, variable, suffix in (
+                    (REGRESS, "REGRESS", ""),
+                    (ISOLATION, "ISOLATION", "-isolation"),
+                ):
+                    if tests := values[variable]:
+                        options, settings = _split_options(values[f"{variable}_OPTS"])
+                        options += ["--dbname=contrib_regression", *tests]
+                        name = f"contrib/{module.name}{suffix}"
+                        suites.append(self._suite(name, module, driver, tests, options, settings))
+        return suites
+
+    def _scheduled(self, name: str, part: str, schedule_name: str) -> Suite:
+        schedule = self.tree / part / schedule_name
+        lines = schedule.read_text().splitlines()
+        tests = [test for line in lines if line.startswith("test:") for test in line.split()[1:]]
+        return self._suite(name, schedule.parent, part, tests, [f"--schedule={schedule}"], {})
+
+    def _suite(
+        self,
+        name: str,
+        directory: Path,
+        part: str,
+        tests: list[str],
+        options: list[str],
+        settings: dict[str, str],
+    ) -> Suite:
+        driver = _pgxs(self.install).parents[2] / part / _DRIVERS[part]
+        if not driver.exists():
+            raise Refused(
+                f'the install in "{self.install.bindir}" has no {driver.name}',
+                hint="Install its server development package.",
+            )
+        library = self.tree / REGRESS / "regress.so"
+        return Suite(name, directory, driver, library, tuple(tests), tuple(options), _SETTINGS | settings)
+
+    def _variables(self, module: Path) -> dict[str, list[str]]:
+        """Asked of make, since the lists depend on how the install was configured."""
+        recipe = "".join(f"$(info {name}=$({name}))" for name in _MODULE_VARIABLES)
+        command = ["make", "-s", "USE_PGXS=1", f"PG_CONFIG={self.install.bindir / 'pg_config'}"]
+        command += [f"--eval=pagelab-show: ; @:{recipe}", "pagelab-show"]
+        lines = run_program(command, current_account(), cwd=module).splitlines()
+        values = {name: value for name, _, value in (line.partition("=") for line in lines)}
+        # Under PGXS the top of the source is the installed one, which has no contrib.
+        for name in ("REGRESS_OPTS", "ISOLATION_OPTS"):
+            words = shlex.split(values[name].replace("=", " "))
+            values[name] = shlex.join(
+                str(module / Path(word).name) if word.endswith(".conf") else word for word in words
+            )
+        return {name: shlex.split(values[name]) for name in _MODULE_VARIABLES}
+
+    def _is_installed(self, values: dict[str, list[str]]) -> bool:
+        libraries, shared = (Path(self.install.configured(part)) for part in ("--pkglibdir", "--sharedir"))
+        files = [libraries / f"{name}.so" for name in (*values["MODULE_big"], *values["MODULES"])]
+        files += [shared / "extension" / f"{name}.control" for name in values["EXTENSION"]]
+        return all(file.exists() for file in files)
+
+
+def ensure_suites(spec: str | Spec, progress: Progress = silent) -> Suites:
+    """The build is made too, if need be."""
+    spec = parse_spec(spec) if isinstance(spec, str) else spec
+    install = ensure_install(spec, progress)
+    _pgxs(install)
+    is_ready_made = spec.bindir or spec.stock
+    recipe = make_recipe(
+        Spec(pg=install.version) if is_ready_made else replace(spec, extensions=()), progress
+    )
+    tree = Path(cache_directory(), "suites", digest_of([install.identity, recipe.key]))
+    with locked(tree.with_suffix(".lock")):
+        if not tree.exists():
+            with scratch_directory(tree.parent) as scratch:
+                _gather(recipe, install, scratch / "tree", progress)
+                (scratch / "tree").rename(tree)
+    return Suites(install, tree)
+
+
+def _gather(recipe: Recipe, install: Install, tree: Path, progress: Progress) -> None:
+    with work_directory() as work:
+        recipe.prepare_tree(work / "postgresql", progress)
+        progress(Step("Building regress.so"))
+        for part in (REGRESS, ISOLATION, CONTRIB):
+            make_public_directory((tree / part).parent)
+            shutil.move(work / "postgresql" / part, tree / part)
+        source = make_public_directory(work / "regress")
+        shutil.copy(tree / REGRESS / "regress.c", source)
+        (source / "Makefile").write_text(_LIBRARY_MAKEFILE)
+        make_public_directory(work / "library")
+        staged = compile_extension(
+            "regress", directory_source(source), install.bindir, work / "library", "with_llvm=no"
+        )
+        shutil.copy(next(staged.rglob("regress.so")), tree / REGRESS)
+    for name in _TRIGGER_LIBRARIES:
+        if (library := Path(install.configured("--pkglibdir"), name)).exists():
+            shutil.copy(library, tree / REGRESS)
+    for path in tree.rglob("*"):  # The server's user reads them, whatever the umask or the source's modes.
+        if not path.is_symlink():
+            path.chmod(0o755 if path.is_dir() or path.suffix == ".so" else 0o644)
+
+
+def _pgxs(install: Install) -> Path:
+    pgxs = Path(install.configured("--pgxs"))
+    if not pgxs.is_file():
+        raise Refused(
+            f'the install in "{install.bindir}" has no PGXS', hint="Install its server development package."
+        )
+    return pgxs
+
+
+def _split_options(words: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The driver applies --temp-config only to a server of its own, so that becomes settings for ours."""
+    options: list[str] = []
+    settings: dict[str, str] = {}
+    for word in words:
+        if word.startswith("--"):
+            options.append(word)
+        elif options[-1] == "--temp-config":
+            options.pop()
+            settings |= read_settings(word)
+        else:
+            options[-1] += f"={word}"
+    return [option for option in options if not option.startswith("--dlpath")], settings
