@@ -11,7 +11,7 @@ from pagelab.cli.show import JsonFlag, progress_display, show_notice, show_table
 from pagelab.errors import Refused
 
 if TYPE_CHECKING:
-    from pagelab.lab.results import Run
+    from pagelab.lab.outcomes import Run
 
 FormatOption = Annotated[
     Literal["text", "markdown", "csv", "json"] | None, Parameter(help="text is fit for a mailing list.")

@@ -2,78 +2,18 @@
 
 import math
 import statistics
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pagelab.errors import Refused
+from pagelab.lab.outcomes import Failure, Measured, Result, Run
 from pagelab.lab.sides.base import Sample
-from pagelab.lab.statistics import Verdict, estimate, paired_log_ratio
+from pagelab.lab.statistics import estimate, paired_log_ratio
 from pagelab.lab.store import RUN_VERSION, Round, RunStore, open_run
 
 _LEAST_ROUNDS_FOR_AN_INTERVAL = 2
 _PERCENTILES = {"latency_p50_seconds": 0.5, "latency_p99_seconds": 0.99, "latency_p999_seconds": 0.999}
 _SAMPLES_BEYOND_A_PERCENTILE = 10
-
-
-@dataclass(frozen=True)
-class Measured:
-    """One side of a result. `value` and the counters are for one operation, or one pgbench transaction."""
-
-    value: float
-    counters: dict[str, float]
-    load: dict[str, float]  # For pgbench: transactions a second, and latency percentiles.
-    plan: str
-    settings: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Result:
-    workload: str
-    case: str
-    variant: str
-    baseline: str
-    point: dict[str, object]
-    change_percent: float
-    low_percent: float
-    high_percent: float
-    verdict: Verdict
-    rounds: int
-    seconds_needed: float | None  # For an unsure verdict, about the budget that would settle it.
-    unit: str  # "seconds", or the name of the workload's own metric.
-    on_baseline: Measured
-    on_variant: Measured
-    counted_over: int  # The operations or transactions, right after a checkpoint, that the counters are from.
-    warnings: tuple[str, ...]
-
-    @property
-    def label(self) -> str:
-        return f"{self.workload}:{self.case}" if self.case else self.workload
-
-
-@dataclass(frozen=True)
-class Failure:
-    workload: str
-    case: str
-    variant: str
-    cause: str
-    log: str
-
-
-@dataclass(frozen=True)
-class Run:
-    format_version: int
-    directory: Path
-    is_complete: bool
-    rounds: int
-    seconds: float
-    margin_percent: float
-    results: tuple[Result, ...]
-    failures: tuple[Failure, ...]
-    warnings: tuple[str, ...]
-    variants: tuple[dict[str, Any], ...]
-    environment: dict[str, Any]
-    study: dict[str, Any]
 
 
 def read_run(directory: str | Path) -> Run:

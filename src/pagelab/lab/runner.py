@@ -20,7 +20,8 @@ from pagelab.lab.copies import restore_copy
 from pagelab.lab.datasets import Templates
 from pagelab.lab.machine import Presence, describe_machine
 from pagelab.lab.measurement import Measurement
-from pagelab.lab.results import Run, stored_study, summarise
+from pagelab.lab.outcomes import Run
+from pagelab.lab.results import stored_study, summarise
 from pagelab.lab.settings import Tuner, Tuning
 from pagelab.lab.store import RunStore, holds_run, open_run
 from pagelab.lab.study import Study, make_study, read_study

@@ -5,6 +5,12 @@ from typing import Literal
 
 Kind = Literal["sql", "pgbench", "replay"]
 Generator = Literal["", "pgbench", "tpch"]
+Point = dict[str, str]  # The value of each sweep.
+
+
+def label_of(name: str, case: str, point: Point | None = None) -> str:
+    values = (f"{axis}={value}" for axis, value in (point or {}).items())
+    return " ".join([f"{name}:{case}" if case else name, *values])
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,8 @@ class Workload:
     expect_plan: str = ""
     metric: str = ""
     settings: dict[str, str] = field(default_factory=dict)
+    point: Point = field(default_factory=dict)
 
     @property
     def label(self) -> str:
-        return f"{self.name}:{self.case}" if self.case else self.name
+        return label_of(self.name, self.case, self.point)

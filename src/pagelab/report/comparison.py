@@ -4,7 +4,7 @@ import string
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from pagelab.lab.results import Measured, Result, Run
+from pagelab.lab.outcomes import Measured, Result, Run
 from pagelab.report.table import Styled, Table, to_csv, to_json, to_markdown, to_text
 from pagelab.units import format_number, format_seconds, format_size
 
