@@ -14,7 +14,6 @@ import psycopg
 from pagelab.account import server_account
 from pagelab.errors import ServerFailed
 from pagelab.files import sync_filesystem
-from pagelab.lab.copies import restore_copy
 from pagelab.lab.datasets import Template
 from pagelab.lab.sides.base import OperationFailed, Placement, Side
 from pagelab.lab.sides.pgbench import PgbenchSide
@@ -22,6 +21,7 @@ from pagelab.lab.sides.replay import ReplaySide
 from pagelab.lab.sides.statements import StatementSide
 from pagelab.lab.variants import Variant
 from pagelab.lab.workload import Kind, Workload
+from pagelab.postgres.copies import restore_copy
 from pagelab.postgres.relink import Relinking
 
 _SIDES: dict[Kind, type[Side]] = {"sql": StatementSide, "pgbench": PgbenchSide, "replay": ReplaySide}

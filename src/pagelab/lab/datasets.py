@@ -22,13 +22,13 @@ from pagelab.files import (
     write_json,
 )
 from pagelab.home import cache_directory
-from pagelab.lab.copies import restore_copy
 from pagelab.lab.loading import Contents, load_dataset
 from pagelab.lab.settings import QUIET, SUPERUSER
 from pagelab.lab.setup_file import content_digest, examine, readable_form
 from pagelab.lab.user_cluster import copy_cluster
 from pagelab.lab.variants import Variant
 from pagelab.lab.workload import Dataset
+from pagelab.postgres.copies import restore_copy
 from pagelab.postgres.server import create_private_cluster
 
 _CACHE_VERSION = 1

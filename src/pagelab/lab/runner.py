@@ -16,7 +16,6 @@ from pagelab.files import file_sha256, scratch_directory
 from pagelab.home import cache_directory
 from pagelab.lab.bench import Bench
 from pagelab.lab.catalog import resolve_workloads
-from pagelab.lab.copies import restore_copy
 from pagelab.lab.datasets import Templates
 from pagelab.lab.machine import Presence, describe_machine
 from pagelab.lab.measurement import Measurement
@@ -28,6 +27,7 @@ from pagelab.lab.study import Study, make_study, read_study
 from pagelab.lab.user_cluster import IGNORED_CONFIGURATION, check_cluster, check_fits
 from pagelab.lab.variants import Variant, binary_warnings, describe_variant, parse_variants, prepare_variants
 from pagelab.lab.workload import Workload
+from pagelab.postgres.copies import restore_copy
 from pagelab.progress import Notice, Progress, Step, silent
 
 RUNS_DIRECTORY = "pagelab-runs"

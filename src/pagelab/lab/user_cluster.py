@@ -8,9 +8,9 @@ from pagelab.account import server_account
 from pagelab.control import Control, read_control, read_format
 from pagelab.dispatch.clusters import format_pairs
 from pagelab.errors import Refused
-from pagelab.lab.copies import restore_copy
 from pagelab.lab.settings import QUIET, SUPERUSER
 from pagelab.lab.variants import ACROSS_FORMATS_HINT, Variant
+from pagelab.postgres.copies import restore_copy
 from pagelab.postgres.processes import run_program
 from pagelab.postgres.server import setting_options
 
