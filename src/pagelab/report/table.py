@@ -74,13 +74,14 @@ def to_csv(table: Table) -> str:
 
 
 def to_json(value: object) -> str:
-    """Dataclasses and named tuples become objects, and paths strings."""
+    """Dataclasses and named tuples become objects, and paths strings. Fields without a repr stay out."""
     return json.dumps(_jsonable(value), indent=2, allow_nan=False) + "\n"
 
 
 def _jsonable(value: object) -> object:
     if dataclasses.is_dataclass(value):
-        return {field.name: _jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        shown = (field.name for field in dataclasses.fields(value) if field.repr)
+        return {name: _jsonable(getattr(value, name)) for name in shown}
     if hasattr(value, "_asdict"):
         return _jsonable(value._asdict())
     if isinstance(value, dict):

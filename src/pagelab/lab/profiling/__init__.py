@@ -1,0 +1,1 @@
+"""Where a change in time comes from: perf samples each side's server, after the timed rounds."""
