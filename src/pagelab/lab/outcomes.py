@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from pagelab.lab.profiling.profile import Profile, Suspect
 from pagelab.lab.statistics import Verdict
 from pagelab.lab.workload import Point, label_of
 
@@ -47,6 +48,8 @@ class Result(OfWorkload):
     counted_over: int  # The operations or transactions, right after a checkpoint, that the counters are from.
     warnings: tuple[str, ...]
     is_forecast_point: bool = False
+    suspects: tuple[Suspect, ...] = ()
+    profile: Profile | None = None
 
     @property
     def full_label(self) -> str:
@@ -158,3 +161,4 @@ class Run:
     commits: tuple[Commit, ...] = ()
     culprits: tuple[Culprit, ...] = ()
     hosts: tuple[Host, ...] = ()
+    suspects: tuple[Suspect, ...] = ()  # Those of the profiled result that slowed most.

@@ -30,7 +30,7 @@ def split_statements(text: str, subject: str) -> list[str]:
     statements = []
     start = end = depth = 0
     words: list[str] = []
-    for kind, token, position in _tokens(text, subject):
+    for kind, token, position in tokens(text, subject):
         if kind == "command" and not _HARMLESS_COMMAND.match(token) and token.strip() != "\\g":
             raise Refused(
                 f"{subject} has the psql command {token.split()[0]} in line {_line(text, position)}",
@@ -50,7 +50,7 @@ def is_pgbench_script(text: str, subject: str) -> bool:
     return any(
         (kind == "command" and _PGBENCH_COMMAND.match(token) and not _HARMLESS_COMMAND.match(token))
         or (token == ":" and _PGBENCH_VARIABLE.match(text, position))
-        for kind, token, position in _tokens(text, subject)
+        for kind, token, position in tokens(text, subject)
     )
 
 
@@ -61,7 +61,7 @@ def is_explainable(statement: str) -> bool:
 def _with_plain_spaces(text: str, subject: str) -> str:
     """SQL copied from a web page has no-break spaces, which the server would read as letters."""
     pieces, end = [], 0
-    for _, token, position in _tokens(text, subject):
+    for _, token, position in tokens(text, subject):
         pieces += [text[end:position].replace("\N{NO-BREAK SPACE}", " "), token]
         end = position + len(token)
     return "".join(pieces)
@@ -76,7 +76,7 @@ def _nesting(words: list[str], depth: int) -> int:
     return -1 if words[-1] == ")" else 0
 
 
-def _tokens(text: str, subject: str) -> Iterator[tuple[str, str, int]]:
+def tokens(text: str, subject: str) -> Iterator[tuple[str, str, int]]:
     position = 0
     while match := _TOKEN.match(text, position):
         kind = match.lastgroup or ""
