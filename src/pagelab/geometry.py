@@ -24,6 +24,11 @@ MAP_RECIPROCAL_SHIFT = 27 + 12
 _MEMBER_GROUP_BITS = 30
 _LOG_SEGMENT_SHIFT = 5  # 32 pages.
 
+_CHUNK_OVERHEAD_BYTES = ROW_HEADER_BYTES + 12  # A value's id, the chunk's number and its length.
+_BTREE_SPECIAL_BYTES = 16
+_LONGEST_INDEX_TUPLE = 8184  # Its length has 13 bits.
+_PIVOT_TID_BYTES = 8
+
 
 class Geometry(NamedTuple):
     """All that depends on the block size. Kernels take it as an argument: one compiled copy serves all."""
@@ -58,6 +63,37 @@ class Geometry(NamedTuple):
             member_reciprocal=_reciprocal(member_groups, member_shift),
             member_reciprocal_shift=member_shift,
         )
+
+    @property
+    def max_row_bytes(self) -> int:
+        return self._share_of_page(1)
+
+    @property
+    def toast_threshold_bytes(self) -> int:
+        """The server compresses a longer row, or moves its values out of line."""
+        return self._share_of_page(4)
+
+    @property
+    def toast_chunk_bytes(self) -> int:
+        return self.toast_threshold_bytes - _CHUNK_OVERHEAD_BYTES
+
+    @property
+    def large_object_chunk_bytes(self) -> int:
+        return self.block_size // 4
+
+    @property
+    def index_compression_bytes(self) -> int:
+        """The server tries to compress a longer value in an index."""
+        return self.max_row_bytes // 16
+
+    @property
+    def max_index_entry_bytes(self) -> int:
+        """Of a B-tree, where any entry may become a pivot and gain a row address."""
+        return min(self._share_of_page(3, _BTREE_SPECIAL_BYTES), _LONGEST_INDEX_TUPLE) - _PIVOT_TID_BYTES
+
+    def _share_of_page(self, items: int, special_bytes: int = 0) -> int:
+        overhead = PAGE_HEADER_BYTES + items * LINE_POINTER_BYTES + 7 & -8
+        return (self.block_size - overhead - special_bytes) // items & -8
 
 
 def _reciprocal(divisor: int, shift: int) -> int:

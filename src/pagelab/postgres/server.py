@@ -146,6 +146,7 @@ class Server:
             "logging_collector": "off",
             "log_destination": "stderr",
         }
+        own_address = {"PGHOST": str(self.socket_directory), "PGPORT": str(_PORT)}
         with self._log_path.open("ab") as log:
             self._process = subprocess.Popen(
                 [self.bindir / "postgres", "-D", self.directory, *setting_options(self.settings | private)],
@@ -153,7 +154,8 @@ class Server:
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env=self.account.environment(clean_environment()),
+                # A loopback dblink or foreign server must come here, and not to the machine's own server.
+                env=self.account.environment(clean_environment()) | own_address,
                 start_new_session=True,
                 preexec_fn=dies_with_us(signal.SIGQUIT, self.cores),
                 **self.account.subprocess_options(),
