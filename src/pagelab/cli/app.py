@@ -13,13 +13,14 @@ COMMANDS = {
     "initdb": ("initdb:initdb", "Make a cluster with the block size you choose."),
     "exec": ("shims:exec_help", "Run pg_ctl, psql or another program from the build a cluster needs."),
     "shims": ("shims:shims", "Write drop-in initdb, postgres, pg_ctl... for PATH."),
-    "builds": ("builds:app", "List, add, copy and remove builds of PostgreSQL."),
+    "builds": ("builds:app", "List, add, check, copy and remove builds of PostgreSQL."),
     "extension": ("extension:app", "Build an extension for each build."),
     "compare": ("compare:compare", "Measure whether a patch, build or setting is slower, and by how much."),
     "run": ("compare:run", "Run a study file, or finish an interrupted run."),
     "report": ("compare:report", "Show a stored run again."),
     "workloads": ("workloads:workloads", "List the built-in workloads, or print one to copy."),
     "inspect": ("inspect:inspect", "Read a stopped cluster: rows, free space, checksums, one page."),
+    "probe": ("probe:probe", "Find out whether a page write can be torn on this storage."),
     "forecast": ("forecast:app", "Predict what a sort or a vacuum will do with its memory."),
 }
 

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Annotated
 
@@ -26,6 +26,13 @@ def show_table(table: Table) -> None:
         Console().print(to_terminal(table))
     else:
         sys.stdout.write(to_text(table))
+
+
+def show_tables(tables: Iterable[Table]) -> None:
+    for position, table in enumerate(tables):
+        if position:
+            show_text("")
+        show_table(table)
 
 
 def show_json(value: object) -> None:
