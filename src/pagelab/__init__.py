@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from pagelab.advice.check import check_build as check_build
+    from pagelab.advice.probe import probe_storage as probe_storage
     from pagelab.dispatch.builds import list_builds as list_builds
     from pagelab.dispatch.clusters import build_for as build_for
     from pagelab.errors import PagelabError as PagelabError
@@ -28,11 +30,13 @@ _MODULES = {
     "Refused": "errors",
     "Step": "progress",
     "build_for": "dispatch.clusters",
+    "check_build": "advice.check",
     "compare": "lab.runner",
     "create_cluster": "postgres.initdb",
     "ensure_build": "postgres.builder",
     "format_run": "report.comparison",
     "list_builds": "dispatch.builds",
+    "probe_storage": "advice.probe",
     "read_run": "lab.results",
     "run_study": "lab.runner",
 }

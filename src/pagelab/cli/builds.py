@@ -6,6 +6,7 @@ from cyclopts import App
 
 from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, show_text
 from pagelab.dispatch.builds import Build, list_builds
+from pagelab.errors import PagelabError
 from pagelab.home import cache_directory, home_directory
 from pagelab.postgres.builder import ensure_build, named_or_built
 from pagelab.postgres.inventory import clusters_that_need, export_build, find_build, prune_cache, remove_build
@@ -15,7 +16,7 @@ from pagelab.units import format_size
 
 app = App(
     name="builds",
-    help="List, add, copy and remove builds of PostgreSQL. A SPEC names one: 4k, or 32k,pg=15,cpu=x86-64-v3.",
+    help="List, add, check, copy and remove builds of PostgreSQL. A SPEC names one: 4k, or 32k,pg=15.",
 )
 
 
@@ -82,6 +83,64 @@ def install(spec: str, /, *, prefix: Path) -> None:
         build = named_or_built(spec, progress)
         bindir = export_build(build, prefix)
     show_text(f"PostgreSQL {build.version} is installed in {bindir}")
+
+
+@app.command
+def check(
+    spec: str,
+    /,
+    *,
+    isolation: bool = False,
+    contrib: bool = False,
+    only: list[str] | None = None,
+    baseline: Path | None = None,
+    accept: bool = False,
+    timeout: str | None = None,
+    explained: bool = False,
+    json: JsonFlag = False,
+) -> int:
+    """Is this build sound? Run PostgreSQL's tests, and sort the differences by their cause.
+
+    Parameters
+    ----------
+    spec
+        A SPEC, or a name from `builds list`.
+    isolation
+        Run the isolation tests too.
+    contrib
+        Run the tests of each contrib module too.
+    only
+        Run just this test or module. Repeatable.
+    baseline
+        A file of unexplained differences that you have accepted.
+    accept
+        Write this run's unexplained differences to that file.
+    timeout
+        The time limit for one group of tests; 10min by default.
+    explained
+        Show the diffs that a rule explains, too.
+    """
+    from pagelab.advice.check import check_build  # The other commands need no database driver.
+    from pagelab.report.check import check_details, check_table
+
+    with progress_display() as progress:
+        checked = check_build(
+            spec,
+            isolation=isolation,
+            contrib=contrib,
+            only=only or (),
+            baseline=baseline,
+            accept=accept,
+            timeout=timeout,
+            progress=progress,
+        )
+    if json:
+        show_json(checked)
+    else:
+        for detail in check_details(checked, explained=explained):
+            show_text(detail + "\n")
+        show_table(check_table(checked))
+    return 0 if checked.is_sound else PagelabError.exit_status
 
 
 @app.command

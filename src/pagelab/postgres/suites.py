@@ -6,16 +6,19 @@ regress.so is compiled against the install's own headers.
 
 import shlex
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagelab.account import current_account
 from pagelab.conf import read_settings
+from pagelab.dispatch.builds import Build, list_builds
 from pagelab.errors import Refused
 from pagelab.files import digest_of, locked, make_public_directory, scratch_directory
 from pagelab.home import cache_directory
 from pagelab.postgres.extensions import compile_extension
 from pagelab.postgres.installs import Install, ensure_install
+from pagelab.postgres.inventory import matching_builds
 from pagelab.postgres.make import work_directory
 from pagelab.postgres.processes import run_program
 from pagelab.postgres.recipe import Recipe, make_recipe
@@ -45,9 +48,20 @@ class Suite:
     options: tuple[str, ...]  # For the driver: the schedule, or the tests by name.
     settings: dict[str, str]  # What its server must be started with.
 
+    @property
+    def is_isolation(self) -> bool:
+        return self.driver.name == _DRIVERS[ISOLATION]
+
+    def narrowed(self, names: Collection[str]) -> "Suite":
+        """Only these tests of a schedule. The first regression test makes the tables that the others use."""
+        setup = () if self.is_isolation else self.tests[:1]
+        tests = tuple(test for test in self.tests if test in names or test in setup)
+        return replace(self, tests=tests, options=tests)
+
 
 @dataclass(frozen=True)
 class Suites:
+    spec: Spec
     install: Install
     tree: Path
 
@@ -121,21 +135,35 @@ class Suites:
 
 
 def ensure_suites(spec: str | Spec, progress: Progress = silent) -> Suites:
-    """The build is made too, if need be."""
-    spec = parse_spec(spec) if isinstance(spec, str) else spec
-    install = ensure_install(spec, progress)
+    """Takes a SPEC, whose build is made if need be, or the name of a build."""
+    if named := next((build for build in list_builds() if build.name == spec), None):
+        spec, install = _spec_of(named), ensure_install(Spec(bindir=named.bindir), progress)
+    else:
+        spec = parse_spec(spec) if isinstance(spec, str) else spec
+        install = ensure_install(spec, progress)
     _pgxs(install)
-    is_ready_made = spec.bindir or spec.stock
-    recipe = make_recipe(
-        Spec(pg=install.version) if is_ready_made else replace(spec, extensions=()), progress
-    )
+    source = Spec(pg=install.version) if spec.bindir or spec.stock else replace(spec, extensions=())
+    recipe = make_recipe(source, progress)
     tree = Path(cache_directory(), "suites", digest_of([install.identity, recipe.key]))
     with locked(tree.with_suffix(".lock")):
         if not tree.exists():
             with scratch_directory(tree.parent) as scratch:
                 _gather(recipe, install, scratch / "tree", progress)
                 (scratch / "tree").rename(tree)
-    return Suites(install, tree)
+    return Suites(spec, install, tree)
+
+
+def _spec_of(build: Build) -> Spec:
+    spec = parse_spec(build.spec)
+    if not (spec.source or spec.stock):
+        spec = replace(spec, pg=build.version)
+    if build not in matching_builds(spec):
+        raise Refused(
+            f"the source or the patches of build {build.name} have changed since it was made",
+            detail="Its own tests are therefore not to be had.",
+            hint=f"Give its SPEC, to build and test what is there now: {shlex.quote(build.spec)}",
+        )
+    return spec
 
 
 def _gather(recipe: Recipe, install: Install, tree: Path, progress: Progress) -> None:
