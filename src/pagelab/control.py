@@ -64,6 +64,7 @@ class Control(NamedTuple):
     large_object_chunk_bytes: int
     float8_by_value: bool
     checksum_version: int
+    char_is_signed: bool  # On the machine that made the cluster. Recorded from 18 on.
 
 
 _FIELDS = {
@@ -84,6 +85,7 @@ _FIELDS = {
     "large_object_chunk_bytes": ("I", 244),
     "float8_by_value": ("?", 248),
     "checksum_version": ("I", 252),
+    "char_is_signed": ("?", 256),
 }
 
 
@@ -112,6 +114,7 @@ def read_control(data_directory: str | os.PathLike[str]) -> Control:
     if fields["state"] >= len(STATES):
         raise _damaged(path, f"It records the unknown state {fields['state']}.")
     fields["state"] = STATES[fields["state"]]
+    fields["char_is_signed"] |= major < 18
     return Control(format=found, major=major, **fields)
 
 

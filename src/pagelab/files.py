@@ -11,11 +11,52 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from pagelab.errors import Refused
 
 _OWNER_LOCK = ".owner"
 _SCRATCH_PREFIX = "pagelab-scratch-"
+
+
+class Ownership(NamedTuple):
+    """Whose a cluster's files are, and whether its group may read them."""
+
+    uid: int
+    gid: int
+    directory_mode: int
+
+    @property
+    def file_mode(self) -> int:
+        return self.directory_mode & 0o666
+
+    def open_for_writing(self, path: str | Path) -> int:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            self.claim(descriptor, self.file_mode)
+        except OSError:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def write(self, path: Path, content: bytes) -> None:
+        with open(self.open_for_writing(path), "wb") as file:
+            file.write(content)
+            file.truncate()
+
+    def make_directory(self, path: Path) -> None:
+        """With any parents that are missing."""
+        if not path.is_dir():
+            self.make_directory(path.parent)
+            path.mkdir(0o700)
+            self.claim(path, self.directory_mode)
+
+    def claim(self, file: int | Path, mode: int) -> None:
+        status = os.stat(file)
+        if (status.st_uid, status.st_gid) != (self.uid, self.gid):
+            os.chown(file, self.uid, self.gid)
+        if status.st_mode & 0o777 != mode:
+            os.chmod(file, mode)
 
 
 def make_public_directory(path: Path) -> Path:
@@ -48,8 +89,16 @@ def write_json(path: Path, value: object, mode: int = 0o644) -> None:
 
 def sync_filesystem(path: Path) -> None:
     """Put everything under `path` on disk. For a tree, one call is far quicker than one for each file."""
+    with syncing_filesystem(path):
+        pass
+
+
+@contextmanager
+def syncing_filesystem(path: Path) -> Iterator[None]:
+    """Syncs when the block ends, and reports any write that has failed on its way to disk since it began."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
+        yield
         if ctypes.CDLL(None, use_errno=True).syncfs(descriptor) != 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), os.fspath(path))
     finally:

@@ -47,6 +47,14 @@ def parse_block_size(text: str | int, allowed: tuple[int, ...] = BLOCK_SIZES) ->
     return size
 
 
+def setting_number(text: str) -> int | None:
+    """An integer without a unit, as the server reads one: 0x10 and 020 are 16, and 15.7 is too."""
+    text = text.strip().lower()
+    if re.fullmatch(r"[-+]?(0x[0-9a-f]+|0[0-7]+)", text):
+        return int(text, 16 if "x" in text else 8)
+    return round(float(text)) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", text) else None
+
+
 def parse_seconds(text: str | float) -> float:
     return _quantity(str(text), _SECONDS, "a time", "90s, 2min or 1h")
 

@@ -4,26 +4,26 @@ pg_filenode.map gives the files of pg_database and pg_class, and pg_class gives 
 """
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from pagelab.control import crc32c
 from pagelab.storage import varlena
 from pagelab.storage.directory import DataDirectory
 from pagelab.storage.faults import Damage, DamagedBlock, damaged_file
 from pagelab.storage.names import ENCODINGS, decode_name
-from pagelab.storage.page import line_pointer, lp_len, lp_off
 from pagelab.storage.reader import HeapRules, PageReader
 from pagelab.storage.reading import read_file
-from pagelab.storage.relation import Database, Relation
+from pagelab.storage.relation import FIRST_USER_OID, Database, Relation
 from pagelab.storage.row import HEAP_HASNULL, LIVE, T_BITS, T_HOFF, T_INFOMASK
 
 _Parsed = TypeVar("_Parsed")
 
 _PG_TABLESPACE, _PG_CLASS, _PG_DATABASE, _PG_AM, _PG_INDEX, _PG_NAMESPACE = 1213, 1259, 1262, 2601, 2610, 2615
-_FIRST_USER_OID = 16384
 _HEAP_HANDLER = 3
 _INVALID_DATABASE = -2  # As its connection limit.
 _MAP_MAGIC = 0x592717
@@ -127,7 +127,7 @@ class Catalog:
                 path=str(path_of(row.oid)) if row.kind in _STORED_KINDS.values() else None,
                 recorded_blocks=row.recorded_blocks,
                 is_heap=handler == _HEAP_HANDLER or row.kind == "sequence",
-                is_system=row.oid < _FIRST_USER_OID,
+                is_system=row.oid < FIRST_USER_OID,
                 table_oid=owners.get(row.oid),
                 is_ready=row.oid not in unready,
                 options=tuple((name, value) for name, _, value in options),
@@ -157,27 +157,15 @@ class Catalog:
         return self._rows(path, lambda row: layout.unpack_from(row, row[T_HOFF]))
 
     def _rows(self, path: Path, parse: Callable[[bytes], _Parsed]) -> Iterator[_Parsed]:
-        reader = PageReader(self._directory)
-        for extent in self._directory.forks.find(str(path)).whole():
-            for batch in reader.sound_batches(extent, HeapRules()):
-                for index, page in enumerate(batch.pages):
-                    content = page.tobytes()
-                    for offset in (batch.states[index] == LIVE).nonzero()[0].tolist():
-                        pointer = line_pointer(page, offset)
-                        try:
-                            yield parse(content[lp_off(pointer) : lp_off(pointer) + lp_len(pointer)])
-                        except (ValueError, LookupError, struct.error):
-                            block = batch.extent.first_block + index
-                            reason = f"Row {offset} is not a valid row of this catalog."
-                            raise DamagedBlock(Damage(extent.file, block, reason)) from None
+        return parsed_rows(self._directory, str(path), parse)
 
     def _parse_class(self, row: bytes) -> _ClassRow:
         layout = self._layout
         *columns, persistence, kind = layout.pg_class.unpack_from(row, row[T_HOFF])
         options = []
-        if _has_value(row, layout.relacl_column + 1):
+        if has_value(row, layout.relacl_column + 1):
             end = row[T_HOFF] + layout.pg_class.size
-            if _has_value(row, layout.relacl_column):
+            if has_value(row, layout.relacl_column):
                 _, end = varlena.value_span(row, end, layout.acl_alignment)
             start, end = varlena.value_span(row, end, 4)
             options = varlena.text_array(varlena.payload(row[start:end]))
@@ -186,11 +174,36 @@ class Catalog:
         )
 
 
+def parsed_rows(
+    directory: DataDirectory,
+    path: str,
+    parse: Callable[[bytes], _Parsed],
+    least_oid: int = 0,
+    oids: Collection[int] | None = None,
+) -> Iterator[_Parsed]:
+    """The live rows of a catalog whose first column is at least `least_oid`, or else among `oids`."""
+    reader = PageReader(directory)
+    for extent in directory.forks.find(path).whole():
+        for batch in reader.sound_batches(extent, HeapRules()):
+            (starts, ends), content = batch.live_spans(), batch.pages.tobytes()
+            firsts = batch.first_columns(starts)
+            wanted = firsts >= least_oid if oids is None else np.isin(firsts, list(oids))
+            for start, end in zip(starts[wanted].tolist(), ends[wanted].tolist(), strict=True):
+                try:
+                    yield parse(content[start:end])
+                except (ValueError, LookupError, struct.error):
+                    indexes, offsets = (batch.states == LIVE).nonzero()
+                    row = starts.tolist().index(start)
+                    reason = f"Row {offsets[row]} is not a valid row of this catalog."
+                    block = batch.extent.first_block + int(indexes[row])
+                    raise DamagedBlock(Damage(extent.file, block, reason)) from None
+
+
 def _parse_database(row: bytes) -> Database:
     oid, name, encoding, connection_limit, tablespace = _DATABASE_ROW.unpack_from(row, row[T_HOFF])
     is_valid = connection_limit != _INVALID_DATABASE
     return Database(oid, decode_name(name), ENCODINGS[encoding][0], tablespace, is_valid)
 
 
-def _has_value(row: bytes, column: int) -> bool:
+def has_value(row: bytes, column: int) -> bool:
     return not row[T_INFOMASK] & HEAP_HASNULL or bool(row[T_BITS + column // 8] >> column % 8 & 1)

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from pagelab.storage.forks import ForkFinder
 from pagelab.storage.holds import read_prepared_transactions, read_slots
 from pagelab.storage.logs import LogCache
 from pagelab.storage.page import ALIGNMENT
-from pagelab.storage.reading import read_file
+from pagelab.storage.reading import server_pid
 from pagelab.storage.transactions import History
 
 NAME_BYTES = 64
@@ -29,7 +29,7 @@ class DataDirectory:
         self.path = path
         self.control = control = read_control(path)
         _require_supported_build(path, control)
-        self.is_running = _server_pid(path) is not None
+        self.is_running = server_pid(path) is not None
         self.unrest = _unrest(path, control)
         if self.unrest and not approximate:
             raise self.unrest
@@ -63,10 +63,10 @@ class DataDirectory:
         try:
             yield
         except Corrupt as error:
-            self._require_unchanged()
+            self.require_unchanged()
             error.hint = self.damage_hint
             raise
-        self._require_unchanged()
+        self.require_unchanged()
 
     @property
     def damage_hint(self) -> str:
@@ -74,7 +74,7 @@ class DataDirectory:
             return "The server may not have written it yet. Run CHECKPOINT and try again."
         return RESTORE_HINT if self.is_exact else "Recovery may repair it: start a server on a copy."
 
-    def _require_unchanged(self) -> None:
+    def require_unchanged(self) -> None:
         """A server rewrites pg_control before it touches any page, so this vouches for all read so far."""
         if self.is_exact and read_control(self.path) != self.control:
             raise PagelabError(
@@ -95,7 +95,7 @@ def _require_supported_build(path: Path, control: Control) -> None:
 
 def _unrest(path: Path, control: Control) -> Refused | None:
     """Why the files may lag behind the WAL, if they may."""
-    if (pid := _server_pid(path)) is not None:
+    if (pid := server_pid(path)) is not None:
         hint = f"Stop it, {_APPROXIMATE}"
         return Refused(f'a server is running on "{path}"', detail=f"Its process id is {pid}.", hint=hint)
     if os.path.exists(path / "backup_label"):
@@ -109,16 +109,4 @@ def _unrest(path: Path, control: Control) -> Refused | None:
             detail=f'Its state is "{control.state}": it crashed, or is running out of our sight.',
             hint=f"Let a server recover it and stop that cleanly, {_APPROXIMATE}",
         )
-    return None
-
-
-def _server_pid(path: Path) -> int | None:
-    """A pid file survives a crash and travels with a copy, so the process must be at work in `path`."""
-    lines = (read_file(path / "postmaster.pid", 8192) or b"").split(b"\n")
-    with suppress(ValueError, IndexError, OSError):
-        pid = abs(int(lines[0]))  # Negative for a single-user server.
-        try:
-            return pid if os.path.samefile(f"/proc/{pid}/cwd", path) else None
-        except PermissionError:  # It is alive, and someone else's.
-            return pid if os.path.samefile(lines[1], path) else None
     return None

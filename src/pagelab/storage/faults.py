@@ -24,6 +24,12 @@ BAD_MULTIXACT = 14
 CHAIN_LOOP = 15
 LOG_SEGMENT_MISSING = 16
 LOG_SEGMENT_WANTED = 17  # No damage: the kernel asks Python to read the segment and call again.
+ROW_WITHOUT_ROOT = 18
+BAD_VALUES = 19
+FOREIGN_POINTER = 20
+BAD_CHUNK = 21
+BAD_TREE_PAGE = 22
+BAD_INDEX_ENTRY = 23
 
 _REASONS = {
     BAD_CHECKSUM: "The checksum does not match: the page's contents give {subject}.",
@@ -42,6 +48,12 @@ _REASONS = {
     BAD_MULTIXACT: "Row {offset} names multixact {subject}, whose entry in pg_multixact is damaged.",
     CHAIN_LOOP: "The HOT chain that starts at line pointer {offset} is a loop.",
     LOG_SEGMENT_MISSING: 'Row {offset} needs "{subject}", which is missing or cut short.',
+    ROW_WITHOUT_ROOT: "The page has {subject} live rows, but its HOT chains lead to another number.",
+    BAD_VALUES: "A row's values do not match the columns of its table.",
+    FOREIGN_POINTER: "A row points into relation {subject}, which is not its TOAST table.",
+    BAD_CHUNK: "A row is not a chunk of a value.",
+    BAD_TREE_PAGE: "The page is not a B-tree page of level {subject}, where the tree leads to it.",
+    BAD_INDEX_ENTRY: "Entry {offset} has an impossible length or form.",
 }
 
 _KIND_BITS, _OFFSET_BITS = 8, 16

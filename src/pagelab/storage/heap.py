@@ -156,10 +156,10 @@ def _mark_dead_items(page: Bytes, history: History, logs: Logs, geometry: Geomet
                     return at_offset(fault(faults.BAD_REDIRECT, first), offset)
             elif is_heap_only(page, lp_off(line_pointer(page, offset))):
                 continue
-            end = _chain_end(page, first, history, logs, geometry, states)
+            end = chain_end(page, first, history, logs, geometry, states)
             if end < 0:
                 return at_offset(end, offset)
-            if end < DELETED:
+            if load_u8(states, end) < DELETED:
                 continue
         store_u8(states, offset, state | DEAD_ITEM)
         marked += 1
@@ -175,19 +175,20 @@ def _holds_heap_only_row(page: Bytes, offset: int) -> bool:
 
 
 @inline
-def _chain_end(
+def chain_end(
     page: Bytes, offset: int, history: History, logs: Logs, geometry: Geometry, states: Bytes
 ) -> int:
-    """The state of the newest version of the row at `offset` on this page, or a fault."""
+    """The offset of the newest version of the row at `offset` on this page, or a fault."""
     for _ in range(line_pointer_count(page)):
         state, row = load_u8(states, offset), lp_off(line_pointer(page, offset))
         if not RECENTLY_DELETED <= state < ROLLED_BACK or not is_hot_updated(page, row):
-            return state
-        offset = load_u16(page, row + T_CTID_OFFSET)
-        if not _holds_heap_only_row(page, offset):
-            return state
+            return offset
+        newer = load_u16(page, row + T_CTID_OFFSET)
+        if not _holds_heap_only_row(page, newer):
+            return offset
         # Pruning may have given the line pointer to an unrelated row.
         updater = deleter(page, row, history, logs, geometry)
-        if updater != UNKNOWN_XID and updater != inserter(page, lp_off(line_pointer(page, offset))):
-            return state
+        if updater != UNKNOWN_XID and updater != inserter(page, lp_off(line_pointer(page, newer))):
+            return offset
+        offset = newer
     return fault(faults.CHAIN_LOOP, 0)

@@ -31,6 +31,10 @@ def decode_name(raw: bytes, encoding: str = "UTF8") -> str:
     return raw.partition(b"\0")[0].decode(_CODECS[encoding], "surrogateescape")
 
 
+def encode_name(name: str, encoding: str = "UTF8") -> bytes:
+    return name.encode(_CODECS[encoding], "surrogateescape")
+
+
 def quoted(name: str) -> str:
     """In double quotes if SQL would fold or split it."""
     is_plain = re.fullmatch(r"[a-z_\x80-\U0010ffff][a-z0-9_$\x80-\U0010ffff]*", name)

@@ -11,7 +11,7 @@ from pagelab.storage import faults
 from pagelab.storage.checksum import PD_CHECKSUM, Lanes, page_checksum
 from pagelab.storage.faults import NO_FAULT, fault
 from pagelab.storage.jit import inline, kernel
-from pagelab.storage.raw import Bytes, load_i64, load_u16, load_u32
+from pagelab.storage.raw import Bytes, fill_bytes, load_i64, load_u16, load_u32, store_u16, store_u32
 
 Faults = NDArray[np.int64]
 
@@ -23,7 +23,8 @@ PD_SPECIAL = 16
 PD_PAGESIZE_VERSION = 18
 PD_PRUNE_XID = 20
 
-PAGE_FLAGS = {0x1: "has free lines", 0x2: "full", 0x4: "all visible"}
+PD_ALL_VISIBLE = 0x4
+PAGE_FLAGS = {0x1: "has free lines", 0x2: "full", PD_ALL_VISIBLE: "all visible"}
 LP_UNUSED, LP_NORMAL, LP_REDIRECT, LP_DEAD = range(4)
 ALIGNMENT = 8
 
@@ -80,6 +81,27 @@ def lp_len(pointer: int) -> int:
 
 
 @inline
+def aligned(size: int) -> int:
+    return size + ALIGNMENT - 1 & -ALIGNMENT
+
+
+@inline
+def start_page(page: Bytes, special_bytes: int) -> None:
+    """Empty, and with an LSN of 0, which lies before any cluster's WAL."""
+    fill_bytes(page, 0, len(page), 0)
+    store_u16(page, PD_LOWER, PAGE_HEADER_BYTES)
+    store_u16(page, PD_UPPER, len(page) - special_bytes)
+    store_u16(page, PD_SPECIAL, len(page) - special_bytes)
+    store_u16(page, PD_PAGESIZE_VERSION, len(page) | _LAYOUT_VERSION)
+
+
+@inline
+def set_line_pointer(page: Bytes, offset: int, start: int, length: int) -> None:
+    at = PAGE_HEADER_BYTES + LINE_POINTER_BYTES * (offset - 1)
+    store_u32(page, at, start | LP_NORMAL << 15 | length << 17)
+
+
+@inline
 def item_fits(pointer: int, least_bytes: int, upper: int, special: int) -> bool:
     start, length = lp_off(pointer), lp_len(pointer)
     return length >= least_bytes and start >= upper and start + length <= special and start % ALIGNMENT == 0
@@ -114,9 +136,13 @@ def check_pages(
 ) -> None:
     """Put each page's first fault, or NO_FAULT, in `found`."""
     for index in range(len(pages)):
-        page = pages[index]
-        found[index] = header_fault(page, geometry)
-        if has_checksums and not is_new(page):
-            checksum = page_checksum(page, first_block + index, geometry, lanes)
-            if checksum != load_u16(page, PD_CHECKSUM):
-                found[index] = fault(faults.BAD_CHECKSUM, checksum)
+        found[index] = page_fault(pages[index], first_block + index, geometry, has_checksums, lanes)
+
+
+@inline
+def page_fault(page: Bytes, block: int, geometry: Geometry, has_checksums: bool, lanes: Lanes) -> int:
+    if has_checksums and not is_new(page):
+        checksum = page_checksum(page, block, geometry, lanes)
+        if checksum != load_u16(page, PD_CHECKSUM):
+            return fault(faults.BAD_CHECKSUM, checksum)
+    return header_fault(page, geometry)

@@ -2,19 +2,22 @@
 
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from pagelab.geometry import PAGE_HEADER_BYTES
 from pagelab.storage import faults
 from pagelab.storage.checksum import LANES
 from pagelab.storage.directory import DataDirectory
 from pagelab.storage.faults import Damage, DamagedBlock, fault_kind, fault_reason, fault_subject
 from pagelab.storage.forks import Extent, split
 from pagelab.storage.heap import COUNT_COLUMNS, Counts, scan_pages
-from pagelab.storage.page import Faults, check_pages
+from pagelab.storage.page import Faults, check_pages, lp_len, lp_off
 from pagelab.storage.raw import Bytes
 from pagelab.storage.reading import open_read_only
+from pagelab.storage.row import LIVE, T_HOFF
 from pagelab.storage.transactions import INVALID_XID
 
 # Smaller batches would fit a core's own cache, but then threads spend their time waiting for the GIL.
@@ -45,15 +48,30 @@ class Batch(NamedTuple):
     def is_sound(self) -> bool:
         return not np.count_nonzero(self.faults)
 
+    def live_spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where each live row starts and ends, in bytes from the start of the batch."""
+        indexes, offsets = (self.states == LIVE).nonzero()
+        pointers: Any = self.pages[:, PAGE_HEADER_BYTES:].view(np.uint32)[indexes, offsets - 1]
+        starts = indexes * self.pages.shape[1] + lp_off(pointers)
+        return starts, starts + lp_len(pointers)
+
+    def first_columns(self, starts: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Of rows that begin with an OID."""
+        content = self.pages.reshape(-1)
+        words = (starts + content[starts + T_HOFF]) // 4
+        return content.view(np.uint32).take(words, mode="clip").astype(np.int64)
+
 
 class PageReader:
     """Owns the buffers of one thread."""
 
-    def __init__(self, directory: DataDirectory, *, ignore_checksums: bool = False) -> None:
+    def __init__(
+        self, directory: DataDirectory, *, ignore_checksums: bool = False, batch_bytes: int = BATCH_BYTES
+    ) -> None:
         self._directory = directory
         self._has_checksums = directory.control.checksum_version != 0 and not ignore_checksums
         self._geometry = geometry = directory.geometry
-        self._capacity = capacity = BATCH_BYTES >> geometry.block_shift
+        self._capacity = capacity = batch_bytes >> geometry.block_shift
         self._pages = np.empty((capacity, geometry.block_size), np.uint8)
         self._faults = np.empty(capacity, np.int64)
         self._states = np.empty((capacity, geometry.max_rows_per_page + 1), np.uint8)
@@ -95,18 +113,7 @@ class PageReader:
             yield Damage(batch.extent.file, batch.extent.first_block + index, fault_reason(found, subject))
 
     def _read(self, descriptor: int, extent: Extent) -> Batch:
-        shift = self._geometry.block_shift
-        space = self._pages[: extent.blocks].data.cast("B")
-        filled, start = 0, extent.first_in_file << shift
-        try:
-            while filled < len(space) and (got := os.preadv(descriptor, [space[filled:]], start + filled)):
-                filled += got
-            reason = "" if self._directory.is_running else "The file shrank while it was being read."
-        except OSError as error:
-            reason = f"Reading failed: {error.strerror}."
-        count = filled >> shift
-        if count < extent.blocks and reason:
-            raise DamagedBlock(Damage(extent.file, extent.first_block + count, reason))
+        count = read_blocks(descriptor, extent, self._pages, may_shrink=self._directory.is_running)
         return Batch(
             extent, self._pages[:count], self._faults[:count], self._states[:count], self._counts[:count]
         )
@@ -143,3 +150,19 @@ class PageReader:
         for key in wanted:
             self._directory.log_cache.load(key)
         return bool(wanted)
+
+
+def read_blocks(descriptor: int, extent: Extent, pages: Bytes, *, may_shrink: bool = False) -> int:
+    """Into the first rows of `pages`. Returns how many there were."""
+    space, block_size = pages[: extent.blocks].data.cast("B"), pages.shape[1]
+    filled, start = 0, extent.first_in_file * block_size
+    try:
+        while filled < len(space) and (got := os.preadv(descriptor, [space[filled:]], start + filled)):
+            filled += got
+        reason = "" if may_shrink else "The file shrank while it was being read."
+    except OSError as error:
+        reason = f"Reading failed: {error.strerror}."
+    count: int = filled // block_size
+    if count < extent.blocks and reason:
+        raise DamagedBlock(Damage(extent.file, extent.first_block + count, reason))
+    return count

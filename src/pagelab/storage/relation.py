@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 from pagelab.storage.names import quoted
+from pagelab.units import setting_number
+
+FIRST_UNPINNED_OID = 12000  # Catalogs lie below it; information_schema, which is none, above.
+FIRST_USER_OID = 16384
 
 
 @dataclass(frozen=True)
@@ -35,3 +39,12 @@ class Relation:
     @property
     def qualified_name(self) -> str:
         return f"{quoted(self.schema)}.{quoted(self.name)}"
+
+    def switch_option(self, name: str, default: bool) -> bool:
+        """Options are stored as they were typed, and any prefix of "true" or "yes" is one way to type it."""
+        typed = dict(self.options).get(name)
+        return default if typed is None else typed.lower().startswith(("t", "y", "on", "1"))
+
+    def number_option(self, name: str, default: int) -> int:
+        number = setting_number(dict(self.options).get(name, ""))
+        return default if number is None else number

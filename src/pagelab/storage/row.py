@@ -20,6 +20,7 @@ from pagelab.storage.transactions import (
 
 T_XMIN = 0
 T_XMAX = 4
+T_CID = 8
 T_CTID = 12
 T_CTID_OFFSET = 16
 T_INFOMASK2 = 18
@@ -28,6 +29,7 @@ T_HOFF = 22
 T_BITS = 23
 
 HEAP_HASNULL = 0x0001
+HEAP_HASVARWIDTH = 0x0002
 HEAP_HASEXTERNAL = 0x0004
 HEAP_XMAX_KEYSHR_LOCK = 0x0010
 HEAP_XMAX_EXCL_LOCK = 0x0040
@@ -41,7 +43,8 @@ HEAP_MOVED = 0xC000
 HEAP_XMIN_FROZEN = HEAP_XMIN_COMMITTED | HEAP_XMIN_INVALID
 _KNOWN_LIVE = HEAP_XMIN_COMMITTED | HEAP_XMAX_INVALID
 
-HEAP_HOT_UPDATED = 0x4000  # These two are in infomask2.
+HEAP_NATTS_MASK = 0x07FF  # These three are in infomask2.
+HEAP_HOT_UPDATED = 0x4000
 HEAP_ONLY_TUPLE = 0x8000
 
 # What a line pointer stands for. The states from DEAD_POINTER on are dead rows.
@@ -63,6 +66,12 @@ def infomask(page: Bytes, row: int) -> int:
 @inline
 def header_length(page: Bytes, row: int) -> int:
     return load_u8(page, row + T_HOFF)
+
+
+@inline
+def stored_columns(page: Bytes, row: int) -> int:
+    """Columns added to the table since the row was written are not among them."""
+    return load_u16(page, row + T_INFOMASK2) & HEAP_NATTS_MASK
 
 
 @inline

@@ -2,15 +2,14 @@
 
 from pagelab.storage.directory import DataDirectory
 from pagelab.storage.reader import HeapRules
-from pagelab.storage.relation import Relation
+from pagelab.storage.relation import FIRST_UNPINNED_OID, Relation
 from pagelab.storage.transactions import INVALID_XID
 
-_SEQUENCE_SPECIAL_BYTES = 8
-_FIRST_UNPINNED_OID = 12000  # Catalogs lie below it; information_schema, which is none, above.
+SEQUENCE_SPECIAL_BYTES = 8
 
 
 def heap_rules(directory: DataDirectory, relation: Relation) -> HeapRules:
-    special_bytes = _SEQUENCE_SPECIAL_BYTES if relation.kind == "sequence" else 0
+    special_bytes = SEQUENCE_SPECIAL_BYTES if relation.kind == "sequence" else 0
     return HeapRules(special_bytes, _horizon(directory, relation))
 
 
@@ -18,7 +17,7 @@ def _horizon(directory: DataDirectory, relation: Relation) -> int:
     database = relation.database
     held = [one.xid for one in directory.prepared if database is None or one.database_oid == database.oid]
     held += [slot.xmin for slot in directory.slots]
-    if relation.oid < _FIRST_UNPINNED_OID or _is_true(dict(relation.options).get("user_catalog_table", "")):
+    if relation.oid < FIRST_UNPINNED_OID or relation.switch_option("user_catalog_table", False):
         held += [slot.catalog_xmin for slot in directory.slots]
     next_xid = directory.history.next_xid
     return max(filter(None, held), key=lambda xid: _age(xid, next_xid), default=INVALID_XID)
@@ -26,8 +25,3 @@ def _horizon(directory: DataDirectory, relation: Relation) -> int:
 
 def _age(xid: int, next_xid: int) -> int:
     return (next_xid - xid + 2**31) % 2**32 - 2**31
-
-
-def _is_true(option: str) -> bool:
-    """Options are stored as they were typed, and any prefix of "true" or "yes" is one way to type it."""
-    return option.lower().startswith(("t", "y", "on", "1"))

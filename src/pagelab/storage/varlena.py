@@ -5,9 +5,11 @@ Damage raises ValueError, IndexError or struct.error.
 
 import struct
 
-_PGLZ, _LZ4 = 0, 1
-_SIZE_BITS = 30
-_MOST_BYTES = 1 << 20
+import numpy as np
+
+from pagelab.storage.compression import SIZE_BITS, expand
+
+_MOST_BYTES = 64 << 20
 # dimensions, start of the null bitmap, element type, then the length and lower bound of the one dimension
 _ARRAY_HEADER = struct.Struct("<5I")
 
@@ -28,13 +30,18 @@ def payload(value: bytes) -> bytes:
         return value[1:]
     if not value[0] & 2:
         return value[4:]
-    method, size = divmod(struct.unpack_from("<I", value, 4)[0], 1 << _SIZE_BITS)
-    if method not in (_PGLZ, _LZ4) or size > _MOST_BYTES:
+    return expanded(value[4:])
+
+
+def expanded(compressed: bytes) -> bytes:
+    """`compressed` starts with its method and its full size."""
+    method, size = divmod(struct.unpack_from("<I", compressed)[0], 1 << SIZE_BITS)
+    if size > _MOST_BYTES:
         raise ValueError("a compressed value has an impossible header")
-    output = _expand_pglz(value[8:]) if method == _PGLZ else _expand_lz4(value[8:])
-    if len(output) != size:
-        raise ValueError("a compressed value has the wrong length")
-    return bytes(output)
+    output = np.empty(size, np.uint8)
+    if not expand(method, np.frombuffer(bytearray(compressed[4:]), np.uint8), output):
+        raise ValueError("a compressed value does not expand to its length")
+    return output.tobytes()
 
 
 def text_array(content: bytes) -> list[bytes]:
@@ -47,49 +54,3 @@ def text_array(content: bytes) -> list[bytes]:
         start, end = value_span(content, end + -end % 4, 4)
         elements.append(payload(content[start:end]))
     return elements
-
-
-def _expand_pglz(source: bytes) -> bytearray:
-    output, at = bytearray(), 0
-    while at < len(source):
-        is_copy, at = source[at], at + 1
-        for bit in range(8):
-            if at >= len(source):
-                break
-            if not is_copy >> bit & 1:
-                output.append(source[at])
-                at += 1
-                continue
-            length, distance = (source[at] & 0x0F) + 3, (source[at] & 0xF0) << 4 | source[at + 1]
-            at += 2
-            if length == 18:
-                length, at = length + source[at], at + 1
-            _repeat(output, distance, length)
-    return output
-
-
-def _expand_lz4(source: bytes) -> bytearray:
-    output, at = bytearray(), 0
-    while True:
-        token = source[at]
-        literals, at = _lz4_length(source, at + 1, token >> 4)
-        output += source[at : at + literals]
-        at += literals
-        if at >= len(source):
-            return output
-        distance = source[at] | source[at + 1] << 8
-        length, at = _lz4_length(source, at + 2, token & 0x0F)
-        _repeat(output, distance, length + 4)
-
-
-def _lz4_length(source: bytes, at: int, length: int) -> tuple[int, int]:
-    goes_on = length == 0x0F
-    while goes_on:
-        length, goes_on, at = length + source[at], source[at] == 0xFF, at + 1
-    return length, at
-
-
-def _repeat(output: bytearray, distance: int, length: int) -> None:
-    if not 0 < distance <= len(output):
-        raise ValueError("a compressed value refers to bytes before its start")
-    output += (output[-distance:][:length] * (length // distance + 1))[:length]

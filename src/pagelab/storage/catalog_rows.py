@@ -1,0 +1,162 @@
+"""Any columns of any catalog, by name. pg_attribute describes them all, so only its layout is needed."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from pagelab.storage import varlena
+from pagelab.storage.catalog import has_value, parsed_rows
+from pagelab.storage.cluster import Cluster
+from pagelab.storage.faults import damaged_file
+from pagelab.storage.relation import Database, Relation
+from pagelab.storage.row import T_HOFF
+
+VARLENA, CSTRING = -1, -2  # As a column's length.
+
+_ALIGNMENTS = {b"c": 1, b"s": 2, b"i": 4, b"d": 8}
+_NUMBER_CODES = {1: "B", 2: "h", 4: "I", 8: "q"}
+_POINTER = struct.Struct("<2xiIII")  # full size, stored size and method, value, TOAST table
+_CHUNK = struct.Struct("<Ii")
+_STORED_SIZE_MASK = (1 << 30) - 1
+
+# table, name, type, length, number, type modifier, alignment, storage, is dropped
+_ATTRIBUTE_16 = struct.Struct("<I64sIhh4xi3xcc6x?")
+_ATTRIBUTE_ROWS = {
+    15: struct.Struct("<I64sI4xhh8xixcc6x?"),
+    16: _ATTRIBUTE_16,
+    17: _ATTRIBUTE_16,
+    18: struct.Struct("<I64sIhhi3xcc6x?"),
+}
+
+
+class Column(NamedTuple):
+    number: int
+    name: bytes  # In the database's encoding.
+    type_oid: int
+    modifier: int
+    length: int
+    alignment: int
+    storage: str  # attstorage: plain, external, main or extended, as p, e, m or x.
+    is_dropped: bool
+
+
+class CatalogRows:
+    """Of one database, with the shared catalogs. Numbers come as integers, and all else as bytes or None."""
+
+    def __init__(self, cluster: Cluster, database: Database) -> None:
+        self._directory = cluster._directory
+        self._relations = relations = cluster.relations(database)
+        self._catalogs = {one.name: one for one in relations if one.schema == "pg_catalog"}
+        self._chunks: dict[int, dict[int, dict[int, bytes]]] = {}
+        self.columns = self._read_columns(_ATTRIBUTE_ROWS[cluster.control.major])
+
+    def has_column(self, catalog: str, name: str) -> bool:
+        return any(column.name == name.encode() for column in self.columns[self._catalogs[catalog].oid])
+
+    def position(self, catalog: str, name: str) -> int:
+        """Of a fixed-width column, from the start of a row's values."""
+        return self._fixed_positions(self._catalogs[catalog])[name]
+
+    def select(
+        self, catalog: str, *names: str, least_oid: int = 0, oids: Collection[int] | None = None
+    ) -> Iterator[tuple[Any, ...]]:
+        """`least_oid` and `oids` choose rows by the catalog's first column."""
+        relation = self._catalogs[catalog]
+        columns = self.columns[relation.oid]
+        numbers = [[column.name.decode() for column in columns].index(name) for name in names]
+        positions = self._fixed_positions(relation)
+        if numbers == sorted(numbers) and all(name in positions for name in names):
+            layout = "<"
+            for name, number in zip(names, numbers, strict=True):
+                layout += f"{positions[name] - struct.calcsize(layout)}x{_code(columns[number])}"
+            unpack = struct.Struct(layout).unpack_from
+
+            def parse(row: bytes) -> tuple[Any, ...]:
+                return unpack(row, row[T_HOFF])
+        else:
+
+            def parse(row: bytes) -> tuple[Any, ...]:
+                values = _split(row, columns[: max(numbers) + 1])
+                return tuple(self._value(values[number], columns[number]) for number in numbers)
+
+        return parsed_rows(self._directory, str(relation.path), parse, least_oid, oids)
+
+    def _read_columns(self, layout: struct.Struct) -> dict[int, list[Column]]:
+        def parse(row: bytes) -> tuple[int, Column]:
+            table, name, kind, length, number, modifier, align, storage, is_dropped = layout.unpack_from(
+                row, row[T_HOFF]
+            )
+            name, alignment = name.partition(b"\0")[0], _ALIGNMENTS[align]
+            return table, Column(
+                number, name, kind, modifier, length, alignment, storage.decode(), is_dropped
+            )
+
+        path = str(self._catalogs["pg_attribute"].path)
+        columns = defaultdict(list)
+        for table, column in parsed_rows(self._directory, path, parse):
+            if column.number > 0:
+                columns[table].append(column)
+        for table, listed in columns.items():
+            listed.sort()
+            if listed[-1].number != len(listed):
+                raise damaged_file(path, f"It is pg_attribute, and lacks columns of relation {table}.")
+        return columns
+
+    def _fixed_positions(self, relation: Relation) -> dict[str, int]:
+        """In a catalog, no column before the first of variable width is ever null."""
+        positions, at = {}, 0
+        for column in self.columns[relation.oid]:
+            if column.length < 0:
+                break
+            positions[column.name.decode()] = at = at + -at % column.alignment
+            at += column.length
+        return positions
+
+    def _value(self, stored: bytes | None, column: Column) -> Any:
+        if stored is None:
+            return None
+        if column.length > 0:
+            return struct.unpack(f"<{_code(column)}", stored)[0]
+        if not _is_pointer(stored, 0):
+            return varlena.payload(stored)
+        full_size, stored_size, value, table = _POINTER.unpack(stored)
+        content = b"".join(chunk for _, chunk in sorted(self._chunks_of(table)[value].items()))
+        return varlena.expanded(content) if stored_size & _STORED_SIZE_MASK < full_size - 4 else content
+
+    def _chunks_of(self, table: int) -> dict[int, dict[int, bytes]]:
+        def parse(row: bytes) -> tuple[Any, ...]:
+            return *_CHUNK.unpack_from(row, row[T_HOFF]), varlena.payload(row[row[T_HOFF] + _CHUNK.size :])
+
+        if table not in self._chunks:
+            [path] = [str(one.path) for one in self._relations if one.oid == table]
+            chunks = self._chunks.setdefault(table, {})
+            for value, number, chunk in parsed_rows(self._directory, path, parse):
+                chunks.setdefault(value, {})[number] = chunk
+        return self._chunks[table]
+
+
+def _code(column: Column) -> str:
+    return _NUMBER_CODES.get(column.length, f"{column.length}s")
+
+
+def _is_pointer(data: bytes, at: int) -> bool:
+    return data[at] == 1
+
+
+def _split(row: bytes, columns: list[Column]) -> list[bytes | None]:
+    values: list[bytes | None] = []
+    end = row[T_HOFF]
+    for number, column in enumerate(columns):
+        if not has_value(row, number):
+            values.append(None)
+            continue
+        if column.length > 0:
+            start = end + -end % column.alignment
+            end = start + column.length
+        elif _is_pointer(row, end):
+            start, end = end, end + _POINTER.size
+        else:
+            start, end = varlena.value_span(row, end, column.alignment)
+        values.append(row[start:end])
+    return values

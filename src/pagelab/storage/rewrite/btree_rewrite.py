@@ -1,0 +1,87 @@
+"""Rewrites a B-tree with no sort and no comparator: its entries stay in order, and only addresses change."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pagelab.errors import Corrupt
+from pagelab.storage.catalog_rows import Column
+from pagelab.storage.relation import Relation
+from pagelab.storage.rewrite.btree_builder import REINDEX_HINT, TreeBuilder, TreeSize
+from pagelab.storage.rewrite.btree_limits import drop_long_entries, is_compressible, longest_key
+from pagelab.storage.rewrite.btree_pivots import BYTEWISE, UNPROVABLE
+from pagelab.storage.rewrite.btree_reader import Entries, OldTree
+from pagelab.storage.rewrite.heap_rewrite import RewrittenHeap, Unfit, more_unfit
+from pagelab.storage.rewrite.items import Integers, item_length
+from pagelab.storage.rewrite.tid_map import GONE, KILLED, Census, renumber
+from pagelab.storage.rewrite.values import layout_of
+from pagelab.storage.rewrite.workshop import Workshop
+from pagelab.storage.tidstore.addresses import OFFSET_BITS
+
+
+class Tree(NamedTuple):
+    relation: Relation
+    columns: Sequence[Column]
+    bytewise_keys: Sequence[bool]  # For each key column: do equal values always have equal bytes?
+    is_unique: bool
+    is_partial: bool
+
+    def builder(self, shop: Workshop, path: str, all_equal_image: bool) -> TreeBuilder:
+        keys = self.columns[: len(self.bytewise_keys)]
+        layout = layout_of(keys, lambda one: BYTEWISE if self.bytewise_keys[one.number - 1] else UNPROVABLE)
+        return TreeBuilder(
+            shop, self.relation, path, layout, is_unique=self.is_unique, all_equal_image=all_equal_image
+        )
+
+
+class RewrittenTree(NamedTuple):
+    size: TreeSize
+    longest_key: int
+    is_complete: bool  # False if entries were left out for their length.
+    unfit: Unfit | None  # Those of them that a rebuild could not make fit either.
+
+
+def rewrite_tree(shop: Workshop, tree: Tree, old: OldTree, path: str, heap: RewrittenHeap) -> RewrittenTree:
+    builder, census = tree.builder(shop, path, old.all_equal_image), Census()
+    longest = done_bytes = 0
+    unfit = None
+    for entries in old.entries():
+        longest = max(longest, longest_key(entries.keys))
+        old_tids = entries.tids.copy() if longest > shop.geometry.max_index_entry_bytes else None
+        live, digest, wrongly_killed = renumber(entries.tids, *heap.tid_map)
+        if wrongly_killed:
+            detail = f"Row {_address(wrongly_killed)} is live, but its entry is marked as dead."
+            raise Corrupt("the index does not match its table", detail=detail, hint=REINDEX_HINT)
+        census = census.plus(live, digest)
+        if old_tids is not None:
+            unfit = more_unfit(unfit, _leave_out_long(shop, tree, entries, old_tids))
+            live = int((entries.tids != GONE).sum())
+        builder.add(*entries, live)
+        done_bytes += len(entries.data)
+        shop.tick(len(entries.data))
+    if not tree.is_partial and census != heap.census:
+        raise _mismatch(census, heap.census)
+    size = builder.finish()
+    shop.tick(old.size_bytes - done_bytes)
+    return RewrittenTree(size, longest, size.entries == census.count_of_rows, unfit)
+
+
+def _leave_out_long(shop: Workshop, tree: Tree, entries: Entries, old_tids: Integers) -> Unfit | None:
+    newly_compressed = shop.geometry.index_compression_bytes, shop.source.geometry.index_compression_bytes
+    layout, most_bytes = layout_of(tree.columns, is_compressible), shop.geometry.max_index_entry_bytes
+    hopeless, first = drop_long_entries(*entries, most_bytes, layout, shop.buffers.values, newly_compressed)
+    if not hopeless:
+        return None
+    return Unfit(hopeless, _address(int(old_tids[first])), item_length(int(entries.keys[first])))
+
+
+def _address(tid: int) -> tuple[int, int]:
+    return divmod(tid & KILLED - 1, 1 << OFFSET_BITS)
+
+
+def _mismatch(found: Census, wanted: Census) -> Corrupt:
+    detail = (
+        f"It has entries for {found.count_of_rows:,} live rows, and the table has {wanted.count_of_rows:,}."
+    )
+    if found.count_of_rows == wanted.count_of_rows:
+        detail = "It has some rows twice, and lacks others."
+    return Corrupt("the index does not match its table", detail=detail, hint=REINDEX_HINT)

@@ -1,0 +1,95 @@
+"""Where new pages go: into segment files, with their checksums; or nowhere, when only sizes are wanted."""
+
+import ctypes
+import os
+from contextlib import suppress
+
+import numpy as np
+
+from pagelab.control import ClusterFormat
+from pagelab.files import Ownership
+from pagelab.geometry import Geometry
+from pagelab.storage.checksum import LANES, PD_CHECKSUM, Lanes, page_checksum
+from pagelab.storage.jit import kernel
+from pagelab.storage.raw import Bytes, store_u16
+from pagelab.storage.rewrite.items import Integers
+
+_START_WRITEBACK = 2
+_EARLY_WRITEBACK_BYTES = 128 << 10  # Less than this is left to the final sync, which batches it better.
+_sync_file_range = ctypes.CDLL(None).sync_file_range
+_sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+
+
+class Destination:
+    """Takes pages and keeps none. A `path` names the first segment of a fork."""
+
+    keeps_pages = False
+
+    def write(self, path: str, first_block: int, pages: Bytes) -> None:
+        """Any thread may write any blocks. No pages only make the file."""
+
+    def remove(self, path: str) -> None:
+        """All segments."""
+
+    def write_scattered(self, path: str, blocks: Integers, pages: Bytes) -> None:
+        for start, end in runs_of(blocks) if self.keeps_pages else ():
+            self.write(path, int(blocks[start]), pages[start:end])
+
+
+class Files(Destination):
+    keeps_pages = True
+
+    def __init__(self, cluster_format: ClusterFormat, has_checksums: bool, ownership: Ownership) -> None:
+        self._geometry = Geometry.of(cluster_format.block_size)
+        self._segment_blocks = cluster_format.segment_bytes // cluster_format.block_size
+        self._has_checksums = has_checksums
+        self._ownership = ownership
+
+    def write(self, path: str, first_block: int, pages: Bytes) -> None:
+        if self._has_checksums and len(pages):
+            _seal(pages, first_block, self._geometry, np.empty(LANES, np.uint32))
+        while True:
+            segment, within = divmod(first_block, self._segment_blocks)
+            part, pages = pages[: self._segment_blocks - within], pages[self._segment_blocks - within :]
+            self._write_file(
+                f"{path}.{segment}" if segment else path, within << self._geometry.block_shift, part
+            )
+            first_block += len(part)
+            if not len(pages):
+                return
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+            for segment in range(1, 1 << 32):
+                os.unlink(f"{path}.{segment}")
+
+    def _write_file(self, file: str, position: int, pages: Bytes) -> None:
+        # Opened for each write, since a table can have more segments than a process may have open files.
+        descriptor = self._ownership.open_for_writing(file)
+        try:
+            content, done = pages.reshape(-1).data, 0
+            while done < len(content):
+                done += os.pwrite(descriptor, content[done:], position + done)
+            if done >= _EARLY_WRITEBACK_BYTES:
+                _sync_file_range(descriptor, position, done, _START_WRITEBACK)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, file) from None
+        finally:
+            os.close(descriptor)
+
+
+def runs_of(blocks: Integers) -> list[tuple[int, int]]:
+    """The start and end of each stretch of consecutive numbers."""
+    if len(blocks) <= 1:
+        return [(0, 1)] * len(blocks)
+    breaks = (np.flatnonzero(blocks[1:] != blocks[:-1] + 1) + 1).tolist()
+    return list(zip([0, *breaks], [*breaks, len(blocks)], strict=True))
+
+
+@kernel
+def _seal(pages: Bytes, first_block: int, geometry: Geometry, lanes: Lanes) -> None:
+    for index in range(len(pages)):
+        store_u16(
+            pages[index], PD_CHECKSUM, page_checksum(pages[index], first_block + index, geometry, lanes)
+        )
