@@ -5,6 +5,8 @@ import re
 
 from pagelab.errors import Refused
 
+INCLUDES = ("include", "include_if_exists", "include_dir")
+
 _MAX_INCLUDE_DEPTH = 10
 _ASSIGNMENT = r"(?m)^[ \t]*([\w.$]+)[ \t]*=?[ \t]*(?:'((?:[^'\\\n]|\\.|'')*)'|([^\s#']+))"
 _ESCAPES = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
@@ -19,23 +21,37 @@ def quote_value(value: str) -> str:
     return "'" + value.replace("\\", "\\\\").replace("'", "''").replace("\n", "\\n") + "'"
 
 
-def _read(path: str, depth: int) -> dict[str, str]:
+def parse_line(line: str) -> tuple[str, str]:
+    """Its name in lower case and its value; both empty if it assigns nothing."""
+    match = re.match(_ASSIGNMENT, line)
+    return (match[1].lower(), match[3] or _unquote(match[2])) if match else ("", "")
+
+
+def included_files(path: str, directive: str, value: str) -> list[str]:
+    target = os.path.join(os.path.dirname(path), value)
+    return _files_in(target) if directive == "include_dir" else [target]
+
+
+def read_text(path: str, depth: int = 0) -> str | None:
+    """None if there is no such file. `depth` counts the includes that led here."""
     if depth > _MAX_INCLUDE_DEPTH:
         raise Refused(f'"{path}" is included too deeply', hint="Look for a file that includes itself.")
     try:
         with open(path, "rb") as file:
-            text = os.fsdecode(file.read())
+            return os.fsdecode(file.read())
     except (FileNotFoundError, NotADirectoryError):
-        return {}
+        return None
     except OSError as error:
         hint = "Run the command as the cluster's owner, or as root."
         raise Refused(f'cannot read "{path}"', detail=f"{error.strerror}.", hint=hint) from None
+
+
+def _read(path: str, depth: int) -> dict[str, str]:
     settings: dict[str, str] = {}
-    for name, quoted, bare in re.findall(_ASSIGNMENT, text):
+    for name, quoted, bare in re.findall(_ASSIGNMENT, read_text(path, depth) or ""):
         name, value = name.lower(), bare or _unquote(quoted)
-        if name in ("include", "include_if_exists", "include_dir"):
-            target = os.path.join(os.path.dirname(path), value)
-            for included in _files_in(target) if name == "include_dir" else [target]:
+        if name in INCLUDES:
+            for included in included_files(path, name, value):
                 settings |= _read(included, depth + 1)
         else:
             settings[name] = value

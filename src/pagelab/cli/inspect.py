@@ -1,6 +1,5 @@
 """pagelab inspect"""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +7,7 @@ from cyclopts import Parameter
 
 from pagelab import storage
 from pagelab.cli.show import JsonFlag, progress_display, show_json, show_notice, show_table, show_text
-from pagelab.control import control_path
-from pagelab.dispatch.locate import data_directories
+from pagelab.dispatch.locate import data_directory_behind
 from pagelab.errors import Corrupt, Refused
 from pagelab.report.inspection import control_text, damage_table, database_table, relation_tables
 from pagelab.report.page import item_table, page_text
@@ -38,7 +36,9 @@ def inspect(
     if block is not None and relation is None:
         raise Refused("--block needs a relation", hint="Add --relation NAME.")
     with progress_display() as progress:
-        cluster = storage.open_cluster(_data_directory(directory), approximate=approximate, progress=progress)
+        cluster = storage.open_cluster(
+            data_directory_behind(str(directory)), approximate=approximate, progress=progress
+        )
         result: storage.PageReport | storage.Inspection
         if block is not None and relation is not None:
             found = cluster.find_relation(relation, database)
@@ -60,13 +60,6 @@ def inspect(
         message, detail = problems[0]
         more = f" That is the first of {count:,} faults." if count > 1 else ""
         raise Corrupt(printable(message), detail=printable(detail + more), hint=cluster.damage_hint)
-
-
-def _data_directory(directory: Path) -> str | Path:
-    """Debian's /etc/postgresql/N/main holds only the configuration, which says where the data is."""
-    if os.path.exists(control_path(directory)) or not os.path.exists(directory / "postgresql.conf"):
-        return directory
-    return data_directories("postgres", ["-D", str(directory)])[0]
 
 
 def _show_page(page: "storage.PageReport") -> None:

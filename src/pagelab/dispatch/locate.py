@@ -18,6 +18,13 @@ def data_directories(program: str, words: Sequence[str]) -> list[str]:
     return [directory for directory in _FINDERS[program](parse(program, words)) if directory]
 
 
+def data_directory_behind(directory: str) -> str:
+    """Debian's /etc/postgresql/N/main holds only the configuration, which says where the data is."""
+    if os.path.exists(control_path(directory)) or not os.path.exists(f"{directory}/postgresql.conf"):
+        return directory
+    return data_directories("postgres", ["-D", directory])[0]
+
+
 def _server(arguments: Arguments) -> list[str | None]:
     """-D names the configuration, which may put the data elsewhere."""
     overrides = {}
