@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from pagelab.advice.check import check_build as check_build
     from pagelab.advice.probe import probe_storage as probe_storage
+    from pagelab.convert import check_conversion as check_conversion
+    from pagelab.convert import convert_cluster as convert_cluster
     from pagelab.dispatch.builds import list_builds as list_builds
     from pagelab.dispatch.clusters import build_for as build_for
     from pagelab.errors import PagelabError as PagelabError
@@ -31,7 +33,9 @@ _MODULES = {
     "Step": "progress",
     "build_for": "dispatch.clusters",
     "check_build": "advice.check",
+    "check_conversion": "convert",
     "compare": "lab.runner",
+    "convert_cluster": "convert",
     "create_cluster": "postgres.initdb",
     "ensure_build": "postgres.builder",
     "format_run": "report.comparison",

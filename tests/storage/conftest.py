@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from histories import make_sample
 
 from pagelab.files import scratch_directory
+from support.histories import make_sample
 
 # SPEC: whether it has checksums, and whether its counters wrap around.
 SAMPLES = {

@@ -1,10 +1,10 @@
 import os
 
 import pytest
-from histories import ODD_NAMES
 
 from pagelab.errors import Refused
 from pagelab.storage import open_cluster
+from support.histories import ODD_NAMES
 
 
 @pytest.fixture(scope="module")

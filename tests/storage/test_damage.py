@@ -7,10 +7,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from histories import patch_control, resegment
 
 from pagelab.errors import Corrupt, Refused
 from pagelab.storage import inspect_block, inspect_cluster, open_cluster, scan_dead_items
+from support.histories import patch_control, resegment
 
 
 @pytest.fixture(scope="module")

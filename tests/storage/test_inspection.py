@@ -3,13 +3,13 @@ import struct
 from pathlib import Path
 
 import pytest
-from histories import SETTINGS, Counts, dead_pointers, resegment, server_counts
 from test_dead_items import addresses
 
 import pagelab.storage
 from pagelab.errors import Refused
 from pagelab.postgres.server import Server
 from pagelab.storage import inspect_block, inspect_cluster, open_cluster
+from support.histories import SETTINGS, Counts, dead_pointers, resegment, server_counts
 
 DOCS = Path(__file__).parents[2] / "docs"
 

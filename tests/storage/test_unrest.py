@@ -1,11 +1,11 @@
 """Clusters that are running, crashed or otherwise behind their WAL."""
 
 import pytest
-from histories import SETTINGS, copy_cluster, patch_control
 
 from pagelab.errors import PagelabError, Refused
 from pagelab.postgres.server import Server
 from pagelab.storage import inspect_cluster, open_cluster, scan_dead_items
+from support.histories import SETTINGS, copy_cluster, patch_control
 
 
 def approximate(path, name):

@@ -15,6 +15,7 @@ COMMANDS = {
     "shims": ("shims:shims", "Write drop-in initdb, postgres, pg_ctl... for PATH."),
     "builds": ("builds:app", "List, add, check, copy and remove builds of PostgreSQL."),
     "extension": ("extension:app", "Build an extension for each build."),
+    "convert": ("convert:convert", "Move a stopped cluster to another block size, or check whether it can."),
     "compare": ("compare:compare", "Measure whether a patch, build or setting is slower, and by how much."),
     "run": ("compare:run", "Run a study file, or finish an interrupted run."),
     "report": ("compare:report", "Show a stored run again."),

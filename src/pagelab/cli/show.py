@@ -1,5 +1,7 @@
 """What every command shows the same way: results on stdout, progress and notices on stderr."""
 
+import os
+import shutil
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -45,6 +47,14 @@ def show_text(text: str) -> None:
 
 def show_notice(text: str) -> None:
     sys.stderr.write(printable(text, "\n") + "\n")
+
+
+def own_command() -> list[str]:
+    """How the user's shell can run this pagelab."""
+    found, script = shutil.which("pagelab"), os.path.join(os.path.dirname(sys.executable), "pagelab")
+    if not os.path.exists(script):
+        return [sys.executable, "-m", "pagelab"]
+    return ["pagelab" if found and os.path.samefile(found, script) else script]
 
 
 @contextmanager

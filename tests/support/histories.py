@@ -84,8 +84,8 @@ class Sample(NamedTuple):
         return copy_cluster(self.path, target)
 
 
-def copy_cluster(source, target):
-    shutil.copytree(source, target, symlinks=True)
+def copy_cluster(source, target, *, follow_links=False):
+    shutil.copytree(source, target, symlinks=not follow_links)
     account = server_account()
     for path in [target, *target.rglob("*")]:
         account.give(path)
@@ -98,7 +98,7 @@ def make_sample(bindir, parent, *, seed, checksums, wraparound):
     if not checksums:
         run_program([bindir / "pg_checksums", "--disable", "--no-sync", path], server_account())
     if wraparound:
-        _move_counters_near_wraparound(bindir, path)
+        move_counters_near_wraparound(bindir, path)
     server = Server(bindir, path, SETTINGS)
     server.start()
     try:
@@ -114,7 +114,7 @@ def make_sample(bindir, parent, *, seed, checksums, wraparound):
     return sample
 
 
-def _move_counters_near_wraparound(bindir, path):
+def move_counters_near_wraparound(bindir, path):
     with Server(bindir, path, SETTINGS) as server, server.connect() as connection:
         connection.execute("vacuum freeze")
     xid, multi, member = 2**32 - 200, 2**32 - 15, 2**32 - 70
@@ -150,7 +150,7 @@ def _write_before_crash(server, rng):
         connection.execute(
             'create database "läti n" encoding LATIN1 template template0 tablespace outer_space'
         )
-        _churn(server, rng, 60)
+        churn(server, rng, 60)
         connection.execute("vacuum (index_cleanup off) churn")
     with server.connect("läti n") as connection:
         connection.execute('create table "größe" as select generate_series(1, 77)')
@@ -168,7 +168,7 @@ def _write_after_crash(server, rng):
     with server.connect() as connection:
         connection.execute("insert into loose select generate_series(1, 400); delete from loose where id < 9")
         connection.execute("update frozen set g = 0 where g = 2500")
-        _churn(server, rng, 150)
+        churn(server, rng, 150)
         connection.execute("delete from held where id % 10 = 0")
         connection.execute("""
             begin; insert into held select g, 0 from generate_series(1001, 1040) g;
@@ -180,7 +180,7 @@ def _write_after_crash(server, rng):
         connection.execute("delete from held where id % 10 = 4")
 
 
-def _churn(server, rng, transactions):
+def churn(server, rng, transactions):
     """Updates, deletes and inserts that commit or not, some under another session's locks."""
     with server.connect() as writer, server.connect() as locker:
         for _ in range(transactions):

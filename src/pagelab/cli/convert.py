@@ -1,0 +1,138 @@
+"""`pagelab convert`"""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from pagelab.cli.show import JsonFlag, own_command, progress_display, show_json, show_table, show_text
+from pagelab.convert import check_conversion, convert_cluster
+from pagelab.convert.request import Options
+from pagelab.convert.results import Blocked, Check, Conversion
+from pagelab.errors import Refused
+from pagelab.report import conversion as report
+
+
+def convert(
+    old: Path,
+    new: Path | None = None,
+    /,
+    *,
+    block_size: str | None = None,
+    wal_block_size: str | None = None,
+    check: bool = False,
+    verify: bool = False,
+    bindir: Path | None = None,
+    spec: str = "",
+    config_file: Path | None = None,
+    tablespace: list[str] | None = None,
+    accept: list[str] | None = None,
+    data_checksums: Annotated[bool, Parameter(name=("--data-checksums", "--checksums"))] = False,
+    jobs: Annotated[int | None, Parameter(name=("--jobs", "-j"))] = None,
+    work_mem: str = "256MB",
+    json: JsonFlag = False,
+) -> int:
+    """Write a stopped cluster anew, with another block size. The old one is only read.
+
+    Parameters
+    ----------
+    old
+        Its data directory, or Debian's directory of its configuration. For --check, also a base backup.
+    new
+        A directory that is empty or does not exist.
+    block_size
+        1k, 2k, 4k, 8k, 16k or 32k. By default it stays, and the cluster is compacted.
+    wal_block_size
+        1k to 64k. By default it stays.
+    check
+        Write nothing; list every blocker, the sizes and the expected downtime.
+    verify
+        Have the new server run amcheck on all tables and B-trees.
+    bindir
+        An installed PostgreSQL to run the new cluster, in place of one that pagelab builds.
+    spec
+        More about that build, as in configure=--with-ldap,extension=./pgvector.
+    config_file
+        The old postgresql.conf, if it is not found.
+    tablespace
+        OLD=NEW: a tablespace's directory or name, and its new directory. Repeatable.
+    accept
+        tid-columns or lost-slots: go on although these lose their meaning. Repeatable.
+    data_checksums
+        Turn checksums on. They stay on if they were.
+    jobs
+        Threads; by default one for each core, up to 8.
+    work_mem
+        For sorting TOAST chunks and rebuilding indexes; 256MB by default.
+    """
+    options = Options(
+        block_size=block_size,
+        wal_block_size=wal_block_size,
+        spec=spec,
+        bindir=bindir,
+        config_file=config_file,
+        tablespaces=dict(map(_pair, tablespace or ())),
+        accept=accept or (),
+        data_checksums=data_checksums,
+        verify=verify,
+        jobs=jobs,
+        work_mem=work_mem,
+    )
+    if check:
+        with progress_display() as progress:
+            found = check_conversion(old, new, progress=progress, **options)
+        show_json(found) if json else _show_check(found)
+        return Refused.exit_status if found.blockers else 0
+    if new is None:
+        raise Refused(
+            "convert needs a directory for the new cluster",
+            hint="For example: pagelab convert OLD NEW --block-size 4k",
+        )
+    try:
+        with progress_display() as progress:
+            done = convert_cluster(old, new, progress=progress, **options)
+    except Blocked as blocked:
+        if json:
+            show_json({"blockers": blocked.blockers})
+        raise
+    show_json(_as_json(done)) if json else _show_conversion(done)
+    return 0
+
+
+def _pair(text: str) -> tuple[str, str]:
+    """Either path may hold a "=", so one before a "/" goes first."""
+    at = text.find("=/") if "=/" in text else text.find("=")
+    if not 0 < at < len(text) - 1:
+        raise Refused(
+            f'"{text}" is not a mapping of a tablespace',
+            hint="Write --tablespace OLD_DIRECTORY=NEW_DIRECTORY.",
+        )
+    return text[:at], text[at + 1 :]
+
+
+def _show_check(found: Check) -> None:
+    show_table(report.size_table(found))
+    paragraphs = [
+        report.left_behind_text(found.left_behind),
+        *report.findings_text("warning", found.warnings),
+        *report.findings_text("blocker", found.blockers),
+        report.verdict_text(found),
+    ]
+    show_text("\n" + "\n\n".join(paragraphs))
+
+
+def _show_conversion(done: Conversion) -> None:
+    show_text(report.headline(done) + "\n")
+    show_table(report.size_table(done))
+    paragraphs = [
+        report.left_behind_text(done.left_behind),
+        *report.findings_text("warning", [one for one in done.warnings if one.kind != "rebuild"]),
+        report.cutover_text(done, own_command()),
+    ]
+    show_text("\n" + "\n\n".join(paragraphs))
+
+
+def _as_json(done: Conversion) -> dict[str, object]:
+    cutover = {"commands": report.commands(done, own_command()), "systemd_unit": report.systemd_unit(done)}
+    return {field.name: getattr(done, field.name) for field in fields(done)} | cutover

@@ -1,0 +1,105 @@
+"""One pass over the old cluster's pages, on all threads: to write the new ones, or only to count them."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pagelab.convert.catalog_edits import EDITED_LAST, CatalogEdits
+from pagelab.convert.crew import Crew
+from pagelab.convert.family import FamilyRewriter, Ledger
+from pagelab.convert.schedule import Task, rewrite_all
+from pagelab.convert.schema import BTREE, Family, OldCluster
+from pagelab.convert.widths import may_have_unfit_entries, may_have_unfit_rows
+from pagelab.errors import Corrupt
+from pagelab.geometry import Geometry
+from pagelab.progress import Progress
+from pagelab.storage.pool import thread_count
+from pagelab.storage.relation import Relation
+from pagelab.storage.rewrite.btree_reader import OldTree
+from pagelab.storage.rewrite.destination import Destination
+from pagelab.storage.rewrite.workshop import Workshop
+
+
+@dataclass(frozen=True)
+class Pass:
+    old: OldCluster
+    geometry: Geometry
+    jobs: int | None
+    work_mem_bytes: int
+    progress: Progress
+    seeks_lz4: bool = False
+
+    def survey(self, families: list[Family] | None = None) -> Ledger:
+        """All the work but the writing."""
+        chosen = self.old.families if families is None else families
+        with self._crew("Checking pages", sum(map(self.old.total_bytes, chosen))) as crew:
+            rewriter = self._rewriter(crew, Destination(), None)
+            rewrite_all(crew, rewriter, [(family, None) for family in chosen], self.work_mem_bytes)
+        self.old.directory.require_unchanged()
+        return rewriter.ledger
+
+    def write(self, destination: Destination, new: Path) -> Ledger:
+        with self._crew("Rewriting pages", sum(self.old.sizes.values())) as crew:
+            writer = self._rewriter(crew, destination, new)
+            stages: dict[str, list[Task]] = {name: [] for name in ("", *EDITED_LAST)}
+            for schema in self.old.schemas:
+                edits = CatalogEdits(
+                    schema, self.old.directory.control, writer.ledger, self.geometry.block_size
+                )
+                for family in schema.families:
+                    stages[next(filter(family.is_catalog, EDITED_LAST), "")].append(
+                        (family, edits.edit_for(family))
+                    )
+            for name, tasks in stages.items():
+                if name == "pg_class":  # It holds its own size too, so that is counted first.
+                    shop = replace(writer.shop, destination=Destination(), tick=lambda _: crew.tick(0))
+                    rewrite_all(
+                        crew,
+                        replace(writer, shop=shop),
+                        [(family, None) for family, _ in tasks],
+                        self.work_mem_bytes,
+                    )
+                rewrite_all(crew, writer, tasks, self.work_mem_bytes)
+        return writer.ledger
+
+    def suspects(self) -> list[Family]:
+        """The families in which something might not fit. Their column types acquit most, unread."""
+        if self.seeks_lz4:
+            return self.old.families
+        if self.geometry.block_size >= self.old.directory.geometry.block_size:
+            return []
+        families = [family for family in self.old.families if family.table.is_heap]
+        guilty = {id(family) for family in families if may_have_unfit_rows(family, self.geometry)}
+        indexes = [
+            (family, index.relation)
+            for family in families
+            for index in family.indexes
+            if index.is_valid
+            and index.relation.access_method == BTREE
+            and may_have_unfit_entries(index, self.geometry)
+        ]
+        with self._crew("Checking keys", sum(self.old.bytes_of(index) for _, index in indexes)) as crew:
+            shop = self._rewriter(crew, Destination(), None).shop
+            jobs = (functools.partial(_has_long_key, shop, index) for _, index in indexes)
+            guilty |= {
+                id(family)
+                for (family, _), is_long in zip(indexes, crew.in_order(jobs), strict=True)
+                if is_long
+            }
+        return [family for family in families if id(family) in guilty]
+
+    def _crew(self, label: str, total_bytes: int) -> Crew:
+        return Crew(
+            thread_count(self.jobs), label, total_bytes, self.progress, self.old.directory.require_unchanged
+        )
+
+    def _rewriter(self, crew: Crew, destination: Destination, new: Path | None) -> FamilyRewriter:
+        shop = Workshop(self.old.directory, self.geometry, destination, crew.tick, self.seeks_lz4)
+        return FamilyRewriter(self.old, shop, new, Ledger())
+
+
+def _has_long_key(shop: Workshop, index: Relation) -> bool:
+    try:
+        return OldTree(shop, index).longest_key() > shop.geometry.max_index_entry_bytes
+    except Corrupt:
+        return True  # The survey will say what is wrong, if the tree leads to that page at all.

@@ -1,0 +1,140 @@
+"""A check and a conversion, each as the list of its phases.
+
+The storage engine is imported late: loading Numba then overlaps the new server's initdb.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Unpack
+
+from pagelab.account import server_account
+from pagelab.convert.places import require_new_place
+from pagelab.convert.request import (
+    ACCEPTABLE,
+    DEFAULT_WORK_MEM_BYTES,
+    Options,
+    Request,
+    StrPath,
+    checked_jobs,
+    find_cluster,
+    make_request,
+)
+from pagelab.convert.results import Blocked, Check, Conversion, Finding, Survey, in_order
+from pagelab.convert.source import at_rest, require_stopped
+from pagelab.convert.target import preparing_target
+from pagelab.geometry import Geometry
+from pagelab.progress import Progress, silent
+from pagelab.units import MB, parse_block_size
+
+if TYPE_CHECKING:
+    from pagelab.convert.family import Ledger
+    from pagelab.convert.pages import Pass
+    from pagelab.convert.plan import Plan
+
+# A check may not write, so it cannot measure these.
+WRITE_BYTES_PER_SECOND = 400 * MB
+REBUILD_BYTES_PER_SECOND = 10 * MB
+_FIXED_SECONDS = 2
+
+
+def convert_cluster(
+    old: StrPath, new: StrPath, *, progress: Progress = silent, **options: Unpack[Options]
+) -> Conversion:
+    """Write `new` from the stopped cluster `old`, which is only read. Raises `Blocked` with all blockers."""
+    started = time.monotonic()
+    request = make_request(old, new, options)
+    with _planned(request, progress, may_recover=False) as plan:
+        from pagelab.convert.checks import left_behind
+        from pagelab.convert.writing import write_cluster
+
+        plan.look_for_blockers()
+        if plan.blockers or plan.configuration is None or request.new is None:
+            raise Blocked(plan.blockers)
+        ledger = write_cluster(plan, request.new, plan.configuration, progress)
+    install = plan.target.install
+    return Conversion(
+        **_figures(plan.pages, ledger, [], plan.warnings),
+        old=request.old,
+        new=request.new,
+        version=install.version,
+        wal_block_size=plan.target.control.format.wal_block_size,
+        bindir=install.bindir,
+        build=install.build.name if install.build else None,
+        owner=server_account(request.new).name,
+        config_file=plan.configuration.source,
+        has_checksums=request.has_checksums,
+        is_verified=request.verify,
+        seconds=time.monotonic() - started,
+        left_behind=left_behind(plan.old),
+    )
+
+
+def check_conversion(
+    old: StrPath, new: StrPath | None = None, *, progress: Progress = silent, **options: Unpack[Options]
+) -> Check:
+    """Do all of a conversion but the writing. Without `new`, the disk space is not checked."""
+    with _planned(make_request(old, new, options), progress, may_recover=True) as plan:
+        from pagelab.convert.checks import left_behind
+
+        started = time.monotonic()
+        ledger = plan.survey()
+        seconds = _FIXED_SECONDS + time.monotonic() - started
+        for size in ledger.sizes.values():
+            seconds += size.new_bytes / (
+                REBUILD_BYTES_PER_SECOND if size.is_rebuilt else WRITE_BYTES_PER_SECOND
+            )
+        figures = _figures(plan.pages, ledger, plan.blockers, plan.warnings)
+        return Check(**figures, downtime_seconds=seconds, left_behind=left_behind(plan.old))
+
+
+def survey_sizes(
+    directory: StrPath,
+    block_sizes: Iterable[int | str],
+    *,
+    jobs: int | None = None,
+    progress: Progress = silent,
+) -> dict[int, Survey]:
+    """What the data would be at each size. No build is needed, and so none is checked."""
+    from pagelab.convert.checks import cluster_findings
+    from pagelab.convert.pages import Pass
+    from pagelab.convert.schema import read_cluster
+    from pagelab.storage.jit import announce_compilation
+
+    cluster, surveys = find_cluster(directory), {}
+    require_stopped(cluster, may_recover=True)
+    with at_rest(cluster, progress) as source, announce_compilation(progress):
+        old = read_cluster(source)
+        findings = cluster_findings(old, ACCEPTABLE)
+        for size in map(parse_block_size, block_sizes):
+            pages = Pass(old, Geometry.of(size), checked_jobs(jobs), DEFAULT_WORK_MEM_BYTES, progress)
+            surveys[size] = Survey(**_figures(pages, pages.survey(), *findings))
+    return surveys
+
+
+@contextmanager
+def _planned(request: Request, progress: Progress, *, may_recover: bool) -> Iterator["Plan"]:
+    require_stopped(request.old, may_recover=may_recover)
+    require_new_place(request)
+    with preparing_target(request, progress) as wait_for_target, at_rest(request.old, progress) as source:
+        from pagelab.convert.plan import make_plan
+        from pagelab.storage.jit import announce_compilation
+
+        with announce_compilation(progress):
+            yield make_plan(request, source, wait_for_target, progress)
+
+
+def _figures(
+    pages: "Pass", ledger: "Ledger", blockers: list[Finding], warnings: list[Finding]
+) -> dict[str, Any]:
+    """The fields of a `Survey`."""
+    relations = sorted(ledger.sizes.values(), key=lambda one: (one.database or "", one.schema, one.name))
+    return {
+        "block_size": pages.geometry.block_size,
+        "old_block_size": pages.old.directory.geometry.block_size,
+        "old_bytes": sum(pages.old.sizes.values()),
+        "new_bytes": sum(one.new_bytes for one in relations),
+        "blockers": in_order([*blockers, *ledger.blockers]),
+        "warnings": in_order([*warnings, *ledger.warnings]),
+        "relations": tuple(relations),
+    }

@@ -1,0 +1,226 @@
+"""Asks the new server, on its empty cluster, whether it has all that the old cluster needs."""
+
+import functools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psycopg
+from psycopg import sql
+
+from pagelab.account import server_account
+from pagelab.conf import quote_value
+from pagelab.convert import needs
+from pagelab.convert.block_units import BlockSetting
+from pagelab.convert.configuration import Configuration
+from pagelab.convert.needs import ICU, LIBC, Locale
+from pagelab.convert.results import Finding, finding_on
+from pagelab.convert.schema import OldCluster
+from pagelab.convert.target import Target
+from pagelab.errors import ServerFailed
+from pagelab.postgres.processes import run_program
+from pagelab.postgres.server import Connection, Server
+from pagelab.units import parse_size
+
+_IDLE = {
+    "autovacuum": "off",
+    "fsync": "off",
+    "max_connections": 5,
+    "max_logical_replication_workers": 0,
+    "shared_buffers": "4MB",
+}
+_PRELOADS = (
+    "shared_preload_libraries",
+    "session_preload_libraries",
+    "local_preload_libraries",
+    "archive_library",
+)
+_UNLOADABLE = re.compile("could not (access|load)|incompatible library")
+_BUILD_HINT = (
+    "Install the library and its headers and build again, or name the option: --spec configure=--with-ldap"
+)
+
+
+@contextmanager
+def probing(target: Target) -> Iterator["Probe"]:
+    server = Server(target.install.bindir, target.empty_cluster, _IDLE)
+    server.start()
+    try:
+        with server.connect() as connection:
+            yield Probe(target, server, connection)
+    finally:
+        server.stop(immediate=True)
+
+
+class Probe:
+    def __init__(self, target: Target, server: Server, connection: Connection) -> None:
+        self._target, self._server, self._connection = target, server, connection
+
+    def block_settings(self) -> dict[str, BlockSetting]:
+        rows = self._connection.execute(
+            "SELECT name, unit, boot_val::int, min_val::int, max_val::int FROM pg_settings"
+            " WHERE unit ~ '^[0-9]+kB$' AND context <> 'internal'"
+        )
+        return {name: BlockSetting(parse_size(unit), *limits) for name, unit, *limits in rows}
+
+    def has_lz4(self) -> bool:
+        return not self._error("SET default_toast_compression = lz4")
+
+    def blockers(
+        self, old: OldCluster, configuration: Configuration | None, *, verifies: bool
+    ) -> Iterator[Finding]:
+        settings = configuration.settings if configuration else {}
+        yield from self._libraries(old, settings, verifies)
+        for locale in set(needs.locales(old)):
+            yield from self._locale(locale)
+        if self._error("SELECT '<a/>'::xml"):
+            for table in needs.tables_with_xml(old):
+                yield finding_on(
+                    table, "feature", "has xml values, and the new build lacks libxml", hint=_BUILD_HINT
+                )
+        if configuration:
+            yield from self._authentication(configuration)
+            yield from self._settings(settings)
+
+    def warnings(self, old: OldCluster) -> Iterator[Finding]:
+        available = {name for [name] in self._connection.execute("SELECT name FROM pg_available_extensions")}
+        for schema in old.schemas:
+            for name in set(needs.extensions(schema)) - available:
+                database = schema.database.name
+                yield Finding(
+                    "extension",
+                    f'extension "{name}" of database "{database}" is not installed in the new build',
+                    "Its objects are carried over, but it cannot be updated, nor a dump of it restored.",
+                    "Add it with `pagelab extension install`.",
+                    database,
+                )
+
+    def _error(self, statement: str | sql.Composed, *values: object) -> str:
+        try:
+            self._connection.execute(
+                statement.encode() if isinstance(statement, str) else statement, values or None
+            )
+        except psycopg.Error as error:
+            return error.diag.message_primary or str(error)
+        return ""
+
+    def _libraries(self, old: OldCluster, settings: dict[str, str], verifies: bool) -> Iterator[Finding]:
+        users: list[tuple[str, str | None, str]] = [
+            (f'functions in database "{one.database}" need', one.database, one.file)
+            for schema in old.schemas
+            for one in needs.libraries(schema)
+        ]
+        for name in _PRELOADS:
+            place = "$libdir/plugins/" if name.startswith("local") else ""
+            listed = (file.strip('" ') for file in re.findall(r'\s*"[^"]*"|[^,]+', settings.get(name, "")))
+            users += [
+                (f"{name} names", None, file if "/" in file else place + file) for file in listed if file
+            ]
+        users += [("--verify needs", None, "$libdir/amcheck")] * verifies
+        load = functools.cache(functools.partial(self._load, settings.get("dynamic_library_path", "$libdir")))
+        for user, database, file in users:
+            if error := load(file):
+                hint = (
+                    "Build it for the new server with `pagelab extension install`, or remove what needs it."
+                )
+                reason = f'{user} the library "{file}", which the new build cannot load'
+                yield Finding("library", reason, _sentence(error), hint, database)
+
+    def _load(self, search_path: str, file: str) -> str:
+        """A library that is there may still object, or end the session, because it was not preloaded."""
+        try:
+            with self._server.connect() as connection:
+                connection.execute("SELECT set_config('dynamic_library_path', %s, false)", [search_path])
+                connection.execute(sql.SQL("LOAD {}").format(file))
+        except psycopg.Error as error:
+            said = " ".join(filter(None, (error.diag.message_primary, error.diag.message_detail)))
+            return said if _UNLOADABLE.match(said) else ""
+        return ""
+
+    def _locale(self, locale: Locale) -> Iterator[Finding]:
+        if locale.provider == LIBC and self._error("SELECT set_config('lc_time', %s, true)", locale.name):
+            reason = f'{locale.user} needs the locale "{locale.name}", which this machine lacks'
+            yield Finding("locale", reason, "", "Generate it, with locale-gen or localedef.", locale.database)
+        elif locale.provider == ICU and self._error("SELECT 'pg_catalog.\"und-x-icu\"'::regcollation"):
+            yield Finding(
+                "feature",
+                f"{locale.user} needs ICU, which the new build lacks",
+                "",
+                _BUILD_HINT,
+                locale.database,
+            )
+        elif locale.version and (actual := self._version_of(locale)) != locale.version:
+            yield Finding(
+                "locale",
+                f"{locale.user} has version {locale.version}, and the new server's has {actual}",
+                "Indexes keep their order, which another version of the library may not agree with.",
+                "Use a build with the same library. If the old server has the new one too, REINDEX there "
+                "and run ALTER ... REFRESH (COLLATION) VERSION.",
+                locale.database,
+            )
+
+    def _version_of(self, locale: Locale) -> object:
+        """CREATE COLLATION would refuse a locale of another encoding, so borrow an existing row."""
+        own = "colllocale" if self._target.install.major >= 17 else "colliculocale"
+        with self._connection.transaction(force_rollback=True):
+            self._connection.execute(
+                f"UPDATE pg_collation SET collprovider = %(provider)s, collcollate = %(name)s,"
+                f" {own} = %(name)s WHERE collname = 'POSIX'".encode(),
+                locale._asdict(),
+            )
+            query = "SELECT pg_collation_actual_version(oid) FROM pg_collation WHERE collname = 'POSIX'"
+            return self._connection.execute(query).fetchall()[0][0]
+
+    def _authentication(self, configuration: Configuration) -> Iterator[Finding]:
+        """The view reads the file anew. The server is not told to reload, and keeps its own rules."""
+        [[path]] = self._connection.execute("SHOW hba_file").fetchall()
+        with open(path, "w", errors="surrogateescape") as file:
+            file.write(configuration.rules_without_files)
+        for [error] in self._connection.execute(
+            "SELECT DISTINCT error FROM pg_hba_file_rules WHERE error ~ 'not supported by this build'"
+        ):
+            yield Finding(
+                "authentication",
+                f"pg_hba.conf has a rule that the new build cannot follow: {error}",
+                "",
+                _BUILD_HINT,
+            )
+
+    def _settings(self, settings: dict[str, str]) -> Iterator[Finding]:
+        for name, value in settings.items() if self._complaint(settings) else ():
+            if complaint := self._complaint({name: value}):
+                hint = "Change it in the old configuration, or use a build that has what it needs."
+                yield Finding(
+                    "setting", f"the new server refuses the setting {name}", _sentence(complaint), hint
+                )
+
+    def _complaint(self, settings: dict[str, str]) -> str:
+        cluster, account = self._target.empty_cluster, server_account()
+        path = cluster / "probe.conf"  # Not arguments: a setting may hold a password.
+        lines = (
+            f"{name} = {quote_value(value)}\n"
+            for name, value in settings.items()
+            if name != "log_line_prefix"
+        )
+        path.write_text("".join(lines), errors="surrogateescape")
+        account.give(path)
+        try:
+            run_program(
+                [
+                    self._target.install.bindir / "postgres",
+                    "-D",
+                    cluster,
+                    f"--config_file={path}",
+                    "-C",
+                    "port",
+                ],
+                account,
+            )
+        except ServerFailed as error:
+            said = re.findall(r"(?:LOG|DETAIL|HINT): +(.*?)(?: in file .*)?$", error.detail, re.MULTILINE)
+            return " ".join(said) or error.detail
+        return ""
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + "." * (not text.endswith("."))

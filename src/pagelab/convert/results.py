@@ -1,0 +1,112 @@
+"""What a check or a conversion finds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pagelab.errors import Refused
+from pagelab.storage.relation import Relation
+
+_MOST_BLOCKERS_SHOWN = 50
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A blocker or a warning. `kind` is for scripts; `reason` names the object and what is the matter."""
+
+    kind: str
+    reason: str
+    detail: str = ""
+    hint: str = ""
+    database: str | None = None
+    schema: str | None = None
+    relation: str | None = None
+
+    def __str__(self) -> str:
+        return str(Refused(self.reason, detail=self.detail, hint=self.hint))
+
+
+def described(relation: Relation) -> str:
+    schema = "" if relation.schema == "public" else f'"{relation.schema}".'
+    place = f' in database "{relation.database.name}"' if relation.database else ""
+    return f'{relation.kind} {schema}"{relation.name}"{place}'
+
+
+def finding_on(relation: Relation, kind: str, predicate: str, detail: str = "", hint: str = "") -> Finding:
+    database = relation.database.name if relation.database else None
+    reason = f"{described(relation)} {predicate}"
+    return Finding(kind, reason, detail, hint, database, relation.schema, relation.name)
+
+
+def in_order(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Threads find them in any order, and a quick check may have found some already."""
+    return tuple(sorted(set(findings), key=lambda one: (one.database or "", one.kind, one.reason)))
+
+
+class Blocked(Refused):
+    """The cluster cannot be converted as it is. There is no new cluster."""
+
+    def __init__(self, blockers: Iterable[Finding]) -> None:
+        self.blockers = first, *others = in_order(blockers)
+        if not others:
+            super().__init__(first.reason, detail=first.detail, hint=f"{first.hint} Nothing was changed.")
+            return
+        shown = [str(one) for one in self.blockers[:_MOST_BLOCKERS_SHOWN]]
+        rest = "--check --json lists them all. " * (len(shown) < len(self.blockers))
+        message = "\n\n".join([f"{len(self.blockers):,} things block the conversion", *shown])
+        super().__init__(f"{message}\n\n{rest}Nothing was changed.")
+
+
+@dataclass(frozen=True)
+class RelationSize:
+    """Of the main fork. An index that the server rebuilds is given its old size."""
+
+    database: str | None
+    schema: str
+    name: str
+    kind: str
+    access_method: str | None
+    is_system: bool
+    old_bytes: int
+    new_bytes: int
+    rows: int = 0
+    depth: int = 0  # Of a B-tree.
+    is_rebuilt: bool = False
+    moved_values: int = 0  # Out of line, to make rows fit.
+    inline_rows: int = 0  # Above the new TOAST threshold: a new write would compress or move their values.
+    inline_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the data would be at a block size."""
+
+    block_size: int
+    old_block_size: int
+    old_bytes: int
+    new_bytes: int
+    blockers: tuple[Finding, ...]
+    warnings: tuple[Finding, ...]
+    relations: tuple[RelationSize, ...]
+
+
+@dataclass(frozen=True)
+class Check(Survey):
+    downtime_seconds: float
+    left_behind: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Conversion(Survey):
+    old: Path
+    new: Path
+    version: str
+    wal_block_size: int
+    bindir: Path
+    build: str | None  # None for the user's own install.
+    owner: str
+    config_file: Path  # The one that was read.
+    has_checksums: bool
+    is_verified: bool
+    seconds: float
+    left_behind: tuple[str, ...]

@@ -1,0 +1,53 @@
+"""Shares tables out among the threads.
+
+A large table is split among all of them, and then its indexes take one each while the next table starts.
+Small tables go whole, several to a job.
+"""
+
+import functools
+from collections import deque
+from concurrent.futures import Future
+
+from pagelab.convert.crew import Crew
+from pagelab.convert.family import FamilyRewriter
+from pagelab.convert.schema import Family
+from pagelab.storage.rewrite.heap_rewrite import RowEdit
+from pagelab.storage.rewrite.workshop import HEAP_BATCH_BYTES, one_by_one
+from pagelab.units import GB, MB
+
+Task = tuple[Family, RowEdit | None]
+
+_SMALL_SORT_BYTES = 8 * MB  # Each thread may have one of these beside the one large sort.
+_TABLES_IN_HAND_BYTES = 16 * GB  # A table's address map lives until its last index is done.
+_SMALL_TABLES_IN_A_JOB = 16
+
+
+def rewrite_all(crew: Crew, rewriter: FamilyRewriter, tasks: list[Task], work_mem_bytes: int) -> None:
+    bytes_of = rewriter.old.bytes_of
+
+    def heap_bytes(family: Family) -> int:
+        return bytes_of(family.table) + (bytes_of(family.toast.table) if family.toast else 0)
+
+    tasks = sorted(tasks, key=lambda task: heap_bytes(task[0]), reverse=True)
+    small = [task for task in tasks if heap_bytes(task[0]) <= HEAP_BATCH_BYTES]
+    indexing: deque[tuple[int, Future[None]]] = deque()
+    for family, edit in tasks[: len(tasks) - len(small)]:
+        room_bytes = _TABLES_IN_HAND_BYTES - heap_bytes(family)
+        while indexing and (indexing[0][1].done() or sum(size for size, _ in indexing) > room_bytes):
+            crew.result(indexing.popleft()[1])
+        if heap := rewriter.rewrite_table(family, crew.in_order, work_mem_bytes, edit):
+            for index in sorted(family.indexes, key=lambda one: bytes_of(one.relation), reverse=True):
+                job = functools.partial(rewriter.rewrite_index, index, heap)
+                indexing.append((heap_bytes(family), crew.submit(job)))
+    rewrite = functools.partial(_rewrite_whole, rewriter, min(work_mem_bytes, _SMALL_SORT_BYTES))
+    starts = range(0, len(small), _SMALL_TABLES_IN_A_JOB)
+    list(crew.in_order(functools.partial(rewrite, small[at : at + _SMALL_TABLES_IN_A_JOB]) for at in starts))
+    for _, future in indexing:
+        crew.result(future)
+
+
+def _rewrite_whole(rewriter: FamilyRewriter, work_mem_bytes: int, tasks: list[Task]) -> None:
+    for family, edit in tasks:
+        if heap := rewriter.rewrite_table(family, one_by_one, work_mem_bytes, edit):
+            for index in family.indexes:
+                rewriter.rewrite_index(index, heap)

@@ -1,0 +1,121 @@
+"""All of the new data directory that is not a relation."""
+
+import os
+import shutil
+import stat
+from pathlib import Path
+
+from pagelab.account import server_account
+from pagelab.control import Control, control_path
+from pagelab.convert.catalog_edits import horizons
+from pagelab.convert.configuration import Configuration
+from pagelab.convert.schema import OldCluster
+from pagelab.convert.staging import Staging
+from pagelab.convert.target import Target
+from pagelab.dispatch.clusters import MARKER
+from pagelab.files import Ownership
+from pagelab.postgres.processes import run_program
+from pagelab.storage.reading import read_file
+from pagelab.storage.relation import FIRST_USER_OID
+from pagelab.units import MB
+
+_OIDS = 1 << 32
+_LOG_SEGMENT_PAGES = 32
+_TRANSACTIONS_IN_A_BYTE, _MULTIXACT_OFFSET_BYTES = 4, 4
+_OF_THE_OLD_SERVER = frozenset(
+    "backup_label.old backup_manifest core current_logfiles log logfile lost+found pg_log postmaster.opts "
+    f"postmaster.pid recovery.done server.log tablespace_map.old {MARKER}".split()
+)
+
+
+def ownership_of(old: Path) -> Ownership:
+    """As private as the old directory, and its owner's."""
+    account, status = server_account(old), old.stat()
+    is_group_readable = status.st_mode & 0o750 == 0o750 and status.st_gid in account.groups
+    if is_group_readable:
+        return Ownership(account.uid, status.st_gid, 0o750)
+    return Ownership(account.uid, account.gid if account.is_borrowed else os.getegid(), 0o700)
+
+
+def make_directories(staging: Staging, old: OldCluster, target: Target) -> None:
+    source, ownership = old.directory, staging.ownership
+    for directory, inner, _ in os.walk(target.empty_cluster):
+        relative = Path(directory).relative_to(target.empty_cluster)
+        ownership.make_directory(staging.path / relative)
+        if relative == Path("base"):
+            inner.clear()
+    for directory in {os.path.dirname(path) for path in old.sizes}:
+        ownership.make_directory(staging.path / Path(directory).relative_to(source.path))
+    homes = [source.directory_of(one.tablespace_oid, one.oid) for one in old.databases]
+    files = [source.path / "global/pg_filenode.map", source.path / "pg_logical/replorigin_checkpoint"]
+    for file in [*files, *(home / name for home in homes for name in ("PG_VERSION", "pg_filenode.map"))]:
+        if (content := read_file(file)) is not None:
+            ownership.write(staging.path / file.relative_to(source.path), content)
+
+
+def write_control(staging: Staging, old: Control, target: Target, last_value_ids: list[int]) -> None:
+    """The counters go on from the old cluster's, since applications store them. No history comes along."""
+    ownership, block_size = staging.ownership, target.control.format.block_size
+    ownership.write(staging.path / "PG_VERSION", f"{old.major}\n".encode())
+    ownership.write(Path(control_path(staging.path)), target.control_file)
+    xid, multixact = horizons(old)
+    segment_bytes = _LOG_SEGMENT_PAGES * block_size
+    for log, byte in (
+        ("pg_xact", xid // _TRANSACTIONS_IN_A_BYTE),
+        ("pg_multixact/offsets", multixact * _MULTIXACT_OFFSET_BYTES),
+        ("pg_multixact/members", 0),
+    ):
+        ownership.write(staging.path / log / f"{byte // segment_bytes:04X}", bytes(segment_bytes))
+    used_oids = max(((last + 1 - old.next_oid) % _OIDS for last in last_value_ids), default=0)
+    # Beyond the old WAL, so that no position or file name comes twice. 1 is the timeline.
+    wal_file = "{:08X}{:08X}{:08X}".format(
+        1, *divmod(old.checkpoint_lsn // old.wal_segment_bytes + 2, _OIDS // old.wal_segment_bytes)
+    )
+    options = {
+        "next-transaction-id": xid,
+        "oldest-transaction-id": xid,
+        "epoch": old.next_full_xid >> 32,
+        "multixact-ids": f"{multixact},{multixact}",
+        "next-oid": max((old.next_oid + used_oids) % _OIDS, FIRST_USER_OID),
+        "wal-segsize": old.wal_segment_bytes // MB,
+        "next-wal-file": wal_file,
+    }
+    if old.major >= 18:
+        options["char-signedness"] = "signed" if old.char_is_signed else "unsigned"
+    words = [f"--{name}={value}" for name, value in options.items()]
+    run_program(
+        [target.install.bindir / "pg_resetwal", *words, "-D", staging.path], server_account(staging.path)
+    )
+
+
+def write_configuration(staging: Staging, configuration: Configuration) -> None:
+    for name, content in configuration.files.items():
+        staging.ownership.make_directory((staging.path / name).parent)
+        (staging.path / name).unlink(missing_ok=True)
+        staging.ownership.write(staging.path / name, content)
+        if "/" in name:  # It may be a private key, which the server refuses if its group can read it.
+            (staging.path / name).chmod(0o600)
+
+
+def copy_other_files(staging: Staging, old: Path) -> None:
+    """What the user or an extension keeps in the data directory, such as certificates."""
+    for entry in old.iterdir():
+        if entry.name not in _OF_THE_OLD_SERVER and not (staging.path / entry.name).exists():
+            _copy(entry, staging.path / entry.name, old.resolve(), staging.ownership)
+
+
+def _copy(source: Path, target: Path, old: Path, ownership: Ownership) -> None:
+    if source.is_symlink():
+        real = source.resolve()
+        target.symlink_to(
+            os.path.relpath(real, source.parent.resolve()) if real.is_relative_to(old) else real
+        )
+        os.chown(target, ownership.uid, ownership.gid, follow_symlinks=False)
+    elif source.is_dir():
+        ownership.make_directory(target)
+        for entry in source.iterdir():
+            _copy(entry, target / entry.name, old, ownership)
+    elif source.is_file():
+        with source.open("rb") as original, open(ownership.open_for_writing(target), "wb") as copy:
+            shutil.copyfileobj(original, copy)
+        target.chmod(stat.S_IMODE(source.stat().st_mode) & ownership.directory_mode | 0o600)

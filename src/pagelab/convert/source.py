@@ -1,0 +1,66 @@
+"""Opens the old cluster: as it is, or, for a check of a backup or a standby, through a recovered copy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pagelab.account import server_account
+from pagelab.control import read_control
+from pagelab.convert.request import STOCK_SIZES
+from pagelab.dispatch.clusters import build_for, format_pairs
+from pagelab.errors import Refused
+from pagelab.files import scratch_directory
+from pagelab.home import cache_directory
+from pagelab.postgres.builder import ensure_build
+from pagelab.postgres.recovered import check_copyable, needs_recovery, recover_copy
+from pagelab.progress import Progress, Step, silent
+from pagelab.storage.reading import server_pid
+
+_PACKAGED = ("/usr/lib/postgresql/{}/bin", "/usr/pgsql-{}/bin")
+
+
+def require_stopped(old: Path, *, may_recover: bool) -> None:
+    for_check = " To check without an outage, give a base backup of it." * may_recover
+    if (pid := server_pid(old)) is not None:
+        detail, hint = f"Its process id is {pid}.", f"Stop it first.{for_check}"
+        raise Refused(f'a server is running on "{old}"', detail=detail, hint=hint)
+    state = read_control(old).state
+    if not state.startswith("shut down") and not (old / "backup_label").exists():
+        raise Refused(
+            f'"{old}" was not shut down cleanly',
+            detail=f'Its state is "{state}": it crashed, or is running out of our sight.',
+            hint=f"Let its server recover it, then stop that with `pg_ctl stop -m fast`.{for_check}",
+        )
+    if needs_recovery(old) and not may_recover:
+        raise Refused(
+            f'"{old}" is a base backup or a standby',
+            detail="It may lack the latest changes, so it serves only for --check.",
+            hint="Convert the stopped primary; or start this one, promote it and stop it cleanly.",
+        )
+
+
+@contextmanager
+def at_rest(old: Path, progress: Progress) -> Iterator[Path]:
+    if not needs_recovery(old):
+        yield old
+        return
+    check_copyable(old)
+    bindir, place = bindir_for(old, progress), Path(cache_directory(), "work")
+    server_account().require_reach(place, "the cache in", "Set PAGELAB_CACHE to a place that it can reach.")
+    with scratch_directory(place) as scratch:
+        progress(Step("Recovering a scratch copy"))
+        recover_copy(old, scratch / "copy", bindir)
+        yield scratch / "copy"
+
+
+def bindir_for(old: Path, progress: Progress = silent) -> Path:
+    """A PostgreSQL that can run the cluster as it is."""
+    with suppress(Refused):
+        return Path(build_for(old).bindir)
+    control = read_control(old)
+    for pattern in _PACKAGED if control.format.sizes == STOCK_SIZES else ():
+        if Path(pattern.format(control.major), "postgres").exists():
+            return Path(pattern.format(control.major))
+    return Path(
+        ensure_build(",".join([f"pg={control.major}", *format_pairs(control.format)]), progress).bindir
+    )

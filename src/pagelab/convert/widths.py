@@ -1,0 +1,59 @@
+"""What column types alone say about lengths. Every answer errs on the long side."""
+
+import math
+from collections.abc import Iterable
+
+from pagelab.convert.schema import BPCHAR, Family, Index
+from pagelab.geometry import ROW_HEADER_BYTES, Geometry
+from pagelab.storage.catalog_rows import Column
+from pagelab.storage.directory import NAME_BYTES
+from pagelab.storage.rewrite.values import POINTER_BYTES, VARLENA_HEADER_BYTES
+from pagelab.storage.rewrite.wide_rows import DROPPED, MOVABLE, role_of
+
+_VARCHAR, _BIT, _VARBIT, _NUMERIC, _CSTRING = 1043, 1560, 1562, 1700, 2275
+_LONGEST_CHARACTER_BYTES = 4
+_LONGEST_HEADER_BYTES = 16  # Of an index entry, a numeric or a bit string.
+
+
+def may_have_unfit_rows(family: Family, geometry: Geometry) -> bool:
+    roles = [role_of(column, family.toast is not None) for column in family.columns]
+    kept = (
+        column for column, role in zip(family.columns, roles, strict=True) if role not in (DROPPED, MOVABLE)
+    )
+    pointers = roles.count(MOVABLE) * (POINTER_BYTES + 7)
+    return _row_header_bytes(family) + _longest(kept) + pointers > geometry.max_row_bytes
+
+
+def may_have_unfit_entries(index: Index, geometry: Geometry) -> bool:
+    return _LONGEST_HEADER_BYTES + _longest(index.tree.columns) + 7 > geometry.max_index_entry_bytes
+
+
+def may_need_toast_table(family: Family, geometry: Geometry) -> Column | None:
+    """A column that could be toasted, if the table lacks a TOAST table that it might now need."""
+    movable = [column for column in family.columns if role_of(column, has_toast_table=True) == MOVABLE]
+    if family.toast or family.table.is_system or not movable:
+        return None
+    longest = _row_header_bytes(family) + _longest(one for one in family.columns if not one.is_dropped) + 7
+    return movable[0] if longest > geometry.toast_threshold_bytes else None
+
+
+def _row_header_bytes(family: Family) -> int:
+    return ROW_HEADER_BYTES + len(family.columns) // 8 + 8
+
+
+def _longest(columns: Iterable[Column]) -> float:
+    return sum(column.alignment - 1 + _longest_value(column) for column in columns)
+
+
+def _longest_value(column: Column) -> float:
+    if column.length > 0:
+        return column.length
+    if column.type_oid == _CSTRING:  # How an index stores a name.
+        return NAME_BYTES
+    if column.modifier < 0:
+        return math.inf
+    if column.type_oid in (BPCHAR, _VARCHAR):
+        return VARLENA_HEADER_BYTES + (column.modifier - VARLENA_HEADER_BYTES) * _LONGEST_CHARACTER_BYTES
+    if column.type_oid == _NUMERIC:
+        return _LONGEST_HEADER_BYTES + (column.modifier >> 16) // 2
+    return _LONGEST_HEADER_BYTES + column.modifier // 8 if column.type_oid in (_BIT, _VARBIT) else math.inf

@@ -1,0 +1,137 @@
+"""A check or a conversion in words: sizes, findings, and how to start the new cluster or go back."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pagelab.convert.results import Check, Conversion, Finding, RelationSize, Survey
+from pagelab.postgres.initdb import LOG_NAME
+from pagelab.report.table import Table
+from pagelab.units import exact_size, format_seconds, format_size, short_size
+
+_MOST_OF_A_KIND = 20
+_TABLES, _CHUNKS, _TREES, _REBUILT, _SEQUENCES, _CATALOGS = _GROUPS = (
+    "tables",
+    "TOAST and large objects",
+    "B-trees",
+    "rebuilt indexes",
+    "sequences",
+    "catalogs",
+)
+
+
+def size_table(survey: Survey) -> Table:
+    groups: dict[str, list[RelationSize]] = {name: [] for name in _GROUPS}
+    for relation in survey.relations:
+        groups[_group_of(relation)].append(relation)
+    rows = []
+    for name, members in groups.items():
+        if members:
+            before, after = sum(one.old_bytes for one in members), sum(one.new_bytes for one in members)
+            rows.append(
+                [
+                    name,
+                    f"{len(members):,}",
+                    format_size(before),
+                    "" if name == _REBUILT else format_size(after),
+                ]
+            )
+    sizes = [f"at {exact_size(size)}" for size in (survey.old_block_size, survey.block_size)]
+    columns = ["", "relations", *(sizes if sizes[0] != sizes[1] else ["before", "after"])]
+    moved = sum(one.moved_values for one in survey.relations)
+    notes = [f"Values moved out of line, to make their rows fit: {moved:,}."] * bool(moved)
+    return Table(columns, rows, columns[1:], footnotes=notes)
+
+
+def _group_of(relation: RelationSize) -> str:
+    if relation.is_system:
+        return _CHUNKS if relation.name == "pg_largeobject" and relation.rows else _CATALOGS
+    if relation.kind == "index":
+        return _REBUILT if relation.is_rebuilt else _TREES
+    return {"toast table": _CHUNKS, "sequence": _SEQUENCES}.get(relation.kind, _TABLES)
+
+
+def findings_text(label: str, findings: Sequence[Finding]) -> list[str]:
+    """A paragraph for each."""
+    by_kind = defaultdict(list)
+    for finding in findings:
+        by_kind[finding.kind].append(f"{label}: {finding}")
+    paragraphs = []
+    for kind, listed in by_kind.items():
+        paragraphs += listed[:_MOST_OF_A_KIND]
+        if (rest := len(listed) - _MOST_OF_A_KIND) > 0:
+            paragraphs.append(f'{rest:,} more of the kind "{kind}". --json lists them all.')
+    return paragraphs
+
+
+def left_behind_text(losses: Sequence[str]) -> str:
+    return "\n  ".join(["Not carried over:", *losses])
+
+
+def verdict_text(check: Check) -> str:
+    goal, count = f"converting to {exact_size(check.block_size)} blocks", len(check.blockers)
+    if count:
+        return f"{count:,} {'things block' if count > 1 else 'thing blocks'} {goal}. Nothing was written."
+    size, downtime = format_size(check.new_bytes), format_seconds(round(check.downtime_seconds))
+    return f"Nothing blocks {goal}: {size}, in about {downtime} of downtime. Nothing was written."
+
+
+def headline(done: Conversion) -> str:
+    checked = ", and amcheck finds no fault" if done.is_verified else ""
+    return (
+        f"{done.new} is ready: PostgreSQL {done.version} with {exact_size(done.block_size)} blocks, "
+        f"checksums {'on' if done.has_checksums else 'off'}. It took {format_seconds(done.seconds)}{checked}."
+    )
+
+
+def commands(done: Conversion, pagelab: Sequence[str]) -> dict[str, str]:
+    pg_ctl = [*pagelab, "exec", "pg_ctl"] if done.build else [str(done.bindir / "pg_ctl")]
+    words = {
+        "start": [*pg_ctl, "-D", str(done.new), "-l", str(done.new / LOG_NAME), "start"],
+        "stop": [*pg_ctl, "-D", str(done.new), "stop"],
+        "convert_back": [
+            *pagelab,
+            "convert",
+            str(done.new),
+            "DIR",
+            "--block-size",
+            short_size(done.old_block_size),
+        ],
+    }
+    return {name: shlex.join(command) for name, command in words.items()}
+
+
+def systemd_unit(done: Conversion) -> str:
+    def word(path: object) -> str:
+        text = str(path).replace("%", "%%").replace("$", "$$")
+        escaped = text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+        return text if shlex.quote(text) == text else f'"{escaped}"'
+
+    return "\n".join([
+        "[Unit]",
+        f"Description=PostgreSQL {done.version} with {exact_size(done.block_size)} blocks",
+        "After=network.target",
+        "[Service]",
+        f"User={done.owner}",
+        f"ExecStart={word(done.bindir / 'postgres')} -D {word(done.new)}",
+        "ExecReload=/bin/kill -HUP $MAINPID",
+        "KillMode=mixed",
+        "KillSignal=SIGINT",
+        "TimeoutStopSec=infinity",
+        "[Install]",
+        "WantedBy=multi-user.target",
+    ])  # fmt: skip
+
+
+def cutover_text(done: Conversion, pagelab: Sequence[str]) -> str:
+    command = commands(done, pagelab)
+    start_file = done.config_file.with_name("start.conf")
+    how = f': write "manual" in {start_file}' if start_file.exists() else ""
+    unit = systemd_unit(done).replace("\n", "\n  ")
+    return (
+        f"Start it{'' if done.build else f', as user {done.owner}'}:\n  {command['start']}\n"
+        f"Or have systemd do that, with this unit:\n  {unit}\n"
+        f"It has the old cluster's port and socket, so keep that one from starting{how}.\n\n"
+        f"To roll back, stop it and start {done.old} as before; that is unchanged.\n  {command['stop']}\n"
+        f"To keep what has been written since, convert back instead:\n  {command['convert_back']}"
+    )
