@@ -2,7 +2,7 @@
 
     python benchmarks/verdicts.py [false-alarms] [sensitivity] [precision] [speed]
 
-All four take about 50 minutes, and need hyperfine and an otherwise idle machine.
+All four take about 45 minutes, and need hyperfine and an otherwise idle machine.
 """
 
 import json
@@ -32,6 +32,8 @@ PATCHES = Path(__file__).with_name("patches").absolute()
 WORKLOAD = "index-only-scan"
 MARGIN_PERCENT = 2
 PLANTED_PERCENT = 3
+CALIBRATION_SLACK_PERCENT = 0.4
+FIRST_GUESS_TURNS = 570_000
 QUERIES_IN_A_PEER_RUN = 10
 COLUMNS = ["case", "method", "runs", "slower", "faster", "lowest", "median", "highest"]
 
@@ -111,7 +113,7 @@ def side_by_side(case, variant, runs, budget):
 
 def false_alarms():
     rows = side_by_side("a build against itself", "8k", 20, "10s")
-    rows += side_by_side("an unused function", f"8k,patch={PATCHES}/unused-function.patch", 20, "30s")
+    rows += side_by_side("an unused function", f"8k,patch={PATCHES}/unused-function.patch", 20, "10s")
     publish(Table(COLUMNS, rows, COLUMNS[2:], "False alarms"))
 
 
@@ -119,10 +121,13 @@ def sensitivity():
     def planted(turns):
         return f"8k,patch={PATCHES}/extra-work.patch,set.bench.extra_turns={round(turns)}"
 
-    # A large effect gives the cost of a turn quickly; the long run then says what was really planted.
-    many_turns = 4_000_000
-    variant = planted(many_turns * PLANTED_PERCENT / compare(planted(many_turns), "20s").change_percent)
-    truth = compare(variant, "3min")
+    turns = FIRST_GUESS_TURNS
+    while True:
+        variant = planted(turns)
+        truth = compare(variant, "3min")
+        if abs(truth.change_percent - PLANTED_PERCENT) <= CALIBRATION_SLACK_PERCENT:
+            break
+        turns *= PLANTED_PERCENT / max(truth.change_percent, CALIBRATION_SLACK_PERCENT)
     case = f"{truth.change_percent:+.2f}% ({truth.low_percent:+.2f} to {truth.high_percent:+.2f})"
     publish(Table(COLUMNS, side_by_side(case, variant, 10, "2min"), COLUMNS[2:], "Sensitivity"))
 

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -36,17 +37,17 @@ _TABLES = {
 }
 
 
-def load_tables(connection: Connection, scale: float) -> None:
-    """The eight tables, without indexes: those are the workload file's choice."""
+def load_tables(connection: Connection, scale: float, tables: Iterable[str] = tuple(_TABLES)) -> None:
+    """Without indexes: those are the workload file's choice."""
     generator = generator_program()
-    for table, columns in _TABLES.items():
+    for table in tables:
         command = [generator, "csv", "--scale-factor", str(scale), "--tables", table, "--stdout", "--quiet"]
         with (
             subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=dies_with_us()) as process,
             connection.transaction(),
         ):
             assert process.stdout is not None
-            connection.execute(f"CREATE TABLE {table} ({columns})")
+            connection.execute(f"CREATE TABLE {table} ({_TABLES[table]})")
             with connection.cursor().copy(f"COPY {table} FROM STDIN (FORMAT csv, HEADER, FREEZE)") as copy:
                 while chunk := process.stdout.read(_CHUNK_BYTES):
                     copy.write(chunk)
