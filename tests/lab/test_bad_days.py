@@ -177,7 +177,7 @@ def test_the_users_cluster_is_only_ever_copied(compare, lab, lab_cache, bindir, 
     def fingerprint():
         return {
             path: (file_sha256(path), path.stat().st_mtime_ns)
-            for path in lab.glob("[cbs]*/**/*")
+            for path in lab.glob("[cbs][alp]*/**/*")
             if path.is_file()
         }
 
@@ -213,5 +213,8 @@ def test_the_users_cluster_is_only_ever_copied(compare, lab, lab_cache, bindir, 
     assert (run.failures, run.results[0].on_variant.value) == ((), pytest.approx(42))
     assert fingerprint() == before
     assert list(lab_cache.glob("**/pg_tblspc/*")) == []
-    with pytest.raises(Refused, match="cannot open the cluster"):
-        compare("4k", "8k", files=files, from_cluster=origin)
+    if origin == "backup":
+        run = compare("4k", "8k", files=files, from_cluster=origin, metric="n", out=lab / "converted")
+        assert (run.failures, run.results[0].on_variant.value) == ((), pytest.approx(42))
+        assert run.results[0].on_variant.settings["block_size"] == "8192"
+        assert fingerprint() == before

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pagelab.account import server_account
-from pagelab.control import read_format
+from pagelab.control import ClusterFormat, read_format
 from pagelab.files import (
     digest_of,
     locked,
@@ -25,7 +25,7 @@ from pagelab.home import cache_directory
 from pagelab.lab.loading import Contents, load_dataset
 from pagelab.lab.settings import QUIET, SUPERUSER
 from pagelab.lab.setup_file import content_digest, examine, readable_form
-from pagelab.lab.user_cluster import copy_cluster
+from pagelab.lab.user_cluster import convert_copy, copy_cluster
 from pagelab.lab.variants import Variant
 from pagelab.lab.workload import Dataset
 from pagelab.postgres.copies import restore_copy
@@ -76,6 +76,7 @@ class Templates:
         self._scratch = scratch
         self._cache = Path(cache_directory(), "data")
         self._made: dict[str, Template] = {}
+        self._formats: set[ClusterFormat] = set()  # Of all variants, which are checked before any is loaded.
         self._setup_files: dict[str, tuple[Path, str, bool]] = {}
         for entry in self._cache.glob("*/contents.json"):
             if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS_BEFORE_REMOVAL:
@@ -88,7 +89,9 @@ class Templates:
             create_private_cluster(variant.install.bindir, directory, ["--data-checksums"], SUPERUSER)
             return Contents("postgres", "", [])
 
-        return self._once(self._cache, [variant.install.identity], make).directory
+        directory = self._once(self._cache, [variant.install.identity], make).directory
+        self._formats.add(read_format(directory))
+        return directory
 
     def loaded(self, dataset: Dataset, variant: Variant, settings: dict[str, str]) -> Template:
         if not dataset.then_crash_after:
@@ -101,13 +104,17 @@ class Templates:
 
         def make(directory: Path) -> Contents:
             if dataset.cluster:
-                copy_cluster(Path(dataset.cluster), directory, variant, empty)
+                # All or none, since conversion also compacts and freezes.
+                is_converted = self._formats != {read_format(dataset.cluster)}
+                (convert_copy if is_converted else copy_cluster)(
+                    Path(dataset.cluster), directory, variant, empty
+                )
             else:
                 restore_copy(empty, directory, server_account())
             return load_dataset(dataset, variant.install.bindir, directory, settings, setup)
 
         is_mere_copy = dataset.cluster and not setup
-        maker = [] if is_mere_copy else [variant.install.identity, settings]
+        maker = [read_format(empty)] if is_mere_copy else [variant.install.identity, settings]
         # A copy of the user's cluster does not outlast the run.
         place = self._cache if is_cacheable and not dataset.cluster else self._scratch
         return self._once(place, [maker, asdict(dataset) | {"setup_file": setup_digest}], make)

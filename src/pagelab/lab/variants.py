@@ -13,7 +13,6 @@ from pagelab.postgres.spec import Spec, parse_spec
 from pagelab.progress import Progress
 
 OLDEST_MAJOR = 14
-ACROSS_FORMATS_HINT = "To compare across sizes or versions, dump the database and give the dump to --setup."
 
 
 @dataclass(frozen=True)
@@ -31,23 +30,14 @@ def parse_variants(study: Study, cluster: Control | None) -> dict[str, Spec]:
         own = parse_spec(text)
         spec = parse_spec(study.base, text)
         if cluster and not (spec.bindir or spec.stock):
-            spec = _suited_to(cluster, [] if spec.source else [f"pg={cluster.major}"], study.base, text)
+            version = [] if spec.source else [f"pg={cluster.major}"]
+            spec = parse_spec(*version, *format_pairs(cluster.format), study.base, text)
         spec = replace(spec, settings=spec.settings | study.set | own.settings)
         if spec.bindir:
             find_bindir(spec.bindir)
         label = own.name or text.strip() or "default"
         specs[f"{label} ({letter})" if label in specs else label] = spec
     return specs
-
-
-def _suited_to(cluster: Control, version: list[str], base: str, text: str) -> Spec:
-    """A plain misfit is refused here, before minutes are spent on building it."""
-    pairs = [*version, *format_pairs(cluster.format)]
-    spec = parse_spec(*pairs, base, text)
-    if (spec.block_size, spec.wal_block_size, spec.segment_bytes) != cluster.format.sizes:
-        detail = f"The cluster is {','.join(pairs)}."
-        raise Refused(f'variant "{text}" cannot open the cluster', detail=detail, hint=ACROSS_FORMATS_HINT)
-    return spec
 
 
 def prepare_variants(specs: dict[str, Spec], progress: Progress) -> list[Variant]:
