@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from scipy.special import stdtrit
 
@@ -18,6 +18,11 @@ FALSE_ALARM_RATE = 0.05
 
 _TRIMMED_SHARE_OF_TURNS, _TRIMMED_SHARE_OF_ROUNDS = 0.25, 0.1  # At each end.
 _SMALLEST_GAP_IN_MARGINS = 0.25  # A change right on the margin would take for ever to place.
+
+
+class Ratios(NamedTuple):
+    by_round: list[float]  # Logarithms.
+    keeps_outliers: bool
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,11 @@ def estimate(
     centre = statistics.fmean(kept)
     spread = statistics.stdev([kept[0]] * cut + kept + [kept[-1]] * cut) / kept_share
 
+    # With few rounds, a trimmed mean has heavier tails than the usual degrees of freedom allow for.
+    lost_freedom = 2 if cut else 1
+
     def half_width(rounds: int) -> float:
-        quantile = stdtrit(rounds * kept_share - 1, 1 - FALSE_ALARM_RATE / 2 / comparisons)
+        quantile = stdtrit(rounds * kept_share - lost_freedom, 1 - FALSE_ALARM_RATE / 2 / comparisons)
         return float(quantile) * spread / math.sqrt(rounds)
 
     change, low, high = (_percent(centre + side * half_width(count)) for side in (0, -1, 1))
