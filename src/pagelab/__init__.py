@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from pagelab.dispatch.clusters import build_for as build_for
     from pagelab.errors import PagelabError as PagelabError
     from pagelab.errors import Refused as Refused
-    from pagelab.lab.results import read_run as read_run
+    from pagelab.lab.runner import bisect as bisect
     from pagelab.lab.runner import compare as compare
+    from pagelab.lab.runner import read_run as read_run
     from pagelab.lab.runner import run_study as run_study
+    from pagelab.lab.runner import series as series
     from pagelab.postgres.builder import ensure_build as ensure_build
     from pagelab.postgres.initdb import create_cluster as create_cluster
     from pagelab.progress import Notice as Notice
@@ -31,6 +33,7 @@ _MODULES = {
     "PagelabError": "errors",
     "Refused": "errors",
     "Step": "progress",
+    "bisect": "lab.runner",
     "build_for": "dispatch.clusters",
     "check_build": "advice.check",
     "check_conversion": "convert",
@@ -41,8 +44,9 @@ _MODULES = {
     "format_run": "report.comparison",
     "list_builds": "dispatch.builds",
     "probe_storage": "advice.probe",
-    "read_run": "lab.results",
+    "read_run": "lab.runner",
     "run_study": "lab.runner",
+    "series": "lab.runner",
 }
 __all__ = list(_MODULES)
 

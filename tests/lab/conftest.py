@@ -6,6 +6,7 @@ import pytest
 import pagelab as library
 from pagelab.files import scratch_directory
 from pagelab.home import cache_directory
+from support.stand_in import COST, Repository
 
 
 @pytest.fixture(scope="package")
@@ -47,3 +48,11 @@ def compare(lab, installed):
         return library.compare(*(variants or [installed, installed]), **options)
 
     return run
+
+
+@pytest.fixture
+def repository(build, scratch, empty_home, monkeypatch):
+    """With cost.sql beside it. Its builds go to a home of their own."""
+    monkeypatch.chdir(scratch)
+    (scratch / "cost.sql").write_text(COST)
+    return Repository(scratch / "my repo", build("8k"))

@@ -10,9 +10,7 @@ import pytest
 import pagelab as library
 from pagelab.postgres.server import Server, create_private_cluster
 from support import EXTENSION, output_of
-
-# Reports what a setting says, so a verdict can be tested without a clock.
-COST = "SELECT current_setting('random_page_cost')::float AS cost"
+from support.stand_in import COST
 
 
 def by_label(run):

@@ -17,6 +17,8 @@ COMMANDS = {
     "extension": ("extension:app", "Build an extension for each build."),
     "convert": ("convert:convert", "Move a stopped cluster to another block size, or check whether it can."),
     "compare": ("compare:compare", "Measure whether a patch, build or setting is slower, and by how much."),
+    "series": ("compare:series", "Measure what each patch of a series costs or gains."),
+    "bisect": ("compare:bisect", "Find the commits that made a workload slower."),
     "run": ("compare:run", "Run a study file, or finish an interrupted run."),
     "report": ("compare:report", "Show a stored run again."),
     "workloads": ("workloads:workloads", "List the built-in workloads, or print one to copy."),

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagelab.errors import Refused, did_you_mean
@@ -11,7 +12,7 @@ from pagelab.lab.sqltext import is_pgbench_script, split_statements
 from pagelab.lab.study import Settings, Study, Texts
 from pagelab.lab.toml_files import Model, Value, read_toml, setting_text, validate
 from pagelab.lab.tpch import query_texts
-from pagelab.lab.workload import Dataset, Generator, Kind, Workload
+from pagelab.lab.workload import Dataset, Generator, Kind, Workload, label_of
 
 BUILT_IN = Path(__file__).with_name("workloads")
 WORKLOAD_VERSION = 1
@@ -44,11 +45,43 @@ class WorkloadFile(Model):
     check: str = ""
     expect_plan: str = ""
     metric: str = ""
+    sort_rows: str | int = 0
+    sort_tuple_bytes: str | int = 0
     scaled: Texts = ()
     default_cases: Texts = ()
     parameters: dict[str, Value] = {}
     settings: Settings = {}
     cases: dict[str, dict[str, Value]] = {}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One case of a workload file, whose parameters a sweep may still change."""
+
+    file: WorkloadFile
+    name: str
+    case: str
+    values: dict[str, Value]
+    overridden: Collection[str]  # The parameters that the user gave with its name.
+    study: Study
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name, self.case)
+
+    def workload(self, swept: dict[str, str]) -> Workload:
+        typed = {
+            key: _typed(key, text, self.values, f'workload "{self.name}"') for key, text in swept.items()
+        }
+        return _fill_in(self.file, self.name, self.case, self.values | typed, self.study)
+
+    def is_like(self, other: "Choice", *, but_for: Collection[str]) -> bool:
+        ignored = dict.fromkeys(but_for)
+        return (self.name, self.file, self.values | ignored) == (
+            other.name,
+            other.file,
+            other.values | ignored,
+        )
 
 
 def built_in_path(name: str) -> Path:
@@ -67,20 +100,23 @@ def built_in_workloads() -> dict[str, WorkloadFile]:
 
 
 def resolve_workloads(study: Study) -> list[Workload]:
+    """Before any sweep."""
+    return [choice.workload({}) for choice in choose_workloads(study)]
+
+
+def choose_workloads(study: Study) -> list[Choice]:
     references = [each for named in study.workloads or [DEFAULT_SUITE] for each in SUITES.get(named, [named])]
-    workloads = [
-        workload for reference in dict.fromkeys(references) for workload in _resolve(reference, study)
-    ]
-    _check_options_are_used(workloads, study)
+    choices = [choice for reference in dict.fromkeys(references) for choice in _resolve(reference, study)]
+    _check_options_are_used([choice.workload({}) for choice in choices], study)
     seen: Counter[str] = Counter()
-    for position, workload in enumerate(workloads):
-        seen[workload.label] += 1
-        if seen[workload.label] > 1:
-            workloads[position] = replace(workload, name=f"{workload.name} #{seen[workload.label]}")
-    return workloads
+    for position, choice in enumerate(choices):
+        seen[choice.label] += 1
+        if seen[choice.label] > 1:
+            choices[position] = replace(choice, name=f"{choice.name} #{seen[choice.label]}")
+    return choices
 
 
-def _resolve(reference: str, study: Study) -> list[Workload]:
+def _resolve(reference: str, study: Study) -> list[Choice]:
     """NAME or FILE, then optionally a colon and cases and parameters: sort:spilling,width=72."""
     name, _, choices = (reference, "", "") if Path(reference).is_file() else reference.partition(":")
     is_built_in = (BUILT_IN / f"{name}.toml").exists() and "/" not in name
@@ -100,7 +136,7 @@ def _resolve(reference: str, study: Study) -> list[Workload]:
             for case, text in query_texts(str((defaults | given).get("queries", ""))).items()
         }
         file = file.model_copy(update={"run": "{{query}}"})
-    workloads = []
+    chosen = []
     for case in [part[0] for part in parts if len(part) == 1] or file.default_cases or list(cases):
         if case not in cases:
             known = f"It has {', '.join(cases)}." if "" not in cases else "It has none."
@@ -108,8 +144,8 @@ def _resolve(reference: str, study: Study) -> list[Workload]:
         label = ",".join(
             filter(None, [case, *(f"{key}={text}" for key, text in overrides.items() if key != "queries")])
         )
-        workloads.append(_fill_in(file, path.stem, label, defaults | cases[case] | given, study))
-    return workloads
+        chosen.append(Choice(file, path.stem, label, defaults | cases[case] | given, list(overrides), study))
+    return chosen
 
 
 def _read(path: Path) -> WorkloadFile:
@@ -153,6 +189,13 @@ def _fill_in(file: WorkloadFile, name: str, case: str, values: dict[str, Value],
     def statements(text: str) -> tuple[str, ...]:
         return tuple(split_statements(filled(text), subject))
 
+    def count(key: str) -> int:
+        text = filled(str(getattr(file, key)))
+        if not re.fullmatch(r"\d{1,18}", text):
+            hint = 'Give a whole number, or a parameter like "{{rows}}".'
+            raise Refused(f'{key} of {subject} is "{text}"', hint=hint)
+        return int(text)
+
     run = (filled(file.run),) if file.kind == "pgbench" and file.run else statements(file.run)
     if not run and not (file.kind == "pgbench" and file.builtin):
         raise Refused(f"{subject} has no statement to run", hint="Put the SQL to be timed in it.")
@@ -182,8 +225,10 @@ def _fill_in(file: WorkloadFile, name: str, case: str, values: dict[str, Value],
         transactions=max(round(_positive("transactions", values, subject, default=200)), 1),
         direct_io=values.get("direct_io") is True,
         expect_plan=filled(file.expect_plan),
-        metric=file.metric or (study.metric if file.kind == "sql" and is_users else ""),
+        metric=filled(file.metric) or (study.metric if file.kind == "sql" and is_users else ""),
         settings={setting: filled(value) for setting, value in file.settings.items()},
+        sort_rows=count("sort_rows"),
+        sort_tuple_bytes=count("sort_tuple_bytes"),
     )
 
 

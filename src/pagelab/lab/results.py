@@ -2,23 +2,23 @@
 
 import math
 import statistics
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from pagelab.errors import Refused
-from pagelab.lab.outcomes import Failure, Measured, Result, Run
+from pagelab.lab.cliffs import Trace, find_cliffs
+from pagelab.lab.command import command_for
+from pagelab.lab.outcomes import Axis, Failure, Host, Measured, Result, Run, SeriesStep
+from pagelab.lab.profiling.profile import Suspect, compare_profiles
 from pagelab.lab.sides.base import Sample
-from pagelab.lab.statistics import estimate, paired_log_ratio
-from pagelab.lab.store import RUN_VERSION, Round, RunStore, open_run
+from pagelab.lab.statistics import Ratios, estimate, paired_log_ratio
+from pagelab.lab.store import RUN_VERSION, Round, RunStore
+from pagelab.lab.study import make_study
 
 _LEAST_ROUNDS_FOR_AN_INTERVAL = 2
 _PERCENTILES = {"latency_p50_seconds": 0.5, "latency_p99_seconds": 0.99, "latency_p999_seconds": 0.999}
 _SAMPLES_BEYOND_A_PERCENTILE = 10
-
-
-def read_run(directory: str | Path) -> Run:
-    with open_run(Path(directory).absolute()) as store:
-        return summarise(store)
 
 
 def stored_study(store: RunStore) -> dict[str, Any]:
@@ -28,83 +28,161 @@ def stored_study(store: RunStore) -> dict[str, Any]:
     return study
 
 
-def summarise(store: RunStore) -> Run:
-    study = stored_study(store)
-    variants, workloads, failed = store.get("variants"), store.get("workloads"), store.get("failures", {})
+def profile_fact(label: str) -> str:
+    return f"profile of {label}"
+
+
+def bare_run(store: RunStore) -> Run:
+    """What every kind of run has, without any result."""
+    study = stored_study(store) | {"seed": store.get("seed")}
     round_seconds = store.round_seconds()
-    is_complete = store.get("is_complete", False)
-    warnings = list(store.get("warnings", {}).values())
-    if not is_complete:
-        warnings.append(
-            f"This run is unfinished after {len(round_seconds)} rounds; `pagelab run` on it goes on."
-        )
-    measured = {label: store.rounds_of(label) for label in workloads if label not in failed}
-    comparisons = len(measured) * (len(variants) - 1)
-    results = [
-        _result(store, label, rounds, position, comparisons)
-        for label, rounds in measured.items()
-        for position in range(1, len(variants))
-        if len(rounds) >= _LEAST_ROUNDS_FOR_AN_INTERVAL
-    ]
     return Run(
         format_version=RUN_VERSION,
         directory=store.directory,
-        is_complete=is_complete,
+        is_complete=store.get("is_complete", False),
         rounds=len(round_seconds),
         seconds=sum(round_seconds),
         margin_percent=study["margin"],
-        results=tuple(results),
-        failures=tuple(
-            Failure(workload["name"], workload["case"], **failed[label])
-            for label, workload in workloads.items()
-            if label in failed
-        ),
-        warnings=tuple(warnings),
-        variants=tuple(variants),
+        results=(),
+        failures=(),
+        warnings=(*store.get("warnings", {}).values(), *store.get("profile_warnings", ())),
+        variants=tuple(store.get("variants", ())),
         environment=store.get("environment"),
-        study=study | {"seed": store.get("seed")},
+        study=study,
+        command=command_for(make_study(study)),
     )
 
 
-def _result(store: RunStore, label: str, rounds: list[Round], position: int, comparisons: int) -> Result:
-    workload, survey = store.get("workloads")[label], store.get("surveys")[label]
-    tuning = store.get("tunings")[label]
-    labels = [variant["label"] for variant in store.get("variants")]
-    is_throughput = workload["kind"] == "pgbench"
+def summarise(store: RunStore) -> Run:
+    run, reader = bare_run(store), _Reader(store)
+    traces = list(reader.traces())
+    results = tuple(trace.result for trace in traces)
+    axes = tuple(
+        Axis(**axis | {"values": tuple(axis["values"]), "positions": tuple(axis["positions"])})
+        for axis in store.get("sweeps", ())
+    )
+    hosts = tuple(
+        Host(name, rounds, store.get("hosts")[name]) for name, rounds in store.rounds_by_host().items()
+    )
+    unfinished = f"This run is unfinished after {run.rounds} rounds; `pagelab run` on it goes on."
+    return replace(
+        run,
+        results=results,
+        failures=tuple(reader.failures()),
+        warnings=(*run.warnings, *host_warnings(hosts), *([] if run.is_complete else [unfinished])),
+        sweeps=axes,
+        cliffs=find_cliffs(traces, axes, run.margin_percent),
+        series=reader.series,
+        hosts=hosts,
+        suspects=chief_suspects(results),
+    )
+
+
+def ratios_so_far(store: RunStore) -> dict[str, Ratios]:
+    """Of the second variant to the first, for each workload that has not failed."""
+    failed = store.get("failures", {})
+    return {
+        label: _ratios(store.rounds_of(label), 0, 1, workload["kind"] == "pgbench")
+        for label, workload in store.get("workloads").items()
+        if label not in failed
+    }
+
+
+def chief_suspects(results: tuple[Result, ...]) -> tuple[Suspect, ...]:
+    profiled = [result for result in results if result.profile]
+    return max(profiled, key=lambda result: result.change_percent).suspects if profiled else ()
+
+
+def host_warnings(hosts: tuple[Host, ...]) -> list[str]:
+    processors = sorted({host.environment["cpu"] for host in hosts})
+    mixed = f"The hosts have different processors ({'; '.join(processors)}), so each change is an average."
+    return [mixed] if len(processors) > 1 else []
+
+
+class _Reader:
+    def __init__(self, store: RunStore) -> None:
+        self._store = store
+        self._workloads, self._failed = store.get("workloads"), store.get("failures", {})
+        self._surveys, self._tunings = store.get("surveys"), store.get("tunings")
+        self._forecasts = store.get("forecasts", {})
+        self._labels = [variant["label"] for variant in store.get("variants")]
+        self._margin_percent = store.get("study")["margin"]
+        self._round_seconds = statistics.fmean(store.round_seconds() or [0])
+        self.series = tuple(SeriesStep(**step) for step in store.get("series", ()))
+
+    def failures(self) -> Iterator[Failure]:
+        for label, workload in self._workloads.items():
+            if failed := self._failed.get(label):
+                yield Failure(workload["name"], workload["case"], **failed, point=workload.get("point", {}))
+
+    def traces(self) -> Iterator[Trace]:
+        measured = [label for label in self._workloads if label not in self._failed]
+        pairs = list(self._pairs())
+        # A step of a bisection says itself how many it is one of.
+        comparisons = self._store.get("comparisons", len(measured) * len(pairs))
+        for label in measured:
+            rounds = self._store.rounds_of(label)
+            profiled = self._store.get(profile_fact(label))
+            for pair in pairs if len(rounds) >= _LEAST_ROUNDS_FOR_AN_INTERVAL else ():
+                trace = self._trace(label, rounds, *pair, comparisons)
+                if profiled and set(pair) <= set(profiled["positions"]):
+                    profile = compare_profiles(profiled["recorded"], *pair)
+                    trace = trace._replace(
+                        result=replace(trace.result, suspects=profile.suspects, profile=profile)
+                    )
+                yield trace
+
+    def _pairs(self) -> Iterator[tuple[int, int]]:
+        """Each variant with the baseline, and a step of a series also with the step before it."""
+        previous = {step.variant: self._labels.index(step.previous) for step in self.series}
+        for position, label in enumerate(self._labels[1:], 1):
+            for baseline in dict.fromkeys([previous.get(label, 0), 0]):
+                yield baseline, position
+
+    def _trace(self, label: str, rounds: list[Round], baseline: int, variant: int, comparisons: int) -> Trace:
+        workload, survey, tuning = self._workloads[label], self._surveys[label], self._tunings[label]
+        is_throughput = workload["kind"] == "pgbench"
+        ratios = _ratios(rounds, baseline, variant, is_throughput).by_round
+        found = estimate(ratios, comparisons, self._margin_percent, keep_outliers=is_throughput)
+
+        def measured(side: int, value: float) -> Measured:
+            seen = survey["observations"][side]
+            load = _load([sample for sides in rounds for sample in sides[side]]) if is_throughput else {}
+            forecast = self._forecasts[label][side] if self._forecasts else {}
+            return Measured(value, seen["counters"], load, seen["plan"], tuning["effective"][side], forecast)
+
+        # The two times are set around their common level by the paired change, so that they agree with it.
+        # Separate averages would drift apart with the machine.
+        typical = _per_transaction if is_throughput else _median
+        level = statistics.geometric_mean(
+            typical(sides[side]) for sides in rounds for side in (baseline, variant)
+        )
+        half_change = math.sqrt(1 + found.change / 100)
+        result = Result(
+            workload=workload["name"],
+            case=workload["case"],
+            variant=self._labels[variant],
+            baseline=self._labels[baseline],
+            point=workload.get("point", {}),
+            change_percent=found.change,
+            low_percent=found.low,
+            high_percent=found.high,
+            verdict=found.verdict,
+            rounds=len(rounds),
+            seconds_needed=found.rounds_needed and found.rounds_needed * self._round_seconds,
+            unit=workload["metric"] or "seconds",
+            on_baseline=measured(baseline, level / half_change),
+            on_variant=measured(variant, level * half_change),
+            counted_over=workload["clients"] * workload["transactions"] if is_throughput else 1,
+            warnings=(*tuning["warnings"], *survey["warnings"]),
+            is_forecast_point=workload.get("is_forecast_point", False),
+        )
+        return Trace(result, ratios, [math.log(typical(sides[baseline])) for sides in rounds])
+
+
+def _ratios(rounds: list[Round], baseline: int, variant: int, is_throughput: bool) -> Ratios:
     ratio = _throughput_log_ratio if is_throughput else _operation_log_ratio
-    ratios = [ratio(sides[0], sides[position]) for sides in rounds]
-    found = estimate(ratios, comparisons, store.get("study")["margin"], keep_outliers=is_throughput)
-
-    def measured(side: int, value: float) -> Measured:
-        observation = survey["observations"][side]
-        load = _load([sample for sides in rounds for sample in sides[side]]) if is_throughput else {}
-        return Measured(value, observation["counters"], load, observation["plan"], tuning["effective"][side])
-
-    # The two times are set around their common level by the paired change, so that they agree with it.
-    # Separate averages would drift apart with the machine.
-    typical = (
-        _per_transaction if is_throughput else lambda samples: statistics.median(s.value for s in samples)
-    )
-    level = statistics.geometric_mean(typical(sides[side]) for sides in rounds for side in (0, position))
-    half_change = math.sqrt(1 + found.change / 100)
-    return Result(
-        workload=workload["name"],
-        case=workload["case"],
-        variant=labels[position],
-        baseline=labels[0],
-        point={},
-        change_percent=found.change,
-        low_percent=found.low,
-        high_percent=found.high,
-        verdict=found.verdict,
-        rounds=len(rounds),
-        seconds_needed=found.rounds_needed and found.rounds_needed * statistics.fmean(store.round_seconds()),
-        unit=workload["metric"] or "seconds",
-        on_baseline=measured(0, level / half_change),
-        on_variant=measured(position, level * half_change),
-        counted_over=workload["clients"] * workload["transactions"] if is_throughput else 1,
-        warnings=(*tuning["warnings"], *survey["warnings"]),
-    )
+    return Ratios([ratio(sides[baseline], sides[variant]) for sides in rounds], is_throughput)
 
 
 def _operation_log_ratio(baseline: list[Sample], variant: list[Sample]) -> float:
@@ -114,6 +192,10 @@ def _operation_log_ratio(baseline: list[Sample], variant: list[Sample]) -> float
 def _throughput_log_ratio(baseline: list[Sample], variant: list[Sample]) -> float:
     """Total time over total work: here a rare stall is part of the answer."""
     return math.log(_per_transaction(variant) / _per_transaction(baseline))
+
+
+def _median(samples: list[Sample]) -> float:
+    return statistics.median(sample.value for sample in samples)
 
 
 def _per_transaction(samples: list[Sample]) -> float:

@@ -10,6 +10,7 @@ from pagelab.errors import Refused, ServerFailed, did_you_mean
 from pagelab.lab.machine import available_memory_bytes, supports_direct_io
 from pagelab.lab.variants import Variant
 from pagelab.lab.workload import Workload
+from pagelab.postgres.block_settings import nearest_allowed_bytes
 from pagelab.postgres.processes import last_lines, run_program
 from pagelab.postgres.server import Server, setting_options
 from pagelab.units import KB, MB, exact_size, format_size, parse_size
@@ -33,8 +34,6 @@ _RESERVED = re.compile(
     r"config_file|data_directory|external_pid_file|hba_file|ident_file|listen_addresses|port|log_destination"
     r"|log_line_prefix|logging_collector|unix_socket_\w+"
 )
-_SLRU_BUFFERS = re.compile(r"(commit_timestamp|multixact_\w+|notify|serializable|(sub)?transaction)_buffers")
-_SLRU_BANK_BLOCKS = 16
 _SMALLEST_DIRECT_IO_BLOCK = 4 * KB
 
 
@@ -76,6 +75,10 @@ class Tuner:
         self._known = [self._ask(position, {}) for position in range(len(variants))]
         for variant, known in zip(variants, self._known, strict=True):
             _check_names(variant.spec.settings, known, f'variant "{variant.label}"')
+
+    @property
+    def setting_names(self) -> list[str]:
+        return list(self._known[0])
 
     def tune(self, workload: Workload) -> Tuning:
         for known in self._known:
@@ -199,11 +202,11 @@ def _equal_in_bytes(
         )
         if wanted_bytes <= 0 or wanted_bytes == int(setting.value) * setting.block_bytes:
             continue
-        step = _SLRU_BANK_BLOCKS if _SLRU_BUFFERS.fullmatch(name) else 1
-        blocks = -(-wanted_bytes // (setting.block_bytes * step)) * step
-        blocks = min(max(blocks, int(setting.least)), int(setting.most))
-        equal[name] = exact_size(blocks * setting.block_bytes)
-        if blocks * setting.block_bytes != wanted_bytes:
+        nearest_bytes = nearest_allowed_bytes(
+            name, wanted_bytes, setting.block_bytes, int(setting.least), int(setting.most)
+        )
+        equal[name] = exact_size(nearest_bytes)
+        if nearest_bytes != wanted_bytes:
             unequal.append(f"{name} ({equal[name]} against {exact_size(wanted_bytes)})")
     return equal, unequal
 

@@ -28,6 +28,10 @@ _SCHEMA = f"""
     COMMIT;
 """
 
+_HOSTS_TABLE = (
+    "CREATE TABLE IF NOT EXISTS hosts (round INTEGER PRIMARY KEY REFERENCES rounds, host TEXT NOT NULL)"
+)
+
 Round = list[list[Sample]]  # For each variant, for each turn.
 
 
@@ -49,8 +53,8 @@ class RunStore:
         """To a fact that is a mapping."""
         self.put(**{name: self.get(name, {}) | {key: value}})
 
-    def add_round(self, number: int, seconds: float, by_workload: dict[str, Round]) -> None:
-        """Whole or not at all."""
+    def add_round(self, number: int, seconds: float, by_workload: dict[str, Round], host: str = "") -> None:
+        """Whole or not at all, and only once."""
         rows = [
             (number, workload, variant, turn, value, work, array.array("f", latencies).tobytes())
             for workload, sides in by_workload.items()
@@ -60,19 +64,44 @@ class RunStore:
         with self._connection:
             self._connection.execute("INSERT INTO rounds VALUES (?, ?)", [number, seconds])
             self._connection.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            if host:
+                self._connection.execute("INSERT INTO hosts VALUES (?, ?)", [number, host])
 
-    def has_samples(self) -> bool:
-        return self._connection.execute("SELECT 1 FROM samples LIMIT 1").fetchone() is not None
+    def has_begun(self) -> bool:
+        """Whether it holds any measurement. Those of a bisection are in its steps."""
+        return bool(
+            self._connection.execute("SELECT 1 FROM samples LIMIT 1").fetchone() or self.get("has_steps")
+        )
 
     def clear(self) -> None:
         self._connection.executescript(
-            "BEGIN; DELETE FROM samples; DELETE FROM rounds; DELETE FROM facts; COMMIT"
+            "BEGIN; DELETE FROM samples; DELETE FROM hosts; DELETE FROM rounds; DELETE FROM facts; COMMIT"
         )
 
     def round_seconds(self) -> list[float]:
         return [
             seconds for (seconds,) in self._connection.execute("SELECT seconds FROM rounds ORDER BY round")
         ]
+
+    def round_numbers(self) -> set[int]:
+        return {number for (number,) in self._connection.execute("SELECT round FROM rounds")}
+
+    def rounds_by_host(self) -> dict[str, int]:
+        if not self.get("hosts"):  # Then the table may be missing too.
+            return {}
+        return dict(self._connection.execute("SELECT host, count(*) FROM hosts GROUP BY 1 ORDER BY 1"))
+
+    def require_same(self, **facts: object) -> None:
+        for name, value in facts.items():
+            if self.get(name) not in (None, json.loads(json.dumps(value))):
+                raise self.differs(name)
+
+    def differs(self, name: str) -> Refused:
+        return Refused(
+            f'the run in "{self.directory}" differs from this one in its {name.replace("_", " ")}',
+            detail="Its rounds cannot be pooled with new ones.",
+            hint="Choose another --out. `pagelab report` still shows that run.",
+        )
 
     def rounds_of(self, workload: str) -> list[Round]:
         rounds: dict[int, dict[int, list[Sample]]] = {}
@@ -110,6 +139,8 @@ def open_run(directory: Path, *, writing: bool = False) -> Iterator[RunStore]:
                 raise Refused(f'the run in "{directory}" is from a newer pagelab', hint="Upgrade pagelab.")
             if writing and version == 0:
                 connection.executescript(_SCHEMA)
+            if writing:
+                connection.execute(_HOSTS_TABLE)
             yield RunStore(directory, connection)
         except sqlite3.Error as error:
             hint = "Check the file and the free disk space. Finished rounds are kept."

@@ -1,13 +1,17 @@
 """A study: the whole description of an experiment, from the command line, a file or Python."""
 
+import math
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from pagelab.errors import Refused
+from pagelab.lab.axes import MAX_AXES, MAX_POINTS, expand
 from pagelab.lab.toml_files import Model, Value, read_toml, setting_text, validate
+from pagelab.postgres.spec import SETTING_NAME
 from pagelab.units import parse_percent, parse_seconds
 
 STUDY_VERSION = 1
@@ -25,19 +29,42 @@ def _as_texts(value: object) -> object:
 
 
 def _as_settings(value: object) -> object:
-    """TOML reads `auto_explain.log_analyze = true` as a table within a table."""
     if not isinstance(value, dict):
         return value
+    return {name.lower(): _as_setting(item) for name, item in _flattened(value).items()}
+
+
+def _as_setting(value: object) -> object:
+    return setting_text(value) if isinstance(value, Value) else value
+
+
+def _flattened(table: dict[str, object]) -> dict[str, object]:
+    """TOML reads `auto_explain.log_analyze = true` as a table within a table."""
     flat: dict[str, object] = {}
-    for name, item in value.items():
-        inner = (
+    for name, item in table.items():
+        flat |= (
             {f"{name}.{key}": each for key, each in item.items()} if isinstance(item, dict) else {name: item}
         )
-        flat |= {
-            key.lower(): setting_text(each) if isinstance(each, Value) else each
-            for key, each in inner.items()
-        }
     return flat
+
+
+def _as_sweeps(value: object) -> object:
+    """A table of names with a text or a list each; or, as on the command line, NAME=VALUES."""
+    if isinstance(value, dict):
+        pairs = list(_flattened(value).items())
+    elif isinstance(value, str | list | tuple):
+        pairs = [str(text).partition("=")[::2] for text in ([value] if isinstance(value, str) else value)]
+    else:
+        return value
+    sweeps: dict[str, object] = {}
+    for written, given in pairs:
+        name = written.strip().lower().removeprefix("set.")
+        if name in sweeps or not re.fullmatch(SETTING_NAME, name):
+            problem = "twice" if name in sweeps else "as a setting or a parameter"
+            raise Refused(f'cannot sweep "{written}" {problem}', hint="Write each like work_mem=4MB..1GB.")
+        items = given if isinstance(given, list | tuple) else str(_as_setting(given)).split(",")
+        sweeps[name] = [item.strip() if isinstance(item, str) else _as_setting(item) for item in items]
+    return sweeps
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
@@ -46,13 +73,24 @@ Settings = Annotated[dict[str, str], BeforeValidator(_as_settings)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 
 
+class History(Model):
+    """The arguments of `pagelab bisect`."""
+
+    repository: Text
+    good: str
+    bad: str
+
+
 class Study(Model):
     """Each field is the option of `pagelab compare` with the same name."""
 
-    variants: Texts
+    variants: Texts = ()
+    series: Texts = ()
+    bisect: History | None = None
     workloads: Texts = ()
     base: str = ""
     set: Settings = {}
+    sweep: Annotated[dict[str, tuple[str, ...]], BeforeValidator(_as_sweeps)] = {}
     setup: Text = ""
     from_cluster: Text = ""
     database: str = ""
@@ -63,20 +101,41 @@ class Study(Model):
     margin: Annotated[float, BeforeValidator(parse_percent), Field(gt=0, lt=100)] = 2.0
     timeout: Seconds = 600.0
     ignore_rows: bool = False
+    profile: bool = False
     seed: int | None = None
     directory: Text = Field(default_factory=os.getcwd)  # What its relative paths start from.
 
 
 def make_study(fields: dict[str, Any], subject: str = "this comparison") -> Study:
     study = validate(Study, {key: value for key, value in fields.items() if value is not None}, subject)
-    if not 2 <= len(study.variants) <= MAX_VARIANTS:
+    if study.bisect:
+        for key in ("variants", "series", "sweep"):
+            if getattr(study, key):
+                hint = "Say how to build each commit with base, and choose one point with set."
+                raise Refused(f"a bisection takes no {key}", hint=hint)
+    elif "variants" not in study.model_fields_set:
+        hint = 'Add a line like variants = ["8k", "4k"].'
+        raise Refused(f"{subject} cannot be used", detail='"variants" is missing.', hint=hint)
+    elif not 2 - bool(study.series) <= len(study.variants) <= MAX_VARIANTS:
         raise Refused(
             f"a comparison takes 2 to {MAX_VARIANTS} variants, and {subject} has {len(study.variants)}",
             hint="The first is the baseline. For example: pagelab compare 8k 4k",
         )
     if study.rounds and study.budget:
         raise Refused("rounds and budget both say how long to measure", hint="Give one of them.")
+    _check_size_of_sweep(study)
     return study
+
+
+def _check_size_of_sweep(study: Study) -> None:
+    if len(study.sweep) > MAX_AXES:
+        raise Refused(
+            f"a run takes at most {MAX_AXES} sweeps, and this has {len(study.sweep)}",
+            hint="Make the others variants, or separate runs.",
+        )
+    points = math.prod(len(expand(name, items)) for name, items in study.sweep.items())
+    if points > MAX_POINTS:
+        raise Refused(f"the grid has {points} points", hint=f"Give at most {MAX_POINTS} in one run.")
 
 
 def read_study(path: str | Path) -> Study:

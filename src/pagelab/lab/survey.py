@@ -1,7 +1,9 @@
 """Look at a workload once, untimed, before measuring it: its results, its plan, its counters, its length."""
 
 import random
+import re
 from dataclasses import dataclass
+from typing import Any
 
 from pagelab.lab.bench import Bench, Job, WorkloadFailed, blamed_on
 from pagelab.lab.sides.base import Observation
@@ -27,6 +29,11 @@ class Survey:
         return sum(observation.seconds for observation in self.observations)
 
 
+def stored_survey(fields: dict[str, Any]) -> Survey:
+    observations = [Observation(**each) for each in fields["observations"]]
+    return Survey(observations, fields["can_rotate"], fields["warnings"])
+
+
 def survey_job(bench: Bench, job: Job, *, ignore_rows: bool) -> Survey:
     observations = [_observe(bench, job, position) for position in range(len(bench.variants))]
     workload = job.workload
@@ -47,10 +54,18 @@ def survey_job(bench: Bench, job: Job, *, ignore_rows: bool) -> Survey:
         warnings.append("A second run fails or does other work, so it ran once a round, without a warm-up.")
     if workload.kind == "pgbench" and not (workload.builtin or workload.check):
         warnings.append("It ran as a pgbench script, so its rows and plans were not compared.")
-    can_rotate = has_one_plan and all(
-        job.templates[0].holds_the_same_as(other) for other in job.templates[1:]
+    # A patch may change what initdb writes into the configuration, and that would travel with the data.
+    configurations = {(template.directory / "postgresql.conf").read_bytes() for template in job.templates}
+    can_rotate = (
+        has_one_plan
+        and len(set(map(_active_lines, configurations))) == 1
+        and all(job.templates[0].holds_the_same_as(other) for other in job.templates[1:])
     )
     return Survey(observations, can_rotate, warnings)
+
+
+def _active_lines(configuration: bytes) -> tuple[bytes, ...]:
+    return tuple(re.findall(rb"(?m)^[ \t]*[^#\s].*", configuration))
 
 
 def _observe(bench: Bench, job: Job, position: int) -> Observation:

@@ -42,7 +42,9 @@ def validate(model: type[M], fields: dict[str, Any], subject: str) -> M:
     except ValidationError as error:
         problems = {}
         for problem in error.errors():
-            key = str(problem["loc"][0])
+            key = ".".join(
+                part for part in problem["loc"][:2] if isinstance(part, str) and part not in ("str", "int")
+            )
             guess = did_you_mean(key, list(model.model_fields))
             wording = {
                 "extra_forbidden": f'"{key}" is not a key. {guess}'.strip(),

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pagelab.control import Control
 from pagelab.dispatch.clusters import format_pairs
 from pagelab.errors import Refused
-from pagelab.lab.study import Study
+from pagelab.lab.outcomes import SeriesStep
+from pagelab.lab.series import unroll
+from pagelab.lab.study import MAX_VARIANTS, Study
 from pagelab.postgres.builder import check_buildable, ensure_objects
 from pagelab.postgres.installs import Install, ensure_install, find_bindir
 from pagelab.postgres.spec import Spec, parse_spec
@@ -38,6 +40,26 @@ def parse_variants(study: Study, cluster: Control | None) -> dict[str, Spec]:
         label = own.name or text.strip() or "default"
         specs[f"{label} ({letter})" if label in specs else label] = spec
     return specs
+
+
+def with_series(specs: dict[str, Spec], study: Study) -> tuple[dict[str, Spec], list[SeriesStep]]:
+    """The series is applied to the first variant, and its steps follow the other variants."""
+    if not study.series:
+        return specs, []
+    previous, base = next(iter(specs.items()))
+    base, patched = unroll(study.series, base)
+    if len(specs) + len(patched) > MAX_VARIANTS:
+        raise Refused(
+            f"the series has {len(patched)} patches, and a run has room for {MAX_VARIANTS - len(specs)}",
+            hint="Measure it in parts, or look for the slow commit with `pagelab bisect`.",
+        )
+    specs, steps = specs | {previous: base}, []
+    for number, (name, title, spec) in enumerate(patched, 1):
+        label = f"{name} ({number})" if name in specs else name
+        specs[label] = spec
+        steps.append(SeriesStep(label, previous, title))
+        previous = label
+    return specs, steps
 
 
 def prepare_variants(specs: dict[str, Spec], progress: Progress) -> list[Variant]:

@@ -43,7 +43,10 @@ class Workload:
     expect_plan: str = ""
     metric: str = ""
     settings: dict[str, str] = field(default_factory=dict)
+    sort_rows: int = 0  # With the next, what its one sort takes in; for the forecast.
+    sort_tuple_bytes: int = 0
     point: Point = field(default_factory=dict)
+    is_forecast_point: bool = False
 
     @property
     def label(self) -> str:

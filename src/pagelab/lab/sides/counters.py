@@ -10,6 +10,7 @@ from pagelab.postgres.processes import clean_environment
 from pagelab.postgres.server import Connection
 
 _FIRST_MAJOR_THAT_FLUSHES_ON_DEMAND = 15
+_FIRST_MAJOR_WITH_MERGE_PASSES = 15  # The polyphase merge before it has none.
 _FIRST_MAJOR_WITH_WAL_IO = 18
 _STATISTICS_DELAY_SECONDS = 0.6
 
@@ -30,9 +31,9 @@ class Counting:
 
     def __init__(self, connection: Connection, tools: Path, directory: Path) -> None:
         self._connection, self._tools, self._directory = connection, tools, directory
-        self._major = connection.info.server_version // 10_000
+        self.major = connection.info.server_version // 10_000
         self._queries = _TOTALS | (
-            {"wal_written_bytes": _WAL_WRITTEN} if self._major >= _FIRST_MAJOR_WITH_WAL_IO else {}
+            {"wal_written_bytes": _WAL_WRITTEN} if self.major >= _FIRST_MAJOR_WITH_WAL_IO else {}
         )
         self._sizes()  # Reading catalogs for the first time can write WAL.
         self._before = self._totals()
@@ -51,7 +52,7 @@ class Counting:
 
     def _totals(self) -> dict[str, float]:
         wait_until_alone(self._connection)
-        if self._major >= _FIRST_MAJOR_THAT_FLUSHES_ON_DEMAND:
+        if self.major >= _FIRST_MAJOR_THAT_FLUSHES_ON_DEMAND:
             self._connection.execute("SELECT pg_stat_force_next_flush()")
         else:
             for _ in range(2):  # A session reports, and then the collector does, twice a second at most.
@@ -105,12 +106,14 @@ def wal_records(tools: Path, directory: Path, start: str, end: str) -> dict[str,
     return counts
 
 
-def counts_in_messages(messages: list[str]) -> dict[str, float]:
+def counts_in_messages(messages: list[str], major: int) -> dict[str, float]:
     """What trace_sort and VACUUM (VERBOSE) tell."""
     text = "\n".join(messages)
     counts: dict[str, float] = {}
     if re.search(r"begin \w+ sort", text):
         counts["sort_runs"] = len(re.findall(r"finished writing (?:final )?run", text))
+        if major >= _FIRST_MAJOR_WITH_MERGE_PASSES:
+            counts["merge_passes"] = text.count("starting merge pass")
     if "vacuuming" in text:
         scanned = re.findall(r'scanned index "(.*)" to remove', text)  # Before 15, a line for each pass.
         passes = map(int, re.findall(r"index scans: (\d+)", text))

@@ -61,7 +61,7 @@ class StatementSide(Side):
             raise OperationFailed("the workload leaves a transaction open; end it with COMMIT or ROLLBACK")
         if workload.metric:
             self._metric(results)
-        counters = counts_in_messages(messages)
+        counters = counts_in_messages(messages, counting.major)
         session.run(["RESET trace_sort", "RESET client_min_messages"])
         counters |= counting.finish()
         overridden = overridden_settings(session, self.placement.settings)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pagelab.errors import Refused
+from pagelab.files import make_public_directory, write_atomically
+from pagelab.home import cache_directory
 from pagelab.postgres.processes import last_lines
 from pagelab.postgres.toolchain import build_environment, require_tools
 from pagelab.progress import Notice, Progress
@@ -22,6 +24,7 @@ _MAIL_START = rb"(?m)^(?=From \S+ +\w{3} \w{3} +\d)"
 class Patch:
     name: str
     text: bytes
+    subject: str = ""  # Of its mail, if it came in one.
 
     @property
     def digest(self) -> str:
@@ -46,6 +49,14 @@ def read_patches(location: str) -> list[Patch]:
             hint=f"Give a diff, a mail, an mbox, or a directory of files that end in {', '.join(_SUFFIXES)}.",
         )
     return patches
+
+
+def keep_patch(patch: Patch) -> Path:
+    """As a file of its own in the cache, which a SPEC can name."""
+    directory = make_public_directory(Path(cache_directory(), "sources", "patches", patch.digest))
+    path = directory / patch.name.removesuffix(".gz")
+    write_atomically(path, patch.text.decode(errors="surrogateescape"))
+    return path
 
 
 def apply_patch(patch: Patch, tree: Path, source: str, progress: Progress) -> None:
@@ -78,11 +89,24 @@ def _read_file(file: Path) -> list[Patch]:
             raw = gzip.decompress(raw)
         except (OSError, EOFError) as error:
             raise Refused(f'cannot unpack "{file}"', detail=f"{error}.", hint="Download it again.") from None
-    texts = [text for part in re.split(_MAIL_START, _as_unix_text(raw)) for text in _bodies(part)]
-    diffs = [text for text in texts if re.search(_FILE_HEADER, text)]  # Cover letters and replies have none.
+    diffs = [
+        (text, _subject(text) or _subject(mail))
+        for mail in re.split(_MAIL_START, _as_unix_text(raw))
+        for text in _bodies(mail)
+        if re.search(_FILE_HEADER, text)  # Cover letters and replies have none.
+    ]
     if len(diffs) == 1:
-        return [Patch(file.name, diffs[0])]
-    return [Patch(f"{file.name} ({number} of {len(diffs)})", text) for number, text in enumerate(diffs, 1)]
+        return [Patch(file.name, *diffs[0])]
+    return [Patch(f"{file.name} ({number} of {len(diffs)})", *diff) for number, diff in enumerate(diffs, 1)]
+
+
+def _subject(mail: bytes) -> str:
+    import email.policy
+
+    headers = email.message_from_string(
+        mail.partition(b"\n\n")[0].decode(errors="replace"), policy=email.policy.default
+    )
+    return re.sub(r"^(\[[^]]*\]\s*)+", "", str(headers.get("Subject", "")))
 
 
 def _bodies(text: bytes) -> list[bytes]:

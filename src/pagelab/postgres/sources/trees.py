@@ -80,7 +80,9 @@ def tree_version(tree: Path, description: str) -> str:
 
 def _source_files(directory: Path) -> list[str]:
     if (directory / ".git").exists() and shutil.which("git"):
-        listed = _git(directory, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+        listed = git_output(directory, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split(
+            "\0"
+        )
         paths = [directory / name for name in listed if name]
         paths += [inner for path in paths if path.is_dir() for inner in path.rglob("*")]  # Submodules.
     else:
@@ -124,7 +126,7 @@ def _git_source(location: str, revision: str, progress: Progress) -> Source:
     require_tools("git", "tar", purpose="read a git revision")
     repository = Path(location)
     if repository.is_dir():
-        commit = _git(
+        commit = git_output(
             repository, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"
         ).strip()
     elif repository.is_absolute():
@@ -134,20 +136,22 @@ def _git_source(location: str, revision: str, progress: Progress) -> Source:
         progress(Step(f"Fetching {revision}"))
         with locked(repository.with_suffix(".lock")):
             repository.mkdir(exist_ok=True)
-            _git(repository, "init", "--bare", "--quiet")
-            _git(repository, "fetch", "--quiet", "--depth=1", "--", location, revision)
-            commit = _git(repository, "rev-parse", "FETCH_HEAD^{commit}").strip()
+            git_output(repository, "init", "--bare", "--quiet")
+            git_output(repository, "fetch", "--quiet", "--depth=1", "--", location, revision)
+            commit = git_output(repository, "rev-parse", "FETCH_HEAD^{commit}").strip()
 
     def copy_to(tree: Path) -> None:
         archive = tree.with_name("source.tar")
-        _git(repository, "archive", f"--output={archive}", commit)
+        git_output(repository, "archive", f"--output={archive}", commit)
         _extract(archive, tree)
         archive.unlink()
 
-    return Source(_git(repository, "rev-parse", f"{commit}^{{tree}}").strip(), f"commit {commit}", copy_to)
+    return Source(
+        git_output(repository, "rev-parse", f"{commit}^{{tree}}").strip(), f"commit {commit}", copy_to
+    )
 
 
-def _git(repository: Path, *arguments: str) -> str:
+def git_output(repository: Path, *arguments: str) -> str:
     return _output(["git", *arguments], repository, f'`git {" ".join(arguments)}` failed in "{repository}"')
 
 

@@ -1,0 +1,139 @@
+"""The options that `compare`, `series`, `bisect` and `run` share, and how each of them ends."""
+
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from pagelab.cli.show import JsonFlag, show_notice, show_table, show_text
+from pagelab.errors import Refused
+
+if TYPE_CHECKING:
+    from pagelab.lab.outcomes import Run
+
+FormatOption = Annotated[
+    Literal["text", "markdown", "csv", "json"] | None,
+    Parameter(help="text is fit for a mailing list; html is one self-contained page."),
+]
+
+_FAILED, _SLOWER = 1, 3
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class StudyOptions:
+    """What to measure.
+
+    Parameters
+    ----------
+    workload
+        A name or suite from `pagelab workloads`, or your own file. Repeatable; quick by default.
+    setup
+        A psql script or a dump that makes the data for your own workloads.
+    from_cluster
+        A stopped cluster or base backup for your own workloads. Only copies of it are used.
+    database
+        Which of its databases, if there are several.
+    base
+        A SPEC that every variant starts from.
+    set
+        NAME=VALUE, a setting for every variant. Repeatable.
+    metric
+        Compare this column of your workload's result instead of its time.
+    scale
+        How much data: a multiple of the usual, or the scale factor of pgbench and TPC-H.
+    rounds
+        Measure exactly this many rounds. For bisect, each comparison starts with this many.
+    budget
+        Or measure for about this long: 2min by default, 25s when only settings differ, more for a sweep or a
+        series. For bisect, the most that one comparison takes: 5min.
+    margin
+        The smallest change that matters; 2% by default.
+    timeout
+        The time limit for one statement; 10min by default.
+    ignore_rows
+        Do not require the sides to return the same rows.
+    seed
+        Repeat the link orders and turn orders of an earlier run.
+    """
+
+    workload: list[str] | None = None
+    setup: Path | None = None
+    from_cluster: Path | None = None
+    database: str | None = None
+    base: str | None = None
+    set: list[str] | None = None
+    metric: str | None = None
+    scale: float | None = None
+    rounds: int | None = None
+    budget: str | None = None
+    margin: str | None = None
+    timeout: str | None = None
+    ignore_rows: bool = False
+    seed: int | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        """As a study file has them."""
+        fields = asdict(self)
+        fields["workloads"] = fields.pop("workload")
+        return fields | {"set": dict(map(parse_setting, self.set or ()))}
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """Where to measure, and what to do with the result.
+
+    Parameters
+    ----------
+    profile
+        Then sample the workloads that changed with perf, and rank the functions.
+    scheduler
+        The address of a Dask scheduler, whose workers then play the rounds.
+    out
+        The run's directory; by default a new one in ./pagelab-runs. An unfinished run goes on.
+    fail_on_slower
+        Exit with status 3 if any verdict is slower.
+    """
+
+    profile: bool = False
+    scheduler: str | None = None
+    out: Path | None = None
+    fail_on_slower: bool = False
+    format: FormatOption = None
+    json: JsonFlag = False
+
+    def arguments(self) -> dict[str, Any]:
+        return {"profile": self.profile, "scheduler": self.scheduler, "out": self.out}
+
+    def conclude(self, finished: "Run") -> int:
+        show_run(finished, "json" if self.json else self.format)
+        sys.stdout.flush()
+        show_notice(f"\nThe run is in {finished.directory}")
+        if self.fail_on_slower and any(result.verdict == "slower" for result in finished.results):
+            return _SLOWER
+        return _FAILED if finished.failures else 0
+
+
+NO_STUDY_OPTIONS, NO_RUN_OPTIONS = StudyOptions(), RunOptions()
+
+
+def show_run(shown: "Run", format: FormatOption) -> None:
+    from pagelab.report.comparison import format_run, run_tables  # Not for --help, which must be quick.
+
+    if format:
+        sys.stdout.write(format_run(shown, format))
+    else:
+        for position, table in enumerate(run_tables(shown)):
+            if position:
+                show_text("")
+            show_table(table)
+
+
+def parse_setting(text: str) -> tuple[str, str]:
+    name, has_value, value = text.partition("=")
+    if not has_value:
+        raise Refused(f'--set "{text}" has no value', hint="Write it like --set work_mem=64MB.")
+    return name.strip(), value.strip()

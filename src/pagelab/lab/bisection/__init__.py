@@ -1,0 +1,1 @@
+"""Find the commits that made a workload slower."""

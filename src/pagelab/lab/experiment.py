@@ -1,0 +1,151 @@
+"""Run one comparison: check all that can be refused, record what is being compared, measure, profile."""
+
+import contextlib
+import datetime
+import secrets
+from collections.abc import Collection
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from pagelab.lab.bench import Bench
+from pagelab.lab.machine import Presence, describe_machine
+from pagelab.lab.measurement import Measurement, Plan
+from pagelab.lab.outcomes import Run, SeriesStep
+from pagelab.lab.preparation import Workspace, open_workspace
+from pagelab.lab.remote.coordinator import RemotePlayer
+from pagelab.lab.remote.scheduler import Scheduler
+from pagelab.lab.results import summarise
+from pagelab.lab.rounds import LocalPlayer
+from pagelab.lab.settings import Tuning
+from pagelab.lab.store import RunStore, open_run
+from pagelab.lab.study import Study
+from pagelab.lab.suspects import add_profiles, announce_missing_perf
+from pagelab.lab.sweeps import Sweep, forecast_counters
+from pagelab.lab.user_cluster import IGNORED_CONFIGURATION, check_cluster
+from pagelab.lab.variants import (
+    Variant,
+    binary_warnings,
+    describe_variant,
+    parse_variants,
+    prepare_variants,
+    with_series,
+)
+from pagelab.lab.workload import Workload
+from pagelab.progress import Notice, Progress
+
+
+class Experiment(NamedTuple):
+    """A study with its builds made and its settings checked."""
+
+    study: Study
+    variants: list[Variant]
+    series: list[SeriesStep]
+    sweep: Sweep
+    workloads: list[Workload]
+    tunings: dict[str, Tuning]
+    workspace: Workspace
+
+
+def set_up(study: Study, workspace: Workspace, progress: Progress, only: Collection[str] = ()) -> Experiment:
+    """`only` names the workloads to keep, if not all."""
+    sweep = Sweep(study)
+    cluster = check_cluster(Path(study.from_cluster)) if study.from_cluster else None
+    specs, series = with_series(parse_variants(study, cluster), study)
+    sweep.check_variants(specs)
+    if study.profile:
+        announce_missing_perf(progress)
+    variants = prepare_variants(specs, progress)
+    workloads = [each for each in sweep.with_forecast_points(variants) if not only or each.label in only]
+    tunings = workspace.tune(variants, workloads, progress, sweep.check_settings)
+    return Experiment(study, variants, series, sweep, workloads, tunings, workspace)
+
+
+def run_experiment(
+    study: Study,
+    directory: Path,
+    scheduler: Scheduler | None,
+    progress: Progress,
+    *,
+    only: Collection[str] = (),
+    plan: Plan | None = None,
+    place: Path | None = None,
+) -> Run:
+    with contextlib.chdir(study.directory), open_workspace(place) as workspace:
+        experiment = set_up(study, workspace, progress, only)
+        presence = Presence()
+        with presence.announced(), open_run(directory, writing=True) as store:
+            _record(store, experiment)
+            if not store.get("is_complete"):
+                _measure(experiment, store, scheduler, presence, plan, progress)
+            elif not study.profile:
+                progress(Notice(f'The run in "{directory}" is already finished; showing it again.'))
+            if study.profile:
+                bench = Bench(experiment.variants, workspace.scratch, study.timeout)
+                add_profiles(store, bench, workspace, experiment.workloads, progress)
+            return summarise(store)
+
+
+def opening_facts(study: Study, workspace: Workspace) -> dict[str, object]:
+    started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return {
+        "study": study.model_dump(mode="json"),
+        "seed": secrets.randbits(32) if study.seed is None else study.seed,
+        "environment": describe_machine(workspace.scratch) | {"started": started},
+    }
+
+
+def _measure(
+    experiment: Experiment,
+    store: RunStore,
+    scheduler: Scheduler | None,
+    presence: Presence,
+    plan: Plan | None,
+    progress: Progress,
+) -> None:
+    study, workspace = experiment.study, experiment.workspace
+    bench = Bench(experiment.variants, workspace.scratch, study.timeout)
+    measurement = Measurement(study, store, bench, progress)
+    if not scheduler:
+        measurement.note_other_runs(presence.others())
+    tasks = measurement.prepare(experiment.workloads, experiment.tunings, workspace)
+    if scheduler:
+        player = RemotePlayer(scheduler, study, bench.variants, workspace, store, measurement.warn, progress)
+        with contextlib.closing(player):
+            measurement.run(tasks, player, plan)
+    else:
+        measurement.run(tasks, LocalPlayer(bench, store.get("seed"), presence), plan)
+
+
+def _record(store: RunStore, experiment: Experiment) -> None:
+    """Rounds of different binaries, statements or data must never be pooled."""
+    study, variants, series, sweep, workloads, tunings, workspace = experiment
+    identical_on_resuming = {
+        "binaries": [variant.install.identity for variant in variants],
+        "workloads": {workload.label: asdict(workload) for workload in workloads},
+        **workspace.data_digests(workloads),
+    }
+    if store.has_begun():
+        store.require_same(**identical_on_resuming)
+        if study.profile:
+            store.add_entry("study", "profile", True)
+        return
+    store.clear()  # An earlier attempt that measured nothing.
+    warnings = binary_warnings(variants) + [IGNORED_CONFIGURATION] * bool(study.from_cluster)
+    forecasts = {
+        workload.label: [
+            forecast_counters(workload, variant, settings)
+            for variant, settings in zip(variants, tunings[workload.label].effective, strict=True)
+        ]
+        for workload in workloads
+    }
+    store.put(
+        **identical_on_resuming,
+        **opening_facts(study, workspace),
+        variants=[describe_variant(variant) for variant in variants],
+        series=[asdict(step) for step in series],
+        sweeps=[asdict(axis) for axis in sweep.axes(workloads)],
+        forecasts=forecasts,
+        tunings={label: asdict(tuning) for label, tuning in tunings.items()},
+        warnings={warning: warning for warning in warnings},
+    )

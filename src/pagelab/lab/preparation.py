@@ -1,0 +1,75 @@
+"""What a machine needs before it can play a round: scratch space, checked settings, loaded data."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pagelab.account import server_account
+from pagelab.control import control_path
+from pagelab.errors import ServerFailed
+from pagelab.files import file_sha256, scratch_directory
+from pagelab.home import cache_directory
+from pagelab.lab.bench import Job, WorkloadFailed
+from pagelab.lab.datasets import Templates
+from pagelab.lab.settings import Tuner, Tuning
+from pagelab.lab.user_cluster import check_fits
+from pagelab.lab.variants import Variant
+from pagelab.lab.workload import Workload
+from pagelab.postgres.copies import restore_copy
+from pagelab.progress import Progress, Step
+
+
+class Workspace:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self._templates = Templates(scratch)
+
+    def tune(
+        self,
+        variants: list[Variant],
+        workloads: list[Workload],
+        progress: Progress,
+        check_names: Callable[[Collection[str]], None] = lambda _: None,
+    ) -> dict[str, Tuning]:
+        """`check_names` is shown the settings that the baseline knows."""
+        progress(Step("Checking the settings"))
+        clusters = []
+        for variant in variants:
+            clusters.append(self.scratch / f"empty-{variant.install.identity}")
+            restore_copy(self._templates.empty(variant), clusters[-1], server_account())
+            for cluster in {workload.dataset.cluster for workload in workloads} - {""}:
+                check_fits(Path(cluster), variant, clusters[-1])
+        tuner = Tuner(variants, clusters)
+        check_names(tuner.setting_names)
+        tunings = {}
+        for done, workload in enumerate(workloads):
+            progress(Step("Checking the settings", done, len(workloads)))
+            tunings[workload.label] = tuner.tune(workload)
+        return tunings
+
+    def load(self, variants: list[Variant], workload: Workload, settings: list[dict[str, str]]) -> Job:
+        loaded = []
+        for variant, own in zip(variants, settings, strict=True):
+            try:
+                loaded.append(self._templates.loaded(workload.dataset, variant, own))
+            except ServerFailed as error:
+                raise WorkloadFailed(variant.label, error.message, error.detail) from None
+        return Job(workload, settings, loaded)
+
+    def data_digests(self, workloads: list[Workload]) -> dict[str, object]:
+        """Of the user's files that the data comes from."""
+        datasets = [workload.dataset for workload in workloads]
+        cluster = next((dataset.cluster for dataset in datasets if dataset.cluster), "")
+        return {
+            "cluster": cluster and file_sha256(Path(control_path(cluster))),
+            "setup_file": [self._templates.setup_file(dataset.setup_file)[1] for dataset in datasets],
+        }
+
+
+@contextmanager
+def open_workspace(place: Path | None = None) -> Iterator[Workspace]:
+    """Servers run on the filesystem of `place`, which by default is in the cache."""
+    place = place or Path(cache_directory(), "work")
+    server_account().require_reach(place, "the cache in", "Set PAGELAB_CACHE to a place that it can reach.")
+    with scratch_directory(place) as scratch:
+        yield Workspace(scratch)

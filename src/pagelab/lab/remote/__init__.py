@@ -1,0 +1,1 @@
+"""Rounds on other machines, through a Dask cluster."""

@@ -1,0 +1,180 @@
+"""Rounds on a real Dask cluster, all of it on loopback. PAGELAB_HOST makes one machine stand for several."""
+
+import json
+import os
+import signal
+import socket
+import sqlite3
+import subprocess
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+from distributed import Client
+
+import pagelab as library
+from pagelab.errors import PagelabError, Refused
+from pagelab.postgres.processes import dies_with_us
+from support import PAGELAB, is_running, wait_until
+
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+# Each operation writes down its host and its backend, then waits while there is a file hold-HOST.
+DIARY = """DO $$ BEGIN EXECUTE format('COPY (SELECT LIMIT 0) TO PROGRAM %L', format(
+    'cd {lab}; echo ${{PAGELAB_HOST:-here}} %s >>diary; while [ -e hold-$PAGELAB_HOST ]; do sleep 0.05; done',
+    pg_backend_pid())); END $$; SELECT current_setting('random_page_cost')::float AS cost"""
+
+
+class Cluster:
+    def __init__(self, lab, stack):
+        self.lab, self.stack = lab, stack
+        self.scheduler = self.start("scheduler", "--port", "0", "--scheduler-file", lab / "scheduler.json")
+        self.address = json.loads(wait_until(lambda: self.read("scheduler.json")))["address"]
+        (lab / "diary").touch()
+        (lab / "diary").chmod(0o666)
+        (lab / "diary.sql").write_text(DIARY.format(lab=lab))
+
+    def start(self, *arguments, **environment):
+        process = subprocess.Popen(
+            [PAGELAB.with_name("dask"), *arguments, *LOOPBACK],
+            env=os.environ | {"DASK_TEMPORARY_DIRECTORY": str(self.lab)} | environment,
+            stderr=subprocess.DEVNULL,
+            preexec_fn=dies_with_us(),
+        )
+        self.stack.callback(process.wait)
+        self.stack.callback(process.kill)
+        return process
+
+    def worker(self, host, **environment):
+        return self.start(
+            "worker", self.address, "--no-nanny", "--nthreads=2", PAGELAB_HOST=host, **environment
+        )
+
+    def compare(self, installed, *options):
+        words = [
+            "compare",
+            "name=a",
+            "set.random_page_cost=5",
+            "--base",
+            installed,
+            "--workload",
+            "diary.sql",
+        ]
+        words += ["--metric", "cost", "--out", "run", "--scheduler", self.address, "--json", *options]
+        process = subprocess.Popen(
+            [PAGELAB, *words],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=dies_with_us(),
+        )
+        self.stack.callback(process.kill)
+        return process
+
+    def read(self, name):
+        return (self.lab / name).read_text() if (self.lab / name).exists() else ""
+
+    def backends(self, host):
+        return [pid for name, pid in map(str.split, self.read("diary").splitlines()) if name == host]
+
+    def hold(self, host):
+        (self.lab / f"hold-{host}").touch()
+        self.stack.callback(self.release, host)
+
+    def release(self, host):
+        (self.lab / f"hold-{host}").unlink(missing_ok=True)
+
+
+@pytest.fixture
+def cluster(lab):
+    with ExitStack() as stack:
+        yield Cluster(lab, stack)
+
+
+def stored(query):
+    with closing(sqlite3.connect("run/run.sqlite")) as connection:
+        return connection.execute(query).fetchall()
+
+
+def test_a_lost_workers_round_is_redone_once_elsewhere(cluster, installed):
+    for host in ("lost", "kept"):
+        cluster.hold(host)
+    doomed = cluster.worker("lost")
+    for _ in range(2):
+        cluster.worker("kept")
+    run = cluster.compare(installed, "--rounds", "3")
+    [backend] = wait_until(lambda: cluster.backends("kept") and cluster.backends("lost"))
+    assert len(cluster.backends("kept")) == 1  # Both hosts are in a round, and the second worker waits.
+    doomed.kill()
+    wait_until(lambda: not is_running(backend))
+    cluster.release("kept")
+
+    printed, said = run.communicate()
+    assert (run.returncode, "will be redone" in said, "Traceback" in said) == (0, True, False), said
+    shown = json.loads(printed)
+    assert [(each["rounds"], round(each["change_percent"])) for each in shown["results"]] == [(3, 25)]
+    assert [(each["name"], each["rounds"]) for each in shown["hosts"]] == [("kept", 3)]
+    assert stored("SELECT * FROM hosts ORDER BY round") == [(number, "kept") for number in range(3)]
+    assert len(set(cluster.backends("kept"))) == 2 * 3
+    assert "on kept (3)" in library.format_run(library.read_run("run"))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("stop", ["interrupt", "scheduler"])
+def test_a_stopped_run_has_a_gap_and_goes_on_here(cluster, installed, lab_cache, pagelab, stop):
+    cluster.hold("stuck")
+    cluster.worker("stuck")
+    run = cluster.compare(installed, "--rounds", "3")
+    [backend] = wait_until(lambda: cluster.backends("stuck"))
+    cluster.worker("free")
+    wait_until(lambda: stored("SELECT round FROM rounds") == [(1,), (2,)])
+    if stop == "interrupt":
+        run.send_signal(signal.SIGINT)
+        assert f"--scheduler {cluster.address}" in run.communicate()[1]
+        assert (is_running(backend), list(lab_cache.glob("work/*"))) == (False, [])
+    else:
+        cluster.scheduler.kill()
+        said = run.communicate()[1]
+        assert (run.returncode, "is lost" in said, "Traceback" in said) == (1, True, False), said
+        cluster.release("stuck")
+    shown = json.loads(pagelab("run", "run", "--json").stdout)
+    assert (shown["rounds"], [(each["name"], each["rounds"]) for each in shown["hosts"]]) == (
+        3,
+        [("free", 2)],
+    )
+
+
+@pytest.mark.wide
+def test_a_host_builds_for_itself_and_one_that_cannot_is_left_out(cluster, repository, scratch):
+    repository.commit("Slow", 10)
+    repository.git("format-patch", "--output-directory=../v1", repository.first)
+    arguments = [f"source=my repo@{repository.first}", "v1"]
+    options = {"workloads": "cost.sql", "metric": "cost", "rounds": 3, "scheduler": cluster.address}
+    cluster.worker("closed", PAGELAB_CACHE=str(scratch / "cost.sql"))
+    with pytest.raises(PagelabError, match=r"no host can play(.|\n)*closed is left out"):
+        library.series(*arguments, out="run", **options)
+
+    cluster.worker("able", PAGELAB_HOME=str(scratch / "other-home"))
+
+    with Client(cluster.address) as client:
+        client.wait_for_workers(2)
+    run = library.series(*arguments, out="run", **options)
+    assert (round(run.results[0].change_percent), [host.name for host in run.hosts]) == (10, ["able"])
+    assert len(list(Path(scratch, "other-home/builds").iterdir())) == 2
+
+    found = library.bisect("my repo", "main~1", "main", **options)
+    assert ([each.subject for each in found.culprits], found.hosts[0].rounds) == (["Slow"], 9)
+
+
+@pytest.mark.parametrize("address", ["", "nonsense://x", "tcp://127.0.0.1:port"])
+def test_what_is_not_an_address_is_refused(compare, address):
+    with pytest.raises(Refused, match="scheduler"):
+        compare(scheduler=address)
+
+
+@pytest.mark.wide
+def test_a_port_where_nothing_listens_is_refused(compare, lab):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        with pytest.raises(Refused, match="no Dask scheduler answers"):
+            compare(scheduler=f"tcp://127.0.0.1:{ours.getsockname()[1]}", out="run")
+    assert not (lab / "run").exists()
