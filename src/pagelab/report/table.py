@@ -60,7 +60,7 @@ def to_markdown(table: Table) -> str:
     rows.insert(1, ["---:" if name in table.right_aligned else "---" for name in table.columns])
     grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     title, *notes = (
-        "  \n".join(_markdown_text(line.strip()) for line in printable(text, "\n").splitlines())
+        "  \n".join(_markdown_line(line.strip()) for line in printable(text, "\n").splitlines())
         for text in (table.title, *table.footnotes)
     )
     return "\n\n".join(part for part in (title, grid, *notes) if part) + "\n"
@@ -106,6 +106,11 @@ def _wrapped(text: str) -> str:
 
 def _markdown_text(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~#$]", r"\\\g<0>", text)
+
+
+def _markdown_line(line: str) -> str:
+    """At the start of a line, more has a meaning: lists, rules, and the underline of a heading."""
+    return re.sub(r"^(\d+(?=[.)](?:\s|$))|(?=[-+=:]))", r"\1\\", _markdown_text(line))
 
 
 def _spreadsheet_text(cell: str) -> str:
