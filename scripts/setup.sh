@@ -5,13 +5,15 @@ venv=$root/.venv
 
 system_packages="gcc libc6-dev make bison flex perl bzip2 patch git pkg-config ccache tzdata libicu-dev
     liblz4-dev libzstd-dev libssl-dev libxml2-dev libxslt1-dev uuid-dev libreadline-dev zlib1g-dev python3-venv"
+test_packages="linux-perf procps chromium chromium-driver fonts-dejavu-core"
 
 say() { echo "setup: $*" >&2; }
 
+# Takes the packages to install; by default, those that a build needs.
 install_system_packages() {
     command -v apt-get >/dev/null || return 0  # Elsewhere pagelab itself names what is missing.
     missing=
-    for package in $system_packages; do
+    for package in ${1:-$system_packages}; do
         dpkg-query -W -f '${Status}\n' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
     done
     [ -n "$missing" ] || return 0

@@ -31,7 +31,7 @@ def test_a_run(scratch):
     assert found == [("seq-scan", -34.41, -97.25), ("pgbench-write", -12.4, -86.54)]
     assert run.results[1].on_variant.counters["wal_bytes"] == 9238.4
     assert make_study(run.study).variants == ("8k", "4k")
-    for form in ("text", "markdown", "csv", "json"):
+    for form in ("text", "markdown", "csv", "json", "html"):
         assert "division by zero" in pagelab.format_run(run, form)
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pagelab.lab.outcomes import Run
 
 FormatOption = Annotated[
-    Literal["text", "markdown", "csv", "json"] | None,
+    Literal["text", "markdown", "csv", "json", "html"] | None,
     Parameter(help="text is fit for a mailing list; html is one self-contained page."),
 ]
 

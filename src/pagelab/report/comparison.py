@@ -10,20 +10,27 @@ from pagelab.report.steps import step_tables
 from pagelab.report.sweeps import sweep_tables
 from pagelab.report.table import Styled, Table, to_csv, to_json, to_markdown, to_text
 from pagelab.report.wording import (
+    FORECAST_POINT,
     STYLES,
+    common_warnings,
     interval_text,
     legend,
+    own_notes,
     setting_line,
     short_names,
+    shown_as,
     signed,
     verdict_text,
 )
-from pagelab.units import format_number, format_seconds
 
-Format = Literal["text", "markdown", "csv", "json"]
+Format = Literal["text", "markdown", "csv", "json", "html"]
 
 
 def format_run(run: Run, format: Format = "text") -> str:
+    if format == "html":
+        from pagelab.report.html import to_html  # Jinja is slow to import.
+
+        return to_html(run)
     if format == "json":
         return to_json(run)
     if format == "csv":
@@ -77,24 +84,17 @@ def _verdict_table(run: Run, layout: _Layout) -> Table:
         notes.extend(text for text in dict.fromkeys(texts) if text not in notes)
         return "".join(f" [{number}]" for number, note in enumerate(notes, 1) if note in texts)
 
-    everywhere = [
-        w
-        for w in (run.results[0].warnings if len(run.results) > 1 else ())
-        if all(w in r.warnings for r in run.results)
-    ]
+    everywhere = common_warnings(run)
     rows: list[list[str | Styled]] = []
     for result in run.results:
-        show = format_seconds if result.unit == "seconds" else format_number
-        own = [warning for warning in result.warnings if warning not in everywhere]
-        if result.unit != "seconds":
-            own.append(f'These are values of "{result.unit}", and more counts as slower.')
+        show = shown_as(result)
         numbers = [
             show(result.on_baseline.value),
             show(result.on_variant.value),
             f"{signed(result.change_percent)}%",
             interval_text(result.low_percent, result.high_percent),
         ]
-        verdict = Styled(verdict_text(result) + marks(*own), STYLES[result.verdict])
+        verdict = Styled(verdict_text(result) + marks(*own_notes(result, everywhere)), STYLES[result.verdict])
         rows.append([*layout.row_start(result), *numbers, verdict])
     for failure in run.failures:
         note = f'Failed on "{failure.variant}": {failure.cause}\n{failure.log}'.strip()
@@ -103,7 +103,7 @@ def _verdict_table(run: Run, layout: _Layout) -> Table:
     columns = layout.columns([], "change", "interval", "verdict")
     footnotes = [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
     if any(result.is_forecast_point for result in run.results):
-        footnotes.append("* Added on either side of where the forecast expects a merge pass to appear.")
+        footnotes.append(f"* {FORECAST_POINT}")
     footnotes += [f"Note: {warning}" for warning in (*everywhere, *run.warnings)]
     return Table(columns, rows, columns[-5:-1], _title(run, layout.names), [*footnotes, *legend(run)])
 

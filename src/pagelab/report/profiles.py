@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 SKID = "A timer fires after the slow instruction, so look at the one above a hot one too."
 
-_FUNCTIONS_IN_TEXT = 8
+_FUNCTIONS_SHOWN = 8
 _LEAST_EXPLAINED_SHARE = 0.5
 
 
@@ -25,6 +25,12 @@ def profile_tables(run: "Run", names: dict[str, str]) -> list[Table]:
             tables.append(_functions_table(result, result.profile, names))
             tables += [_instructions_table(result, each, names) for each in prime_suspects(result)]
     return tables
+
+
+def leading_suspects(result: "Result") -> list[Suspect]:
+    """The largest changes either way, still with the most grown first."""
+    largest = sorted(result.suspects, key=lambda suspect: -abs(suspect.change_seconds))[:_FUNCTIONS_SHOWN]
+    return [suspect for suspect in result.suspects if suspect in largest]
 
 
 def prime_suspects(result: "Result") -> list[Suspect]:
@@ -81,7 +87,8 @@ def findings(result: "Result", profile: Profile, names: dict[str, str]) -> Itera
     timed_change = result.on_variant.value - result.on_baseline.value
     if result.unit == "seconds" and result.verdict in ("slower", "faster"):
         cpu_change = profile.variant_seconds - profile.baseline_seconds
-        if cpu_change / timed_change < _LEAST_EXPLAINED_SHARE:
+        most_explained = (cpu_change if timed_change > 0 else -cpu_change) + profile.noise_seconds
+        if most_explained < _LEAST_EXPLAINED_SHARE * abs(timed_change):
             yield (
                 f"The time changed by {signed_seconds(timed_change)}, but the server's CPU time by "
                 f"{signed_seconds(cpu_change)}. The rest may be waiting (for I/O, a lock, a sleep or the "
@@ -92,7 +99,6 @@ def findings(result: "Result", profile: Profile, names: dict[str, str]) -> Itera
 
 
 def _functions_table(result: "Result", profile: Profile, names: dict[str, str]) -> Table:
-    largest = sorted(result.suspects, key=lambda suspect: -abs(suspect.change_seconds))[:_FUNCTIONS_IN_TEXT]
     rows: list[list[str | Styled]] = [
         [
             Styled(function_name(suspect), "bold" if is_clear(suspect) else ""),
@@ -101,8 +107,7 @@ def _functions_table(result: "Result", profile: Profile, names: dict[str, str]) 
             signed_seconds(suspect.change_seconds),
             format_seconds(suspect.noise_seconds),
         ]
-        for suspect in result.suspects
-        if suspect in largest
+        for suspect in leading_suspects(result)
     ]
     columns = ["function", names[result.baseline], names[result.variant], "change", "noise"]
     title = f"Profile of {result.full_label}\n{cpu_summary(result, profile, names)}"

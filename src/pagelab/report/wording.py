@@ -1,14 +1,16 @@
 """The words for a run's variants, numbers and verdicts, shared by all its forms."""
 
 import string
+from collections.abc import Callable
 
 from pagelab.lab.outcomes import Cliff, Result, Run
 from pagelab.lab.workload import label_of
 from pagelab.report.counters import COUNTERS
 from pagelab.report.table import Styled
-from pagelab.units import format_seconds
+from pagelab.units import format_number, format_seconds
 
 STYLES = {"slower": "bold red", "faster": "bold green", "same": "", "unsure": "yellow"}
+FORECAST_POINT = "Added on either side of where the forecast expects a merge pass to appear."
 
 _LONGEST_HEADING = 12
 _CAUSES_OF_A_CLIFF = 3
@@ -38,6 +40,23 @@ def verdict_text(result: Result) -> str:
     if result.verdict == "same" and result.low_percent * result.high_percent > 0:
         return f"{'slower' if result.change_percent > 0 else 'faster'}, within the margin"
     return result.verdict
+
+
+def shown_as(result: Result) -> Callable[[float], str]:
+    return format_seconds if result.unit == "seconds" else format_number
+
+
+def common_warnings(run: Run) -> list[str]:
+    """Those that every result has, which are said once."""
+    first = run.results[0].warnings if len(run.results) > 1 else ()
+    return [warning for warning in first if all(warning in result.warnings for result in run.results)]
+
+
+def own_notes(result: Result, common: list[str]) -> list[str]:
+    metric = f'These are values of "{result.unit}", and more counts as slower.'
+    return [warning for warning in result.warnings if warning not in common] + [metric] * (
+        result.unit != "seconds"
+    )
 
 
 def styled_change(percent: float) -> Styled:

@@ -65,7 +65,7 @@ class Binary:
                 samples=line.samples,
                 file=sources.short_name(path),
                 line=number,
-                source=sources.line(path, number),
+                source=sources.line(path, number, self._path),
                 inlined_from="" if function_of(inner) == function else inner,
             )
 

@@ -26,9 +26,9 @@ from pagelab.lab.survey import Survey
 from pagelab.lab.variants import Variant
 from pagelab.progress import Progress, Step
 
-LEAST_PASSES, WANTED_PASSES = 3, 5
-PASS_SECONDS = 0.5  # For each side, as is the next.
-PATIENCE_SECONDS = 12
+LEAST_PASSES, WANTED_PASSES = 3, 8
+PASS_SECONDS = 0.3  # For each side, as is the next.
+PATIENCE_SECONDS = 15
 
 _NOTABLE_SHARE = 0.1  # Of samples that are lost, nameless or not unwound.
 _FEW_SAMPLES = 200

@@ -1,10 +1,11 @@
 """Two sides' samples, compared: which functions take more time for each operation, and in what code."""
 
 import math
+import operator
 import statistics
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from scipy.special import stdtrit
 
@@ -12,6 +13,7 @@ from pagelab.lab.profiling.recorded import KERNEL_MARK, Recorded, RecordedInstru
 
 _SUSPECTS_EACH_WAY, _LISTINGS_EACH_WAY = 10, 3
 _QUANTILE = 0.975
+_TRIMMED_SHARE, _LEAST_PASSES_TO_TRIM = 0.25, 5  # At each end.
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Profile:
     passes: int
     baseline_seconds: float
     variant_seconds: float
+    noise_seconds: float
     warnings: tuple[str, ...]
     suspects: tuple[Suspect, ...] = field(repr=False)  # The most grown first, the most shrunk last.
     baseline_stacks: Stacks = field(repr=False)
@@ -69,13 +72,15 @@ class Profile:
 def compare_profiles(recorded: Recorded, baseline: int, variant: int) -> Profile:
     old, new = recorded["sides"][str(baseline)], recorded["sides"][str(variant)]
     period = recorded["sample_seconds"]
+    whole = _change(old, new)
     grown, shrunk = most_changed(old, new)
     listed = {*grown[:_LISTINGS_EACH_WAY], *shrunk[:_LISTINGS_EACH_WAY]}
     return Profile(
         per=recorded["per"],
         passes=len(old["operations"]),
-        baseline_seconds=period * sum(_samples_each(old, function) for function in old["samples"]),
-        variant_seconds=period * sum(_samples_each(new, function) for function in new["samples"]),
+        baseline_seconds=period * whole.before,
+        variant_seconds=period * whole.after,
+        noise_seconds=period * whole.noise,
         warnings=tuple(dict.fromkeys([*recorded["warnings"], *old["warnings"], *new["warnings"]])),
         suspects=tuple(_suspect(name, old, new, period, name in listed) for name in grown + shrunk[::-1]),
         baseline_stacks=stacks_of(recorded, old),
@@ -90,35 +95,54 @@ def stacks_of(recorded: Recorded, side: RecordedSide) -> Stacks:
 def most_changed(old: RecordedSide, new: RecordedSide) -> tuple[list[str], list[str]]:
     """The functions that grew and those that shrank, each from the largest change."""
     changes = {
-        function: _samples_each(new, function) - _samples_each(old, function)
-        for function in sorted({*old["samples"], *new["samples"]})
+        function: _change(old, new, function).size for function in sorted({*old["samples"], *new["samples"]})
     }
     ranked = sorted(changes, key=lambda function: -abs(changes[function]))
     grown, shrunk = ([name for name in ranked if changes[name] * sign > 0] for sign in (1, -1))
     return grown[:_SUSPECTS_EACH_WAY], shrunk[:_SUSPECTS_EACH_WAY]
 
 
-def _samples_each(side: RecordedSide, function: str) -> float:
-    return statistics.fmean(_in_each_pass(side, function))
+class _Change(NamedTuple):
+    """In samples for each operation."""
+
+    before: float
+    after: float
+    noise: float
+
+    @property
+    def size(self) -> float:
+        return self.after - self.before
 
 
-def _in_each_pass(side: RecordedSide, function: str) -> list[float]:
-    samples = side["samples"].get(function) or [0] * len(side["operations"])
-    return [count / operations for count, operations in zip(samples, side["operations"], strict=True)]
-
-
-def _noise(function: str, old: RecordedSide, new: RecordedSide) -> float:
-    """From the spread between passes. A few may agree by luck, so it is at least the error of counting."""
-    pairs = zip(_in_each_pass(old, function), _in_each_pass(new, function), strict=True)
-    changes = [after - before for before, after in pairs]
-    counting = sum(
-        sum(side["samples"].get(function, [])) / sum(side["operations"]) ** 2 for side in (old, new)
+def _change(old: RecordedSide, new: RecordedSide, function: str | None = None) -> _Change:
+    """Of one function, or of all. One unlucky layout can double a function, so the extremes are trimmed."""
+    counts = [_counts(side, function) for side in (old, new)]
+    rates = (
+        map(operator.truediv, own, side["operations"]) for own, side in zip(counts, (old, new), strict=True)
     )
-    between_passes = statistics.stdev(changes) / math.sqrt(len(changes))
-    return max(
-        float(stdtrit(len(changes) - 1, _QUANTILE)) * between_passes,
-        statistics.NormalDist().inv_cdf(_QUANTILE) * math.sqrt(counting),
+    passes = sorted(zip(*rates, strict=True), key=lambda pair: pair[1] - pair[0])
+    cut = int(len(passes) * _TRIMMED_SHARE) if len(passes) >= _LEAST_PASSES_TO_TRIM else 0
+    kept = passes[cut : len(passes) - cut]
+    winsorized = [after - before for before, after in [kept[0]] * cut + kept + [kept[-1]] * cut]
+    between_passes = statistics.stdev(winsorized) * math.sqrt(len(passes)) / len(kept)
+    # A few passes may agree by luck, so the noise is at least the error of counting.
+    counting = math.hypot(
+        *(math.sqrt(sum(own)) / sum(side["operations"]) for own, side in zip(counts, (old, new), strict=True))
     )
+    noise = max(
+        float(stdtrit(len(kept) - 1, _QUANTILE)) * between_passes,
+        statistics.NormalDist().inv_cdf(_QUANTILE) * counting,
+    )
+    before, after = map(statistics.fmean, zip(*kept, strict=True))
+    return _Change(before, after, noise)
+
+
+def _counts(side: RecordedSide, function: str | None) -> list[int]:
+    """In each pass."""
+    none = [0] * len(side["operations"])
+    if function is None:
+        return [sum(each) for each in zip(none, *side["samples"].values(), strict=True)]
+    return side["samples"].get(function, none)
 
 
 def _suspect(function: str, old: RecordedSide, new: RecordedSide, period: float, is_listed: bool) -> Suspect:
@@ -131,14 +155,14 @@ def _suspect(function: str, old: RecordedSide, new: RecordedSide, period: float,
         listing = side["listings"].get(function)
         return tuple(timed(side, found) for found in listing["hottest"]) if listing and is_listed else ()
 
-    before, after = (period * _samples_each(side, function) for side in (old, new))
+    change = _change(old, new, function)
     return Suspect(
         function=function.removesuffix(KERNEL_MARK),
         module=(old["modules"] | new["modules"])[function],
-        baseline_seconds=before,
-        variant_seconds=after,
-        change_seconds=after - before,
-        noise_seconds=period * _noise(function, old, new),
+        baseline_seconds=period * change.before,
+        variant_seconds=period * change.after,
+        change_seconds=period * change.size,
+        noise_seconds=period * change.noise,
         baseline_instructions=hottest(old),
         variant_instructions=hottest(new),
         divisions=(

@@ -20,22 +20,21 @@ class Sources:
 
     @staticmethod
     def short_name(path: str) -> str:
-        return path and os.path.normpath(path).removeprefix(_BUILD_TREE)
+        return path and _normal(path).removeprefix(_BUILD_TREE)
 
-    def line(self, path: str, number: int) -> str:
-        """Empty if the file is gone, was generated, or may have changed since it was compiled."""
+    def line(self, path: str, number: int, binary: Path) -> str:
+        """Empty if the file is gone, was generated, or may have changed since `binary` was made."""
         with suppress(OSError, IndexError):
-            if path and (file := self._find(os.path.normpath(path))):
+            if path and (file := self._find(_normal(path), binary)):
                 text = file.read_bytes().split(b"\n")[number - 1].decode(errors="replace")
                 return " ".join(text.split())[:_LONGEST_LINE]
         return ""
 
-    def _find(self, path: str) -> Path | None:
+    def _find(self, path: str, binary: Path) -> Path | None:
         if path.startswith(_BUILD_TREE):
             return self._tree and self._tree / path.removeprefix(_BUILD_TREE)
         if os.path.isabs(path) and os.path.isfile(path):
-            built = (self._variant.install.bindir / "postgres").stat().st_mtime
-            return Path(path) if os.path.getmtime(path) <= built else None
+            return Path(path) if os.path.getmtime(path) <= os.path.getmtime(binary) else None
         # An extension is compiled in a copy of its directory.
         for directory in map(Path, self._variant.spec.extensions):
             for file in sorted(directory.rglob("*"), key=lambda file: -len(file.parts)):
@@ -55,3 +54,10 @@ class Sources:
                 recipe.prepare_tree(tree, silent)
                 return tree
         return None
+
+
+def _normal(path: str) -> str:
+    """Where the directory of compilation is relative, as ours are, addr2line may put it in front twice."""
+    if path.startswith(_BUILD_TREE):
+        path = _BUILD_TREE + f"/{path}".rpartition(f"/{_BUILD_TREE}")[2]
+    return os.path.normpath(path)
