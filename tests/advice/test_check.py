@@ -121,7 +121,9 @@ def test_a_wrong_answer_is_found_among_the_differences_of_4k(pagelab):
 @pytest.mark.wide
 def test_a_crash_is_reported_with_its_statement(pagelab, scratch):
     crashing = f"{WRONG_ANSWER},set.work_mem=4242kB"
-    found = checked(pagelab, crashing, *only("int4"), "--accept", "--baseline", scratch / "b", status=1)
+    found = checked(
+        pagelab, crashing, *only("int4"), "--timeout=30s", "--accept", "--baseline", scratch / "b", status=1
+    )
     [crash] = found["suites"][0]["crashes"]
     assert "signal 6" in crash
     assert "gcd(a, b)" in crash

@@ -1,5 +1,6 @@
 """Is this build sound? Run PostgreSQL's own tests, and see which differences the block size explains."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,9 +19,11 @@ from pagelab.postgres.server import Server, create_private_cluster
 from pagelab.postgres.spec import Spec
 from pagelab.postgres.suites import Suite, Suites, ensure_suites
 from pagelab.progress import Progress, Step, silent
-from pagelab.units import parse_seconds
+from pagelab.units import format_seconds, parse_seconds
 
 LOG_NAME = "server.log"
+
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -125,13 +128,23 @@ def _run(
     server.start()
     try:
         run_suite(suite, server, output, progress, timeout_seconds=timeout_seconds)
-        server.stop()  # A build can also crash on the way down.
+        _shut_down(server, timeout_seconds)
     except ServerFailed as error:
         failures.append("\n".join(filter(None, (error.message, error.detail))))
     finally:
         server.stop(immediate=True)
     (output / LOG_NAME).write_text(server.log(), encoding="utf-8")
     return (*crashes_in(server.log()), *failures)
+
+
+def _shut_down(server: Server, timeout_seconds: float) -> None:
+    """A build can also crash or hang on the way down. And one that is restarting may ignore the request."""
+    deadline = time.monotonic() + timeout_seconds
+    server.begin_stop()
+    while (server.directory / "postmaster.pid").exists() and not crashes_in(server.log()):
+        if time.monotonic() > deadline:
+            raise ServerFailed(f"the server did not shut down within {format_seconds(timeout_seconds)}")
+        time.sleep(_POLL_SECONDS)
 
 
 def _with_accepted(differences: list[Difference], accepted: list[Entry], block_size: int) -> list[Difference]:
