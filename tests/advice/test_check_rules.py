@@ -166,6 +166,24 @@ def test_a_name_that_is_only_alike_reaches_no_definition():
     assert rules(*definitions, ("FETCH NEXT FROM a;", *wrong), ("SELECT * FROM b;", *wrong)) == ["pages"] * 2
 
 
+@pytest.mark.parametrize(("source", "rule"), [("pg_stat_io", "pages"), ("orders", "unexplained")])
+def test_a_variable_counts_pages_if_its_query_did(source, rule):
+    asked = ("SELECT :io_n > 0 AS a;", table("a", "t"), table("a", "f"))
+    assert rules(f"SELECT sum(reads) AS n FROM {source} \\gset io_", asked) == [rule]
+
+
+@pytest.mark.parametrize(
+    ("added", "rule"), [('"i" btree (a)', "after-limit"), ('"j" btree (a)', "unexplained")]
+)
+def test_an_index_that_now_fits_shows_in_its_table(added, rule):
+    made = (
+        "CREATE INDEX i ON t (a);",
+        "ERROR:  index row size 3000 exceeds btree version 4 maximum 2704",
+        "",
+    )
+    assert rules(made, ("\\d t", "Indexes:", f"Indexes:\n{added}"), block_size=32768) == ["limit", rule]
+
+
 def test_output_that_stops_short_is_unexplained():
     script = Script("COPY t FROM stdin;\n1\n\\.\nSELECT * FROM t;\nSELECT 2;\n")
     start = "COPY t FROM stdin;\nSELECT * FROM t;\n"

@@ -20,7 +20,7 @@ _PAGE_WORDS = re.compile(
     r"|pg_(relation|table|indexes|total_relation|database)_size|pg_column_(size|compression|toast_chunk_id)"
     r"|brin_(de)?summarize_\w+|gin_clean_pending_list|\w+_blks_\w+|pg_stat_get_\w*blocks\w*"
     r"|get_raw_page|(bt|hash|gin|gist|brin)_\w*(page|metap|bitmap)\w*|pgstat(tuple|\w*index)\w*|pg_relpages"
-    r"|pg_freespace|pg_visibility\w*|pg_prewarm)\b"
+    r"|pg_freespace|pg_visibility\w*|pg_prewarm|pg_stat_io)\b"
 )
 _TOO_LARGE = (
     ("row", r"row is too big: size (\d+), maximum size (\d+)"),
@@ -32,13 +32,16 @@ _OPTION_RANGE = re.compile(
     r'value (-?\d+) out of bounds for option "(?:toast_tuple_target|siglen|numranges)"\n'
     r'DETAIL:  Valid values are between "\d+" and "(\d+)"'
 )
+_OUT_OF_BUFFERS = "no empty local buffer available"
 _SMALLEST_SHARE_OF_A_PAGE = 64  # No limit that comes from the page is a smaller part of it.
 
 
 @dataclass(frozen=True)
 class Case:
     statement: Statement
-    reached: Sequence[Statement]  # The definitions of the routines, views and cursors that it names.
+    reached: Sequence[
+        Statement
+    ]  # The definitions of the routines, views, cursors and variables that it names.
     expected: Answer
     actual: Answer
     block_size: int
@@ -154,6 +157,8 @@ def _is_share_of_page(limit: int, block_size: int) -> bool:
 def counts_pages(case: Case) -> bool:
     """It asks how rows lie on pages. If only its select list does, the other columns must agree."""
     query = case.query
+    if {*case.expected.errors, *case.actual.errors} == {_OUT_OF_BUFFERS}:
+        return any(_asks_of_pages(each.words) for each in (query, *case.reached))
     if not case.are_like_tables:
         return bool(_asks_of_pages(query.words)) and _outline(case.expected) == _outline(case.actual)
     items = query.select_list

@@ -5,6 +5,7 @@ later statements that name such an object follow from it, until the object is dr
 """
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -43,6 +44,7 @@ class Sorter:
     def __init__(self, suite: str, block_size: int) -> None:
         self._suite, self._block_size = suite, block_size
         self._definitions: dict[str, Statement] = {}
+        self._variables: dict[str, Statement] = {}
         self._disturbed: set[str] = set()
         self._misdefined: set[str] = set()  # Those that emptying does not mend.
         self._is_aborted_by_limit = False
@@ -50,6 +52,7 @@ class Sorter:
     def sort(self, test: str, exchanges: Iterable[Exchange]) -> Iterator[Difference]:
         self._is_aborted_by_limit = False
         self._definitions = {name: each for name, each in self._definitions.items() if each.outlives_session}
+        self._variables = {}
         for exchange in exchanges:
             statement = exchange.statement
             rule = None if exchange.expected == exchange.actual else self._rule(exchange)
@@ -83,11 +86,15 @@ class Sorter:
     def _follows_from_a_limit(self, case: Case) -> bool:
         if any(error.startswith(_ABORTED) for error in case.actual.errors):
             return self._is_aborted_by_limit
+        changed = set(case.expected.lines) ^ set(case.actual.lines)
+        if changed and all(self._disturbed.intersection(re.findall(r'"(\w+)"', line)) for line in changed):
+            return True  # Such as an index in its table's description.
         return any(each.names & self._disturbed for each in (case.statement, *case.reached))
 
     def _reached(self, statement: Statement) -> list[Statement]:
         named = (self._definitions[name] for name in sorted(statement.names & self._definitions.keys()))
-        return list(filter(statement.runs, named))
+        sources = (self._variables[name] for name in statement.reads_variables if name in self._variables)
+        return [*filter(statement.runs, named), *sources]
 
     def _take_note(self, exchange: Exchange, rule: Rule | None) -> None:
         statement = exchange.statement
@@ -107,6 +114,7 @@ class Sorter:
                 self._definitions.pop(name, None)
             if statement.names & self._disturbed and not statement.plain.startswith("create index"):
                 self._disturbed |= statement.writes
+        self._variables |= dict.fromkeys(statement.sets_variables, statement)
         if statement.defines and not fails:
             self._definitions[statement.defines] = statement
 

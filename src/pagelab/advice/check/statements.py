@@ -27,7 +27,19 @@ _CHANGES = re.compile(
     rf"|^alter (?:table|index)|^refresh materialized view) (?:only )?{_NAME}"
 )
 _DROPS = re.compile(rf"drop (?:\w+ )?(?:{_OBJECT_KINDS}) (?:concurrently )?(?:if exists )?([^;(]*)")
-_ENDS_SELECT_LIST = ("from", "into", "where", "union", "intersect", "except", "order", "group", "limit", ";")
+_ENDS_SELECT_LIST = (
+    "from",
+    "into",
+    "where",
+    "union",
+    "intersect",
+    "except",
+    "order",
+    "group",
+    "limit",
+    ";",
+    "\\gset",
+)
 _ENDS_SORT_KEYS = ("limit", "offset", "fetch", "for", ";")
 
 
@@ -78,6 +90,18 @@ class Statement:
     def defines(self) -> str:
         """The routine, view, cursor or prepared statement through which later statements can run its text."""
         return _bare(match[1]) if (match := _DEFINES.match(self.plain)) else ""
+
+    @property
+    def sets_variables(self) -> list[str]:
+        """psql's, by \\gset."""
+        command, *prefix = self.words[-1].split() if self.words else [""]
+        return (
+            ["".join(prefix) + item[-1] for item in self.select_list if item] if command == "\\gset" else []
+        )
+
+    @property
+    def reads_variables(self) -> list[str]:
+        return re.findall(r"(?<!:): (\w+)", self.plain)
 
     @property
     def outlives_session(self) -> bool:
