@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from pagelab.advice.advisor import advise as advise
     from pagelab.advice.check import check_build as check_build
     from pagelab.advice.probe import probe_storage as probe_storage
     from pagelab.convert import check_conversion as check_conversion
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from pagelab.postgres.initdb import create_cluster as create_cluster
     from pagelab.progress import Notice as Notice
     from pagelab.progress import Step as Step
+    from pagelab.report.advice import format_advice as format_advice
     from pagelab.report.comparison import format_run as format_run
 
 _MODULES = {
@@ -34,6 +36,7 @@ _MODULES = {
     "Refused": "errors",
     "Step": "progress",
     "bisect": "lab.runner",
+    "advise": "advice.advisor",
     "build_for": "dispatch.clusters",
     "check_build": "advice.check",
     "check_conversion": "convert",
@@ -41,6 +44,7 @@ _MODULES = {
     "convert_cluster": "convert",
     "create_cluster": "postgres.initdb",
     "ensure_build": "postgres.builder",
+    "format_advice": "report.advice",
     "format_run": "report.comparison",
     "list_builds": "dispatch.builds",
     "probe_storage": "advice.probe",

@@ -23,6 +23,7 @@ COMMANDS = {
     "report": ("compare:report", "Show a stored run again."),
     "workloads": ("workloads:workloads", "List the built-in workloads, or print one to copy."),
     "inspect": ("inspect:inspect", "Read a stopped cluster: rows, free space, checksums, one page."),
+    "advise": ("advise:advise", "Find out which block size suits a cluster's data and queries."),
     "probe": ("probe:probe", "Find out whether a page write can be torn on this storage."),
     "forecast": ("forecast:app", "Predict what a sort or a vacuum will do with its memory."),
 }

@@ -1,20 +1,20 @@
 """`pagelab initdb`, which also serves the drop-in initdb."""
 
-import os
 import shlex
-import shutil
-import sys
-from typing import Annotated
+import textwrap
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from pagelab.cli.show import JsonFlag, progress_display, show_json, show_text
+from pagelab.cli.show import JsonFlag, own_command, progress_display, show_json, show_text
 from pagelab.dispatch.locate import named_or_pgdata
 from pagelab.dispatch.options import parse
 from pagelab.errors import Refused
 from pagelab.postgres.initdb import LOG_NAME, Cluster, create_cluster
 from pagelab.postgres.spec import parse_spec
-from pagelab.units import exact_size
+from pagelab.progress import Notice
+from pagelab.report.table import MAIL_WIDTH
+from pagelab.units import exact_size, short_size
 
 
 def initdb(
@@ -25,6 +25,10 @@ def initdb(
     spec: str = "",
     port: int | None = None,
     start: bool = False,
+    tune_for: Literal["oltp", "analytics", "mixed"] | None = None,
+    candidate: list[str] | None = None,
+    budget: str | None = None,
+    margin: str | None = None,
     json: JsonFlag = False,
     drop_in: Annotated[bool, Parameter(show=False)] = False,
 ) -> None:
@@ -35,7 +39,7 @@ def initdb(
     arguments
         The data directory, and any of initdb's own options.
     block_size
-        1k, 2k, 4k, 8k (the default), 16k or 32k.
+        1k, 2k, 4k, 8k (the default), 16k or 32k. Or auto, to measure on this filesystem and choose.
     wal_block_size
         1k to 64k; 8k by default.
     pg
@@ -46,15 +50,51 @@ def initdb(
         The server's port; with --start, the first free one from 5432 by default.
     start
         Start the server, and say how to connect and how to stop it.
+    tune_for
+        With auto, what the cluster is for; mixed by default.
+    candidate
+        With auto, a size to weigh against 8k, as 16k or wal-block=4k. Repeatable.
+    budget
+        With auto, measure for about this long; 1min by default.
+    margin
+        With auto, the least gain that is worth leaving 8k; 2% by default.
     """
     directory, options = _split_directory(list(arguments))
+    is_auto = (block_size or "").strip().lower() == "auto"
+    tuning = {"tune-for": tune_for, "candidate": candidate, "budget": budget, "margin": margin}
+    if not is_auto and (unused := next((name for name, value in tuning.items() if value), None)):
+        raise Refused(
+            f"--{unused} is for choosing a block size", hint="Add --block-size auto, or leave it out."
+        )
+    block_size = None if is_auto else block_size
     given = {"block": block_size, "wal-block": wal_block_size, "pg": pg, "set.port": port}
     parsed = parse_spec(spec, *(f"{key}={value}" for key, value in given.items() if value is not None))
+    choice = None
     with progress_display() as progress:
+        if is_auto:
+            from pagelab.advice.auto import choose_block_size, with_choice  # The lab is slow to import.
+
+            choice = choose_block_size(
+                directory,
+                parsed,
+                options,
+                tune_for=tune_for or "mixed",
+                candidates=candidate or (),
+                budget=budget,
+                margin=margin,
+                progress=progress,
+            )
+            parsed = with_choice(parsed, choice)
+            progress(Notice(f"Chose {short_size(choice.block_size)}. {choice.reasons[0]}"))
         cluster = create_cluster(directory, parsed, options, start=start, progress=progress)
     if json:
-        show_json(_as_json(cluster))
+        show_json(_as_json(cluster) | {"choice": choice})
     else:
+        if choice:
+            reasons = [textwrap.fill(reason, MAIL_WIDTH, subsequent_indent="  ") for reason in choice.reasons]
+            show_text(
+                "\n".join([*reasons, f"The measurements: pagelab report {shlex.quote(str(choice.run))}", ""])
+            )
         show_text(cluster.initdb_output * drop_in + _summary(cluster))
 
 
@@ -76,16 +116,7 @@ def _split_directory(words: list[str]) -> tuple[str, list[str]]:
 
 
 def _commands(cluster: Cluster) -> dict[str, str]:
-    found = shutil.which("pagelab")
-    script = os.path.join(os.path.dirname(sys.executable), "pagelab")
-    is_on_path = found is not None and os.path.exists(script) and os.path.samefile(found, script)
-    pagelab = (
-        ["pagelab"]
-        if is_on_path
-        else [script]
-        if os.path.exists(script)
-        else [sys.executable, "-m", "pagelab"]
-    )
+    pagelab = own_command()
     pg_ctl = [*pagelab, "exec", "pg_ctl", "-D", str(cluster.directory)]
     commands = {"start": [*pg_ctl, "-l", str(cluster.directory / LOG_NAME), "start"]}
     if cluster.port is not None:

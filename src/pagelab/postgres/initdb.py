@@ -57,7 +57,7 @@ def create_cluster(
     target = Path(os.path.abspath(directory))
     arguments = parse("initdb", options)
     account = server_account(target)
-    _check_request(target, options, account)
+    check_request(target, options, account)
     build = ensure_build(spec, progress)
     if not build.runs_here:
         raise Refused(f"this processor cannot run a build for {build.cpu}", hint="Choose a lower cpu= level.")
@@ -76,7 +76,7 @@ def create_cluster(
     return Cluster(target, build, account.name, superuser, output, port, socket_directory)
 
 
-def _check_request(target: Path, options: Sequence[str], account: Account) -> None:
+def check_request(target: Path, options: Sequence[str], account: Account) -> None:
     """What can be refused is refused before a build of several minutes."""
     if not makes_cluster(list(options)):
         raise Refused("these options of initdb make no cluster", hint="Run `pagelab exec initdb` with them.")

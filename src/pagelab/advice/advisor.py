@@ -1,0 +1,142 @@
+"""Which block size suits this cluster: what its data allows, then what its queries measure."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pagelab.advice.candidates import Sizes, parse_candidates
+from pagelab.advice.decision import Decision, decide
+from pagelab.advice.limits import moved_limits
+from pagelab.advice.outlook import Outlook, outlook_of
+from pagelab.advice.probe import probe_storage
+from pagelab.advice.trial import Trial
+from pagelab.convert import survey_sizes
+from pagelab.errors import Refused
+from pagelab.geometry import BLOCK_SIZES
+from pagelab.lab.outcomes import Run
+from pagelab.lab.user_cluster import check_cluster
+from pagelab.progress import Progress, silent
+from pagelab.units import KB, short_size
+
+_USUAL_BLOCK_SIZES = (4 * KB, 8 * KB, 32 * KB)
+_SMALL_WAL_BLOCK = 4 * KB
+_TELLING_INLINE_PERCENT = 1
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    block_size: int
+    wal_block_size: int
+    is_change: bool
+    headline: str
+    reasons: tuple[str, ...]
+    command: str | None  # What carries it out; None if there is nothing to do.
+
+
+@dataclass(frozen=True)
+class Advice:
+    directory: Path
+    block_size: int
+    wal_block_size: int
+    total_bytes: int
+    sizes: tuple[Outlook, ...]
+    run: Run | None
+    recommendation: Recommendation
+
+
+def advise(
+    directory: str | Path,
+    *,
+    workloads: Sequence[str | Path] = (),
+    candidates: Sequence[str] = (),
+    memory: str | None = None,
+    out: str | Path | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> Advice:
+    """`options` are a study's, such as `database`, `budget` and `margin`. The cluster is only read."""
+    directory = Path(directory).absolute()
+    control = check_cluster(directory)
+    present = Sizes(control.format.block_size, control.format.wal_block_size)
+    named = parse_candidates(candidates, present)
+    if not workloads:
+        _refuse_unused({"memory": memory, "out": out, **options})
+    trial = Trial.plan(directory, control, {"workloads": workloads, **options}, memory) if workloads else None
+
+    block_sizes = sorted({each.block_size for each in (present, *named)}) if named else list(BLOCK_SIZES)
+    surveys = survey_sizes(directory, block_sizes, progress=progress)
+    verdicts = {size.block_size: size.verdict for size in probe_storage(directory).sizes}
+    outlooks = {size: outlook_of(surveys[size], verdicts[size]) for size in block_sizes}
+
+    wanted = named or _usual_candidates(present, writes=bool(trial and trial.writes))
+    possible = [each for each in wanted if not outlooks[each.block_size].blockers]
+    run = None
+    if trial and possible:
+        run, remark = trial.run([present, *possible], outlooks, out, progress)
+        decision = decide(run, present, possible)
+        decision = Decision(decision.sizes, (*decision.reasons, remark))
+    elif possible:
+        reason = "Nothing was measured, and sizes alone do not justify a move. Add --workload FILE.sql."
+        decision = Decision(present, (reason,))
+    else:
+        decision = Decision(present, ("No candidate is possible.",))
+    recommendation = _recommend(directory, present, decision, outlooks, options.get("base"))
+    return Advice(
+        directory,
+        *present,
+        surveys[present.block_size].old_bytes,
+        tuple(outlooks.values()),
+        run,
+        recommendation,
+    )
+
+
+def _refuse_unused(options: dict[str, Any]) -> None:
+    if given := next((name for name, value in options.items() if value), None):
+        option = "--" + given.replace("_", "-")
+        raise Refused(f"{option} is for measuring, and there is no workload", hint="Add --workload FILE.sql.")
+
+
+def _usual_candidates(present: Sizes, *, writes: bool) -> list[Sizes]:
+    """Each costs a build and two copies, so the sizes that seldom win are left to be named."""
+    candidates = [present._replace(block_size=size) for size in _USUAL_BLOCK_SIZES]
+    candidates += [present._replace(wal_block_size=_SMALL_WAL_BLOCK)] * writes
+    return [each for each in candidates if each != present]
+
+
+def _recommend(
+    directory: Path, present: Sizes, decision: Decision, outlooks: Mapping[int, Outlook], base: str | None
+) -> Recommendation:
+    chosen = decision.sizes
+    block, wal = map(short_size, chosen)
+    blocked = ", ".join(short_size(size) for size, outlook in outlooks.items() if outlook.blockers)
+    reasons = list(decision.reasons)
+    if blocked:
+        reasons.append(f"As it is, the cluster cannot be converted to {blocked}.")
+    if chosen == present:
+        return Recommendation(*chosen, False, f"Stay at {block}.", tuple(reasons), None)
+
+    reasons += _caveats(outlooks[present.block_size], outlooks[chosen.block_size])
+    new = directory.with_name(f"{directory.name}-{block}")
+    command = ["pagelab", "convert", str(directory), str(new), "--block-size", block]
+    for link in sorted(directory.glob("pg_tblspc/*")):
+        command += ["--tablespace", f"{link.resolve()}={link.resolve()}-{block}"] * link.is_symlink()
+    command += ["--spec", base] if base else []
+    headline = f"Move to {block}."
+    if chosen.wal_block_size != present.wal_block_size:
+        command += ["--wal-block-size", wal]
+        verb = "Stay at" if chosen.block_size == present.block_size else "Move to"
+        headline = f"{verb} {block}, with WAL blocks of {wal}."
+    return Recommendation(*chosen, True, headline, tuple(reasons), shlex.join([*command, "--verify"]))
+
+
+def _caveats(present: Outlook, chosen: Outlook) -> Iterator[str]:
+    if chosen.inline_percent - present.inline_percent >= _TELLING_INLINE_PERCENT:
+        yield (
+            f"This flatters {short_size(chosen.block_size)}: {chosen.inline_percent:.0f}% of the tables' "
+            "bytes are in rows that the conversion keeps whole, but that new writes would toast."
+        )
+    yield from moved_limits(present.block_size, chosen.block_size)
+    yield "Convert the cluster itself, stopped. Its standbys and backups must be taken again afterwards."

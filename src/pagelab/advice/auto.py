@@ -1,0 +1,132 @@
+"""Choose the block size of a new cluster, by measuring on the filesystem that it will live on."""
+
+import datetime
+import os
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from pagelab.account import server_account
+from pagelab.advice.candidates import Sizes, parse_candidates
+from pagelab.advice.costs import require_space, time_notice
+from pagelab.advice.decision import decide
+from pagelab.advice.limits import moved_limits
+from pagelab.advice.probe import Probe, probe_storage
+from pagelab.dispatch.launch import REACH_HINT
+from pagelab.errors import PagelabError, Refused
+from pagelab.geometry import DEFAULT_BLOCK_SIZE
+from pagelab.home import cache_directory
+from pagelab.lab.experiment import run_experiment
+from pagelab.lab.study import make_study
+from pagelab.postgres.initdb import check_request
+from pagelab.postgres.spec import Spec, parse_spec
+from pagelab.progress import Notice, Progress, silent
+from pagelab.units import MB, short_size
+
+Purpose = Literal["oltp", "analytics", "mixed"]
+
+DEFAULT_BUDGET = "1min"
+
+_WORKLOADS = Path(__file__).with_name("workloads")
+# All share 45 MB of data, eleven times their cache, and read it with direct I/O.
+_OLTP = [str(_WORKLOADS / f"{name}.toml") for name in ("lookups", "updates")]
+_ANALYTICS = [str(_WORKLOADS / f"{name}.toml") for name in ("scan", "range")]
+_TRIALS: dict[Purpose, tuple[list[str], list[str]]] = {
+    "oltp": (["4k"], _OLTP),
+    "analytics": (["32k"], _ANALYTICS),
+    "mixed": (["4k", "32k"], _OLTP + _ANALYTICS),
+}
+_COPY_BYTES = 150 * MB
+_LOADING_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Choice:
+    block_size: int
+    wal_block_size: int
+    tune_for: Purpose
+    reasons: tuple[str, ...]
+    run: Path
+
+
+def choose_block_size(
+    directory: str | Path,
+    spec: Spec,
+    initdb_options: Sequence[str] = (),
+    *,
+    tune_for: Purpose = "mixed",
+    candidates: Sequence[str] = (),
+    budget: str | float | None = None,
+    margin: str | float | None = None,
+    progress: Progress = silent,
+) -> Choice:
+    """`spec` is the build but for its block size. The cluster is not made."""
+    if spec.stock or spec.bindir:
+        raise Refused("a ready-made PostgreSQL has one block size", hint="Leave out --block-size auto.")
+    usual, workloads = _TRIALS[tune_for]
+    baseline = Sizes(DEFAULT_BLOCK_SIZE, spec.wal_block_size)
+    others = parse_candidates(candidates or usual, baseline)
+    variants = [sizes.variant(baseline) for sizes in (baseline, *others)]
+    base = str(spec.build_only())
+    options = {"workloads": workloads, "base": base, "budget": budget or DEFAULT_BUDGET, "margin": margin}
+    study = make_study({"variants": variants, **options})
+
+    target = Path(os.path.abspath(directory))
+    check_request(target, initdb_options, server_account(target))
+    place = _place_beside(target)
+    probe = probe_storage(place)
+    require_space(place, len(variants) * len(workloads) * _COPY_BYTES, "Free some, or name a block size.")
+    specs = [parse_spec(base, variant) for variant in variants]
+    labels = ", ".join(sizes.label(baseline) for sizes in others)
+    cost = time_notice(specs, len(specs) * _LOADING_SECONDS, study.budget)
+    progress(Notice(f"Comparing {labels} with {baseline.label(baseline)} in {place}. {cost}"))
+
+    name = f"auto-{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    out = Path(cache_directory(), "logs", name)
+    run = run_experiment(study, out, None, progress, place=place)
+    if run.failures:
+        failure = run.failures[0]
+        raise PagelabError(
+            f"the workload {failure.label} failed on {failure.variant}",
+            detail=failure.cause,
+            hint="No cluster was made. Mend that, or name a block size.",
+        )
+    decision = decide(run, baseline, others)
+    block_size = decision.sizes.block_size
+    caveats = [*run.warnings, *(warning for warning in run.results[0].warnings if "Direct I/O" in warning)]
+    reasons = (
+        *decision.reasons,
+        *caveats,
+        *moved_limits(DEFAULT_BLOCK_SIZE, block_size),
+        _on_tearing(probe, block_size),
+    )
+    return Choice(*decision.sizes, tune_for, reasons, run.directory)
+
+
+def with_choice(spec: Spec, choice: Choice) -> Spec:
+    return replace(spec, block_size=choice.block_size, wal_block_size=choice.wal_block_size)
+
+
+def _place_beside(target: Path) -> Path:
+    """On the target's filesystem; if possible not in the target, which must stay empty even after a kill."""
+    nearest = next(path for path in (target, *target.parents) if path.exists()).resolve()
+    has_parent_too = nearest.parent.stat().st_dev == nearest.stat().st_dev and os.access(
+        nearest.parent, os.W_OK
+    )
+    place = nearest.parent if target.exists() and has_parent_too else nearest
+    server_account().require_reach(place, "the place to measure in,", REACH_HINT)
+    return place
+
+
+def _on_tearing(probe: Probe, block_size: int) -> str:
+    size = next(size for size in probe.sizes if size.block_size == block_size)
+    safe = [size.block_size for size in probe.sizes if size.verdict == "safe"]
+    finding = f"Against torn pages this storage is {size.verdict} at {short_size(block_size)} ({size.reason})"
+    more = (
+        f"; `pagelab probe` says what turning it off would cost, at {short_size(max(safe))} or less"
+        if safe
+        else ""
+    )
+    return f"{finding}. full_page_writes stays on{more}."

@@ -1,0 +1,44 @@
+"""What a measurement will take, said before it starts."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from pagelab.errors import Refused
+from pagelab.postgres.inventory import matching_builds
+from pagelab.postgres.spec import Spec
+from pagelab.units import format_seconds, format_size
+
+_BUILD_CORE_SECONDS = 540
+_CONFIGURE_SECONDS = 30
+
+
+def time_notice(specs: Sequence[Spec], loading_seconds: float, budget_seconds: float | None) -> str:
+    """`budget_seconds` is None if the rounds are counted instead."""
+    missing = sum(not matching_builds(spec) for spec in specs)
+    building = missing * (_CONFIGURE_SECONDS + _BUILD_CORE_SECONDS / len(os.sched_getaffinity(0)))
+    parts = {
+        f"for {missing} {'build' if missing == 1 else 'builds'} of PostgreSQL, once": building,
+        "to prepare the data": loading_seconds,
+        "of measuring": budget_seconds or 0,
+    }
+    listed = ", ".join(f"{_about(seconds)} {what}" for what, seconds in parts.items() if seconds)
+    rounds = "" if budget_seconds else ", and then the rounds"
+    return f"This takes about {_about(sum(parts.values()))}{rounds}: {listed}."
+
+
+def require_space(place: Path, needed_bytes: int, hint: str) -> None:
+    existing = next(path for path in (place, *place.parents) if path.exists())
+    if needed_bytes > (free := shutil.disk_usage(existing).free):
+        raise Refused(
+            "there is too little disk space to measure",
+            detail=f'The copies take about {format_size(needed_bytes)}, and "{place}" has '
+            f"{format_size(free)} free.",
+            hint=hint,
+        )
+
+
+def _about(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    return f"{minutes} min" if minutes > 1 else format_seconds(max(round(seconds), 1))

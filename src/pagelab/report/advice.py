@@ -1,0 +1,143 @@
+"""Advice as tables: the data at each size, what would not fit, the limits that move, the recommendation."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from pagelab.advice.advisor import Advice
+from pagelab.advice.limits import moved_limits
+from pagelab.advice.outlook import Outlook
+from pagelab.convert.results import RelationSize
+from pagelab.report.comparison import run_tables
+from pagelab.report.table import Styled, Table, printable, to_json, to_markdown, to_text
+from pagelab.units import format_size, short_size
+
+Format = Literal["text", "markdown", "html", "json"]
+
+_MOST_RELATIONS = 8
+_MOST_FINDINGS = 5  # For each size.
+
+
+def format_advice(advice: Advice, format: Format = "text") -> str:
+    if format == "json":
+        return to_json(advice)
+    if format == "html":
+        return _as_html(advice)
+    tables = map(to_markdown if format == "markdown" else to_text, advice_tables(advice))
+    command = advice.recommendation.command
+    return "\n".join([*tables, *([f"    {printable(command)}\n"] if command else [])])
+
+
+def advice_tables(advice: Advice) -> list[Table]:
+    chosen = advice.recommendation
+    conclusion = Table(["recommendation"], [[Styled(chosen.headline, "bold")]], footnotes=chosen.reasons)
+    return [*_data_tables(advice), *(run_tables(advice.run) if advice.run else ()), conclusion]
+
+
+def _as_html(advice: Advice) -> str:
+    from pagelab.report.html import Preface, to_html  # It loads Jinja.
+
+    chosen = advice.recommendation
+    preface = Preface(
+        title=f'Block size advice for "{advice.directory}"',
+        headline=chosen.headline,
+        paragraphs=chosen.reasons,
+        tables=_data_tables(advice),
+        commands=[chosen.command] if chosen.command else [],
+    )
+    return to_html(advice.run, preface)
+
+
+def _data_tables(advice: Advice) -> list[Table]:
+    tables = (_sizes_table(advice), _relations_table(advice), _findings_table(advice), _limits_table(advice))
+    return [table for table in tables if table.rows]
+
+
+def _by_size(
+    advice: Advice,
+    first: str,
+    lines: dict[str, Callable[[Outlook], str | Styled]],
+    title: str,
+    notes: list[str],
+) -> Table:
+    columns = [first, *(short_size(size.block_size) for size in advice.sizes)]
+    rows = [[name, *map(show, advice.sizes)] for name, show in lines.items()]
+    return Table(columns, rows, columns[1:], title, notes)
+
+
+def _sizes_table(advice: Advice) -> Table:
+    present = next(size for size in advice.sizes if size.block_size == advice.block_size)
+    lines: dict[str, Callable[[Outlook], str | Styled]] = {
+        "fits": lambda size: Styled("no", "red") if size.blockers else "yes",
+        "tables": lambda size: format_size(size.table_bytes),
+        "TOAST": lambda size: format_size(size.toast_bytes),
+        "indexes": lambda size: format_size(size.index_bytes),
+        "with catalogs": lambda size: format_size(size.total_bytes),
+        "change": lambda size: f"{100 * (size.total_bytes / present.total_bytes - 1):+.1f}%",
+        "B-tree depth": lambda size: str(size.btree_depth),
+        "newly toasted": lambda size: f"{size.moved_values:,}",
+        "kept inline": lambda size: f"{size.inline_percent:.1f}%",
+        "torn pages": lambda size: size.torn_pages,
+    }
+    now = short_size(advice.block_size)
+    notes = [
+        f"Conversion also packs the data, so the change is against a packed {now}. Newly toasted: values "
+        "moved out of line so that their rows fit. Kept inline: the tables' bytes in rows that stay whole "
+        "though a new write would toast them, which flatters a smaller size. Torn pages: see `pagelab probe`."
+    ]
+    if present.unpredicted_index_bytes:
+        unpredicted = format_size(present.unpredicted_index_bytes)
+        notes.append(f"{unpredicted} of indexes would be built anew, and are counted at their present size.")
+    if any(size.blockers for size in advice.sizes):
+        notes.append("Where the data does not fit, the sizes leave out what cannot be written.")
+    title = f"{advice.directory} holds {format_size(advice.total_bytes)} at {now}. After a conversion:"
+    return _by_size(advice, "", lines, title, notes)
+
+
+def _relations_table(advice: Advice) -> Table:
+    def name(relation: RelationSize) -> str:
+        database = f"{relation.database}: " * (len(databases) > 1)
+        return database + f"{relation.schema}." * (relation.schema != "public") + relation.name
+
+    def line(wanted: RelationSize) -> Callable[[Outlook], str]:
+        def show(size: Outlook) -> str:
+            found = next((each for each in size.relations if name(each) == name(wanted)), None)
+            if found is None or found.is_rebuilt:
+                return "?"
+            return format_size(found.new_bytes) + f" ({found.depth})" * bool(found.depth)
+
+        return show
+
+    relations = next(size for size in advice.sizes if size.block_size == advice.block_size).relations
+    databases = {relation.database for relation in relations}
+    lines = {name(each): line(each) for each in relations[:_MOST_RELATIONS] if each.old_bytes}
+    return _by_size(advice, "relation", dict(lines), "The largest relations, with each B-tree's depth", [])
+
+
+def _findings_table(advice: Advice) -> Table:
+    def rows(size: Outlook) -> Iterator[list[str]]:
+        for finding in size.blockers[:_MOST_FINDINGS]:
+            yield [short_size(size.block_size), finding.reason]
+        if (rest := len(size.blockers) - _MOST_FINDINGS) > 0:
+            yield [short_size(size.block_size), f"and {rest} more"]
+
+    note = "`pagelab convert --check` gives the details, and the way around each."
+    found = [row for size in advice.sizes for row in rows(size)]
+    return Table(["block", "blocker"], found, ["block"], "What would not fit", [note])
+
+
+def _limits_table(advice: Advice) -> Table:
+    lines: dict[str, Callable[[Outlook], str | Styled]] = {
+        "row": lambda size: f"{size.limits.row:,}",
+        "toasted above": lambda size: f"{size.limits.toast_threshold:,}",
+        "B-tree entry": lambda size: f"{size.limits.btree_entry:,}",
+        "NOTIFY payload": lambda size: f"{size.limits.notify_payload:,}",
+        "table": lambda size: format_size(size.limits.table + size.block_size),
+    }
+    return _by_size(advice, "limit", lines, "The limits that move, in bytes", _limit_notes(advice))
+
+
+def _limit_notes(advice: Advice) -> list[str]:
+    """The nearest smaller size and the largest stand for the rest."""
+    sizes = [size.block_size for size in advice.sizes]
+    telling = [*[size for size in sizes if size < advice.block_size][-1:], sizes[-1]]
+    return list(dict.fromkeys(note for size in telling for note in moved_limits(advice.block_size, size)))

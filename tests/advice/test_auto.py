@@ -1,0 +1,50 @@
+import json
+
+import pytest
+
+import pagelab as library
+from pagelab.control import read_format
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (["--tune-for=oltp"], "Add --block-size auto"),
+        (["--block-size=auto", "--tune-for=speed"], "analytics"),
+        (["--block-size=auto", "--budget=soon"], "is not a time"),
+        (["--block-size=auto", "--spec=stock=17"], "one block size"),
+        (["--block-size=auto"], "not an empty directory"),
+    ],
+)
+def test_refusals_come_before_the_measurement(pagelab, scratch, options, said):
+    refusal = pagelab("initdb", scratch, *options, status=2).stderr
+    assert said in refusal
+    assert "This takes" not in refusal
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("purpose", "workloads"), [("oltp", 2), ("mixed", 4)])
+def test_the_cluster_gets_the_size_that_the_measurement_chose(pagelab, home, scratch, purpose, workloads):
+    (scratch / "disk/pg").mkdir(parents=True)
+    options = [
+        "--block-size=auto",
+        f"--tune-for={purpose}",
+        "--candidate=4k",
+        "--budget=1s",
+        "--spec=set.work_mem=9MB",
+    ]
+    done = pagelab("initdb", scratch / "disk/pg", *options, "--json")
+    made = json.loads(done.stdout)
+    run = library.read_run(made["choice"]["run"])
+    wins = any(each.verdict == "faster" for each in run.results) and all(
+        each.high_percent <= 2 for each in run.results
+    )
+    assert len(run.results) == workloads
+    assert (
+        read_format(scratch / "disk/pg").block_size
+        == made["choice"]["block_size"]
+        == (4096 if wins else 8192)
+    )
+    assert done.stderr.index(f"in {scratch / 'disk'}. This takes about") < done.stderr.index("Chose")
+    assert "9MB" in (scratch / "disk/pg/postgresql.conf").read_text()
+    assert [path.name for path in (scratch / "disk").iterdir()] == ["pg"]

@@ -1,0 +1,75 @@
+"""The rule that chooses a size, on results with known intervals."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from pagelab.advice.candidates import Sizes, parse_candidates
+from pagelab.advice.decision import decide
+from pagelab.errors import Refused
+from pagelab.lab.outcomes import Failure
+from pagelab.lab.statistics import estimate
+
+PRESENT = Sizes(8192, 8192)
+SIZES = {"8k": PRESENT, "4k": Sizes(4096, 8192), "32k": Sizes(32768, 8192), "8k, WAL 4k": Sizes(8192, 4096)}
+SURE, NOISY = 0.001, 0.2
+
+
+def decided(changes, failures=()):
+    """`changes` has, for each candidate and workload, the log ratio and its spread between rounds."""
+    results = []
+    for variant, workloads in changes.items():
+        for number, (centre, spread) in enumerate(workloads):
+            found = estimate([centre - spread, centre + spread] * 3, 1, 2)
+            results.append(
+                SimpleNamespace(
+                    variant=variant,
+                    label=f"w{number}",
+                    change_percent=found.change,
+                    low_percent=found.low,
+                    high_percent=found.high,
+                    verdict=found.verdict,
+                    seconds_needed=found.rounds_needed,
+                )
+            )
+    run = SimpleNamespace(results=results, failures=failures, margin_percent=2)
+    return decide(run, PRESENT, [SIZES[name] for name in changes])
+
+
+@pytest.mark.parametrize(
+    ("changes", "chosen"),
+    [
+        ({"4k": [(-0.10, SURE)]}, "4k"),
+        ({"4k": [(-0.015, SURE)]}, "8k"),
+        ({"4k": [(-0.10, NOISY)]}, "8k"),
+        ({"4k": [(-0.30, SURE), (0.01, SURE)]}, "4k"),
+        ({"4k": [(-0.30, SURE), (0.03, SURE)]}, "8k"),
+        ({"4k": [(-0.30, SURE), (0, NOISY)]}, "8k"),
+        ({"4k": [(-0.05, SURE)], "32k": [(-0.20, SURE)]}, "32k"),
+        ({"4k": [(-0.11, SURE)], "8k, WAL 4k": [(-0.10, SURE)]}, "8k, WAL 4k"),
+        ({"4k": [(-0.20, SURE)], "8k, WAL 4k": [(-0.10, SURE)]}, "4k"),
+    ],
+)
+def test_only_a_clear_win_moves_it(changes, chosen):
+    decision = decided(changes)
+    assert decision.sizes == SIZES[chosen]
+    assert all(any(reason.startswith(f"{name}: w0") for reason in decision.reasons) for name in changes)
+
+
+def test_an_open_question_names_its_budget():
+    assert "--budget" in decided({"4k": [(-0.10, NOISY)]}).reasons[1]
+    assert "--budget" not in decided({"4k": [(-0.10, NOISY), (0.10, SURE)]}).reasons[1]
+
+
+def test_nothing_wins_while_a_workload_fails():
+    decision = decided({"4k": [(-0.50, SURE)]}, [Failure("load", "", "4k", "row is too big", "")])
+    assert decision.sizes == PRESENT
+    assert "row is too big" in decision.reasons[1]
+
+
+def test_candidates_are_sizes_and_nothing_else():
+    named = parse_candidates(["4 KiB", "wal-block=4k", "8k", "4096"], PRESENT)
+    assert named == [SIZES["4k"], SIZES["8k, WAL 4k"]]
+    for text in ("4k,pg=15", "set.fsync=off", "8k", "5k"):
+        with pytest.raises(Refused):
+            parse_candidates([text], PRESENT)
