@@ -127,6 +127,7 @@ def test_a_cliff_is_a_jump_and_neither_noise_nor_a_slope():
     assert [moved.name for moved in up.counters] == ["sort_runs"]  # Buffers move alike on both sides.
 
 
+@pytest.mark.wide
 def test_a_grid_finds_the_one_point_and_its_counter(lab, installed, pagelab):
     (lab / "spot.toml").write_text(SPOT)
     variants = ["set.geqo_effort=1,name=old", "set.geqo_effort=10,name=new"]
@@ -169,7 +170,7 @@ def test_the_forecast_adds_the_points_where_the_real_sort_gains_a_pass(compare):
     [
         ({"sweep": "widht=64,72"}, 'Did you mean "width"'),
         ({"sweep": "work_mem=1MB,2MB", "set": {"work_mem": "8MB"}}, "also set for variant"),
-        ({"sweep": "work_mem=1kB..64kB"}, "outside the valid range"),
+        pytest.param({"sweep": "work_mem=1kB..64kB"}, "outside the valid range", marks=pytest.mark.wide),
     ],
 )
 def test_refused_before_measuring(compare, lab, options, said):

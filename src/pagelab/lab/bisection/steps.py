@@ -50,9 +50,11 @@ def run_bisection(study: Study, directory: Path, scheduler: Scheduler | None, pr
             commits.check_ends()
         with open_run(directory, writing=True) as store:
             with open_workspace() as workspace:
-                inputs = {"workloads": {each.label: asdict(each) for each in workloads}}
+                inputs = {
+                    "workloads": {each.label: asdict(each) for each in workloads},
+                    "commits": [each._asdict() for each in commits.chain],
+                }
                 _record(store, inputs | workspace.data_digests(workloads), opening_facts(study, workspace))
-            store.put(commits=[each._asdict() for each in commits.chain])
             budget = math.inf if study.rounds else study.budget or DEFAULT_BUDGET_SECONDS
             findings = search(
                 Stretch(0, len(commits.chain) - 1, tuple(each.label for each in workloads)),
