@@ -98,6 +98,8 @@ def test_a_study_file_as_editors_save_it(scratch, encoding):
         (b"variants = [8k]", "line 1"),
         (b'variants = ["8k"]', "2 to 26"),
         (b"", '"variants" is missing'),
+        (b'[bisect]\nrepository = "."\ngod = "a"', 'Did you mean "good"'),
+        (b'variants = ["8k", "4k"]\nsweep.a.b.c = 1', '"sweep.a.b" is'),
         (b"format_version = 2", "Upgrade"),
         (b"\n# caf\xe9", "Line 2 has the byte 0xe9"),
     ],

@@ -62,7 +62,9 @@ def _as_sweeps(value: object) -> object:
         if name in sweeps or not re.fullmatch(SETTING_NAME, name):
             problem = "twice" if name in sweeps else "as a setting or a parameter"
             raise Refused(f'cannot sweep "{written}" {problem}', hint="Write each like work_mem=4MB..1GB.")
-        items = given if isinstance(given, list | tuple) else str(_as_setting(given)).split(",")
+        if isinstance(given, Value):
+            given = setting_text(given).split(",")
+        items = given if isinstance(given, list | tuple) else [given]
         sweeps[name] = [item.strip() if isinstance(item, str) else _as_setting(item) for item in items]
     return sweeps
 
@@ -107,6 +109,8 @@ class Study(Model):
 
 
 def make_study(fields: dict[str, Any], subject: str = "this comparison") -> Study:
+    if isinstance(fields.get("bisect"), dict):  # On its own, so that an error lists its own keys.
+        validate(History, fields["bisect"], f"[bisect] of {subject}")
     study = validate(Study, {key: value for key, value in fields.items() if value is not None}, subject)
     if study.bisect:
         for key in ("variants", "series", "sweep"):
