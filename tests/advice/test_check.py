@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 
 import pagelab as library
+from pagelab.advice.check.baseline import Entry, read_baseline, renew_baseline
+from pagelab.home import cache_directory
+from support import REPOSITORY, copy_build
 
 WRONG_ANSWER = f"4k,patch={Path(__file__).with_name('wrong-answer.patch')}"
 ROUNDED = "8k,set.extra_float_digits=-3"
@@ -48,7 +51,9 @@ def test_a_baseline_accepts_exactly_what_was_seen(build, scratch):
     again = check()
     assert not again.is_sound
     assert Counter(each.rule for each in again.differences)["unexplained"] == 1
-    assert check(accept=True).is_sound
+    seen = [Entry.of(each, 8192) for each in again.differences]
+    renew_baseline(baseline, read_baseline(baseline, may_be_new=False), seen, 8192, {("regress", "float4")})
+    assert "another answer" not in baseline.read_text()
     assert [each["block_size"] for each in json.loads(baseline.read_text())["accepted"] if each["note"]] == [
         4096,
         8192,
@@ -128,3 +133,19 @@ def test_a_crash_is_reported_with_its_statement(pagelab, scratch):
     assert "signal 6" in crash
     assert "gcd(a, b)" in crash
     assert not (scratch / "b").exists()
+
+
+def test_the_first_version_of_a_baseline_opens():
+    [entry] = read_baseline(REPOSITORY / "tests/formats/v1/baseline.json", may_be_new=False)
+    assert entry.identity == (4096, "regress", "float4", "SELECT 1.5::float4;", ("- 1.5", "+   2"))
+
+
+@pytest.mark.wide
+def test_a_home_whose_path_has_a_space(pagelab, build, scratch):
+    home = scratch / "my home"
+    name = copy_build(build("4k"), home).name
+    (home / "cache").mkdir()
+    (home / "cache/sources").symlink_to(Path(cache_directory(), "sources"))
+    places = {"PAGELAB_HOME": str(home), "PAGELAB_CACHE": ""}
+    done = pagelab("builds", "check", name, "--contrib", *only("int4", "citext"), env=places)
+    assert "0 of 5 tests differ" in done.stdout

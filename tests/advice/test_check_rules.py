@@ -184,6 +184,15 @@ def test_an_index_that_now_fits_shows_in_its_table(added, rule):
     assert rules(made, ("\\d t", "Indexes:", f"Indexes:\n{added}"), block_size=32768) == ["limit", rule]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "rule"),
+    [("row: 1", "row: 2", "order"), ("trig1 fired", "trig2 fired", "unexplained")],
+)
+def test_messages_may_follow_their_rows_but_not_change_their_own_order(first, second, rule):
+    outputs = (f"NOTICE:  {one}\nNOTICE:  {other}" for one, other in ((first, second), (second, first)))
+    assert rules(("UPDATE t SET a = 1;", *outputs)) == [rule]
+
+
 def test_output_that_stops_short_is_unexplained():
     script = Script("COPY t FROM stdin;\n1\n\\.\nSELECT * FROM t;\nSELECT 2;\n")
     start = "COPY t FROM stdin;\nSELECT * FROM t;\n"

@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
 def parse_candidates(texts: Iterable[str], baseline: Sizes) -> list[Sizes]:
     """What a text leaves out stays as in the baseline, which is itself no candidate."""
     candidates = []
-    for text in texts:
+    for text in [texts] if isinstance(texts, str) else texts:
         spec = parse_spec(baseline.spec, text)
         if spec != replace(Spec(), **Sizes.of(spec)._asdict()):
             raise Refused(

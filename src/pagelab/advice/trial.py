@@ -74,7 +74,9 @@ class Trial:
         wal_bytes = tree_bytes(self.directory / "pg_wal")
         copied = sum(outlooks[each.block_size].total_bytes + wal_bytes for each in sizes)
         hint = "Free some, point PAGELAB_CACHE at a larger disk, or name fewer sizes with --candidate."
-        require_space(Path(cache_directory()), _COPIES * copied + tree_bytes(self.directory), hint)
+        require_space(
+            Path(cache_directory()), _COPIES * copied + max(tree_bytes(self.directory), present), hint
+        )
 
         settings, remark = self._pressure(present, sizes)
         options: dict[str, Any] = self.options | {"set": settings | dict(self.options.get("set") or {})}

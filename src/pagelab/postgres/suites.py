@@ -19,7 +19,7 @@ from pagelab.home import cache_directory
 from pagelab.postgres.extensions import compile_extension
 from pagelab.postgres.installs import Install, ensure_install
 from pagelab.postgres.inventory import matching_builds
-from pagelab.postgres.make import work_directory
+from pagelab.postgres.make import suits_make, work_directory
 from pagelab.postgres.processes import run_program
 from pagelab.postgres.recipe import Recipe, make_recipe
 from pagelab.postgres.sources.trees import directory_source
@@ -73,9 +73,12 @@ class Suites:
 
     def contrib(self) -> list[Suite]:
         """Those of the modules that are installed."""
+        modules = [makefile.parent for makefile in sorted((self.tree / CONTRIB).glob("*/Makefile"))]
+        with work_directory() as work:
+            bindir = _bindir_for_make(self.install, work)
+            variables = {module: _variables(module, bindir) for module in modules}
         suites = []
-        for makefile in sorted((self.tree / CONTRIB).glob("*/Makefile")):
-            module, values = makefile.parent, self._variables(makefile.parent)
+        for module, values in variables.items():
             if self._is_installed(values):
                 for driver, variable, suffix in (
                     (REGRESS, "REGRESS", ""),
@@ -112,21 +115,6 @@ class Suites:
         library = self.tree / REGRESS / "regress.so"
         return Suite(name, directory, driver, library, tuple(tests), tuple(options), _SETTINGS | settings)
 
-    def _variables(self, module: Path) -> dict[str, list[str]]:
-        """Asked of make, since the lists depend on how the install was configured."""
-        recipe = "".join(f"$(info {name}=$({name}))" for name in _MODULE_VARIABLES)
-        command = ["make", "-s", "USE_PGXS=1", f"PG_CONFIG={self.install.bindir / 'pg_config'}"]
-        command += [f"--eval=pagelab-show: ; @:{recipe}", "pagelab-show"]
-        lines = run_program(command, current_account(), cwd=module).splitlines()
-        values = {name: value for name, _, value in (line.partition("=") for line in lines)}
-        # Under PGXS the top of the source is the installed one, which has no contrib.
-        for name in ("REGRESS_OPTS", "ISOLATION_OPTS"):
-            words = shlex.split(values[name].replace("=", " "))
-            values[name] = shlex.join(
-                str(module / Path(word).name) if word.endswith(".conf") else word for word in words
-            )
-        return {name: shlex.split(values[name]) for name in _MODULE_VARIABLES}
-
     def _is_installed(self, values: dict[str, list[str]]) -> bool:
         libraries, shared = (Path(self.install.configured(part)) for part in ("--pkglibdir", "--sharedir"))
         files = [libraries / f"{name}.so" for name in (*values["MODULE_big"], *values["MODULES"])]
@@ -137,7 +125,10 @@ class Suites:
 def ensure_suites(spec: str | Spec, progress: Progress = silent) -> Suites:
     """Takes a SPEC, whose build is made if need be, or the name of a build."""
     if named := next((build for build in list_builds() if build.name == spec), None):
-        spec, install = _spec_of(named), ensure_install(Spec(bindir=named.bindir), progress)
+        spec, install = (
+            _spec_of(named),
+            replace(ensure_install(Spec(bindir=named.bindir), progress), build=named),
+        )
     else:
         spec = parse_spec(spec) if isinstance(spec, str) else spec
         install = ensure_install(spec, progress)
@@ -178,7 +169,11 @@ def _gather(recipe: Recipe, install: Install, tree: Path, progress: Progress) ->
         (source / "Makefile").write_text(_LIBRARY_MAKEFILE)
         make_public_directory(work / "library")
         staged = compile_extension(
-            "regress", directory_source(source), install.bindir, work / "library", "with_llvm=no"
+            "regress",
+            directory_source(source),
+            _bindir_for_make(install, work),
+            work / "library",
+            "with_llvm=no",
         )
         shutil.copy(next(staged.rglob("regress.so")), tree / REGRESS)
     for name in _TRIGGER_LIBRARIES:
@@ -187,6 +182,29 @@ def _gather(recipe: Recipe, install: Install, tree: Path, progress: Progress) ->
     for path in tree.rglob("*"):  # The server's user reads them, whatever the umask or the source's modes.
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() or path.suffix == ".so" else 0o644)
+
+
+def _variables(module: Path, bindir: Path) -> dict[str, list[str]]:
+    """Asked of make, since the lists depend on how the install was configured."""
+    recipe = "".join(f"$(info {name}=$({name}))" for name in _MODULE_VARIABLES)
+    command = ["make", "-s", "USE_PGXS=1", f"PG_CONFIG={bindir / 'pg_config'}"]
+    command += [f"--eval=pagelab-show: ; @:{recipe}", "pagelab-show"]
+    lines = run_program(command, current_account(), cwd=module).splitlines()
+    values = {name: value for name, _, value in (line.partition("=") for line in lines)}
+    # Under PGXS the top of the source is the installed one, which has no contrib.
+    for name in ("REGRESS_OPTS", "ISOLATION_OPTS"):
+        words = shlex.split(values[name].replace("=", " "))
+        values[name] = shlex.join(
+            str(module / Path(word).name) if word.endswith(".conf") else word for word in words
+        )
+    return {name: shlex.split(values[name]) for name in _MODULE_VARIABLES}
+
+
+def _bindir_for_make(install: Install, work: Path) -> Path:
+    """A build whose path would break a makefile is copied to one that does not."""
+    if install.build is None or suits_make(install.bindir):
+        return install.bindir
+    return Path(shutil.copytree(install.bindir.parent, work / "pgsql", symlinks=True), "bin")
 
 
 def _pgxs(install: Install) -> Path:

@@ -63,7 +63,7 @@ def check_build(
         raise Refused("--accept needs a file to write to", hint="Add --baseline FILE.")
     accepted = read_baseline(Path(baseline), may_be_new=accept) if baseline else []
     suites = ensure_suites(spec, progress)
-    chosen = _choose(suites, only, isolation=isolation, contrib=contrib)
+    chosen = _choose(suites, [only] if isinstance(only, str) else only, isolation=isolation, contrib=contrib)
     directory = Path(cache_directory(), "logs", f"check-{suites.tree.name}")
     runs: list[SuiteRun] = []
     differences: list[Difference] = []

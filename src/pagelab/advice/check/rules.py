@@ -15,6 +15,7 @@ from pagelab.geometry import DEFAULT_BLOCK_SIZE
 _ACTUAL_ROWS = re.compile(r"actual (?:time=\S+ )?rows=(\S+)")
 _CONDITION = re.compile(r"\s*(?:[\w -]*(?:Cond|Filter)|Output): ")
 _LITERAL = re.compile(r"'[^']*'|(?<![\w$.])(?<!Plan )\d[\d.]*")
+_MESSAGE_KIND = re.compile(r"[A-Z]+:  (?:[^\W\d]\w* ?)*")
 _PAGE_WORDS = re.compile(
     r"\b(ctid|tablesample|block_size|relpages|relallvisible|relallfrozen|reltoastrelid"
     r"|pg_(relation|table|indexes|total_relation|database)_size|pg_column_(size|compression|toast_chunk_id)"
@@ -93,6 +94,8 @@ def is_another_order(case: Case) -> bool:
     before, after, query = case.expected, case.actual, case.query
     if not query.names & {"select", "table", "returning", "copy", "update", "delete", "merge", "insert"}:
         return False
+    if _message_kinds(before) != _message_kinds(after):
+        return False
     if not before.is_table:
         return sorted(before.lines) == sorted(after.lines) and not query.sort_keys and not before.errors
     if not case.are_like_tables or sorted(before.rows) != sorted(after.rows):
@@ -101,6 +104,11 @@ def is_another_order(case: Case) -> bool:
         return True
     keys = [_column_of(key, query, before.columns) for key in query.sort_keys]
     return None not in keys and _agree(case, [key for key in keys if key is not None])
+
+
+def _message_kinds(answer: Answer) -> list[str]:
+    """Messages about rows may follow them into another order. Which trigger speaks first may not change."""
+    return [match[0] for line in answer.messages if (match := _MESSAGE_KIND.match(line))]
 
 
 def _column_of(key: Words, query: Statement, columns: list[str]) -> int | None:
