@@ -162,6 +162,19 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None, *, shared: bo
         yield file.fileno()
 
 
+def server_pid(path: Path) -> int | None:
+    """A pid file survives a crash and travels with a copy, so the process must be at work in `path`."""
+    with suppress(ValueError, IndexError, OSError):
+        pid_file = path / "postmaster.pid"
+        lines = pid_file.read_bytes().split(b"\n") if pid_file.is_file() else []
+        pid = abs(int(lines[0]))  # Negative for a single-user server.
+        try:
+            return pid if os.path.samefile(f"/proc/{pid}/cwd", path) else None
+        except PermissionError:  # It is alive, and someone else's.
+            return pid if os.path.samefile(lines[1], path) else None
+    return None
+
+
 def is_locked(path: Path) -> bool:
     try:
         with path.open() as file:

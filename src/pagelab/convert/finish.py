@@ -28,7 +28,6 @@ _KEPT_SETTINGS = re.compile(r"dynamic_library_path|shared_preload_libraries|max_
 _ALONE = {
     "config_file": os.devnull,
     "max_wal_senders": 0,
-    "max_locks_per_transaction": 1024,
     "shared_buffers": "32MB",
     "wal_level": "minimal",
 }

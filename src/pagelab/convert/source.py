@@ -9,12 +9,11 @@ from pagelab.control import read_control
 from pagelab.convert.request import STOCK_SIZES
 from pagelab.dispatch.clusters import build_for, format_pairs
 from pagelab.errors import Refused
-from pagelab.files import scratch_directory
+from pagelab.files import scratch_directory, server_pid
 from pagelab.home import cache_directory
 from pagelab.postgres.builder import ensure_build
 from pagelab.postgres.recovered import check_copyable, needs_recovery, recover_copy
 from pagelab.progress import Progress, Step, silent
-from pagelab.storage.reading import server_pid
 
 _PACKAGED = ("/usr/lib/postgresql/{}/bin", "/usr/pgsql-{}/bin")
 

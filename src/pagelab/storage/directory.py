@@ -10,13 +10,13 @@ import numpy as np
 
 from pagelab.control import Control, read_control
 from pagelab.errors import Corrupt, PagelabError, Refused
+from pagelab.files import server_pid
 from pagelab.geometry import Geometry
 from pagelab.storage.faults import RESTORE_HINT
 from pagelab.storage.forks import ForkFinder
 from pagelab.storage.holds import read_prepared_transactions, read_slots
 from pagelab.storage.logs import LogCache
 from pagelab.storage.page import ALIGNMENT
-from pagelab.storage.reading import server_pid
 from pagelab.storage.transactions import History
 
 NAME_BYTES = 64

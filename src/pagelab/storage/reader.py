@@ -1,7 +1,8 @@
 """Reads and checks pages in batches, into buffers that are used again and again."""
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from pagelab.storage.transactions import INVALID_XID
 
 # Smaller batches would fit a core's own cache, but then threads spend their time waiting for the GIL.
 BATCH_BYTES = 2 << 20
+_ADVICE_BYTES = 1 << 20  # The kernel cuts longer advice short.
 _TORN_READ_TRIES = 3
 
 
@@ -166,3 +168,16 @@ def read_blocks(descriptor: int, extent: Extent, pages: Bytes, *, may_shrink: bo
     if count < extent.blocks and reason:
         raise DamagedBlock(Damage(extent.file, extent.first_block + count, reason))
     return count
+
+
+def read_ahead(extents: Iterable[Extent], block_size: int) -> None:
+    """Have the kernel start to fetch these, without waiting for them."""
+    for file, own in itertools.groupby(extents, lambda extent: extent.file):
+        if (descriptor := open_read_only(file)) is None:
+            continue
+        try:
+            for part in split(own, _ADVICE_BYTES // block_size):
+                start, length = part.first_in_file * block_size, part.blocks * block_size
+                os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_WILLNEED)
+        finally:
+            os.close(descriptor)

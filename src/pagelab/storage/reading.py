@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from pagelab.errors import PagelabError, Refused, from_os_error
@@ -53,15 +53,3 @@ def list_directory(path: str | Path) -> list[str]:
             return os.listdir(path)
         except (FileNotFoundError, NotADirectoryError):
             return []
-
-
-def server_pid(path: Path) -> int | None:
-    """A pid file survives a crash and travels with a copy, so the process must be at work in `path`."""
-    lines = (read_file(path / "postmaster.pid", 8192) or b"").split(b"\n")
-    with suppress(ValueError, IndexError, OSError):
-        pid = abs(int(lines[0]))  # Negative for a single-user server.
-        try:
-            return pid if os.path.samefile(f"/proc/{pid}/cwd", path) else None
-        except PermissionError:  # It is alive, and someone else's.
-            return pid if os.path.samefile(lines[1], path) else None
-    return None

@@ -5,6 +5,7 @@ read in the order that the level above predicts, many pages at once, and a page 
 of (an unfinished split or deletion) is fetched when a link leads to it.
 """
 
+import itertools
 import os
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
@@ -15,7 +16,7 @@ from pagelab.geometry import PAGE_HEADER_BYTES
 from pagelab.storage.faults import NO_FAULT, Damage, DamagedBlock, fault_reason, fault_subject
 from pagelab.storage.forks import Extent
 from pagelab.storage.raw import Bytes
-from pagelab.storage.reader import read_blocks
+from pagelab.storage.reader import read_ahead, read_blocks
 from pagelab.storage.reading import open_read_only
 from pagelab.storage.relation import Relation
 from pagelab.storage.rewrite.btree_entries import take_entries
@@ -28,7 +29,8 @@ from pagelab.storage.rewrite.workshop import Workshop
 from pagelab.storage.tidstore.addresses import OFFSET_BITS
 
 _MOST_LEVELS = 64
-_FEW_RUNS = 4  # With more in a batch, the kernel's own read-ahead is of no use.
+_READ_AHEAD_BYTES = 4 << 20
+_FEW_PAGES = 8
 
 
 class Entries(NamedTuple):
@@ -42,6 +44,7 @@ class Entries(NamedTuple):
 class OldTree:
     def __init__(self, shop: Workshop, index: Relation) -> None:
         self._shop, self._index = shop, index
+        self._block_size = shop.source.geometry.block_size
         self._fork = shop.source.forks.find(str(index.path))
         self._extents = self._fork.whole()
         if not self._extents:
@@ -54,7 +57,7 @@ class OldTree:
             self._fail(0, "It is not the metapage of a B-tree.")
         self.orders_by_address: bool = version == VERSION
         self.all_equal_image: bool = all_equal_image
-        self.size_bytes = self._fork.blocks << shop.source.geometry.block_shift
+        self.size_bytes = self._fork.blocks * self._block_size
         self._visited = 0
 
     def longest_key(self) -> int:
@@ -86,9 +89,17 @@ class OldTree:
     def _predictions(self, level: int) -> Iterator[Integers]:
         if level == self._top:
             yield np.array([self._root])
-        else:
-            for parents in self._level(level + 1):
-                yield (parents.tids & KILLED - 1) >> OFFSET_BITS
+            return
+        step = _READ_AHEAD_BYTES // self._block_size
+        for parents in self._level(level + 1):
+            children = (parents.tids & KILLED - 1) >> OFFSET_BITS
+            for start in range(0, len(children), step):
+                if len(children) > _FEW_PAGES:
+                    read_ahead(
+                        self._extents_of(children[start + step * bool(start) : start + 2 * step]),
+                        self._block_size,
+                    )
+                yield children[start : start + step]
 
     def _read(self, blocks: Integers, level: int) -> tuple[Entries, int, int]:
         source, own = self._shop.source, self._shop.buffers
@@ -107,29 +118,21 @@ class OldTree:
         return Entries(pages[:taken].reshape(-1), own.keys[:count], own.tids[:count]), taken, sibling
 
     def _fetch(self, blocks: Integers, pages: Bytes) -> None:
-        shift = self._shop.source.geometry.block_shift
-        by_file: dict[str, list[tuple[Extent, int]]] = {}
-        runs = runs_of(blocks)
-        for start, end in runs:
-            while start < end:
-                extent = self._extent_at(int(blocks[start]), end - start)
-                by_file.setdefault(extent.file, []).append((extent, start))
-                start += extent.blocks
-        for file, parts in by_file.items():
+        for file, extents in itertools.groupby(self._extents_of(blocks), lambda extent: extent.file):
             if (descriptor := open_read_only(file)) is None:
-                self._fail(parts[0][0].first_block, "The file is missing.")
+                raise DamagedBlock(Damage(file, int(blocks[0]), "The file is missing."))
             try:
-                for extent, _ in parts if len(runs) > _FEW_RUNS else ():
-                    os.posix_fadvise(
-                        descriptor,
-                        extent.first_in_file << shift,
-                        extent.blocks << shift,
-                        os.POSIX_FADV_WILLNEED,
-                    )
-                for extent, start in parts:
-                    read_blocks(descriptor, extent, pages[start:])
+                for extent in extents:
+                    pages = pages[read_blocks(descriptor, extent, pages) :]
             finally:
                 os.close(descriptor)
+
+    def _extents_of(self, blocks: Integers) -> Iterator[Extent]:
+        for start, end in runs_of(blocks):
+            while start < end:
+                extent = self._extent_at(int(blocks[start]), end - start)
+                start += extent.blocks
+                yield extent
 
     def _extent_at(self, block: int, most_blocks: int) -> Extent:
         if not 0 < block < self._fork.blocks:

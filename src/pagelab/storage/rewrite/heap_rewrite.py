@@ -86,7 +86,7 @@ class HeapRewrite:
 
     def run(self, runner: Runner) -> RewrittenHeap:
         heap, oddities, census, gone = NewHeap(self.shop, self.table, self.path), Oddities(), Census(), None
-        page_rows, starts = [np.empty(0, np.uint16)], [np.empty(0, np.int64)]
+        page_rows, starts = [], []
         for part in runner(self._jobs(heap)):
             page_rows.append(part.page_rows)
             starts.append(part.starts)
@@ -97,9 +97,9 @@ class HeapRewrite:
                 gone.add(part.gone)
         heap.finish()
         tree = _nothing_gone() if gone is None else gone.freeze()
-        tid_map = TidMap(np.concatenate(starts), np.concatenate(page_rows), tree)
+        tid_map = TidMap.of(starts, page_rows, tree)
         return RewrittenHeap(
-            HeapSize(len(tid_map.page_rows), census.count_of_rows), oddities, tid_map, census
+            HeapSize(sum(map(len, page_rows)), census.count_of_rows), oddities, tid_map, census
         )
 
     @functools.cached_property

@@ -10,7 +10,7 @@ import numpy as np
 
 from pagelab.storage.heap import LIVE_ROWS, Counts
 from pagelab.storage.jit import inline, kernel
-from pagelab.storage.raw import Bytes, prefetch
+from pagelab.storage.raw import Bytes, choose, load_i64, load_u16, prefetch
 from pagelab.storage.rewrite.heap_pages import RowCounts
 from pagelab.storage.rewrite.items import Integers
 from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK
@@ -22,14 +22,28 @@ KILLED = 1 << 48  # Added to an old address whose index entry is marked as dead.
 
 _COUNT_SHIFT = 48  # A start has the old block's number of line pointers above the new address.
 _TID_MASK = (1 << _COUNT_SHIFT) - 1
+_START, _LEAF = range(2)
+_BLOCK_BYTES = 16
+_USUAL_STEPS = 2  # From the new page of an old block's first row to that of any other.
+_PADDING = np.zeros(1, np.uint16)  # The start of a block without live rows may lie just past the end.
 _LOOK_AHEAD = 16
 _WORD_MASK = (1 << 64) - 1
 
 
 class TidMap(NamedTuple):
-    starts: Integers  # For each old block: the new block of its first live row, and the rows before it there.
+    blocks: (
+        Integers  # For each old block: its start, and in the same cache line its leaf of `gone`.
+    )
     page_rows: RowCounts  # For each new block.
     gone: Bytes  # A frozen TidStore of the line pointers that lead to no live row.
+
+    @classmethod
+    def of(cls, starts: list[Integers], page_rows: list[RowCounts], gone: Bytes) -> "TidMap":
+        blocks, first_block = np.empty((sum(map(len, starts)), 2), np.int64), 0
+        for part in starts:
+            _add_blocks(blocks, first_block, part, gone)
+            first_block += len(part)
+        return cls(blocks, np.concatenate([*page_rows, _PADDING]), gone)
 
 
 class Census(NamedTuple):
@@ -70,33 +84,43 @@ def record_starts(
 
 
 @kernel
-def renumber(tids: Integers, starts: Integers, page_rows: RowCounts, gone: Bytes) -> tuple[int, int, int]:
+def _add_blocks(blocks: Integers, first_block: int, starts: Integers, gone: Bytes) -> None:
+    for block in range(first_block, first_block + len(starts)):
+        blocks[block, _START], blocks[block, _LEAF] = starts[block - first_block], leaf_of(gone, block)
+
+
+@kernel
+def renumber(tids: Integers, blocks: Integers, page_rows: RowCounts, gone: Bytes) -> tuple[int, int, int]:
     """Replace each old address by the new one or GONE.
 
-    Returns how many are left, their digest, and a killed address that is live, or 0.
+    Returns how many are left, their digest, and a killed address that is live, or 0. An index visits blocks
+    at random and a row is as likely dead as not, so this waits for no cache line and hardly ever branches.
     """
     count = digest = wrongly_killed = 0
     for index in range(len(tids)):
-        prefetch(starts, 8 * ((tids[min(index + _LOOK_AHEAD, len(tids) - 1)] & _TID_MASK) >> OFFSET_BITS))
+        ahead = tids[min(index + _LOOK_AHEAD, len(tids) - 1)] & _TID_MASK
+        prefetch(blocks, _BLOCK_BYTES * (ahead >> OFFSET_BITS))
         old = tids[index]
-        new = tids[index] = _new_address(old & _TID_MASK, starts, page_rows, gone)
-        if new != GONE:
-            count, digest = count + 1, digest + _digest_of(new)
-            if old & KILLED:
-                wrongly_killed = old & _TID_MASK
+        new = tids[index] = _new_address(old & _TID_MASK, blocks, page_rows, gone)
+        count, digest = count + (new != GONE), digest + choose(new != GONE, _digest_of(new), 0)
+        wrongly_killed = choose((new != GONE) & (old >= KILLED), old & _TID_MASK, wrongly_killed)
     return count, digest, wrongly_killed
 
 
 @inline
-def _new_address(tid: int, starts: Integers, page_rows: RowCounts, gone: Bytes) -> int:
+def _new_address(tid: int, blocks: Integers, page_rows: RowCounts, gone: Bytes) -> int:
     block, offset = tid >> OFFSET_BITS, tid & OFFSET_MASK
-    if block >= len(starts) or not 0 < offset <= starts[block] >> _COUNT_SHIFT:
+    if block >= len(blocks):
         return GONE
-    leaf = leaf_of(gone, block)
-    if has_offset(gone, leaf, offset):
+    start, leaf = load_i64(blocks, _BLOCK_BYTES * block), load_i64(blocks, _BLOCK_BYTES * block + 8 * _LEAF)
+    if not 0 < offset <= start >> _COUNT_SHIFT:
         return GONE
-    start: int = starts[block] & _TID_MASK
-    page, offset = start >> OFFSET_BITS, (start & OFFSET_MASK) + offset - count_below(gone, leaf, offset)
-    while offset > page_rows[page]:
-        page, offset = page + 1, offset - page_rows[page]
-    return page << OFFSET_BITS | offset
+    is_gone = has_offset(gone, leaf, offset)
+    page = (start & _TID_MASK) >> OFFSET_BITS
+    offset = choose(is_gone, 0, (start & OFFSET_MASK) + offset - count_below(gone, leaf, offset))
+    for _ in range(_USUAL_STEPS):
+        rows = load_u16(page_rows, 2 * page)
+        page, offset = page + (offset > rows), choose(offset > rows, offset - rows, offset)
+    while offset > load_u16(page_rows, 2 * page):
+        page, offset = page + 1, offset - load_u16(page_rows, 2 * page)
+    return choose(is_gone, GONE, page << OFFSET_BITS | offset)

@@ -11,7 +11,7 @@ from pagelab.geometry import Geometry
 from pagelab.storage.checksum import LANES
 from pagelab.storage.directory import DataDirectory
 from pagelab.storage.forks import Extent, split
-from pagelab.storage.reader import PageReader
+from pagelab.storage.reader import PageReader, read_ahead
 from pagelab.storage.relation import Relation
 from pagelab.storage.rewrite.destination import Destination
 from pagelab.storage.rewrite.items import TID_BYTES
@@ -67,5 +67,12 @@ class Workshop:
         return buffers
 
     def batches_of(self, relation: Relation) -> Iterator[Extent]:
-        extents = self.source.forks.find(str(relation.path)).whole()
-        return split(extents, HEAP_BATCH_BYTES >> self.source.geometry.block_shift)
+        """The disk works on each from the moment it is handed out, which is well before a thread is free."""
+        extents, block_size = (
+            self.source.forks.find(str(relation.path)).whole(),
+            self.source.geometry.block_size,
+        )
+        for batch in split(extents, HEAP_BATCH_BYTES // block_size):
+            if batch.first_block:
+                read_ahead([batch], block_size)
+            yield batch
