@@ -150,7 +150,7 @@ def growth(place):
     publish(Table(columns, rows, columns))
 
 
-def small_tables(place):
+def many_tables(place):
     def fill(connection):
         for number in range(SMALL_TABLES):
             connection.execute(
@@ -158,7 +158,11 @@ def small_tables(place):
                 f"insert into t{number} select g, md5(g::text) from generate_series(1, 20) g"
             )
 
-    old = made_once(place / "small-tables", fill)
+    return made_once(place / "small-tables", fill)
+
+
+def small_tables(place):
+    old = many_tables(place)
     ours, copy, peak = convert_and_copy(old, place, 3, copied=place / "converted")
     remove_tree(place / "converted")
     rows = [[f"{copy:.1f} s", f"{ours:.1f} s", f"{3 * copy + 5:.1f} s", format_size(peak)]]

@@ -191,23 +191,25 @@ def scratch_directory(parent: Path) -> Iterator[Path]:
     """A directory that goes when the block ends. What a killed process leaves, the next one sweeps away."""
     make_public_directory(parent)
     with _directory_lock(parent):
-        _sweep(parent)
+        abandoned = list(_abandoned(parent))
         path = Path(tempfile.mkdtemp(dir=parent, prefix=_SCRATCH_PREFIX))
         path.chmod(0o755)
         owner = (path / _OWNER_LOCK).open("w")
         fcntl.flock(owner, fcntl.LOCK_EX)
     with owner:
         try:
+            for other in abandoned:  # Not under the lock, since it can take long.
+                shutil.rmtree(other, ignore_errors=True)
             yield path
         finally:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _sweep(parent: Path) -> None:
+def _abandoned(parent: Path) -> Iterator[Path]:
     for path in parent.glob(_SCRATCH_PREFIX + "*"):
         with suppress(FileNotFoundError):
             if path.lstat().st_uid == os.geteuid() and not is_locked(path / _OWNER_LOCK):
-                shutil.rmtree(path, ignore_errors=True)
+                yield path
 
 
 @contextmanager

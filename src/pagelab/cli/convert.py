@@ -1,5 +1,6 @@
 """`pagelab convert`"""
 
+import gc
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,8 @@ from pagelab.convert.request import Options
 from pagelab.convert.results import Blocked, Check, Conversion
 from pagelab.errors import Refused
 from pagelab.report import conversion as report
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Numba and the catalogs make many that all stay in use.
 
 
 def convert(
@@ -79,6 +82,7 @@ def convert(
         jobs=jobs,
         work_mem=work_mem,
     )
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if check:
         with progress_display() as progress:
             found = check_conversion(old, new, progress=progress, **options)

@@ -6,11 +6,13 @@ Small tables go whole, several to a job.
 
 import functools
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 
 from pagelab.convert.crew import Crew
 from pagelab.convert.family import FamilyRewriter
-from pagelab.convert.schema import Family
+from pagelab.convert.schema import Family, OldCluster
+from pagelab.storage.reader import read_ahead
 from pagelab.storage.rewrite.heap_rewrite import RowEdit
 from pagelab.storage.rewrite.workshop import HEAP_BATCH_BYTES, one_by_one
 from pagelab.units import GB, MB
@@ -40,10 +42,27 @@ def rewrite_all(crew: Crew, rewriter: FamilyRewriter, tasks: list[Task], work_me
                 job = functools.partial(rewriter.rewrite_index, index, heap)
                 indexing.append((heap_bytes(family), crew.submit(job)))
     rewrite = functools.partial(_rewrite_whole, rewriter, min(work_mem_bytes, _SMALL_SORT_BYTES))
-    starts = range(0, len(small), _SMALL_TABLES_IN_A_JOB)
-    list(crew.in_order(functools.partial(rewrite, small[at : at + _SMALL_TABLES_IN_A_JOB]) for at in starts))
+    list(crew.in_order(functools.partial(rewrite, group) for group in _fetched_groups(rewriter.old, small)))
     for _, future in indexing:
         crew.result(future)
+
+
+def _fetched_groups(old: OldCluster, tasks: list[Task]) -> Iterator[list[Task]]:
+    """Threads that waited for one small file after another would leave the disk nearly idle."""
+    for start in range(0, len(tasks), _SMALL_TABLES_IN_A_JOB):
+        group = tasks[start : start + _SMALL_TABLES_IN_A_JOB]
+        relations = (
+            one
+            for family, _ in group
+            for one in [family.table, *(index.relation for index in family.indexes)]
+        )
+        forks = (
+            old.directory.forks.find(str(one.path))
+            for one in relations
+            if old.bytes_of(one) <= HEAP_BATCH_BYTES
+        )
+        read_ahead((extent for fork in forks for extent in fork.extents), old.directory.geometry.block_size)
+        yield group
 
 
 def _rewrite_whole(rewriter: FamilyRewriter, work_mem_bytes: int, tasks: list[Task]) -> None:

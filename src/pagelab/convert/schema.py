@@ -1,5 +1,6 @@
 """The old cluster's relations, grouped as they are rewritten: a table with its TOAST table and indexes."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -120,15 +121,20 @@ def _read_indexes(schema: Schema) -> Iterator[Index]:
         oid for oid, is_exact in rows.select("pg_collation", "oid", "collisdeterministic") if not is_exact
     }
     names = ("indexrelid", "indisunique", "indisvalid", "indcollation", "indclass", "indpred")
-    for oid, is_unique, is_valid, collations, classes, predicate in rows.select("pg_index", *names):
-        if (relation := schema.relations.get(oid)) is None or relation.path is None:
-            continue
+
+    @functools.cache
+    def keys_of(classes: bytes, collations: bytes) -> tuple[tuple[int, ...], list[bool]]:
         types = tuple(class_types.get(one, 0) for one in _oids(classes))
-        bytewise = [
+        return types, [
             one < FIRST_UNPINNED_OID
             and (kind in _BYTEWISE_TYPES or (kind in _COLLATED_TYPES and collation not in loose))
             for one, kind, collation in zip(_oids(classes), types, _oids(collations), strict=True)
         ]
+
+    for oid, is_unique, is_valid, collations, classes, predicate in rows.select("pg_index", *names):
+        if (relation := schema.relations.get(oid)) is None or relation.path is None:
+            continue
+        types, bytewise = keys_of(classes, collations)
         tree = Tree(relation, rows.columns[oid], bytewise, bool(is_unique), predicate is not None)
         yield Index(tree, bool(is_valid), types)
 

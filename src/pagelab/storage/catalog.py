@@ -5,7 +5,7 @@ pg_filenode.map gives the files of pg_database and pg_class, and pg_class gives 
 
 import struct
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -94,13 +94,18 @@ class Catalog:
         class_path = home / str(mapped[_PG_CLASS])
         classes = {row.oid: row for row in self._rows(class_path, self._parse_class)}
 
-        def path_of(oid: int) -> Path:
+        @cache
+        def directory_in(tablespace: int) -> str:
+            return str(self._directory.directory_of(tablespace, database.oid) if tablespace else home)
+
+        @cache
+        def shared_name(raw: bytes) -> str:
+            return decode_name(raw, database.encoding)
+
+        def path_of(oid: int) -> str:
             if oid not in classes or not (filenode := classes[oid].filenode or mapped.get(oid)):
                 raise damaged_file(class_path, f"It is pg_class, and does not lead to relation {oid}.")
-            tablespace = classes[oid].tablespace
-            return (self._directory.directory_of(tablespace, database.oid) if tablespace else home) / str(
-                filenode
-            )
+            return f"{directory_in(classes[oid].tablespace)}/{filenode}"
 
         schemas = dict(self._columns(path_of(_PG_NAMESPACE), _NAMED_ROW))
         tablespaces = dict(self._columns(path_of(_PG_TABLESPACE), _NAMED_ROW))
@@ -118,13 +123,13 @@ class Catalog:
             return Relation(
                 oid=row.oid,
                 database=None if row.is_shared else database,
-                schema=decode_name(schemas.get(row.namespace, b"%d" % row.namespace), database.encoding),
+                schema=shared_name(schemas.get(row.namespace) or b"%d" % row.namespace),
                 name=decode_name(row.name, database.encoding),
                 kind=row.kind,
                 persistence=row.persistence,
-                access_method=method and decode_name(method, database.encoding),
+                access_method=method and shared_name(method),
                 tablespace=decode_name(tablespaces.get(tablespace, b"%d" % tablespace)),
-                path=str(path_of(row.oid)) if row.kind in _STORED_KINDS.values() else None,
+                path=path_of(row.oid) if row.kind in _STORED_KINDS.values() else None,
                 recorded_blocks=row.recorded_blocks,
                 is_heap=handler == _HEAP_HANDLER or row.kind == "sequence",
                 is_system=row.oid < FIRST_USER_OID,
@@ -153,10 +158,10 @@ class Catalog:
                 return mapped
         raise damaged_file(path, "It is cut short, or its CRC does not match.")
 
-    def _columns(self, path: Path, layout: struct.Struct) -> Iterator[tuple[Any, ...]]:
+    def _columns(self, path: str, layout: struct.Struct) -> Iterator[tuple[Any, ...]]:
         return self._rows(path, lambda row: layout.unpack_from(row, row[T_HOFF]))
 
-    def _rows(self, path: Path, parse: Callable[[bytes], _Parsed]) -> Iterator[_Parsed]:
+    def _rows(self, path: Path | str, parse: Callable[[bytes], _Parsed]) -> Iterator[_Parsed]:
         return parsed_rows(self._directory, str(path), parse)
 
     def _parse_class(self, row: bytes) -> _ClassRow:

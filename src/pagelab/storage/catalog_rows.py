@@ -63,24 +63,31 @@ class CatalogRows:
     ) -> Iterator[tuple[Any, ...]]:
         """`least_oid` and `oids` choose rows by the catalog's first column."""
         relation = self._catalogs[catalog]
-        columns = self.columns[relation.oid]
+        columns, positions = self.columns[relation.oid], self._fixed_positions(relation)
         numbers = [[column.name.decode() for column in columns].index(name) for name in names]
-        positions = self._fixed_positions(relation)
-        if numbers == sorted(numbers) and all(name in positions for name in names):
-            layout = "<"
-            for name, number in zip(names, numbers, strict=True):
-                layout += f"{positions[name] - struct.calcsize(layout)}x{_code(columns[number])}"
-            unpack = struct.Struct(layout).unpack_from
+        read, layout = sorted(number for number in numbers if number < len(positions)), "<"
+        for number in read:
+            layout += f"{[*positions.values()][number] - struct.calcsize(layout)}x{_code(columns[number])}"
+        unpack = struct.Struct(layout).unpack_from
+        rest = columns[len(positions) : max(numbers) + 1]
+        rest_at = max(positions.values()) + columns[len(positions) - 1].length
+        read += (column.number - 1 for column in rest)
+        order = [read.index(number) for number in numbers]
 
-            def parse(row: bytes) -> tuple[Any, ...]:
-                return unpack(row, row[T_HOFF])
-        else:
+        def parse_fixed(row: bytes) -> tuple[Any, ...]:
+            return unpack(row, row[T_HOFF])
 
-            def parse(row: bytes) -> tuple[Any, ...]:
-                values = _split(row, columns[: max(numbers) + 1])
-                return tuple(self._value(values[number], columns[number]) for number in numbers)
+        def parse(row: bytes) -> tuple[Any, ...]:
+            stored = [*unpack(row, row[T_HOFF]), *_split(row, row[T_HOFF] + rest_at, rest)]
+            return tuple(
+                stored[at] if number < len(positions) else self._value(stored[at], columns[number])
+                for at, number in zip(order, numbers, strict=True)
+            )
 
-        return parsed_rows(self._directory, str(relation.path), parse, least_oid, oids)
+        is_simple = not rest and read == numbers
+        return parsed_rows(
+            self._directory, str(relation.path), parse_fixed if is_simple else parse, least_oid, oids
+        )
 
     def _read_columns(self, layout: struct.Struct) -> dict[int, list[Column]]:
         def parse(row: bytes) -> tuple[int, Column]:
@@ -144,11 +151,11 @@ def _is_pointer(data: bytes, at: int) -> bool:
     return data[at] == 1
 
 
-def _split(row: bytes, columns: list[Column]) -> list[bytes | None]:
+def _split(row: bytes, end: int, columns: list[Column]) -> list[bytes | None]:
+    """`end` is that of the value before the first of `columns`."""
     values: list[bytes | None] = []
-    end = row[T_HOFF]
-    for number, column in enumerate(columns):
-        if not has_value(row, number):
+    for column in columns:
+        if not has_value(row, column.number - 1):
             values.append(None)
             continue
         if column.length > 0:

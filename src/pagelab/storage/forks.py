@@ -70,9 +70,15 @@ class ForkFinder:
         self._segment_blocks = cluster_format.segment_bytes // cluster_format.block_size
         self._is_at_rest = is_at_rest
         self._listings: dict[str, dict[str, list[int]]] = {}
+        self._found: dict[tuple[str, bool], Fork] = {}
 
     def find(self, path: str, *, required: bool = True) -> Fork:
         """`path` names the first segment. A server may be creating, growing or dropping it unless at rest."""
+        if not self._is_at_rest or (path, required) not in self._found:
+            self._found[path, required] = self._look_for(path, required)
+        return self._found[path, required]
+
+    def _look_for(self, path: str, required: bool) -> Fork:
         sizes = {number: _size(_segment_path(path, number)) for number in sorted(self._segments(path))}
         fork = Fork(path, [], [])
         if not sizes and required and self._is_at_rest:
@@ -106,7 +112,7 @@ class ForkFinder:
         fork.damage.append(Damage(_segment_path(fork.path, number), block, reason))
 
     def _segments(self, path: str) -> list[int]:
-        directory, name = os.path.split(path)
+        directory, _, name = path.rpartition("/")
         if directory not in self._listings:
             listing = defaultdict(list)
             for match in filter(None, map(_FILE_NAME.fullmatch, list_directory(directory))):
@@ -120,8 +126,10 @@ def _segment_path(path: str, number: int) -> str:
 
 
 def _size(path: str) -> int:
-    with worded_errors():
-        try:
-            return os.stat(path).st_size
-        except FileNotFoundError:
-            return 0
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        return 0
+    except OSError:
+        with worded_errors():
+            raise

@@ -144,6 +144,8 @@ class PageReader:
             is_retry = True
 
     def _load_wanted_segments(self, found: Faults) -> bool:
+        if not np.count_nonzero(found):
+            return False
         wanted = {
             fault_subject(one)
             for one in found[found.nonzero()].tolist()

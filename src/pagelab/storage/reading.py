@@ -23,11 +23,13 @@ def worded_errors() -> Iterator[None]:
 
 def open_read_only(path: str | Path) -> int | None:
     """A descriptor, or None if there is no such file."""
-    with worded_errors():
-        try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not make us wait.
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not make us wait.
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError:
+        with worded_errors():
+            raise
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise damaged_file(path, "It is not a regular file.")

@@ -1,5 +1,6 @@
 """Builds a B-tree bottom-up from entries that come in order."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -78,8 +79,12 @@ class TreeBuilder:
             self._next_block = int(level.state[state.NEXT_FREE_BLOCK])
             self._pass_up(height)
             root, height = int(level.state[state.BLOCK]), height + 1
-            self._shop.destination.write(self._path, root, level.page.reshape(1, -1))
-        self._write_metapage(self._path, root, max(height - 1, 0))
+            if len(self._levels) > 1:
+                self._shop.destination.write(self._path, root, level.page.reshape(1, -1))
+        # Most trees have one leaf or none, and take one write.
+        self._write_metapage(
+            self._path, root, max(height - 1, 0), *[self._levels[0].page] if height == 1 else []
+        )
         if self._index.persistence == "unlogged":
             self._write_metapage(self._path + INIT_FORK, NO_PAGE, 0)
         return TreeSize(self._next_block, self._entries, height)
@@ -130,11 +135,17 @@ class TreeBuilder:
         values = np.empty(2 * len(self._layout), np.int64)
         return Level(fields, page, held, self._layout, values, pages, blocks, pivots.reshape(-1), keys, links)
 
-    def _write_metapage(self, path: str, root: int, level: int) -> None:
-        page = np.empty((1, self._shop.geometry.block_size), np.uint8)
+    def _write_metapage(self, path: str, root: int, level: int, *following: Bytes) -> None:
         content = META.pack(MAGIC, VERSION, root, level, root, level, 0, -1.0, self._all_equal_image)
-        _fill_metapage(page[0], np.frombuffer(content, np.uint8))
-        self._shop.destination.write(path, 0, page)
+        pages = [_metapage(content, self._shop.geometry.block_size), *following]
+        self._shop.destination.write(path, 0, np.array(pages))
+
+
+@functools.lru_cache
+def _metapage(content: bytes, block_size: int) -> Bytes:
+    page = np.empty(block_size, np.uint8)
+    _fill_metapage(page, np.frombuffer(content, np.uint8))
+    return page
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Rewrites a B-tree with no sort and no comparator: its entries stay in order, and only addresses change."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,11 +27,15 @@ class Tree(NamedTuple):
     is_partial: bool
 
     def builder(self, shop: Workshop, path: str, all_equal_image: bool) -> TreeBuilder:
-        keys = self.columns[: len(self.bytewise_keys)]
-        layout = layout_of(keys, lambda one: BYTEWISE if self.bytewise_keys[one.number - 1] else UNPROVABLE)
+        layout = _key_layout(tuple(self.columns[: len(self.bytewise_keys)]), tuple(self.bytewise_keys))
         return TreeBuilder(
             shop, self.relation, path, layout, is_unique=self.is_unique, all_equal_image=all_equal_image
         )
+
+
+@functools.lru_cache
+def _key_layout(keys: tuple[Column, ...], bytewise: tuple[bool, ...]) -> Integers:
+    return layout_of(keys, lambda column: BYTEWISE if bytewise[column.number - 1] else UNPROVABLE)
 
 
 class RewrittenTree(NamedTuple):

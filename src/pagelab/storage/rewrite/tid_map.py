@@ -31,9 +31,7 @@ _WORD_MASK = (1 << 64) - 1
 
 
 class TidMap(NamedTuple):
-    blocks: (
-        Integers  # For each old block: its start, and in the same cache line its leaf of `gone`.
-    )
+    blocks: Integers  # For each old block: its start, and in the same cache line its leaf of `gone`.
     page_rows: RowCounts  # For each new block.
     gone: Bytes  # A frozen TidStore of the line pointers that lead to no live row.
 
