@@ -55,6 +55,9 @@ alter table wide drop gone;
 
 create table narrow (id int, label varchar(400));
 insert into narrow select g, noise(g) from generate_series(1, 200) g;
+create access method other_heap type table handler heap_tableam_handler;
+create table borrowed (id int primary key, note text) using other_heap;
+insert into borrowed values (1, noise(9000));
 create table crowded (); insert into crowded select from generate_series(1, 3000);
 create table empty (id int primary key, note text);
 create unlogged table loose (id serial primary key, tags int[]); create index on loose using gin (tags);

@@ -44,7 +44,8 @@ def verify_database(server: SingleUser, schema: Schema, progress: Progress) -> N
 
 
 def _checks(family: Family) -> Iterator[tuple[Relation, bytes]]:
-    yield family.table, _CHECK_HEAP % family.table.oid
+    if family.table.access_method in ("heap", None):  # amcheck refuses a heap under another name.
+        yield family.table, _CHECK_HEAP % family.table.oid
     for index in family.indexes:
         if index.is_valid and index.relation.access_method == BTREE:
             # amcheck can miss rows in a sound index whose equal char(n) keys differ in trailing blanks.

@@ -111,5 +111,5 @@ def literal(text: bytes) -> bytes:
 
 
 def _failure(said: bytes | bytearray) -> ServerFailed:
-    lines = re.sub(r"(?m)^(FATAL|ERROR): +", "", said.decode(errors="replace"))
+    lines = re.sub(r"(?m)^((FATAL|ERROR): +|\t.*\n)", "", said.decode(errors="replace"))
     return ServerFailed("the server failed", detail=last_lines(lines, 6) or "It ended without a word.")
