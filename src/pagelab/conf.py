@@ -21,6 +21,10 @@ def quote_value(value: str) -> str:
     return "'" + value.replace("\\", "\\\\").replace("'", "''").replace("\n", "\\n") + "'"
 
 
+def settings_text(settings: dict[str, str]) -> str:
+    return "".join(f"{name} = {quote_value(value)}\n" for name, value in settings.items())
+
+
 def parse_line(line: str) -> tuple[str, str]:
     """Its name in lower case and its value; both empty if it assigns nothing."""
     match = re.match(_ASSIGNMENT, line)

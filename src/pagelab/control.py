@@ -50,6 +50,8 @@ class Control(NamedTuple):
     system_identifier: int
     state: str
     checkpoint_lsn: int
+    redo_lsn: int
+    timeline: int
     next_full_xid: int
     next_oid: int
     next_multi: int
@@ -71,6 +73,8 @@ _FIELDS = {
     "system_identifier": ("Q", 0),
     "state": ("I", 16),
     "checkpoint_lsn": ("Q", 32),
+    "redo_lsn": ("Q", 40),
+    "timeline": ("I", 48),
     "next_full_xid": ("Q", 64),
     "next_oid": ("I", 72),
     "next_multi": ("I", 76),

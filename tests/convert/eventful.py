@@ -10,6 +10,7 @@ from judging import dump, serve, serving_copy
 from psycopg import sql
 
 from pagelab.account import server_account
+from pagelab.control import read_control
 from pagelab.postgres.server import create_private_cluster
 from support.histories import ODD_NAMES, churn, move_counters_near_wraparound
 
@@ -58,6 +59,9 @@ insert into narrow select g, noise(g) from generate_series(1, 200) g;
 create access method other_heap type table handler heap_tableam_handler;
 create table borrowed (id int primary key, note text) using other_heap;
 insert into borrowed values (1, noise(9000));
+create extension pg_trgm; create index narrow_trigrams on narrow using gist (label gist_trgm_ops);
+select pg_replication_origin_create(noise(99)) from generate_series(1, 12);
+select pg_replication_origin_advance(roname, '1/1') from pg_replication_origin;
 create table crowded (); insert into crowded select from generate_series(1, 3000);
 create table empty (id int primary key, note text);
 create unlogged table loose (id serial primary key, tags int[]); create index on loose using gin (tags);
@@ -104,7 +108,10 @@ class Eventful(NamedTuple):
 
 def make_eventful(bindir, parent, *, seed, wraparound):
     path, tablespace, rng = parent / "old", parent / "old space", random.Random(seed)
-    create_private_cluster(bindir, path, ["--data-checksums", "--wal-segsize=2"])
+    create_private_cluster(bindir, path, ["--data-checksums", "--wal-segsize=64"])
+    with (path / "postgresql.conf").open("a") as file:
+        origins = "active_replication_origins" if read_control(path).major >= 18 else "replication_slots"
+        file.write(f"max_{origins} = 20\n")
     tablespace.mkdir()
     server_account().give(tablespace)
     if wraparound:

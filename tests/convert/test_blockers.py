@@ -7,12 +7,13 @@ import shutil
 import struct
 
 import pytest
-from judging import client, fingerprint, one, serve
+from judging import client, fingerprint, one, one_of, serve
 
 from pagelab import PagelabError, Refused, check_conversion, convert_cluster
 from pagelab.account import server_account
 from pagelab.postgres.processes import run_program
-from support import rewrite_control
+from support import rewrite_control, wait_until
+from support.histories import copy_cluster
 
 NOISE = "(select string_agg(encode(sha256(g::text::bytea), 'base64'), '') from generate_series(1, 200) g)"
 COLUMNS = ", ".join(f"c{number} bigint not null default 0" for number in range(600))
@@ -35,6 +36,8 @@ def test_every_blocker_is_listed_and_a_real_run_says_the_same(old_with, scratch,
         "update pg_collation set collcollate = 'xx_XX', collctype = 'xx_XX' where collname = 'C.utf8'",
         f"create tablespace outer_space location '{scratch}/space'",
         "select pg_create_physical_replication_slot('feed')",
+        "create text search dictionary words (template = simple, stopwords = english)",
+        "update pg_ts_dict set dictinitoption = $$stopwords = 'elvish'$$ where dictname = 'words'",
         "create database halfway",
         "update pg_database set datconnlimit = -2 where datname = 'halfway'",
         "begin; insert into orders values (3, ''); prepare transaction 'open'",
@@ -51,6 +54,7 @@ def test_every_blocker_is_listed_and_a_real_run_says_the_same(old_with, scratch,
     )
     assert sorted((one["kind"], one["relation"] or "") for one in found["blockers"]) == [
         ("authentication", ""),
+        ("file", ""),
         ("invalid-database", ""),
         ("library", ""),
         ("library", ""),
@@ -206,6 +210,31 @@ def test_a_base_backup_can_be_checked_but_not_converted(old_with, scratch, bindi
     assert fingerprint(scratch / "backup") == before
     with pytest.raises(Refused, match="serves only for --check"):
         convert_cluster(scratch / "backup", scratch / "new", block_size="8k")
+
+
+@pytest.mark.wide
+def test_a_standby_is_checked_unless_its_wal_would_touch_a_tablespace(old_with, scratch, bindir):
+    old, standby, space = old_with(), scratch / "standby", scratch / "space"
+    space.mkdir()
+    server_account().give(space)
+    with serve(bindir("8k"), old) as server, server.connect() as connection:
+        client(server, "pg_basebackup", "-D", scratch / "backup", "-c", "fast", "--no-sync", "-R")
+        copy_cluster(scratch / "backup", standby)
+
+        def follow(statement):
+            with serve(bindir("8k"), standby, recovery_min_apply_delay="1h") as follower:
+                connection.execute("create table if not exists delay (); insert into delay default values")
+                connection.execute(statement)
+                written = one(connection, "select pg_current_wal_lsn()")
+                wait_until(lambda: one_of(follower, f"select pg_last_wal_receive_lsn() >= '{written}'"))
+
+        follow("create table late (place tid)")
+        assert [one.relation for one in check_conversion(standby, block_size="4k").blockers] == ["late"]
+        follow(f"create tablespace far location '{space}'")
+    before = fingerprint(space)
+    with pytest.raises(Refused, match="creates a tablespace"):
+        check_conversion(standby, block_size="4k")
+    assert fingerprint(space) == before
 
 
 def test_ids_of_moved_values_avoid_those_in_use_after_the_oids_wrap(old_with, scratch, bindir):

@@ -86,13 +86,20 @@ def test_a_debian_layout_becomes_self_contained(old_with, scratch, bindir, pagel
     assert fingerprint(old) == before
 
 
-def test_checksums_can_be_turned_on(old_with, scratch, bindir, pagelab):
+def test_checksums_go_on_and_the_configuration_is_the_one_last_used(old_with, scratch, bindir, pagelab):
     old = old_with()
+    (scratch / "used.conf").write_text("work_mem = 77MB\n")
+    (scratch / "pg_hba.conf").write_text("local all all trust\n")
+    options = ["-D", old, "-c", f"config_file={scratch}/used.conf", "-p", 5]
+    (old / "postmaster.opts").write_text("postgres" + "".join(f' "{word}"' for word in options))
     run_program([bindir("8k") / "pg_checksums", "--disable", "--no-sync", old], server_account())
     (scratch / "new").mkdir()
     said = pagelab("convert", old, scratch / "new", "--data-checksums", "--bindir", bindir("4k")).stdout
     assert "4kB blocks, checksums on" in said
     assert "To roll back" in said
+    assert "postmaster.opts: -p 5\n" in said
+    assert (scratch / "new/postgresql.conf").read_text().startswith("work_mem = 77MB\n")
+    assert (scratch / "new/pg_hba.conf").read_text() == (old / "pg_hba.conf").read_text()
     assert_checksums(bindir("4k"), scratch / "new")
 
 

@@ -13,6 +13,7 @@ from judging import (
     dump,
     fingerprint,
     one,
+    one_of,
     serve,
     serving_copy,
 )
@@ -65,6 +66,9 @@ def reading(moved):
 
 def test_the_dump_and_the_planners_statistics_are_the_same(moved, reading):
     assert_same_dump(dump(reading[0]), moved.old.dump)
+    trigrams = "select attstorage from pg_attribute where attrelid = 'narrow_trigrams'::regclass"
+    assert one(reading[1], trigrams) == "p"
+    assert one(reading[1], "select count(*) from pg_replication_origin_status") == 12
     assert planner_statistics(reading[0]) == moved.old.statistics != []
 
 
@@ -74,7 +78,7 @@ def test_the_counters_go_on_and_the_checksums_hold(moved):
     assert new.next_oid >= old.next_oid
     assert new.checkpoint_lsn > old.checkpoint_lsn
     assert new.system_identifier != old.system_identifier
-    assert (new.next_multi, new.wal_segment_bytes) == (old.next_multi, 2 << 20)
+    assert (new.next_multi, new.wal_segment_bytes) == (old.next_multi, 64 << 20)
     assert_checksums(moved.bindir, moved.new)
 
 
@@ -90,7 +94,7 @@ def test_the_check_foresaw_every_size(moved, reading):
     real = reading[1].execute(sizes, [list(foreseen.keys() - rebuilt)])
     assert set(real) == {(name, *[foreseen[name].new_bytes] * 2) for name in foreseen.keys() - rebuilt}
     assert rebuilt >= {"keys_gin", "keys_brin", "keys_hash", "keys_spgist", "keys_gist", "loose_tags_idx"}
-    assert len(rebuilt) == 6 or moved.done.block_size < 4096
+    assert len(rebuilt) == 7 or moved.done.block_size < 4096
     if moved.done.block_size < min(moved.done.old_block_size, 8192):
         assert foreseen["wide"].moved_values > 0
 
@@ -140,6 +144,7 @@ def test_it_is_sound_and_stays_so_through_writes_and_a_crash(moved):
             ) == ["keys_invalid"]
         assert_sound(server)
         assert_sound(server, "läti n")
+        assert one_of(server, "select bool_and(indisready) from pg_index", "läti n")
         churn(server, random.Random(7), 40)
         with server.connect() as connection:
             connection.execute("""

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pagelab.conf import INCLUDES, included_files, parse_line, quote_value, read_settings, read_text
+from pagelab.conf import INCLUDES, included_files, parse_line, quote_value, read_text
 from pagelab.convert.block_units import BlockUnits
+from pagelab.convert.config_search import MAIN, default_rule_file, last_start
 from pagelab.convert.results import Finding
 from pagelab.errors import Refused
 from pagelab.storage.reading import read_file
 
-MAIN, AUTOMATIC = "postgresql.conf", "postgresql.auto.conf"
+AUTOMATIC = "postgresql.auto.conf"
 CARRIED = "conf-files"  # For what the old files refer to beside themselves.
 
 _RULE_FILES = {"hba_file": "pg_hba.conf", "ident_file": "pg_ident.conf"}
@@ -24,9 +25,7 @@ _PLACES = ("config_file", "data_directory", "external_pid_file", *_RULE_FILES)
 _NAMES_A_FILE = re.compile(r"\w+_file|ssl_crl_dir|krb_server_keyfile")
 _RULE_INCLUDE = re.compile(rf'\s*({"|".join(INCLUDES)})\s+(?:"([^"]*)"|([^\s#]+))\s*(?:#.*)?$')
 _RULE_TOKEN = re.compile(r'#.*|(?:"[^"]*"|[^\s,#"])+')
-_DEBIAN_CONFIGURATIONS = Path("/etc/postgresql")
 _MOST_SHOWN = 200
-_LOCATING_OPTIONS = re.compile(r'"-D" "[^"]*"|(?:"-c" )?"(?:--)?config[-_]file=[^"]*"')
 
 
 @dataclass
@@ -40,26 +39,6 @@ class Configuration:
     def rules_without_files(self) -> str:
         """pg_hba.conf as a server elsewhere can read it."""
         return re.sub(rf'@"{CARRIED}/[^"]*"', "all", os.fsdecode(self.files[_RULE_FILES["hba_file"]]))
-
-
-def find_config_file(old: Path) -> Path | None:
-    """The one that the last server was started with, else the usual places."""
-    started_with = re.findall(r'"(?:--)?config[-_]file=([^"]*)"|"-D" "([^"]*)"', _last_options(old))
-    recorded = sorted((not file, Path(file or f"{directory}/{MAIN}")) for file, directory in started_with)
-    outside = [path for _, path in recorded if path.is_absolute() and path.is_file()]
-    packaged = sorted(_DEBIAN_CONFIGURATIONS.glob(f"*/*/{MAIN}"))
-    for path in [*outside, *packaged]:
-        if (
-            os.access(path, os.R_OK)
-            and Path(read_settings(path).get("data_directory", "/")).resolve() == old.resolve()
-        ):
-            return path
-    # A copy of a cluster still records the configuration of its original.
-    return old / MAIN if (old / MAIN).exists() else next(iter(outside), None)
-
-
-def _last_options(old: Path) -> str:
-    return os.fsdecode(read_file(old / "postmaster.opts") or b"")
 
 
 class Translation:
@@ -86,11 +65,8 @@ class Translation:
         self._store(MAIN, lines)
         self._store(AUTOMATIC, automatic)
         for setting, name in _RULE_FILES.items():
-            beside = next(
-                (one for one in (result.source.parent / name, self._old / name) if one.exists()),
-                self._old / name,
-            )
-            path = result.source.parent / self._original.get(setting, beside)
+            usual = default_rule_file(self._old, result.source, name)
+            path = result.source.parent / self._original.get(setting, usual)
             self._store(name, list(self._rules(str(path), "", depth=0, is_optional=setting == "ident_file")))
         result.warnings += self._cautions()
         return result
@@ -177,7 +153,9 @@ class Translation:
                 "No standby follows the new cluster yet.",
                 hint,
             )
-        words = re.findall(r'"([^"]*)"', _LOCATING_OPTIONS.sub("", _last_options(self._old)))
+        directory, config_file, words = last_start(self._old)
+        if config_file and config_file != self._result.source and config_file.parent != directory:
+            words.append(f"config_file={config_file}")
         if words and words[0] != "--single":
             detail = f"They are in postmaster.opts: {textwrap.shorten(' '.join(words), _MOST_SHOWN)}"
             yield Finding(

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from pagelab.conf import settings_text
 from pagelab.convert.block_units import BlockUnits
 from pagelab.convert.configuration import Configuration
 from pagelab.convert.family import Ledger
@@ -14,23 +15,21 @@ from pagelab.convert.schema import Schema
 from pagelab.convert.verify import verify_database
 from pagelab.convert.widths import may_need_toast_table
 from pagelab.errors import ServerFailed
+from pagelab.files import Ownership
 from pagelab.geometry import Geometry
-from pagelab.postgres.single_user import SingleUser, identifier, literal
+from pagelab.postgres.single_user import SingleUser, identifier, literal, wal_room
 from pagelab.progress import Progress, Step
 from pagelab.storage import varlena
 from pagelab.storage.names import encode_name
 from pagelab.storage.relation import FIRST_USER_OID, Relation
 from pagelab.units import KB
 
-_STORAGES = {"e": b"EXTERNAL", "m": b"MAIN", "x": b"EXTENDED"}
 # Of the user's settings, those that an index's functions may not work without.
 _KEPT_SETTINGS = re.compile(r"dynamic_library_path|shared_preload_libraries|max_stack_depth|\w+\..+")
-_ALONE = {
-    "config_file": os.devnull,
-    "max_wal_senders": 0,
-    "shared_buffers": "32MB",
-    "wal_level": "minimal",
-}
+_ALONE = {"max_wal_senders": 0, "shared_buffers": "32MB", "wal_level": "minimal"}
+# Changes nothing, since only views have that option, but takes a lock strong enough to add a TOAST table.
+# SET STORAGE would too, but it also changes the columns of indexes, which breaks some GiST classes.
+_ADD_TOAST_TABLE = b"RESET (security_barrier)"
 
 
 @dataclass(frozen=True)
@@ -46,19 +45,27 @@ class Finisher:
     verifies: bool
     progress: Progress
 
-    def finish(self, schema: Schema, *, with_shared: bool) -> None:
-        """Even with nothing to do, this shows that the server can open the database."""
-        settings = {
+    def finish(self, schemas: list[Schema], ownership: Ownership) -> None:
+        """Even with nothing to do, this shows that the server can open each database."""
+        kept = {
             name: value
             for name, value in self.configuration.settings.items()
             if _KEPT_SETTINGS.fullmatch(name)
         }
-        memory = {"maintenance_work_mem": f"{min(self.work_mem_bytes // KB, 2**31 - 1)}kB"}
+        path = self.directory / "finishing.conf"  # Not arguments: a setting may hold a secret.
+        ownership.write(path, os.fsencode(settings_text(kept)))
+        memory = f"{min(self.work_mem_bytes // KB, 2**31 - 1)}kB"
+        settings = _ALONE | wal_room(self.units.old) | {"config_file": path, "maintenance_work_mem": memory}
+        for schema in schemas:
+            self._finish_database(schema, settings, with_shared=schema is schemas[0])
+        path.unlink()
+
+    def _finish_database(self, schema: Schema, settings: Mapping[str, object], *, with_shared: bool) -> None:
         name = schema.database.name
         task = f'open database "{name}"'
         self.progress(Step(f'Finishing database "{name}"'))
         try:
-            with SingleUser(self.bindir, self.directory, name, settings | _ALONE | memory) as server:
+            with SingleUser(self.bindir, self.directory, name, settings) as server:
                 task = f'adjust the catalogs of database "{name}"'
                 for statement in [*self._stored_settings(schema, with_shared), *self._table_changes(schema)]:
                     server.run(statement)
@@ -78,8 +85,10 @@ class Finisher:
             raise ServerFailed(f"the new server could not {task}", detail=error.detail, hint=hint) from None
 
     def _rebuilds(self, schema: Schema) -> Iterator[Relation]:
-        for family in schema.families:
-            yield from (one for one in family.relations() if self.ledger.sizes[one.path].is_rebuilt)
+        """A shared one in every database, since each has its own record of whether it is ready."""
+        for relation in schema.relations.values():
+            if relation.path and self.ledger.sizes[relation.path].is_rebuilt:
+                yield relation
 
     def _stored_settings(self, schema: Schema, with_shared: bool) -> Iterator[bytes]:
         """Those of ALTER ROLE, ALTER DATABASE and a function's SET clause."""
@@ -102,10 +111,8 @@ class Finisher:
 
     def _table_changes(self, schema: Schema) -> Iterator[bytes]:
         for family in schema.families if self.geometry.block_size < self.old_geometry.block_size else ():
-            # This changes nothing, but under a lock strong enough for the server to add a TOAST table.
-            if column := may_need_toast_table(family, self.geometry):
-                change = b"ALTER %s SET STORAGE %s" % (identifier(column.name), _STORAGES[column.storage])
-                yield b"ALTER TABLE ONLY %s %s" % (_sql_name(family.table, schema), change)
+            if may_need_toast_table(family, self.geometry):
+                yield b"ALTER TABLE ONLY %s %s" % (_sql_name(family.table, schema), _ADD_TOAST_TABLE)
             if family.table.number_option("toast_tuple_target", 0) > self.geometry.max_row_bytes:
                 yield b"ALTER TABLE ONLY %s RESET (toast_tuple_target)" % _sql_name(family.table, schema)
 

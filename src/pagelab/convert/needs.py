@@ -1,6 +1,7 @@
 """What the old cluster's databases need of a server: libraries, locales and types."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,13 @@ LIBC, ICU = "c", "i"
 
 _C_LANGUAGE, _PG_COLLATION = 13, 3456
 _XML_TYPES = (142, 143)
+_DICTIONARY_SUFFIXES = {
+    "afffile": ["affix"],
+    "dictfile": ["dict", "ths"],
+    "rules": ["rules"],
+    "stopwords": ["stop"],
+    "synonyms": ["syn"],
+}
 
 
 class Library(NamedTuple):
@@ -38,6 +46,16 @@ def libraries(schema: Schema) -> set[Library]:
 
 def extensions(schema: Schema) -> list[str]:
     return [decode_name(name) for [name] in schema.rows.select("pg_extension", "extname")]
+
+
+def dictionary_files(schema: Schema) -> Iterator[tuple[str, list[str]]]:
+    """Each file of a text search dictionary, by the names that it may have."""
+    for name, options in schema.rows.select(
+        "pg_ts_dict", "dictname", "dictinitoption", least_oid=FIRST_USER_OID
+    ):
+        for option, file in re.findall(r"(\w+) = '(\w+)'", decode_name(options or b"")):
+            if suffixes := _DICTIONARY_SUFFIXES.get(option.lower()):
+                yield decode_name(name, schema.database.encoding), [f"{file}.{one}" for one in suffixes]
 
 
 def tables_with_xml(old: OldCluster) -> Iterator[Relation]:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from pagelab.convert.block_units import BlockUnits
 from pagelab.convert.checks import cluster_findings
-from pagelab.convert.configuration import Configuration, Translation, find_config_file
+from pagelab.convert.config_search import find_config_file
+from pagelab.convert.configuration import Configuration, Translation
 from pagelab.convert.family import Ledger
+from pagelab.convert.other_files import find_other_files, unreadable
 from pagelab.convert.pages import Pass
 from pagelab.convert.places import Places, find_places, shortages
 from pagelab.convert.probe import probing
@@ -20,6 +22,7 @@ from pagelab.progress import Progress, Step
 from pagelab.units import MB
 
 _MOST_LIKELY_GROWTH = 3  # With this much room, a real run does not count its pages first.
+_MOST_EXPANSION = 50  # Of large objects, which lose their compression.
 _MAP_BLOCKS, _FILE_SLACK_BYTES = 5, 4096  # What a relation's other forks take, at least.
 _SKELETON_BYTES = 8 * MB
 
@@ -33,6 +36,7 @@ class Plan:
     units: BlockUnits
     configuration: Configuration | None
     pages: Pass
+    other_files: list[Path]
     blockers: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
 
@@ -45,11 +49,11 @@ class Plan:
 
     def look_for_blockers(self) -> None:
         """Finds what `survey` would, but for damage, and reads only where a blocker is possible."""
-        if any(
-            shortages(
-                self._needs({path: _MOST_LIKELY_GROWTH * size for path, size in self.old.sizes.items()})
-            )
-        ):
+        sizes = {path: _MOST_LIKELY_GROWTH * size for path, size in self.old.sizes.items()}
+        for family in self.old.families:
+            if family.is_catalog("pg_largeobject"):
+                sizes[str(family.table.path)] *= _MOST_EXPANSION
+        if any(shortages(self._needs(sizes))):
             self.survey()
         elif suspects := self.pages.suspects():
             self.blockers += self.pages.survey(suspects).blockers
@@ -67,6 +71,7 @@ class Plan:
         )
         largest_sort = max(map(old.bytes_of, sorted_tables), default=0)
         spilled = largest_sort if largest_sort > self.request.work_mem_bytes else 0
+        yield self.places.new, sum(path.lstat().st_size for path in self.other_files)
         yield self.places.new, spilled + 2 * self.request.control.wal_segment_bytes + _SKELETON_BYTES
 
 
@@ -82,6 +87,7 @@ def make_plan(
         places, misplaced = find_places(request, old, is_copy=is_copy)
         progress(Step("Asking the new server"))
         target = wait_for_target()
+        other_files = find_other_files(request.old, target.empty_cluster)
         with probing(target) as probe:
             units = BlockUnits(request.control, probe.block_settings())
             config_file = request.config_file or find_config_file(request.old)
@@ -102,6 +108,7 @@ def make_plan(
     if is_copy:
         detail = "The primary's replication slots, unlogged tables and tablespace directories are not in it."
         warnings.append(Finding("copy", "this is a check of a backup or a standby", detail))
+    blockers += unreadable(other_files)
     geometry = Geometry.of(target.control.format.block_size)
     pages = Pass(old, geometry, request.jobs, request.work_mem_bytes, progress, seeks_lz4)
-    return Plan(request, old, target, places, units, configuration, pages, blockers, warnings)
+    return Plan(request, old, target, places, units, configuration, pages, other_files, blockers, warnings)

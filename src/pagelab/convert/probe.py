@@ -4,12 +4,13 @@ import functools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psycopg
 from psycopg import sql
 
 from pagelab.account import server_account
-from pagelab.conf import quote_value
+from pagelab.conf import settings_text
 from pagelab.convert import needs
 from pagelab.convert.block_units import BlockSetting
 from pagelab.convert.configuration import Configuration
@@ -73,6 +74,7 @@ class Probe:
         yield from self._libraries(old, settings, verifies)
         for locale in set(needs.locales(old)):
             yield from self._locale(locale)
+        yield from self._dictionaries(old)
         if self._error("SELECT '<a/>'::xml"):
             for table in needs.tables_with_xml(old):
                 yield finding_on(
@@ -137,6 +139,17 @@ class Probe:
             return said if _UNLOADABLE.match(said) else ""
         return ""
 
+    def _dictionaries(self, old: OldCluster) -> Iterator[Finding]:
+        [[shared]] = self._connection.execute(
+            "SELECT setting FROM pg_config WHERE name = 'SHAREDIR'"
+        ).fetchall()
+        for schema in old.schemas:
+            for name, choices in needs.dictionary_files(schema):
+                if not any(Path(shared, "tsearch_data", file).exists() for file in choices):
+                    database, hint = schema.database.name, f"Copy it to {shared}/tsearch_data."
+                    reason = f'dictionary "{name}" in database "{database}" needs {" or ".join(choices)}'
+                    yield Finding("file", reason, "The new build lacks that file.", hint, database)
+
     def _locale(self, locale: Locale) -> Iterator[Finding]:
         if locale.provider == LIBC and self._error("SELECT set_config('lc_time', %s, true)", locale.name):
             reason = f'{locale.user} needs the locale "{locale.name}", which this machine lacks'
@@ -197,12 +210,7 @@ class Probe:
     def _complaint(self, settings: dict[str, str]) -> str:
         cluster, account = self._target.empty_cluster, server_account()
         path = cluster / "probe.conf"  # Not arguments: a setting may hold a password.
-        lines = (
-            f"{name} = {quote_value(value)}\n"
-            for name, value in settings.items()
-            if name != "log_line_prefix"
-        )
-        path.write_text("".join(lines), errors="surrogateescape")
+        path.write_text(settings_text(settings | {"log_line_prefix": ""}), errors="surrogateescape")
         account.give(path)
         try:
             run_program(

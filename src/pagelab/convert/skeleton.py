@@ -1,8 +1,6 @@
 """All of the new data directory that is not a relation."""
 
 import os
-import shutil
-import stat
 from pathlib import Path
 
 from pagelab.account import server_account
@@ -12,20 +10,14 @@ from pagelab.convert.configuration import Configuration
 from pagelab.convert.schema import OldCluster
 from pagelab.convert.staging import Staging
 from pagelab.convert.target import Target
-from pagelab.dispatch.clusters import MARKER
 from pagelab.files import Ownership
 from pagelab.postgres.processes import run_program
-from pagelab.storage.reading import read_file
 from pagelab.storage.relation import FIRST_USER_OID
 from pagelab.units import MB
 
 _OIDS = 1 << 32
 _LOG_SEGMENT_PAGES = 32
 _TRANSACTIONS_IN_A_BYTE, _MULTIXACT_OFFSET_BYTES = 4, 4
-_OF_THE_OLD_SERVER = frozenset(
-    "backup_label.old backup_manifest core current_logfiles log logfile lost+found pg_log postmaster.opts "
-    f"postmaster.pid recovery.done server.log tablespace_map.old {MARKER}".split()
-)
 
 
 def ownership_of(old: Path) -> Ownership:
@@ -47,10 +39,9 @@ def make_directories(staging: Staging, old: OldCluster, target: Target) -> None:
     for directory in {os.path.dirname(path) for path in old.sizes}:
         ownership.make_directory(staging.path / Path(directory).relative_to(source.path))
     homes = [source.directory_of(one.tablespace_oid, one.oid) for one in old.databases]
-    files = [source.path / "global/pg_filenode.map", source.path / "pg_logical/replorigin_checkpoint"]
-    for file in [*files, *(home / name for home in homes for name in ("PG_VERSION", "pg_filenode.map"))]:
-        if (content := read_file(file)) is not None:
-            ownership.write(staging.path / file.relative_to(source.path), content)
+    shared_map = source.path / "global/pg_filenode.map"
+    for file in [shared_map, *(home / name for home in homes for name in ("PG_VERSION", "pg_filenode.map"))]:
+        ownership.write(staging.path / file.relative_to(source.path), file.read_bytes())
 
 
 def write_control(staging: Staging, old: Control, target: Target, last_value_ids: list[int]) -> None:
@@ -95,27 +86,3 @@ def write_configuration(staging: Staging, configuration: Configuration) -> None:
         staging.ownership.write(staging.path / name, content)
         if "/" in name:  # It may be a private key, which the server refuses if its group can read it.
             (staging.path / name).chmod(0o600)
-
-
-def copy_other_files(staging: Staging, old: Path) -> None:
-    """What the user or an extension keeps in the data directory, such as certificates."""
-    for entry in old.iterdir():
-        if entry.name not in _OF_THE_OLD_SERVER and not (staging.path / entry.name).exists():
-            _copy(entry, staging.path / entry.name, old.resolve(), staging.ownership)
-
-
-def _copy(source: Path, target: Path, old: Path, ownership: Ownership) -> None:
-    if source.is_symlink():
-        real = source.resolve()
-        target.symlink_to(
-            os.path.relpath(real, source.parent.resolve()) if real.is_relative_to(old) else real
-        )
-        os.chown(target, ownership.uid, ownership.gid, follow_symlinks=False)
-    elif source.is_dir():
-        ownership.make_directory(target)
-        for entry in source.iterdir():
-            _copy(entry, target / entry.name, old, ownership)
-    elif source.is_file():
-        with source.open("rb") as original, open(ownership.open_for_writing(target), "wb") as copy:
-            shutil.copyfileobj(original, copy)
-        target.chmod(stat.S_IMODE(source.stat().st_mode) & ownership.directory_mode | 0o600)

@@ -28,13 +28,13 @@ def may_have_unfit_entries(index: Index, geometry: Geometry) -> bool:
     return _LONGEST_HEADER_BYTES + _longest(index.tree.columns) + 7 > geometry.max_index_entry_bytes
 
 
-def may_need_toast_table(family: Family, geometry: Geometry) -> Column | None:
-    """A column that could be toasted, if the table lacks a TOAST table that it might now need."""
-    movable = [column for column in family.columns if role_of(column, has_toast_table=True) == MOVABLE]
-    if family.toast or family.table.is_system or not movable:
-        return None
+def may_need_toast_table(family: Family, geometry: Geometry) -> bool:
+    """Whether it has none, and the server might now give it one."""
+    roles = (role_of(column, has_toast_table=True) for column in family.columns)
+    if family.toast or family.table.is_system or MOVABLE not in roles:
+        return False
     longest = _row_header_bytes(family) + _longest(one for one in family.columns if not one.is_dropped) + 7
-    return movable[0] if longest > geometry.toast_threshold_bytes else None
+    return longest > geometry.toast_threshold_bytes
 
 
 def _row_header_bytes(family: Family) -> int:

@@ -7,6 +7,7 @@ from pagelab.convert import skeleton
 from pagelab.convert.configuration import Configuration
 from pagelab.convert.family import Ledger
 from pagelab.convert.finish import Finisher
+from pagelab.convert.other_files import copy_other_files
 from pagelab.convert.plan import Plan
 from pagelab.convert.staging import Staging, staged, synced_at_end
 from pagelab.dispatch.clusters import MARKER, marker_for, remember_cluster
@@ -55,10 +56,9 @@ def _fill(staging: Staging, plan: Plan, configuration: Configuration, progress: 
         request.verify,
         progress,
     )
-    for schema in old.schemas:
-        finisher.finish(schema, with_shared=schema is old.schemas[0])
+    finisher.finish(old.schemas, staging.ownership)
     # Only now: the server above was not to see any of this.
-    skeleton.copy_other_files(staging, request.old)
+    copy_other_files(plan.other_files, request.old, staging.path, staging.ownership)
     skeleton.write_configuration(staging, configuration)
     if build := target.install.build:
         staging.ownership.write(

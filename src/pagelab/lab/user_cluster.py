@@ -10,8 +10,8 @@ from pagelab.errors import Refused
 from pagelab.files import remove_tree
 from pagelab.lab.settings import SUPERUSER
 from pagelab.lab.variants import Variant
-from pagelab.postgres.recovered import FOR_COPIES, recover_copy
 from pagelab.postgres.recovered import check_copyable as check_cluster
+from pagelab.postgres.recovered import recover_copy, settings_for_copies
 
 __all__ = ["IGNORED_CONFIGURATION", "check_cluster", "check_fits", "convert_copy", "copy_cluster"]
 
@@ -44,7 +44,9 @@ def convert_copy(directory: Path, copy: Path, variant: Variant, empty_cluster: P
     recover_copy(directory, recovered, bindir_for(directory), statement=_ADMIT)
     convert_cluster(recovered, copy, bindir=variant.install.bindir, accept=ACCEPTABLE)
     remove_tree(recovered)
-    (copy / "postgresql.conf").write_text(_configuration(empty_cluster) + FOR_COPIES)
+    (copy / "postgresql.conf").write_text(
+        _configuration(empty_cluster) + settings_for_copies(read_control(copy))
+    )
 
 
 def _configuration(empty_cluster: Path) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pagelab.account import Account, server_account
-from pagelab.conf import quote_value, read_settings
+from pagelab.conf import read_settings, settings_text
 from pagelab.dispatch.builds import Build, builds_directory
 from pagelab.dispatch.clusters import MARKER, build_for, marker_for, remember_cluster
 from pagelab.dispatch.launch import HOME_HINT, REACH_HINT, makes_cluster, original_environment
@@ -162,7 +162,7 @@ def _admit_administrators(target: Path, account: Account, superuser: str) -> Non
 
 def _append_settings(target: Path, settings: dict[str, str]) -> None:
     with (target / "postgresql.conf").open("a", encoding="utf-8") as file:
-        file.writelines(f"{name} = {quote_value(value)}\n" for name, value in settings.items())
+        file.write(settings_text(settings))
 
 
 def _start(target: Path, account: Account, progress: Progress) -> tuple[int, str]:

@@ -5,17 +5,18 @@ import subprocess
 from pathlib import Path
 
 from pagelab.account import server_account
+from pagelab.conf import settings_text
 from pagelab.control import Control, read_control
 from pagelab.errors import Refused
 from pagelab.postgres.copies import restore_copy
-from pagelab.postgres.single_user import SingleUser
+from pagelab.postgres.single_user import SingleUser, wal_room
 
 # Whatever names the original's paths, its peers or its commands.
 _LEFT_OUT = frozenset(
     "log pg_hba.conf pg_ident.conf pg_replslot postgresql.auto.conf postgresql.conf postmaster.opts "  # noqa: SIM905
     "postmaster.pid recovery.signal standby.signal tablespace_map".split()
 )
-FOR_COPIES = "allow_in_place_tablespaces = on\nmax_prepared_transactions = 100\nwal_level = replica\n"
+_ROOM = "500"  # For prepared transactions and replication origins, which must all fit.
 
 
 def check_copyable(directory: Path) -> Control:
@@ -44,6 +45,12 @@ def needs_recovery(directory: Path) -> bool:
     )
 
 
+def settings_for_copies(control: Control) -> str:
+    origins = "max_active_replication_origins" if control.major >= 18 else "max_replication_slots"
+    fixed = {"allow_in_place_tablespaces": "on", "wal_level": "replica", "max_prepared_transactions": _ROOM}
+    return settings_text(fixed | {origins: _ROOM} | wal_room(control))
+
+
 def recover_copy(
     directory: Path, copy: Path, bindir: Path, configuration: str = "", statement: bytes = b""
 ) -> None:
@@ -56,10 +63,10 @@ def recover_copy(
         raise Refused(
             f'a server ran on "{directory}" while it was copied', hint="Keep it stopped, and try again."
         )
-    if (copy / "backup_label").exists():
+    if needs_recovery(directory):
         _refuse_tablespace_creation(copy, bindir)
 
-    (copy / "postgresql.conf").write_text(configuration + FOR_COPIES)
+    (copy / "postgresql.conf").write_text(configuration + settings_for_copies(read_control(copy)))
     (copy / "pg_replslot").mkdir(mode=0o700)
     for name in ("pg_hba.conf", "pg_ident.conf"):
         (copy / name).touch()
@@ -71,11 +78,17 @@ def recover_copy(
 
 def _refuse_tablespace_creation(copy: Path, bindir: Path) -> None:
     """Replaying that would link the copy to the live tablespace, and write there."""
-    label = (copy / "backup_label").read_text(errors="replace")
-    if not (start := re.search(r"START WAL LOCATION: (\S+) \(file (\w{8})", label)):
-        raise Refused("the backup's backup_label is damaged", hint="Take the backup again.")
-    options = ["-s", start[1], "-t", str(int(start[2], 16)), "-r", "Tablespace"]
+    control, label = read_control(copy), copy / "backup_label"
+    position, timeline = "{:X}/{:X}".format(*divmod(control.redo_lsn, 1 << 32)), control.timeline
+    if label.exists():
+        if not (
+            start := re.search(r"START WAL LOCATION: (\S+) \(file (\w{8})", label.read_text(errors="replace"))
+        ):
+            raise Refused("the backup's backup_label is damaged", hint="Take the backup again.")
+        position, timeline = start[1], int(start[2], 16)
+    options = ["-s", position, "-t", str(timeline), "-r", "Tablespace"]
     # It always ends with an error, at the end of the WAL.
     records = subprocess.run([bindir / "pg_waldump", "-p", copy, *options], capture_output=True).stdout
     if b"CREATE" in records:
-        raise Refused("a tablespace was created while this backup was taken", hint="Take the backup again.")
+        hint = "Take the backup again, or let the standby replay it."
+        raise Refused("the WAL that is still to be replayed creates a tablespace", hint=hint)

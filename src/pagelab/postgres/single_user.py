@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Self
 
 from pagelab.account import server_account
+from pagelab.control import Control
 from pagelab.errors import ServerFailed
 from pagelab.postgres.processes import Command, clean_environment, dies_with_us, last_lines
 from pagelab.postgres.server import setting_options
+from pagelab.units import GB, exact_size
 
 _PROMPT = b"backend> "
 _OWN_SETTINGS = {
@@ -97,6 +99,15 @@ class SingleUser:
         if self._process.stdin and not self._process.stdin.closed:
             self._process.communicate()
         self._process.wait()
+
+
+def wal_room(control: Control) -> dict[str, str]:
+    """The defaults are too small for large WAL segments."""
+    sizes = {
+        "min_wal_size": 2 * control.wal_segment_bytes,
+        "max_wal_size": max(4 * control.wal_segment_bytes, GB),
+    }
+    return {name: exact_size(size) for name, size in sizes.items()}
 
 
 def identifier(name: bytes) -> bytes:
