@@ -1,5 +1,6 @@
 """`pagelab convert`"""
 
+import atexit
 import gc
 from dataclasses import fields
 from pathlib import Path
@@ -83,6 +84,7 @@ def convert(
         work_mem=work_mem,
     )
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Spares the last collection.
     if check:
         with progress_display() as progress:
             found = check_conversion(old, new, progress=progress, **options)

@@ -17,6 +17,7 @@ from pagelab.convert.request import Request
 from pagelab.convert.results import Finding
 from pagelab.convert.schema import OldCluster, read_cluster
 from pagelab.convert.target import Target
+from pagelab.files import remove_tree
 from pagelab.geometry import Geometry
 from pagelab.progress import Progress, Step
 from pagelab.units import MB
@@ -99,6 +100,7 @@ def make_plan(
             blockers += [*misplaced, *probe.blockers(old, configuration, verifies=request.verify)]
             warnings += [*probe.warnings(old), *(configuration.warnings if configuration else ())]
             seeks_lz4 = not probe.has_lz4()
+    remove_tree(target.empty_cluster)  # Before a sync would write it out.
     if configuration is None:
         reason, hint = (
             f'no configuration was found for "{request.old}"',

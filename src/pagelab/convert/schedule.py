@@ -5,9 +5,11 @@ Small tables go whole, several to a job.
 """
 
 import functools
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import nullcontext
 
 from pagelab.convert.crew import Crew
 from pagelab.convert.family import FamilyRewriter
@@ -15,13 +17,16 @@ from pagelab.convert.schema import Family, OldCluster
 from pagelab.storage.reader import read_ahead
 from pagelab.storage.rewrite.heap_rewrite import RowEdit
 from pagelab.storage.rewrite.workshop import HEAP_BATCH_BYTES, one_by_one
-from pagelab.units import GB, MB
+from pagelab.units import GB, KB, MB
 
 Task = tuple[Family, RowEdit | None]
 
 _SMALL_SORT_BYTES = 8 * MB  # Each thread may have one of these beside the one large sort.
 _TABLES_IN_HAND_BYTES = 16 * GB  # A table's address map lives until its last index is done.
 _SMALL_TABLES_IN_A_JOB = 16
+# The time for a tiny table is all Python's. Two threads would only pass the interpreter back and forth.
+_TINY_BYTES = 256 * KB
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def rewrite_all(crew: Crew, rewriter: FamilyRewriter, tasks: list[Task], work_mem_bytes: int) -> None:
@@ -66,7 +71,9 @@ def _fetched_groups(old: OldCluster, tasks: list[Task]) -> Iterator[list[Task]]:
 
 
 def _rewrite_whole(rewriter: FamilyRewriter, work_mem_bytes: int, tasks: list[Task]) -> None:
-    for family, edit in tasks:
-        if heap := rewriter.rewrite_table(family, one_by_one, work_mem_bytes, edit):
-            for index in family.indexes:
-                rewriter.rewrite_index(index, heap)
+    is_tiny = rewriter.old.total_bytes(tasks[0][0]) < _TINY_BYTES
+    with _ONE_AT_A_TIME if is_tiny else nullcontext():
+        for family, edit in tasks:
+            if heap := rewriter.rewrite_table(family, one_by_one, work_mem_bytes, edit):
+                for index in family.indexes:
+                    rewriter.rewrite_index(index, heap)

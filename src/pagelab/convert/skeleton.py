@@ -31,11 +31,8 @@ def ownership_of(old: Path) -> Ownership:
 
 def make_directories(staging: Staging, old: OldCluster, target: Target) -> None:
     source, ownership = old.directory, staging.ownership
-    for directory, inner, _ in os.walk(target.empty_cluster):
-        relative = Path(directory).relative_to(target.empty_cluster)
-        ownership.make_directory(staging.path / relative)
-        if relative == Path("base"):
-            inner.clear()
+    for inside in target.directories:
+        ownership.make_directory(staging.path / inside)
     for directory in {os.path.dirname(path) for path in old.sizes}:
         ownership.make_directory(staging.path / Path(directory).relative_to(source.path))
     homes = [source.directory_of(one.tablespace_oid, one.oid) for one in old.databases]

@@ -1,6 +1,7 @@
 """The PostgreSQL that will run the new cluster, with an empty cluster of its own to put questions to."""
 
 import functools
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ class Target:
     empty_cluster: Path
     control: Control
     control_file: bytes  # As initdb left it.
+    directories: list[Path]  # Relative, and without those of databases.
 
 
 @contextmanager
@@ -51,7 +53,11 @@ def preparing_target(request: Request, progress: Progress) -> Iterator[Callable[
         @functools.cache
         def target() -> Target:
             made.result()
-            found = Target(install, empty, read_control(empty), Path(control_path(empty)).read_bytes())
+            inside = [Path(directory).relative_to(empty) for directory, _, _ in os.walk(empty)]
+            directories = [directory for directory in inside if directory.parent != Path("base")]
+            found = Target(
+                install, empty, read_control(empty), Path(control_path(empty)).read_bytes(), directories
+            )
             _require_match(request, found)
             return found
 

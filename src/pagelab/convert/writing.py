@@ -1,6 +1,7 @@
 """Writes the new cluster from a plan without blockers."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 
 from pagelab.convert import skeleton
@@ -40,23 +41,25 @@ def write_cluster(plan: Plan, new: Path, configuration: Configuration, progress:
 def _fill(staging: Staging, plan: Plan, configuration: Configuration, progress: Progress) -> Ledger:
     request, old, target = plan.request, plan.old, plan.target
     skeleton.make_directories(staging, old, target)
-    ledger = plan.pages.write(
-        Files(target.control.format, request.has_checksums, staging.ownership), staging.path
-    )
-    skeleton.write_control(staging, request.control, target, ledger.last_value_ids)
-    finisher = Finisher(
-        target.install.bindir,
-        staging.path,
-        old.directory.geometry,
-        plan.pages.geometry,
-        plan.units,
-        configuration,
-        ledger,
-        request.work_mem_bytes,
-        request.verify,
-        progress,
-    )
-    finisher.finish(old.schemas, staging.ownership)
+    # pg_resetwal syncs, which is quick only before the disk is busy.
+    skeleton.write_control(staging, request.control, target, [])
+    with closing(Files(target.control.format, request.has_checksums, staging.ownership)) as files:
+        ledger = plan.pages.write(files, staging.path)
+        if ledger.last_value_ids:
+            skeleton.write_control(staging, request.control, target, ledger.last_value_ids)
+        finisher = Finisher(
+            target.install.bindir,
+            staging.path,
+            old.directory.geometry,
+            plan.pages.geometry,
+            plan.units,
+            configuration,
+            ledger,
+            request.work_mem_bytes,
+            request.verify,
+            progress,
+        )
+        finisher.finish(old.schemas, staging.ownership)
     # Only now: the server above was not to see any of this.
     copy_other_files(plan.other_files, request.old, staging.path, staging.ownership)
     skeleton.write_configuration(staging, configuration)

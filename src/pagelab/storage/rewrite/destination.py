@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -44,6 +45,12 @@ class Files(Destination):
         self._segment_blocks = cluster_format.segment_bytes // cluster_format.block_size
         self._has_checksums = has_checksums
         self._ownership = ownership
+        # Starting a write to disk waits while the disk is busy, and the threads that make pages must not.
+        self._flusher = ThreadPoolExecutor(1, "pagelab-flush")
+
+    def close(self) -> None:
+        """What is still unwritten is left to the caller's sync."""
+        self._flusher.shutdown(cancel_futures=True)
 
     def write(self, path: str, first_block: int, pages: Bytes) -> None:
         if self._has_checksums and len(pages):
@@ -72,11 +79,16 @@ class Files(Destination):
             while done < len(content):
                 done += os.pwrite(descriptor, content[done:], position + done)
             if done >= _EARLY_WRITEBACK_BYTES:
-                _sync_file_range(descriptor, position, done, _START_WRITEBACK)
+                self._flusher.submit(_start_writeback, file, position, done)
         except OSError as error:
             raise OSError(error.errno, error.strerror, file) from None
         finally:
             os.close(descriptor)
+
+
+def _start_writeback(file: str, position: int, length: int) -> None:
+    with open(file, "rb", buffering=0) as opened:
+        _sync_file_range(opened.fileno(), position, length, _START_WRITEBACK)
 
 
 def runs_of(blocks: Integers) -> list[tuple[int, int]]:
