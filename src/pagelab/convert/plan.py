@@ -19,7 +19,7 @@ from pagelab.convert.schema import OldCluster, read_cluster
 from pagelab.convert.target import Target
 from pagelab.files import remove_tree
 from pagelab.geometry import Geometry
-from pagelab.progress import Progress, Step
+from pagelab.progress import Progress, Step, silent
 from pagelab.units import MB
 
 _MOST_LIKELY_GROWTH = 3  # With this much room, a real run does not count its pages first.
@@ -86,6 +86,9 @@ def make_plan(
     with old.directory.reading():
         blockers, warnings = cluster_findings(old, request.accepted)
         places, misplaced = find_places(request, old, is_copy=is_copy)
+        # initdb is still at work. Counting one small table meanwhile loads most of the kernels.
+        warm_up = [family for family in old.schemas[0].families if family.is_catalog("pg_database")]
+        Pass(old, old.directory.geometry, 1, request.work_mem_bytes, silent).survey(warm_up)
         progress(Step("Asking the new server"))
         target = wait_for_target()
         other_files = find_other_files(request.old, target.empty_cluster)

@@ -8,16 +8,17 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
-
-import psycopg
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from pagelab.account import server_account
 from pagelab.errors import ServerFailed
 from pagelab.files import scratch_directory
 from pagelab.postgres.processes import clean_environment, dies_with_us, last_lines, run_program
 
-Connection = psycopg.Connection[tuple[Any, ...]]
+if TYPE_CHECKING:
+    import psycopg  # It takes a quarter of a second to load, so only the first connection does.
+
+Connection: TypeAlias = "psycopg.Connection[tuple[Any, ...]]"
 
 SUPERUSER = "postgres"
 _PORT = 5432  # Only names the socket file; nothing listens on TCP.
@@ -105,10 +106,14 @@ class Server:
 
     def connect(self, database: str = "postgres") -> Connection:
         """In autocommit, with nothing taken from the caller's PG* variables."""
+        import psycopg
+
         return psycopg.connect(self.conninfo(database), autocommit=True, prepare_threshold=None)
 
     def conninfo(self, database: str = "postgres") -> str:
-        return psycopg.conninfo.make_conninfo(
+        from psycopg.conninfo import make_conninfo
+
+        return make_conninfo(
             host=str(self.socket_directory),
             hostaddr="",
             port=_PORT,
