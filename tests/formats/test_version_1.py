@@ -35,6 +35,20 @@ def test_a_run(scratch):
         assert "division by zero" in pagelab.format_run(run, form)
 
 
+def test_a_profile(scratch):
+    with closing(sqlite3.connect(scratch / "run.sqlite")) as connection, connection:
+        connection.executescript((STORED / "run.sql").read_text())
+        fact = "profile of seq-scan", (STORED / "profile.json").read_text()
+        connection.execute("INSERT INTO facts VALUES (?, ?)", fact)
+    run = pagelab.read_run(scratch)
+    assert (run.suspects[0].function, round(run.suspects[0].change_seconds * 1e6)) == (
+        "visibilitymap_get_status",
+        537,
+    )
+    for form in ("text", "html"):
+        assert "4k has a division that 8k lacks" in pagelab.format_run(run, form)
+
+
 def test_a_study_and_its_workload(monkeypatch):
     monkeypatch.chdir(STORED)
     study = read_study("study.toml")

@@ -145,7 +145,9 @@ def shapes(real):
         "hosts": replace(real, hosts=(Host("one", 2, real.environment), Host("two", 1, real.environment))),
         "unfinished": replace(plain, results=(), is_complete=False, sweeps=(MEMORY,)),
         "unbegun": replace(plain, results=(), is_complete=False, variants=(), commits=tuple(commits)),
-        "huge": replace(plain, results=(result(90_000), result(-99.5, "faster", spread=0.4))),
+        "huge": replace(
+            plain, margin_percent=95, results=(result(90_000), result(-99.5, "faster", spread=0.4))
+        ),
     }
 
 

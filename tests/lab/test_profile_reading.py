@@ -6,7 +6,11 @@ from pagelab.lab.profiling.folded import export_folded
 from pagelab.lab.profiling.listings import is_division
 from pagelab.lab.profiling.profile import compare_profiles
 from pagelab.lab.profiling.samples import Attribution
+from pagelab.lab.profiling.sources import patched_file
 from pagelab.lab.sides.base import Timed
+from pagelab.postgres.recipe import make_recipe
+from pagelab.postgres.spec import parse_spec
+from pagelab.progress import silent
 
 SCRIPT = """\
    11 100.500000: instruction:  55d0 hot.isra.0+0x1c (/a b/postgres)
@@ -131,3 +135,16 @@ def test_folded_files_stay_in_the_run_whatever_the_names(tmp_path):
     files = sorted(tmp_path.glob("profiles/*/*.folded"))
     assert len(files) == 6
     assert files[0].read_text() == "main;f 200000\n"
+
+
+def test_one_source_file_is_patched_as_its_whole_tree_was(repository, scratch):
+    base = repository.commit("Add two", **{"a.c": "one\n", "z.c": "last\n"})
+    repository.commit("Change both", **{"a.c": "one\ntwo\n", "z.c": "very\nlast\n", "new.c": "made\n"})
+    repository.commit("And again", **{"z.c": "the\nvery\nlast\n"})
+    repository.git("format-patch", "--output-directory=../v1", base)
+    repository.git("checkout", "--quiet", base)
+    repository.git("archive", "--prefix=top/", "--output=../source.tar", base)
+    for source in (f"my repo@{base}", "my repo", "source.tar"):
+        recipe = make_recipe(parse_spec(f"source={source},patch=v1"), silent)
+        found = [patched_file(recipe, name) for name in ("a.c", "z.c", "new.c")]
+        assert found == [b"one\ntwo\n", b"the\nvery\nlast\n", b"made\n"]

@@ -250,8 +250,8 @@ def test_an_extensions_source_is_found(sides, module_scratch, compare, installed
     hurry(monkeypatch)
     for name, flags in (("old", ""), ("new", "-DDIVIDE")):
         directory = shutil.copytree(PLANTED, lab / name)
-        rules = f"MODULES = planted\nPG_CPPFLAGS = {flags}\ninclude $(shell $(PG_CONFIG) --pgxs)\n"
-        (directory / "Makefile").write_text(rules)
+        pgxs = "PGXS = $(shell $(PG_CONFIG) --pgxs)\ninclude $(PGXS)\n"
+        (directory / "Makefile").write_text(f"MODULES = planted\nPG_CPPFLAGS = {flags}\n{pgxs}")
     specs = (f"{installed},extension={name}" for name in ("new", "old"))
     run = compare(*specs, workloads=[module_scratch / "planted.toml"], profile=True)
     [division] = run.suspects[-1].divisions
@@ -268,6 +268,7 @@ def test_time_spent_waiting_is_not_blamed_on_a_function(compare, installed, monk
     shown = " ".join(library.format_run(run).split())
     assert "The rest may be waiting" in shown
     assert "used so little CPU" in shown
+    assert "The rest may be waiting" in library.format_run(run, "html")
 
 
 @pytest.mark.wide

@@ -80,9 +80,10 @@ def findings(result: "Result", profile: Profile, names: dict[str, str]) -> Itera
             has, lacks = sides if division.side == "variant" else sides[::-1]
             found = division.instruction
             cost = f"takes {format_seconds(found.seconds)}" if found.seconds else "was never sampled"
+            source = found.source.strip("{}")  # The compiler may have moved it up to a function's brace.
             yield (
                 f"In {suspect.function}, {has} has a division that {lacks} lacks. It {cost}: {found.text} at "
-                f"{place_of(found) or found.address}{f': {found.source}' if found.source else '.'}"
+                f"{place_of(found) or found.address}{f': {source}' if source else '.'}"
             )
     timed_change = result.on_variant.value - result.on_baseline.value
     if result.unit == "seconds" and result.verdict in ("slower", "faster"):

@@ -6,18 +6,16 @@ offset within a function is the same instruction in both.
 
 import re
 import shutil
-import subprocess
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from pagelab.lab.profiling.perf import tool_environment
+from pagelab.lab.profiling.perf import run_tool
 from pagelab.lab.profiling.recorded import Listing, RecordedInstruction
 from pagelab.lab.profiling.samples import function_of
 from pagelab.lab.profiling.sources import Sources
-from pagelab.postgres.processes import dies_with_us
 
 Hits = Counter[tuple[str, int]]  # Samples by symbol and offset.
 
@@ -119,15 +117,7 @@ class Binary:
         return {int(address, 16): (inner, path, int(line)) for address, inner, path, line in found}
 
     def _read(self, *command: str) -> str:
-        return subprocess.run(
-            [*command, self._path],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            env=tool_environment(),
-            preexec_fn=dies_with_us(),
-        ).stdout
+        return run_tool([*command, self._path]).stdout
 
 
 def _hottest(code: list[_Decoded]) -> list[_Decoded]:

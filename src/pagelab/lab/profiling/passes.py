@@ -61,8 +61,8 @@ def record_profiles(
             left = (time.monotonic() - started) * (1 / share - 1) if share else None
             progress(Step(label, share, 1, left))
             profiler.run_pass(scratch / "perf.data")
-        progress(Step(f"{label}: reading the suspects' code"))
-        return profiler.finish(scratch)
+    progress(Step(f"{label}: reading the suspects' code"))
+    return profiler.finish()
 
 
 class _Profiler:
@@ -122,19 +122,16 @@ class _Profiler:
                 work[position] = sides[position].operate(seed).work
         return work
 
-    def finish(self, scratch: Path) -> Recorded:
+    def finish(self) -> Recorded:
         variants = self._bench.variants
         sides = {position: _counts(variants[position], passes) for position, passes in self._sides.items()}
         if has_binutils():
             pairs = itertools.combinations(sides.values(), 2)
             suspects = {name for pair in pairs for names in most_changed(*pair) for name in names}
             modules = {name: module for side in sides.values() for name, module in side["modules"].items()}
-            sources: dict[str, Sources] = {}
+            wanted = {name: modules[name] for name in sorted(suspects)}
             for position, side in sides.items():
-                variant = variants[position]
-                own = sources.setdefault(variant.install.identity, Sources(variant, scratch / str(position)))
-                wanted = {name: modules[name] for name in sorted(suspects)}
-                side["listings"] = _listings(variant, self._sides[position].instructions, wanted, own)
+                side["listings"] = _listings(variants[position], self._sides[position].instructions, wanted)
         return Recorded(
             per="transaction" if self._job.workload.kind == "pgbench" else "operation",
             sample_seconds=self._sampler.instruction_seconds,
@@ -186,9 +183,7 @@ def _counts(variant: Variant, passes: _Passes) -> RecordedSide:
     )
 
 
-def _listings(
-    variant: Variant, instructions: Counter[Frame], modules: dict[str, str], sources: Sources
-) -> dict[str, Listing]:
+def _listings(variant: Variant, instructions: Counter[Frame], modules: dict[str, str]) -> dict[str, Listing]:
     """`modules` has the functions to list. One that this side never ran is looked for all the same."""
     paths = {frame.module: Path(frame.path) for frame in instructions if frame.module != KERNEL}
     paths["postgres"] = variant.install.bindir / "postgres"
@@ -196,6 +191,7 @@ def _listings(
     for frame, count in instructions.items():
         if modules.get(frame.function) == frame.module:
             hits[frame.function][frame.symbol.partition("@")[0], frame.offset] += count
+    sources = Sources(variant)
     listings: dict[str, Listing] = {}
     for module, path in paths.items():
         own = {function: hits[function] for function in modules if modules[function] == module}

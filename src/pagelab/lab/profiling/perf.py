@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pagelab.errors import PagelabError
-from pagelab.postgres.processes import clean_environment, dies_with_us, last_lines
+from pagelab.postgres.processes import Command, clean_environment, dies_with_us, last_lines
 from pagelab.units import KB
 
 INSTRUCTION_EVENT, STACK_EVENT = "instruction", "stack"
@@ -74,7 +74,7 @@ class Sampler:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=complaints,
-                env=tool_environment(),
+                env=_environment(),
                 start_new_session=True,
                 preexec_fn=dies_with_us(cores=self.cores),
             ) as perf:
@@ -105,15 +105,7 @@ def choose_sampler(cpu_seconds: float = 0) -> Sampler:
     with tempfile.TemporaryDirectory() as directory:
         for sees_kernel in (True, False):
             sampler = Sampler(sees_kernel, os.sched_getaffinity(0), slowdown)
-            trial = subprocess.run(
-                [*sampler.command(Path(directory, "perf.data")), "--", "true"],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                env=tool_environment(),
-                preexec_fn=dies_with_us(),
-            )
+            trial = run_tool([*sampler.command(Path(directory, "perf.data")), "--", "true"])
             # Some versions leave the kernel out by themselves, and say so.
             if trial.returncode == 0 and not (sees_kernel and "exclud" in trial.stderr):
                 return sampler
@@ -131,7 +123,7 @@ def read_recording(path: Path) -> Iterator[str]:
             stderr=complaints,
             text=True,
             errors="replace",
-            env=tool_environment(),
+            env=_environment(),
             preexec_fn=dies_with_us(),
         ) as perf:
             assert perf.stdout is not None
@@ -141,7 +133,19 @@ def read_recording(path: Path) -> Iterator[str]:
             raise _failure(complaints.read())
 
 
-def tool_environment() -> dict[str, str]:
+def run_tool(command: Command) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=_environment(),
+        preexec_fn=dies_with_us(),
+    )
+
+
+def _environment() -> dict[str, str]:
     """Without the user's perf configuration, and without downloads of debug data."""
     return clean_environment() | {"PERF_CONFIG": os.devnull, "DEBUGINFOD_URLS": ""}
 

@@ -1,5 +1,6 @@
 """A source tree, known by its content before it is copied. The user's own files are only ever read."""
 
+import functools
 import hashlib
 import os
 import re
@@ -28,13 +29,12 @@ class Source:
     identity: str
     description: str
     copy_to: Callable[[Path], object]
+    read: Callable[[str], bytes]  # One file, without the cost of a copy.
 
 
 def release_source(version: str, progress: Progress) -> Source:
-    def copy_to(tree: Path) -> None:
-        _copy_unpacked(release_tarball(version, progress), tree, progress)
-
-    return Source(f"release {version}", f"release {version}", copy_to)
+    name = f"release {version}"
+    return _tarball_source(name, name, lambda: release_tarball(version, progress), progress)
 
 
 def user_source(text: str, progress: Progress) -> Source:
@@ -47,9 +47,7 @@ def user_source(text: str, progress: Progress) -> Source:
     if not path.is_file():
         raise Refused(f'there is no source at "{text}"', hint=_SOURCE_HINT)
     checksum = file_sha256(path)
-    return Source(
-        checksum, f"{path.name}, SHA-256 {checksum}", lambda tree: _copy_unpacked(path, tree, progress)
-    )
+    return _tarball_source(checksum, f"{path.name}, SHA-256 {checksum}", lambda: path, progress)
 
 
 def directory_source(directory: Path) -> Source:
@@ -65,7 +63,9 @@ def directory_source(directory: Path) -> Source:
         if _content_digest(tree, names) != identity:
             raise PagelabError(f'"{directory}" changed while it was read', hint="Run the command again.")
 
-    return Source(identity, f"{directory}, content {identity}", copy_to)
+    return Source(
+        identity, f"{directory}, content {identity}", copy_to, lambda name: (directory / name).read_bytes()
+    )
 
 
 def tree_version(tree: Path, description: str) -> str:
@@ -100,7 +100,17 @@ def _content_digest(directory: Path, names: list[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _copy_unpacked(tarball: Path, tree: Path, progress: Progress) -> None:
+def _tarball_source(identity: str, description: str, fetch: Callable[[], Path], progress: Progress) -> Source:
+    unpacked = functools.cache(lambda: _unpacked(fetch(), progress))
+    return Source(
+        identity,
+        description,
+        lambda tree: shutil.copytree(unpacked(), tree, symlinks=True),
+        lambda name: (unpacked() / name).read_bytes(),
+    )
+
+
+def _unpacked(tarball: Path, progress: Progress) -> Path:
     sources = Path(cache_directory()) / "sources"
     unpacked = sources / file_sha256(tarball)[:16]
     progress(Step("Unpacking the source"))
@@ -114,7 +124,7 @@ def _copy_unpacked(tarball: Path, tree: Path, progress: Progress) -> None:
                 _extract(tarball, scratch / "all")
                 inside = list((scratch / "all").iterdir())
                 (inside[0] if len(inside) == 1 and inside[0].is_dir() else scratch / "all").rename(unpacked)
-    shutil.copytree(unpacked, tree, symlinks=True)
+    return unpacked
 
 
 def _extract(tarball: Path, directory: Path) -> None:
@@ -146,9 +156,11 @@ def _git_source(location: str, revision: str, progress: Progress) -> Source:
         _extract(archive, tree)
         archive.unlink()
 
-    return Source(
-        git_output(repository, "rev-parse", f"{commit}^{{tree}}").strip(), f"commit {commit}", copy_to
-    )
+    def read(name: str) -> bytes:
+        return os.fsencode(git_output(repository, "cat-file", "blob", f"{commit}:{name}"))
+
+    identity = git_output(repository, "rev-parse", f"{commit}^{{tree}}").strip()
+    return Source(identity, f"commit {commit}", copy_to, read)
 
 
 def git_output(repository: Path, *arguments: str) -> str:

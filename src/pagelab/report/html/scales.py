@@ -56,7 +56,8 @@ def interval_of(result: Result, scale: Scale) -> Interval:
 
 def change_scale(results: Collection[Result], margin_percent: float) -> Scale:
     """It holds zero, the margin and every change. One wild interval may not squeeze all the rest."""
-    changes = [2 * margin_percent, -2 * margin_percent, *(result.change_percent for result in results)]
+    around_margin = 2 * margin_percent, max(-2 * margin_percent, -(100 + margin_percent) / 2)
+    changes = [*around_margin, *(result.change_percent for result in results)]
     reach = _INTERVAL_REACH * max(map(abs, changes))
     ends = [end for result in results for end in (result.low_percent, result.high_percent)]
     low = max(min(changes + ends), -reach, -100 + (100 + min(changes)) / _INTERVAL_REACH)
@@ -75,7 +76,8 @@ def value_scale(values: Collection[float], show: Callable[[float], str], unit: f
         marks = _powers(low, high, base=10 if unit == 1 else 2)
         return Scale(low, high, [(mark, show(mark)) for mark in marks], math.log)
     marks = [unit * each for each in _round_numbers(0, high / unit)]
-    return Scale(0, high, [(mark, show(mark)) for mark in marks])
+    are_counts = all(value % 1 == 0 for value in values)
+    return Scale(0, high, [(mark, show(mark)) for mark in marks if mark % 1 == 0 or not are_counts])
 
 
 def sweep_scale(positions: Sequence[float], labels: Sequence[tuple[float, str]]) -> Scale:
