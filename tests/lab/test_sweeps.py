@@ -15,6 +15,7 @@ from pagelab.lab.command import command_for
 from pagelab.lab.outcomes import Axis, Measured, Result
 from pagelab.lab.study import make_study, read_study
 from pagelab.lab.sweeps import Sweep
+from pagelab.report.wording import cliff_causes
 
 # A larger geqo_effort sorts more rows. They spill at one point only, and the metric says so there.
 SPOT = '''
@@ -109,6 +110,7 @@ def simulated_cliffs(rng, percents, noise=0.02):
         sides = [
             Measured(1, {"sort_runs": runs, "buffers": int(value)}, {}, "", {}) for runs in (9, 9 + percent)
         ]
+        sides[1].counters["merge_passes"] = 1 + bool(percent)  # As against PostgreSQL 14, which has none.
         result = Result("w", "", "b", "a", {"x": value}, 0, 0, 0, "same", 12, None, "seconds", *sides, 1, ())
         ratios, times = (
             [rng.gauss(math.log1p(mean / 100), noise) for _ in range(12)] for mean in (percent, 0)
@@ -124,7 +126,8 @@ def test_a_cliff_is_a_jump_and_neither_noise_nor_a_slope():
     assert simulated_cliffs(rng, [0, 10, 21, 33, 46]) == ()
     up, down = simulated_cliffs(rng, [0, 0, 0, 30, 0])
     assert (up.after, down.before, up.low_percent < 30 < up.high_percent) == ({"x": "3"}, {"x": "3"}, True)
-    assert [moved.name for moved in up.counters] == ["sort_runs"]  # Buffers move alike on both sides.
+    # Buffers move alike on both sides.
+    assert cliff_causes(up) == ["merge passes 1 to 2", "sort runs 9 to 39 (baseline 9 to 9)"]
 
 
 @pytest.mark.wide

@@ -106,9 +106,10 @@ def _steps(before: Trace, after: Trace, kind: Kind) -> list[float]:
 def _moved_counters(counts: list[dict[str, float]], kind: Kind) -> Iterator[MovedCounter]:
     """What moves alike on both sides cannot explain a jump in the change between them."""
     for name in _TELLING_COUNTERS:
-        if all(name in each for each in counts):
-            moved = MovedCounter(name, *(each[name] for each in counts))
-            on_baseline = math.log1p(moved.baseline_after) - math.log1p(moved.baseline_before)
-            on_variant = math.log1p(moved.variant_after) - math.log1p(moved.variant_before)
+        old, new, before, after = (each.get(name) for each in counts)
+        if before is not None and after is not None:
+            moved = MovedCounter(name, old, new, before, after)
+            on_baseline = 0 if old is None or new is None else math.log1p(new) - math.log1p(old)
+            on_variant = math.log1p(after) - math.log1p(before)
             if abs(on_variant - on_baseline if kind == "change" else on_baseline) > _LEAST_COUNTER_MOVE:
                 yield moved

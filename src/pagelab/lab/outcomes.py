@@ -82,8 +82,8 @@ class Axis:
 @dataclass(frozen=True)
 class MovedCounter:
     name: str
-    baseline_before: float
-    baseline_after: float
+    baseline_before: float | None  # None if its release does not count this.
+    baseline_after: float | None
     variant_before: float
     variant_after: float
 

@@ -96,7 +96,7 @@ def cliff_causes(cliff: Cliff) -> list[str]:
     for moved in cliff.counters[:_CAUSES_OF_A_CLIFF]:
         name, show = COUNTERS[moved.name]
         text = f"{name} {show(moved.variant_before)} to {show(moved.variant_after)}"
-        if cliff.kind == "change":
+        if cliff.kind == "change" and moved.baseline_before is not None and moved.baseline_after is not None:
             text += f" (baseline {show(moved.baseline_before)} to {show(moved.baseline_after)})"
         causes.append(text)
     return causes
