@@ -95,6 +95,7 @@ def stored(query):
         return connection.execute(query).fetchall()
 
 
+@pytest.mark.wide
 def test_a_lost_workers_round_is_redone_once_elsewhere(cluster, installed):
     for host in ("lost", "kept"):
         cluster.hold(host)
