@@ -20,6 +20,7 @@ CREATE TABLE letters AS
     FROM generate_series(1, 300) i;
 CREATE TABLE keys AS SELECT left(body, 900) AS key FROM letters LIMIT 3;
 CREATE INDEX long_keys ON keys (key);
+CREATE INDEX hashed ON keys USING hash (key);
 """
 # Its cost is set by the block size, so that the right answer does not rest on this machine's speed.
 FAVOURS_4K = "SELECT count(*) FROM letters, pg_sleep(0.05 * (current_setting('block_size') <> '4096')::int)"
@@ -52,6 +53,7 @@ def test_without_a_workload_it_reads_every_size_and_stays(shop):
     assert all(
         said in text for said in ("long_keys", "8,191", "NOTIFY", "backup tools", "extension", "flatters")
     )
+    assert "fits no no perhaps yes yes yes" in text
     page = library.format_advice(advice, "html")
     assert "&lt;b&gt;orders" in page
     assert "<b>orders" not in page

@@ -6,7 +6,7 @@ from typing import Literal
 from pagelab.advice.advisor import Advice
 from pagelab.advice.limits import moved_limits
 from pagelab.advice.outlook import Outlook
-from pagelab.convert.results import RelationSize
+from pagelab.convert.results import Finding, RelationSize
 from pagelab.report.comparison import run_tables
 from pagelab.report.table import Styled, Table, printable, to_json, to_markdown, to_text
 from pagelab.units import format_size, short_size
@@ -67,7 +67,7 @@ def _by_size(
 def _sizes_table(advice: Advice) -> Table:
     present = next(size for size in advice.sizes if size.block_size == advice.block_size)
     lines: dict[str, Callable[[Outlook], str | Styled]] = {
-        "fits": lambda size: Styled("no", "red") if size.blockers else "yes",
+        "fits": lambda size: _fit(advice, size),
         "tables": lambda size: format_size(size.table_bytes),
         "TOAST": lambda size: format_size(size.toast_bytes),
         "indexes": lambda size: format_size(size.index_bytes),
@@ -84,13 +84,25 @@ def _sizes_table(advice: Advice) -> Table:
         "moved out of line so that their rows fit. Kept inline: the tables' bytes in rows that stay whole "
         "though a new write would toast them, which flatters a smaller size. Torn pages: see `pagelab probe`."
     ]
-    if present.unpredicted_index_bytes:
-        unpredicted = format_size(present.unpredicted_index_bytes)
-        notes.append(f"{unpredicted} of indexes would be built anew, and are counted at their present size.")
+    if any(size.unpredicted_index_bytes for size in advice.sizes):
+        notes.append(
+            "An index that would be built anew (? below) counts at its present size, and has no depth."
+        )
     if any(size.blockers for size in advice.sizes):
         notes.append("Where the data does not fit, the sizes leave out what cannot be written.")
     title = f"{advice.directory} holds {format_size(advice.total_bytes)} at {now}. After a conversion:"
     return _by_size(advice, "", lines, title, notes)
+
+
+def _doubts(advice: Advice, size: Outlook) -> list[Finding]:
+    """Only building an index anew tells whether its entries fit a smaller page."""
+    return [each for each in size.warnings if each.kind == "rebuild" and size.block_size < advice.block_size]
+
+
+def _fit(advice: Advice, size: Outlook) -> Styled:
+    if size.blockers:
+        return Styled("no", "red")
+    return Styled("perhaps", "yellow") if _doubts(advice, size) else Styled("yes", "")
 
 
 def _relations_table(advice: Advice) -> Table:
@@ -115,9 +127,10 @@ def _relations_table(advice: Advice) -> Table:
 
 def _findings_table(advice: Advice) -> Table:
     def rows(size: Outlook) -> Iterator[list[str]]:
-        for finding in size.blockers[:_MOST_FINDINGS]:
-            yield [short_size(size.block_size), finding.reason]
-        if (rest := len(size.blockers) - _MOST_FINDINGS) > 0:
+        findings = [finding.reason for finding in size.blockers]
+        findings += [f"perhaps: {finding.reason}. {finding.detail}" for finding in _doubts(advice, size)]
+        yield from ([short_size(size.block_size), finding] for finding in findings[:_MOST_FINDINGS])
+        if (rest := len(findings) - _MOST_FINDINGS) > 0:
             yield [short_size(size.block_size), f"and {rest} more"]
 
     note = "`pagelab convert --check` gives the details, and the way around each."
