@@ -199,6 +199,13 @@ def test_a_differential_graph_shows_what_only_one_side_runs(shapes, view):
     assert "gradient" in frames["gone"].value_of_css_property("background-image")
 
 
+def test_an_unsure_verdict_does_not_choose_whose_code_is_shown(shapes):
+    unsure = replace(shapes["verdicts"].results[0], verdict="unsure", change_percent=-0.5)
+    assert "Hottest instructions of f on new" in library.format_run(
+        replace(shapes["verdicts"], results=(unsure,))
+    )
+
+
 def test_a_sweep_has_curves_with_its_cliff_and_the_counter_that_moved(shapes, view):
     find = view(shapes["curve"])
     assert [each.text for each in find("figcaption")] == ["Change against old", "Time", "Sort runs"]

@@ -35,8 +35,11 @@ def leading_suspects(result: "Result") -> list[Suspect]:
 
 def prime_suspects(result: "Result") -> list[Suspect]:
     """Those whose code is shown: they moved as the time did, and all but the first beyond their noise."""
-    in_order = result.suspects if result.change_percent >= 0 else result.suspects[::-1]
-    alike = [each for each in in_order if each.change_seconds * result.change_percent > 0]
+    direction = result.change_percent
+    if result.verdict not in ("slower", "faster"):  # Its sign may be chance, so the profile decides.
+        direction = max((each.change_seconds for each in result.suspects), key=abs, default=0)
+    in_order = result.suspects if direction > 0 else result.suspects[::-1]
+    alike = [each for each in in_order if each.change_seconds * direction > 0]
     clear = [*alike[:1], *filter(is_clear, alike[1:])]
     return [each for each in clear if each.baseline_instructions or each.variant_instructions]
 
