@@ -1,9 +1,20 @@
 import json
+from pathlib import Path
 
 import pytest
 
 import pagelab as library
 from pagelab.control import read_format
+from pagelab.home import cache_directory
+
+OBJECTS = Path(cache_directory(), "objects")
+
+
+@pytest.fixture
+def relinkable_home(home):
+    """Without the builds' objects, a comparison would compile both again."""
+    (home / "cache").mkdir(exist_ok=True)
+    (home / "cache/objects").symlink_to(OBJECTS)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +35,9 @@ def test_refusals_come_before_the_measurement(pagelab, scratch, options, said):
 
 @pytest.mark.wide
 @pytest.mark.parametrize(("purpose", "workloads"), [("oltp", 2), ("mixed", 4)])
-def test_the_cluster_gets_the_size_that_the_measurement_chose(pagelab, home, scratch, purpose, workloads):
+def test_the_cluster_gets_the_size_that_the_measurement_chose(
+    pagelab, relinkable_home, scratch, purpose, workloads
+):
     (scratch / "disk/pg").mkdir(parents=True)
     options = [
         "--block-size=auto",
