@@ -1,6 +1,7 @@
 """A cluster with one of everything that a conversion must carry, and a seeded past."""
 
 import random
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,6 @@ SCHEMA = """
 create function noise(bytes int) returns text volatile language sql as $$
     select left(string_agg(encode(sha256(random()::text::bytea), 'base64'), ''), bytes)
     from generate_series(0, bytes / 44) $$;
-create collation blind (provider = icu, locale = 'und-u-ks-level1', deterministic = false);
 
 create table churn (id int primary key, hot int, cold int, pad text) with (fillfactor = 60);
 insert into churn select g, 0, 0, repeat('x', g % 40) from generate_series(1, 1500) g;
@@ -32,13 +32,12 @@ insert into keys select g, nullif(g % 7, 0), round((g % 50)::numeric, g % 3), nu
 create index keys_few on keys (few);
 create index keys_plain on keys (few) with (deduplicate_items = off, fillfactor = 55);
 create index keys_amount on keys (amount desc nulls last, day);
-create index keys_icu on keys (word collate "en-x-icu");
-create index keys_blind on keys (word collate blind, few);
 create index keys_fixed on keys (fixed, r);
 create index keys_expression on keys ((repeat(word, 30)), (id % 3));
 create unique index keys_partial on keys (id, few) include (word) where few > 3;
 create index keys_gin on keys using gin ((array[few])); create index keys_brin on keys using brin (day);
-create index keys_hash on keys using hash (word); create index keys_spgist on keys using spgist (word);
+create index keys_hash on keys using hash (word);
+create index keys_spgist on keys using spgist (point(id, few));
 create index keys_gist on keys using gist (point(id, few));
 
 create table toasted (id serial primary key, pglz text, lz4 text compression lz4, raw bytea, doomed text);
@@ -83,6 +82,12 @@ select lo_from_bytea(9001, noise(50000)::bytea), lo_from_bytea(9002, repeat('squ
 set default_toast_compression = lz4; select lo_from_bytea(9006, repeat('and me ', 9000)::bytea);
 """
 
+WITH_ICU = """
+create collation blind (provider = icu, locale = 'und-u-ks-level1', deterministic = false);
+create index keys_icu on keys (word collate "en-x-icu");
+create index keys_blind on keys (word collate blind, few);
+"""
+
 LATER = """
 delete from keys where id % 10 = 0 or id between 5000 and 9000;
 update keys set few = 2 where id % 13 = 0;
@@ -106,7 +111,8 @@ class Eventful(NamedTuple):
     statistics: list
 
 
-def make_eventful(bindir, parent, *, seed, wraparound):
+def make_eventful(bindir, parent, *, seed, wraparound, is_bare):
+    """A bare build has neither ICU nor lz4."""
     path, tablespace, rng = parent / "old", parent / "old space", random.Random(seed)
     create_private_cluster(bindir, path, ["--data-checksums", "--wal-segsize=64"])
     with (path / "postgresql.conf").open("a") as file:
@@ -120,7 +126,9 @@ def make_eventful(bindir, parent, *, seed, wraparound):
         with server.connect() as connection:
             connection.execute(sql.SQL("create tablespace outer_space location {}").format(str(tablespace)))
             connection.execute("select setseed(%s)", [rng.random()])
-            connection.execute(SCHEMA)
+            connection.execute(
+                re.sub(r"(compression( =)?) lz4", r"\1 pglz", SCHEMA) if is_bare else SCHEMA + WITH_ICU
+            )
             with pytest.raises(psycopg.errors.UniqueViolation):
                 connection.execute("create unique index concurrently keys_invalid on keys (few)")
             churn(server, rng, 60)

@@ -4,6 +4,7 @@ import hashlib
 import re
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 from pagelab.account import server_account
 from pagelab.files import scratch_directory
@@ -11,6 +12,7 @@ from pagelab.postgres.processes import clean_environment, run_program
 from pagelab.postgres.server import Server
 from support.histories import copy_cluster
 
+DEBIAN_15 = Path("/usr/lib/postgresql/15/bin")
 QUIET = {
     "allow_in_place_tablespaces": "on",
     "archive_mode": "off",
@@ -45,7 +47,7 @@ def client(server, program, *arguments):
 def dump(server):
     """All databases and roles, with each table's rows sorted."""
     text = client(server, "pg_dumpall", "--no-sync")
-    text = re.sub(rb"(?m)^\\(un)?restrict .*\n| LOCATION '.*'(?=;$)", b"", text)
+    text = re.sub(rb"(?m)^\\(un)?restrict .*\n|^-- Dumped .*\n| LOCATION '.*'(?=;$)", b"", text)
     lines, rows = [], None
     for line in text.split(b"\n"):
         if rows is None:

@@ -7,11 +7,13 @@ import shutil
 import struct
 
 import pytest
-from judging import client, fingerprint, one, one_of, serve
+from judging import DEBIAN_15, client, fingerprint, one, one_of, serve
 
 from pagelab import PagelabError, Refused, check_conversion, convert_cluster
 from pagelab.account import server_account
+from pagelab.files import remove_tree
 from pagelab.postgres.processes import run_program
+from pagelab.postgres.server import create_private_cluster
 from support import rewrite_control, wait_until
 from support.histories import copy_cluster
 
@@ -217,11 +219,12 @@ def test_a_standby_is_checked_unless_its_wal_would_touch_a_tablespace(old_with, 
     old, standby, space = old_with(), scratch / "standby", scratch / "space"
     space.mkdir()
     server_account().give(space)
-    with serve(bindir("8k"), old) as server, server.connect() as connection:
+    with serve(bindir("8k"), old, wal_keep_size="99MB") as server, server.connect() as connection:
         client(server, "pg_basebackup", "-D", scratch / "backup", "-c", "fast", "--no-sync", "-R")
-        copy_cluster(scratch / "backup", standby)
 
         def follow(statement):
+            remove_tree(standby)
+            copy_cluster(scratch / "backup", standby)
             with serve(bindir("8k"), standby, recovery_min_apply_delay="1h") as follower:
                 connection.execute("create table if not exists delay (); insert into delay default values")
                 connection.execute(statement)
@@ -235,6 +238,17 @@ def test_a_standby_is_checked_unless_its_wal_would_touch_a_tablespace(old_with, 
     with pytest.raises(Refused, match="creates a tablespace"):
         check_conversion(standby, block_size="4k")
     assert fingerprint(space) == before
+
+
+@pytest.mark.wide
+def test_what_a_bare_build_lacks_is_named(scratch, bindir):
+    create_private_cluster(DEBIAN_15, scratch / "old")
+    with serve(DEBIAN_15, scratch / "old") as server, server.connect() as connection:
+        connection.execute('create table t (a text compression lz4, b text collate "en-x-icu")')
+        connection.execute("insert into t values (repeat('a', 9000))")
+    found = " ".join(one.reason for one in check_conversion(scratch / "old", spec="stock=15").blockers)
+    assert "has values in lz4" in found
+    assert "needs ICU" in found
 
 
 def test_ids_of_moved_values_avoid_those_in_use_after_the_oids_wrap(old_with, scratch, bindir):

@@ -4,10 +4,9 @@ import json
 import shlex
 import shutil
 import stat
-from pathlib import Path
 
 import pytest
-from judging import assert_checksums, fingerprint, one, one_of, serve
+from judging import DEBIAN_15, assert_checksums, fingerprint, one, one_of, serve
 
 from pagelab import convert_cluster
 from pagelab.account import server_account
@@ -16,7 +15,6 @@ from pagelab.postgres.processes import run_program
 from pagelab.postgres.server import create_private_cluster
 from support import output_of
 
-DEBIAN_15 = Path("/usr/lib/postgresql/15/bin")
 IN_BYTES = """select name, setting::bigint * pg_size_bytes(unit) from pg_settings
     where unit ~ '^[0-9]+kB$' and context <> 'internal'
     and name not in ('transaction_buffers', 'subtransaction_buffers', 'commit_timestamp_buffers')

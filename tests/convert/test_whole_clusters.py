@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from eventful import make_eventful, planner_statistics
 from judging import (
+    DEBIAN_15,
     assert_checksums,
     assert_same_dump,
     assert_sound,
@@ -35,7 +36,7 @@ ROUTES = [
             ("8k", "1k", False),
             ("32k", "4k", True),
             ("1k", "32k", True),
-            ("stock=15", "4k,pg=15", True),
+            ("debian", "4k,pg=15", True),
             ("stock=16", "stock=16", False),
             ("stock=17", "stock=17", True),
         ]
@@ -47,7 +48,10 @@ ROUTES = [
 def moved(request, bindir, module_scratch):
     source, target, wraparound = request.param
     with scratch_directory(module_scratch) as parent:
-        old = make_eventful(bindir(source), parent, seed=request.param_index, wraparound=wraparound)
+        programs, is_bare = DEBIAN_15 if source == "debian" else bindir(source), source == "stock=16"
+        old = make_eventful(
+            programs, parent, seed=request.param_index, wraparound=wraparound, is_bare=is_bare
+        )
         before = fingerprint(old.path, old.tablespace)
         options = {"bindir": bindir(target), "tablespaces": {"outer_space": parent / "new space"}}
         check = pagelab.check_conversion(old.path, parent / "new", **options)

@@ -51,11 +51,7 @@ def cut_toast(
         if state[USED] + ROOM_FOR_A_RECORD > len(data):
             return FULL, index
         at = bounds[index]
-        value, number, size = (
-            load_u32(records, at + VALUE_ID),
-            load_u32(records, at + NUMBER),
-            load_u32(records, at + SIZE),
-        )
+        value, number, size = _header(records, at)
         if value != state[VALUE]:
             if state[RECEIVED] != state[EXPECTED]:
                 return INCOMPLETE, index
@@ -97,11 +93,7 @@ def cut_large_objects(
         if state[USED] + ROOM_FOR_A_RECORD > len(data):
             return FULL, index
         at = bounds[index]
-        value, number, size = (
-            load_u32(records, at + VALUE_ID),
-            load_u32(records, at + NUMBER),
-            load_u32(records, at + SIZE),
-        )
+        value, number, size = _header(records, at)
         payload, note = records[at + HEADER_BYTES : bounds[index + 1]], load_u32(records, at + NOTE)
         is_repeated = value == state[VALUE] and number < state[NEXT_NUMBER]
         state[VALUE], state[NEXT_NUMBER] = value, number + 1
@@ -116,6 +108,11 @@ def cut_large_objects(
             return TOO_LONG, index
         _put(state, position, payload, size, chunk, data, rows)
     return DONE, len(bounds) - 1
+
+
+@inline
+def _header(records: Bytes, at: int) -> tuple[int, int, int]:
+    return load_u32(records, at + VALUE_ID), load_u32(records, at + NUMBER), load_u32(records, at + SIZE)
 
 
 @inline
