@@ -135,7 +135,10 @@ def test_b_trees_are_as_small_as_reindex_makes_them(moved):
         for name, _ in ours:
             connection.execute(f"reindex index {name}")
         for (name, size), (_, rebuilt) in zip(ours, connection.execute(sizes), strict=True):
-            assert abs(size - rebuilt) <= max(0.05 * rebuilt, moved.done.block_size), name
+            slack = max(0.05 * rebuilt, moved.done.block_size)
+            assert size <= rebuilt + slack, name
+            # Keys that were compressed at 1k stay so, and a page of 1k takes one more posting list from us.
+            assert size >= rebuilt - slack or 1024 in (moved.done.block_size, moved.done.old_block_size), name
 
 
 def test_it_is_sound_and_stays_so_through_writes_and_a_crash(moved):
