@@ -15,13 +15,14 @@ from harness import bindir, publish, seconds_of
 
 from pagelab.account import server_account
 from pagelab.control import read_format
-from pagelab.files import remove_tree, scratch_directory
+from pagelab.files import remove_tree
 from pagelab.postgres.recipe import make_recipe
 from pagelab.postgres.shims import write_shims
 from pagelab.postgres.sources.releases import choose_release, release_tarball
 from pagelab.postgres.spec import parse_spec
 from pagelab.progress import silent
 from pagelab.report.table import Table
+from pagelab.scratch import scratch_directory
 
 PAGELAB = Path(sys.executable).with_name("pagelab")
 COMPILED_SIZE = "16k"

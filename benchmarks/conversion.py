@@ -46,9 +46,8 @@ def made_once(path, fill):
         create_private_cluster(bindir("8k"), unfinished, ["--data-checksums"])
         with Server(bindir("8k"), unfinished, LOADING) as server, server.connect() as connection:
             fill(connection)
-        run_program(
-            [bindir("8k") / "pg_resetwal", unfinished], server_account()
-        )  # Old WAL would slow only `cp`.
+        # Old WAL would slow only `cp`.
+        run_program([bindir("8k") / "pg_resetwal", unfinished], server_account())
         unfinished.rename(path)
     return path
 

@@ -18,11 +18,11 @@ from harness import publish
 
 import pagelab
 from pagelab.errors import BuildFailed
-from pagelab.files import scratch_directory
 from pagelab.postgres.recipe import make_recipe
 from pagelab.postgres.spec import parse_spec
 from pagelab.progress import silent
 from pagelab.report.table import Table
+from pagelab.scratch import scratch_directory
 
 WORKLOAD = "index-only-scan"
 FILE = "src/backend/executor/nodeIndexonlyscan.c"

@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 from harness import bindir, publish
 
-from pagelab.files import scratch_directory
 from pagelab.postgres.server import Server, create_private_cluster
 from pagelab.report.table import Table
+from pagelab.scratch import scratch_directory
 from pagelab.storage.sort import ExternalSort, IntegerKey, Records
 from pagelab.units import MB
 

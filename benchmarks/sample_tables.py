@@ -6,8 +6,9 @@ from pathlib import Path
 
 import harness
 
-from pagelab.files import make_public_directory, scratch_directory
+from pagelab.files import make_public_directory
 from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.scratch import scratch_directory
 
 SETTINGS = {"autovacuum": "off", "fsync": "off", "wal_level": "minimal", "max_wal_senders": 0}
 

@@ -19,7 +19,6 @@ from harness import bindir, publish, seconds_of
 from scipy.stats import ttest_ind
 
 import pagelab
-from pagelab.files import scratch_directory
 from pagelab.home import cache_directory
 from pagelab.lab.catalog import resolve_workloads
 from pagelab.lab.settings import QUIET
@@ -27,6 +26,7 @@ from pagelab.lab.study import make_study
 from pagelab.postgres.server import Server, create_private_cluster
 from pagelab.postgres.spec import parse_spec
 from pagelab.report.table import Table
+from pagelab.scratch import scratch_directory
 
 PATCHES = Path(__file__).with_name("patches").absolute()
 WORKLOAD = "index-only-scan"

@@ -3,7 +3,7 @@
 import os
 import re
 
-from pagelab.errors import Refused
+from pagelab.errors import Refused, unreadable
 
 INCLUDES = ("include", "include_if_exists", "include_dir")
 
@@ -46,8 +46,7 @@ def read_text(path: str, depth: int = 0) -> str | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        hint = "Run the command as the cluster's owner, or as root."
-        raise Refused(f'cannot read "{path}"', detail=f"{error.strerror}.", hint=hint) from None
+        raise unreadable(path, error) from None
 
 
 def _read(path: str, depth: int) -> dict[str, str]:

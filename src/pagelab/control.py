@@ -5,7 +5,7 @@ import struct
 import time
 from typing import NamedTuple
 
-from pagelab.errors import Corrupt, Refused
+from pagelab.errors import Corrupt, Refused, unreadable
 from pagelab.geometry import BLOCK_SIZES, WAL_BLOCK_SIZES
 
 RELEASED_CATALOGS = {202209061: 15, 202307071: 16, 202406281: 17, 202506291: 18}
@@ -25,7 +25,7 @@ _VERSIONS_OFFSET = 8
 # and the CRC, by search lets development versions move the other fields.
 _FLOAT_PROBE = struct.pack("=d", 1234567.0)
 _CRC32C_POLYNOMIAL = 0x82F63B78
-_TORN_READ_TRIES = 3
+_TORN_READ_TRIES, _TORN_READ_PAUSE_SECONDS = 3, 0.01
 
 
 class ClusterFormat(NamedTuple):
@@ -97,6 +97,10 @@ def control_path(data_directory: str | os.PathLike[str]) -> str:
     return os.path.join(data_directory, "global", "pg_control")
 
 
+def is_tar_backup(directory: str) -> bool:
+    return os.path.isdir(directory) and any(name.startswith("base.tar") for name in os.listdir(directory))
+
+
 def read_format(data_directory: str | os.PathLike[str]) -> ClusterFormat:
     """The format of a cluster of any version, released or not."""
     path = control_path(data_directory)
@@ -137,7 +141,7 @@ def _read_checked(path: str) -> bytes:
             raise _damaged(path, f"It has {len(content)} bytes; PostgreSQL writes 8192.")
         if _has_valid_crc(content):
             return content
-        time.sleep(0.01)  # A running server rewrites the file in place.
+        time.sleep(_TORN_READ_PAUSE_SECONDS)  # A running server rewrites the file in place.
     raise _damaged(path, "Its CRC does not match, or it was written on a machine of another byte order.")
 
 
@@ -147,6 +151,9 @@ def _read(path: str) -> bytes:
         with open(path, "rb") as file:
             return file.read(_CONTENT_BYTES)
     except (FileNotFoundError, NotADirectoryError):
+        if is_tar_backup(data_directory):
+            hint = "Unpack it, with its WAL in pg_wal."
+            raise Refused(f'"{data_directory}" is a backup in tar format', hint=hint) from None
         exists = os.path.isdir(data_directory)
         raise Refused(
             f'"{data_directory}" is not a PostgreSQL cluster',
@@ -154,11 +161,7 @@ def _read(path: str) -> bytes:
             hint="Check the path. `pagelab initdb` makes a new cluster.",
         ) from None
     except OSError as error:
-        raise Refused(
-            f'cannot read "{path}"',
-            detail=f"{error.strerror}.",
-            hint="Run the command as the cluster's owner, or as root.",
-        ) from None
+        raise unreadable(path, error) from None
 
 
 def crc32c(content: bytes) -> int:

@@ -42,6 +42,12 @@ def from_os_error(error: OSError) -> PagelabError:
     return PagelabError(subject, detail=f"{error.strerror or error}.", hint=hint)
 
 
+def unreadable(path: object, error: OSError) -> Refused:
+    """Of a cluster's file."""
+    hint = "Run the command as the cluster's owner, or as root."
+    return Refused(f'cannot read "{path}"', detail=f"{error.strerror}.", hint=hint)
+
+
 def did_you_mean(word: str, choices: "list[str] | tuple[str, ...]") -> str:
     """A sentence that offers the nearest choice, followed by a space; empty if none is near."""
     import difflib  # Too slow to import on the dispatch path.

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from judging import serve
 
-from pagelab.files import scratch_directory
 from pagelab.postgres.server import create_private_cluster
+from pagelab.scratch import scratch_directory
 from support.histories import copy_cluster
 
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pagelab.account import server_account
-from pagelab.files import scratch_directory
 from pagelab.postgres.processes import clean_environment, run_program
 from pagelab.postgres.server import Server
+from pagelab.scratch import scratch_directory
 from support.histories import copy_cluster
 
 DEBIAN_15 = Path("/usr/lib/postgresql/15/bin")

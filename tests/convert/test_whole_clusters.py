@@ -21,7 +21,7 @@ from judging import (
 
 import pagelab
 from pagelab.control import read_control
-from pagelab.files import scratch_directory
+from pagelab.scratch import scratch_directory
 from support.histories import churn
 
 # From, to, and whether the counters wrap around.

@@ -16,7 +16,7 @@ from pagelab.convert import survey_sizes
 from pagelab.errors import Refused
 from pagelab.geometry import BLOCK_SIZES
 from pagelab.lab.outcomes import Run
-from pagelab.lab.user_cluster import check_cluster
+from pagelab.postgres.recovered import check_copyable
 from pagelab.progress import Progress, silent
 from pagelab.units import KB, short_size
 
@@ -58,7 +58,7 @@ def advise(
 ) -> Advice:
     """`options` are a study's, such as `database`, `budget` and `margin`. The cluster is only read."""
     directory = Path(directory).absolute()
-    control = check_cluster(directory)
+    control = check_copyable(directory)
     present = Sizes(control.format.block_size, control.format.wal_block_size)
     named = parse_candidates(candidates, present)
     if not workloads:

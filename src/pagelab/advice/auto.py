@@ -1,8 +1,6 @@
 """Choose the block size of a new cluster, by measuring on the filesystem that it will live on."""
 
-import datetime
 import os
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,9 +14,11 @@ from pagelab.advice.limits import moved_limits
 from pagelab.advice.probe import Probe, probe_storage
 from pagelab.dispatch.launch import REACH_HINT
 from pagelab.errors import PagelabError, Refused
+from pagelab.files import nearest_existing
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
 from pagelab.home import cache_directory
 from pagelab.lab.experiment import run_experiment
+from pagelab.lab.store import new_run_name
 from pagelab.lab.study import make_study
 from pagelab.postgres.initdb import check_request
 from pagelab.postgres.spec import Spec, parse_spec
@@ -83,8 +83,7 @@ def choose_block_size(
     cost = time_notice(specs, len(specs) * _LOADING_SECONDS, study.budget)
     progress(Notice(f"Comparing {labels} with {baseline.label(baseline)} in {place}. {cost}"))
 
-    name = f"auto-{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-    out = Path(cache_directory(), "logs", name)
+    out = Path(cache_directory(), "logs", f"auto-{new_run_name()}")
     run = run_experiment(study, out, None, progress, place=place)
     if run.failures:
         failure = run.failures[0]
@@ -111,7 +110,7 @@ def with_choice(spec: Spec, choice: Choice) -> Spec:
 
 def _place_beside(target: Path) -> Path:
     """On the target's filesystem; if possible not in the target, which must stay empty even after a kill."""
-    nearest = next(path for path in (target, *target.parents) if path.exists()).resolve()
+    nearest = nearest_existing(target).resolve()
     has_parent_too = nearest.parent.stat().st_dev == nearest.stat().st_dev and os.access(
         nearest.parent, os.W_OK
     )

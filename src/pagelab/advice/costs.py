@@ -1,11 +1,11 @@
 """What a measurement will take, said before it starts."""
 
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from pagelab.errors import Refused
+from pagelab.files import free_bytes
 from pagelab.postgres.inventory import matching_builds
 from pagelab.postgres.spec import Spec
 from pagelab.units import format_seconds, format_size
@@ -29,8 +29,7 @@ def time_notice(specs: Sequence[Spec], loading_seconds: float, budget_seconds: f
 
 
 def require_space(place: Path, needed_bytes: int, hint: str) -> None:
-    existing = next(path for path in (place, *place.parents) if path.exists())
-    if needed_bytes > (free := shutil.disk_usage(existing).free):
+    if needed_bytes > (free := free_bytes(place)):
         raise Refused(
             "there is too little disk space to measure",
             detail=f'The copies take about {format_size(needed_bytes)}, and "{place}" has '

@@ -25,9 +25,7 @@ class Outlook:
     btree_depth: int  # Of the user's deepest.
     moved_values: int
     inline_rows: int
-    inline_percent: (
-        float  # Of the tables' bytes, in rows that stay whole though a new write would toast them.
-    )
+    inline_percent: float  # Of the tables' bytes, in whole rows that a new write would toast.
     limits: Limits
     torn_pages: Verdict
     relations: tuple[RelationSize, ...]  # The user's own, the largest first.

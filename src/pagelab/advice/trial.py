@@ -18,15 +18,15 @@ from pagelab.home import cache_directory
 from pagelab.lab.catalog import resolve_workloads
 from pagelab.lab.outcomes import Run
 from pagelab.lab.runner import compare
+from pagelab.lab.settings import SMALLEST_DIRECT_IO_BLOCK
 from pagelab.lab.study import make_study
 from pagelab.postgres.spec import parse_spec
 from pagelab.progress import Notice, Progress
-from pagelab.units import GB, KB, MB, exact_size, parse_percent, parse_size
+from pagelab.units import GB, MB, exact_size, parse_percent, parse_size
 
 DEFAULT_BUDGET = "2min"
 
 _FIRST_MAJOR_WITH_DIRECT_IO = 16
-_SMALLEST_DIRECT_IO_BLOCK = 4 * KB
 _LEAST_MEMORY_BYTES = MB
 _COPIES = 2  # Of each variant: one as converted, and one to work on.
 _CONVERSION_BYTES_PER_SECOND = GB / 10
@@ -107,7 +107,7 @@ class Trial:
         remark = f"Each server had {exact_size(memory)} of cache for {data_bytes / MB:,.0f}MB of data"
         if (
             self.control.major < _FIRST_MAJOR_WITH_DIRECT_IO
-            or min(sizes).block_size < _SMALLEST_DIRECT_IO_BLOCK
+            or min(sizes).block_size < SMALLEST_DIRECT_IO_BLOCK
         ):
             return settings, f"{remark}, and the kernel's too: direct I/O needs PostgreSQL 16 and 4k or more."
         return settings | {"debug_io_direct": "data"}, f"{remark}, and direct I/O."

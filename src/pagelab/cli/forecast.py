@@ -3,22 +3,19 @@
 import re
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from cyclopts import App, Group, Parameter
 
 import pagelab.forecast
-from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, show_text
+from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, show_tables
 from pagelab.errors import Refused
-from pagelab.forecast import SortForecast, forecast_sort
-from pagelab.forecast.rules import NEWEST_MAJOR, setting_text
+from pagelab.forecast import forecast_sort
+from pagelab.forecast.rules import NEWEST_MAJOR
 from pagelab.forecast.tuplesort import Allocator
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
-from pagelab.report.table import Table
-from pagelab.units import KB, format_size, parse_block_size, parse_size, short_size
-
-if TYPE_CHECKING:
-    from pagelab.forecast import VacuumForecast
+from pagelab.report.forecast import sort_tables, vacuum_table
+from pagelab.units import KB, parse_block_size, parse_size
 
 app = App(name="forecast", help="Predict what a sort or a vacuum will do with its memory.")
 
@@ -65,9 +62,7 @@ def sort(
     if json:
         show_json(forecast)
     else:
-        show_table(_sort_table(forecast))
-        show_text("")
-        show_table(_threshold_table(forecast))
+        show_tables(sort_tables(forecast))
 
 
 @app.command
@@ -151,85 +146,13 @@ def vacuum(
     if json:
         show_json(forecast)
     else:
-        show_table(_vacuum_table(forecast))
+        show_table(vacuum_table(forecast))
 
 
 def _refuse_given(circumstance: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise Refused(f"--{name.replace('_', '-')} has no use {circumstance}", hint="Leave it out.")
-
-
-def _vacuum_table(forecast: "VacuumForecast") -> Table:
-    stores = {"array (15, 16)": forecast.array, "radix tree (17, 18)": forecast.radix_tree}
-    rows = [
-        (name, format_size(store.bytes), f"{store.index_passes:,}", _setting(store.one_pass_setting_kb))
-        for name, store in stores.items()
-    ]
-    passes = "1 index pass" if forecast.index_passes == 1 else f"{forecast.index_passes:,} index passes"
-    title = (
-        f"VACUUM {forecast.relation + ' ' if forecast.relation else ''}makes {passes} "
-        f"at {setting_text(forecast.maintenance_work_mem_kb)}\n{_server(forecast)}\n"
-        f"Dead rows: {forecast.dead_rows:,}, on {forecast.dead_pages:,} of {forecast.blocks:,} pages"
-    )
-    columns = ("dead rows kept in", "memory", "index passes", "one pass from")
-    return Table(columns, rows, right_aligned=columns[1:], title=title, footnotes=forecast.warnings)
-
-
-def _server(forecast: "SortForecast | VacuumForecast") -> str:
-    return f"PostgreSQL {forecast.major}, {short_size(forecast.block_size)} blocks"
-
-
-def _sort_table(forecast: SortForecast) -> Table:
-    if forecast.memory_bytes is None:
-        figures = [
-            ("runs", f"{forecast.runs:,}"),
-            ("tuples in the first run", f"{forecast.tuples_in_first_run:,}"),
-            ("tuples per run after it", f"{forecast.tuples_per_run:,}"),
-            ("runs merged at once", f"{forecast.merge_order:,}"),
-            ("merge passes", f"{forecast.merge_passes}"),
-            ("temporary space", format_size(forecast.temp_bytes)),
-            ("temporary bytes written", format_size(forecast.temp_bytes_written)),
-        ]
-    else:
-        figures = [
-            ("memory used", format_size(forecast.memory_bytes)),
-            ("rows that would fit", f"{forecast.tuples_in_first_run - 1:,}"),
-        ]
-    figures.append(("least work_mem to stay in memory", _setting(forecast.in_memory_work_mem_kb)))
-    outcome = "spills to disk" if forecast.runs else "stays in memory"
-    at = f"at {setting_text(forecast.work_mem_kb)}"
-    title = (
-        f"A sort of {forecast.rows:,} tuples of {forecast.tuple_bytes:,} bytes {outcome}\n"
-        f"{_server(forecast)}, {forecast.allocator} allocator"
-    )
-    return Table(("figure", at), figures, right_aligned={at}, title=title)
-
-
-def _threshold_table(forecast: SortForecast) -> Table:
-    current = [at for at in forecast.thresholds if at.work_mem_kb <= forecast.work_mem_kb][-1]
-    rows = [
-        (
-            _setting(at.work_mem_kb),
-            str(at.merge_passes or "in memory"),
-            f"<- {setting_text(forecast.work_mem_kb)}" if at is current else "",
-        )
-        for at in forecast.thresholds
-    ]
-    columns = ("from work_mem", "merge passes", "")
-    return Table(columns, rows, right_aligned=columns[:2], footnotes=forecast.warnings)
-
-
-def _setting(value_kb: int | None) -> str:
-    """Exact, to be pasted into SET; a long number is also given in a larger unit."""
-    if value_kb is None:
-        return "none"
-    exact = setting_text(value_kb)
-    return f"{exact} ({format_size(value_kb * KB)})" if value_kb > 9999 and exact.endswith("kB") else exact
-
-
-def _parse_setting_kb(text: str) -> int:
-    return round(parse_size(text, bare_unit=KB) / KB)
 
 
 def _parse_count(text: str) -> int:
@@ -247,3 +170,7 @@ def _parse_share(text: str) -> Fraction:
     ):
         return Fraction(match[1]) / (100 if match[2] else 1)
     raise Refused(f'"{text}" is not a share', hint="Write it like 0.2 or 20%.")
+
+
+def _parse_setting_kb(text: str) -> int:
+    return round(parse_size(text, bare_unit=KB) / KB)

@@ -6,12 +6,20 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from pagelab import storage
-from pagelab.cli.show import JsonFlag, progress_display, show_json, show_notice, show_table, show_text
+from pagelab.cli.show import (
+    JsonFlag,
+    progress_display,
+    show_json,
+    show_notice,
+    show_table,
+    show_tables,
+    show_text,
+)
 from pagelab.dispatch.locate import data_directory_behind
 from pagelab.errors import Corrupt, Refused
 from pagelab.report.inspection import control_text, damage_table, database_table, relation_tables
 from pagelab.report.page import item_table, page_text
-from pagelab.report.table import Table, printable
+from pagelab.report.table import printable
 
 
 def inspect(
@@ -65,20 +73,15 @@ def inspect(
 def _show_page(page: "storage.PageReport") -> None:
     show_text(page_text(page))
     if page.items:
-        _show_section(item_table(page.items))
+        show_text("")
+        show_table(item_table(page.items))
 
 
 def _show_inspection(inspection: "storage.Inspection", *, is_one_relation: bool, with_system: bool) -> None:
-    show_text(control_text(inspection))
+    show_text(control_text(inspection) + "\n")
     databases = None if is_one_relation else database_table(inspection)
     relations = relation_tables(inspection, with_system=with_system or is_one_relation)
-    for table in filter(None, [databases, *relations, damage_table(inspection)]):
-        _show_section(table)
-
-
-def _show_section(table: Table) -> None:
-    show_text("")
-    show_table(table)
+    show_tables(filter(None, [databases, *relations, damage_table(inspection)]))
 
 
 def _problems(result: "storage.PageReport | storage.Inspection") -> tuple[list[tuple[str, str]], int]:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from pagelab.cli.show import JsonFlag, show_notice, show_table, show_text
-from pagelab.errors import Refused
+from pagelab.cli.show import JsonFlag, show_notice, show_tables
+from pagelab.errors import PagelabError, Refused
 
 if TYPE_CHECKING:
     from pagelab.lab.outcomes import Run
@@ -18,7 +18,7 @@ FormatOption = Annotated[
     Parameter(help="text is fit for a mailing list; html is one self-contained page."),
 ]
 
-_FAILED, _SLOWER = 1, 3
+_SLOWER = 3  # The exit status.
 
 
 @Parameter(name="*")
@@ -114,7 +114,7 @@ class RunOptions:
         show_notice(f"\nThe run is in {finished.directory}")
         if self.fail_on_slower and any(result.verdict == "slower" for result in finished.results):
             return _SLOWER
-        return _FAILED if finished.failures else 0
+        return PagelabError.exit_status if finished.failures else 0
 
 
 NO_STUDY_OPTIONS, NO_RUN_OPTIONS = StudyOptions(), RunOptions()
@@ -126,10 +126,7 @@ def show_run(shown: "Run", format: FormatOption) -> None:
     if format:
         sys.stdout.write(format_run(shown, format))
     else:
-        for position, table in enumerate(run_tables(shown)):
-            if position:
-                show_text("")
-            show_table(table)
+        show_tables(run_tables(shown))
 
 
 def parse_setting(text: str) -> tuple[str, str]:

@@ -15,8 +15,8 @@ from pagelab.convert.schema import Schema
 from pagelab.convert.verify import verify_database
 from pagelab.convert.widths import may_need_toast_table
 from pagelab.errors import ServerFailed
-from pagelab.files import Ownership
 from pagelab.geometry import Geometry
+from pagelab.ownership import Ownership
 from pagelab.postgres.single_user import SingleUser, identifier, literal, wal_room
 from pagelab.progress import Progress, Step
 from pagelab.storage import varlena
@@ -26,6 +26,7 @@ from pagelab.units import KB
 
 # Of the user's settings, those that an index's functions may not work without.
 _KEPT_SETTINGS = re.compile(r"dynamic_library_path|shared_preload_libraries|max_stack_depth|\w+\..+")
+_MOST_SETTING_KB = 2**31 - 1
 _ALONE = {"max_wal_senders": 0, "shared_buffers": "32MB", "wal_level": "minimal"}
 # Changes nothing, since only views have that option, but takes a lock strong enough to add a TOAST table.
 # SET STORAGE would too, but it also changes the columns of indexes, which breaks some GiST classes.
@@ -54,7 +55,7 @@ class Finisher:
         }
         path = self.directory / "finishing.conf"  # Not arguments: a setting may hold a secret.
         ownership.write(path, os.fsencode(settings_text(kept)))
-        memory = f"{min(self.work_mem_bytes // KB, 2**31 - 1)}kB"
+        memory = f"{min(self.work_mem_bytes // KB, _MOST_SETTING_KB)}kB"
         settings = _ALONE | wal_room(self.units.old) | {"config_file": path, "maintenance_work_mem": memory}
         for schema in schemas:
             self._finish_database(schema, settings, with_shared=schema is schemas[0])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pagelab.convert.results import Finding
 from pagelab.dispatch.clusters import MARKER
-from pagelab.files import Ownership
+from pagelab.ownership import Ownership
 
 _OF_THE_OLD_SERVER = frozenset(
     "backup_label backup_label.old backup_manifest core current_logfiles log logfile lost+found pg_log "

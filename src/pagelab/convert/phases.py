@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Unpack
 
-from pagelab.account import server_account
+from pagelab.account import StrPath, server_account
 from pagelab.convert.places import require_new_place
 from pagelab.convert.request import (
     ACCEPTABLE,
     DEFAULT_WORK_MEM_BYTES,
     Options,
     Request,
-    StrPath,
     checked_jobs,
     find_cluster,
     make_request,

@@ -1,7 +1,6 @@
 """Where the new cluster and its tablespaces go, and whether they may."""
 
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pagelab.convert.results import Finding
 from pagelab.convert.staging import is_free, is_free_tablespace
 from pagelab.dispatch.launch import REACH_HINT
 from pagelab.errors import Refused, did_you_mean
+from pagelab.files import free_bytes, nearest_existing, require_makeable
 from pagelab.storage.names import decode_name
 from pagelab.storage.relation import FIRST_USER_OID
 from pagelab.units import format_size
@@ -94,11 +94,11 @@ def shortages(needs: Iterable[tuple[Path | None, int]]) -> Iterator[Finding]:
         by_place[place] += size
     for place, size in by_place.items():
         if place is not None:
-            device = _nearest(place).stat().st_dev
+            device = nearest_existing(place).stat().st_dev
             by_device[device] += size
             examples.setdefault(device, place)
     for device, size in by_device.items():
-        if size > (free := shutil.disk_usage(_nearest(examples[device])).free):
+        if size > (free := free_bytes(examples[device])):
             detail = f"The conversion needs {format_size(size)} there, and {format_size(free)} is free."
             yield Finding(
                 "disk-space",
@@ -132,13 +132,5 @@ def _overlap(place: Path, old: Path) -> str:
 
 
 def _require_usable(place: Path, old: Path) -> None:
-    nearest = _nearest(place)
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise Refused(
-            f'cannot make "{place}"', detail=f'You cannot write in "{nearest}".', hint="Choose another."
-        )
+    require_makeable(place)
     server_account(old).require_reach(place.parent, "the place of", REACH_HINT)
-
-
-def _nearest(place: Path) -> Path:
-    return next(path for path in (place, *place.parents) if os.path.exists(path))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
 
+from pagelab.account import StrPath
 from pagelab.control import Control, read_control
 from pagelab.dispatch.builds import STOCK_LINEAGE
 from pagelab.dispatch.clusters import format_pairs, read_needs
@@ -14,8 +15,6 @@ from pagelab.errors import Refused, did_you_mean
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES, WAL_BLOCK_SIZES
 from pagelab.postgres.spec import Spec, parse_spec
 from pagelab.units import GB, MB, exact_size, parse_block_size, parse_size
-
-StrPath = str | os.PathLike[str]
 
 TID_COLUMNS, LOST_SLOTS = ACCEPTABLE = ("tid-columns", "lost-slots")
 DEFAULT_WORK_MEM_BYTES = 256 * MB
@@ -84,10 +83,7 @@ def make_request(old: StrPath, new: StrPath | None, options: Options) -> Request
 
 
 def find_cluster(path: StrPath) -> Path:
-    directory = Path(os.path.abspath(data_directory_behind(os.fspath(path))))
-    if any(directory.glob("base.tar*")):
-        raise Refused(f'"{directory}" is a backup in tar format', hint="Unpack it, with its WAL in pg_wal.")
-    return directory
+    return Path(os.path.abspath(data_directory_behind(os.fspath(path))))
 
 
 def checked_jobs(jobs: int | None) -> int | None:

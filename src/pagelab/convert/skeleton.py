@@ -10,7 +10,7 @@ from pagelab.convert.configuration import Configuration
 from pagelab.convert.schema import OldCluster
 from pagelab.convert.staging import Staging
 from pagelab.convert.target import Target
-from pagelab.files import Ownership
+from pagelab.ownership import Ownership
 from pagelab.postgres.processes import run_program
 from pagelab.storage.relation import FIRST_USER_OID
 from pagelab.units import MB

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pagelab.account import server_account
 from pagelab.control import read_control
 from pagelab.convert.request import STOCK_SIZES
 from pagelab.dispatch.clusters import build_for, format_pairs
 from pagelab.errors import Refused
-from pagelab.files import scratch_directory, server_pid
-from pagelab.home import cache_directory
+from pagelab.pid_file import server_pid
 from pagelab.postgres.builder import ensure_build
 from pagelab.postgres.recovered import check_copyable, needs_recovery, recover_copy
 from pagelab.progress import Progress, Step, silent
+from pagelab.scratch import place_for_servers, scratch_directory
 
 _PACKAGED = ("/usr/lib/postgresql/{}/bin", "/usr/pgsql-{}/bin")
 
@@ -44,9 +43,8 @@ def at_rest(old: Path, progress: Progress) -> Iterator[Path]:
         yield old
         return
     check_copyable(old)
-    bindir, place = bindir_for(old, progress), Path(cache_directory(), "work")
-    server_account().require_reach(place, "the cache in", "Set PAGELAB_CACHE to a place that it can reach.")
-    with scratch_directory(place) as scratch:
+    bindir = bindir_for(old, progress)
+    with scratch_directory(place_for_servers()) as scratch:
         progress(Step("Recovering a scratch copy"))
         recover_copy(old, scratch / "copy", bindir)
         yield scratch / "copy"

@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pagelab.errors import Refused
-from pagelab.files import Ownership, make_public_directory, remove_tree, syncing_filesystem
+from pagelab.files import make_public_directory, remove_tree, syncing_filesystem
+from pagelab.ownership import Ownership
 
 _SUFFIX = ".pagelab-partial"
 _MOVING = "moving"  # Lists what is being moved up into a directory that cannot be replaced.
@@ -80,9 +81,8 @@ def staged(
             yield staging
         finally:
             if staging.path.exists():
-                with suppress(
-                    OSError
-                ):  # The error that brought us here matters more. The next run tries again.
+                # The error that brought us here matters more. The next run tries again.
+                with suppress(OSError):
                     _clear(new)
                     staging.path.rmdir()
 
@@ -102,9 +102,8 @@ def _held(staging: Path, new: Path) -> Iterator[None]:
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = os.path.samestat(
-                os.fstat(descriptor), staging.stat()
-            )  # Not if it has just been published.
+            # Not if it has just been published.
+            is_ours = os.path.samestat(os.fstat(descriptor), staging.stat())
         except (BlockingIOError, FileNotFoundError):
             is_ours = False
         if not is_ours:

@@ -14,10 +14,10 @@ from pagelab.control import Control, control_path, read_control
 from pagelab.convert.request import Request
 from pagelab.dispatch.builds import list_builds
 from pagelab.errors import Refused
-from pagelab.files import scratch_directory
 from pagelab.postgres.installs import Install, ensure_install
 from pagelab.postgres.server import create_private_cluster
 from pagelab.progress import Progress
+from pagelab.scratch import scratch_directory
 from pagelab.units import exact_size
 
 

@@ -7,11 +7,13 @@ from pagelab.convert.schema import BPCHAR, Family, Index
 from pagelab.geometry import ROW_HEADER_BYTES, Geometry
 from pagelab.storage.catalog_rows import Column
 from pagelab.storage.directory import NAME_BYTES
+from pagelab.storage.page import ALIGNMENT
 from pagelab.storage.rewrite.values import POINTER_BYTES, VARLENA_HEADER_BYTES
 from pagelab.storage.rewrite.wide_rows import DROPPED, MOVABLE, role_of
 
 _VARCHAR, _BIT, _VARBIT, _NUMERIC, _CSTRING = 1043, 1560, 1562, 1700, 2275
 _LONGEST_CHARACTER_BYTES = 4
+_MOST_PADDING_BYTES = ALIGNMENT - 1
 _LONGEST_HEADER_BYTES = 16  # Of an index entry, a numeric or a bit string.
 
 
@@ -20,12 +22,15 @@ def may_have_unfit_rows(family: Family, geometry: Geometry) -> bool:
     kept = (
         column for column, role in zip(family.columns, roles, strict=True) if role not in (DROPPED, MOVABLE)
     )
-    pointers = roles.count(MOVABLE) * (POINTER_BYTES + 7)
+    pointers = roles.count(MOVABLE) * (POINTER_BYTES + _MOST_PADDING_BYTES)
     return _row_header_bytes(family) + _longest(kept) + pointers > geometry.max_row_bytes
 
 
 def may_have_unfit_entries(index: Index, geometry: Geometry) -> bool:
-    return _LONGEST_HEADER_BYTES + _longest(index.tree.columns) + 7 > geometry.max_index_entry_bytes
+    return (
+        _LONGEST_HEADER_BYTES + _longest(index.tree.columns) + _MOST_PADDING_BYTES
+        > geometry.max_index_entry_bytes
+    )
 
 
 def may_need_toast_table(family: Family, geometry: Geometry) -> bool:
@@ -33,8 +38,8 @@ def may_need_toast_table(family: Family, geometry: Geometry) -> bool:
     roles = (role_of(column, has_toast_table=True) for column in family.columns)
     if family.toast or family.table.is_system or MOVABLE not in roles:
         return False
-    longest = _row_header_bytes(family) + _longest(one for one in family.columns if not one.is_dropped) + 7
-    return longest > geometry.toast_threshold_bytes
+    longest = _row_header_bytes(family) + _longest(one for one in family.columns if not one.is_dropped)
+    return longest + _MOST_PADDING_BYTES > geometry.toast_threshold_bytes
 
 
 def _row_header_bytes(family: Family) -> int:

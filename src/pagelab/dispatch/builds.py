@@ -21,9 +21,7 @@ class Build(NamedTuple):
 
     directory: str
     key: str  # A digest of everything that affects the binaries.
-    lineage: (
-        str  # Empty if plain; else the same for builds that differ only in minor, CPU level or toolchain.
-    )
+    lineage: str  # Empty if plain. Builds share it that differ only in minor, CPU level or toolchain.
     spec: str
     version: str
     major: int
@@ -63,6 +61,11 @@ class Build(NamedTuple):
         """Those added by `pagelab extension install`."""
         kept = os.path.join(self.directory, KEPT_EXTENSIONS)
         return sorted(os.listdir(kept)) if os.path.isdir(kept) else []
+
+    def require_runnable(self) -> None:
+        if not self.runs_here:
+            hint = "Choose a lower cpu= level."
+            raise Refused(f"this processor cannot run a build for {self.cpu}", hint=hint)
 
     def manifest(self) -> dict[str, Any]:
         fields = self._asdict() | {"format": self.format._asdict()}

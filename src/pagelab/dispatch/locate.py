@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from pagelab.conf import read_settings
-from pagelab.control import control_path
+from pagelab.control import control_path, is_tar_backup
 from pagelab.dispatch.options import Arguments, parse, split_words
 from pagelab.errors import Refused
 
@@ -70,10 +70,7 @@ def _pg_upgrade(arguments: Arguments) -> list[str | None]:
 def _pg_verifybackup(arguments: Arguments) -> list[str | None]:
     """The WAL of a backup in tar format is never parsed, so any build can check it."""
     backup = _named(arguments)
-    is_tar = (
-        backup and os.path.isdir(backup) and any(name.startswith("base.tar") for name in os.listdir(backup))
-    )
-    return [] if is_tar else [backup]
+    return [] if backup and is_tar_backup(backup) else [backup]
 
 
 def _pg_waldump(arguments: Arguments) -> list[str | None]:

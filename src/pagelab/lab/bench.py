@@ -26,7 +26,7 @@ from pagelab.postgres.relink import Relinking
 
 _SIDES: dict[Kind, type[Side]] = {"sql": StatementSide, "pgbench": PgbenchSide, "replay": ReplaySide}
 _LOG_LINES = 8
-_CRASH_REPORT_SECONDS = 2
+_CRASH_REPORT_SECONDS, _POLL_SECONDS = 2, 0.02
 _START_UP_CHATTER = re.compile(r"LOG:  (starting PostgreSQL|listening on|database system (was|is ready))")
 
 
@@ -153,5 +153,5 @@ def _cause_of_crash(side: Side) -> str:
             r"was terminated by .*|exited with exit code [2-9].*|PANIC: .*", side.server.log()
         ):
             return f"the server crashed: a process {report[0]}".replace("a process PANIC", "PANIC")
-        time.sleep(0.02)
+        time.sleep(_POLL_SECONDS)
     return ""

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagelab.errors import Refused, did_you_mean
-from pagelab.files import read_user_text
 from pagelab.lab.sqltext import is_pgbench_script, split_statements
 from pagelab.lab.study import Settings, Study, Texts
 from pagelab.lab.toml_files import Model, Value, read_toml, setting_text, validate
 from pagelab.lab.tpch import query_texts
 from pagelab.lab.workload import Dataset, Generator, Kind, Workload, label_of
+from pagelab.user_files import read_user_text
 
 BUILT_IN = Path(__file__).with_name("workloads")
 WORKLOAD_VERSION = 1
@@ -30,7 +30,8 @@ SUITES = {
     "all": tuple(sorted(path.stem for path in BUILT_IN.glob("*.toml") if path.stem != "tpch")),
 }
 
-_SCRIPT_PARAMETERS: dict[str, Value] = {"scale": 1, "clients": 1, "transactions": 200}
+_USUAL_TRANSACTIONS = 200
+_SCRIPT_PARAMETERS: dict[str, Value] = {"scale": 1, "clients": 1, "transactions": _USUAL_TRANSACTIONS}
 
 
 class WorkloadFile(Model):
@@ -222,7 +223,7 @@ def _fill_in(file: WorkloadFile, name: str, case: str, values: dict[str, Value],
         check=statements(file.check),
         builtin=file.builtin,
         clients=max(round(_positive("clients", values, subject, default=1)), 1),
-        transactions=max(round(_positive("transactions", values, subject, default=200)), 1),
+        transactions=max(round(_positive("transactions", values, subject, default=_USUAL_TRANSACTIONS)), 1),
         direct_io=values.get("direct_io") is True,
         expect_plan=filled(file.expect_plan),
         metric=filled(file.metric) or (study.metric if file.kind == "sql" and is_users else ""),

@@ -12,15 +12,7 @@ from pathlib import Path
 
 from pagelab.account import server_account
 from pagelab.control import ClusterFormat, read_format
-from pagelab.files import (
-    digest_of,
-    locked,
-    make_public_directory,
-    remove_tree,
-    scratch_directory,
-    sync_filesystem,
-    write_json,
-)
+from pagelab.files import digest_of, make_public_directory, remove_tree, sync_filesystem, write_json
 from pagelab.home import cache_directory
 from pagelab.lab.loading import Contents, load_dataset
 from pagelab.lab.settings import QUIET, SUPERUSER
@@ -30,6 +22,7 @@ from pagelab.lab.variants import Variant
 from pagelab.lab.workload import Dataset
 from pagelab.postgres.copies import restore_copy
 from pagelab.postgres.server import create_private_cluster
+from pagelab.scratch import locked, scratch_directory
 
 _CACHE_VERSION = 1
 _UNUSED_SECONDS_BEFORE_REMOVAL = 14 * 24 * 3600

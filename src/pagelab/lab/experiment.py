@@ -22,7 +22,7 @@ from pagelab.lab.store import RunStore, open_run
 from pagelab.lab.study import Study
 from pagelab.lab.suspects import add_profiles, announce_missing_perf
 from pagelab.lab.sweeps import Sweep, forecast_counters
-from pagelab.lab.user_cluster import IGNORED_CONFIGURATION, check_cluster
+from pagelab.lab.user_cluster import IGNORED_CONFIGURATION
 from pagelab.lab.variants import (
     Variant,
     binary_warnings,
@@ -32,6 +32,7 @@ from pagelab.lab.variants import (
     with_series,
 )
 from pagelab.lab.workload import Workload
+from pagelab.postgres.recovered import check_copyable
 from pagelab.progress import Notice, Progress
 
 
@@ -50,7 +51,7 @@ class Experiment(NamedTuple):
 def set_up(study: Study, workspace: Workspace, progress: Progress, only: Collection[str] = ()) -> Experiment:
     """`only` names the workloads to keep, if not all."""
     sweep = Sweep(study)
-    cluster = check_cluster(Path(study.from_cluster)) if study.from_cluster else None
+    cluster = check_copyable(Path(study.from_cluster)) if study.from_cluster else None
     specs, series = with_series(parse_variants(study, cluster), study)
     sweep.check_variants(specs)
     if study.profile:

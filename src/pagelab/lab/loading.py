@@ -14,9 +14,11 @@ from pagelab.lab.tpch import load_tables
 from pagelab.lab.workload import Dataset
 from pagelab.postgres.processes import last_lines, run_program
 from pagelab.postgres.server import Connection, Server
+from pagelab.storage.relation import FIRST_USER_OID
 
 _WHILE_LOADING = {"allow_in_place_tablespaces": "on", "fsync": "off", "wal_recycle": "off"}
-_USER_RELATIONS = "c.oid >= 16384 AND c.relpersistence <> 't'"
+_LEAVING_SECONDS, _POLL_SECONDS = 5, 0.005
+_USER_RELATIONS = f"c.oid >= {FIRST_USER_OID} AND c.relpersistence <> 't'"
 _OTHER_SESSIONS = """
     SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
 """
@@ -57,9 +59,9 @@ def load_dataset(
 
 def wait_until_alone(connection: Connection) -> None:
     """Other sessions report their statistics as they end, which is a moment after their clients do."""
-    deadline = time.monotonic() + 5
+    deadline = time.monotonic() + _LEAVING_SECONDS
     while connection.execute(_OTHER_SESSIONS).fetchone() != (0,) and time.monotonic() < deadline:
-        time.sleep(0.005)
+        time.sleep(_POLL_SECONDS)
 
 
 def _load(dataset: Dataset, server: Server, setup: Path | None) -> Contents:

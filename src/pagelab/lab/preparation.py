@@ -7,8 +7,7 @@ from pathlib import Path
 from pagelab.account import server_account
 from pagelab.control import control_path
 from pagelab.errors import ServerFailed
-from pagelab.files import file_sha256, scratch_directory
-from pagelab.home import cache_directory
+from pagelab.files import file_sha256
 from pagelab.lab.bench import Job, WorkloadFailed
 from pagelab.lab.datasets import Templates
 from pagelab.lab.settings import Tuner, Tuning
@@ -17,6 +16,7 @@ from pagelab.lab.variants import Variant
 from pagelab.lab.workload import Workload
 from pagelab.postgres.copies import restore_copy
 from pagelab.progress import Progress, Step
+from pagelab.scratch import place_for_servers, scratch_directory
 
 
 class Workspace:
@@ -69,7 +69,5 @@ class Workspace:
 @contextmanager
 def open_workspace(place: Path | None = None) -> Iterator[Workspace]:
     """Servers run on the filesystem of `place`, which by default is in the cache."""
-    place = place or Path(cache_directory(), "work")
-    server_account().require_reach(place, "the cache in", "Set PAGELAB_CACHE to a place that it can reach.")
-    with scratch_directory(place) as scratch:
+    with scratch_directory(place_for_servers(place)) as scratch:
         yield Workspace(scratch)

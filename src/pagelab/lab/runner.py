@@ -1,8 +1,6 @@
 """The lab's public functions. Each makes a study, finds its directory, and runs or resumes it."""
 
 import contextlib
-import datetime
-import secrets
 import shlex
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ from pagelab.lab.outcomes import Run
 from pagelab.lab.remote.scheduler import connect
 from pagelab.lab.results import stored_study, summarise
 from pagelab.lab.series import pinned_series
-from pagelab.lab.store import holds_run, open_run
+from pagelab.lab.store import holds_run, new_run_name, open_run
 from pagelab.lab.study import Study, make_study, read_study
 from pagelab.postgres.spec import parse_spec
 from pagelab.progress import Progress, silent
@@ -72,8 +70,7 @@ def read_run(directory: str | Path) -> Run:
 
 
 def _run(study: Study, out: str | Path | None, address: str | None, progress: Progress) -> Run:
-    name = f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-    directory = Path(out or Path(RUNS_DIRECTORY, name)).absolute()
+    directory = Path(out or Path(RUNS_DIRECTORY, new_run_name())).absolute()
     study = _pinned(study)
     _check_directory(directory, study)
     try:

@@ -34,7 +34,7 @@ _RESERVED = re.compile(
     r"config_file|data_directory|external_pid_file|hba_file|ident_file|listen_addresses|port|log_destination"
     r"|log_line_prefix|logging_collector|unix_socket_\w+"
 )
-_SMALLEST_DIRECT_IO_BLOCK = 4 * KB
+SMALLEST_DIRECT_IO_BLOCK = 4 * KB
 
 
 class Setting(NamedTuple):
@@ -59,9 +59,7 @@ class Setting(NamedTuple):
 @dataclass(frozen=True)
 class Tuning:
     given: list[dict[str, str]]  # For each variant, what its server is started with.
-    effective: list[
-        dict[str, str]
-    ]  # What then differs from the defaults or is counted in blocks, with units.
+    effective: list[dict[str, str]]  # What then is no default or is counted in blocks, with units.
     warnings: list[str]
 
 
@@ -151,7 +149,7 @@ class Tuner:
     def _direct_io(self) -> tuple[dict[str, str], list[str]]:
         """For all sides or none."""
         if supports_direct_io(self._clusters[0]) and all(
-            "debug_io_direct" in known and _block_sizes(known)[0] >= _SMALLEST_DIRECT_IO_BLOCK
+            "debug_io_direct" in known and _block_sizes(known)[0] >= SMALLEST_DIRECT_IO_BLOCK
             for known in self._known
         ):
             return {"debug_io_direct": "data"}, []

@@ -12,9 +12,10 @@ from pathlib import Path
 from psycopg import sql
 
 from pagelab.errors import Refused, ServerFailed
-from pagelab.files import digest_of, file_sha256, read_user_text
+from pagelab.files import digest_of, file_sha256
 from pagelab.postgres.processes import clean_environment, dies_with_us, last_lines
 from pagelab.postgres.server import Server
+from pagelab.user_files import read_user_text
 
 _GZIP_MAGIC, _ARCHIVE_MAGIC = b"\x1f\x8b", b"PGDMP"
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257

@@ -1,7 +1,9 @@
 """A run on disk: a directory with one SQLite file of raw samples. Summaries are computed when it is shown."""
 
 import array
+import datetime
 import json
+import secrets
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -9,8 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pagelab.errors import Corrupt, Refused
-from pagelab.files import locked
 from pagelab.lab.sides.base import Sample
+from pagelab.scratch import locked
 
 RUN_VERSION = 1
 FILE_NAME = "run.sqlite"
@@ -112,6 +114,10 @@ class RunStore:
             sample = Sample(value, work, array.array("f", latencies))
             rounds.setdefault(number, {}).setdefault(variant, []).append(sample)
         return [list(sides.values()) for sides in rounds.values()]
+
+
+def new_run_name() -> str:
+    return f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
 def holds_run(directory: Path) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pagelab.errors import Refused, did_you_mean
-from pagelab.files import read_user_text
+from pagelab.user_files import read_user_text
 
 Value = bool | int | float | str
 

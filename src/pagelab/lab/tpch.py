@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from pagelab.errors import PagelabError, Refused
-from pagelab.files import read_user_text
 from pagelab.postgres.processes import dies_with_us
 from pagelab.postgres.server import Connection
+from pagelab.user_files import read_user_text
 
 _EXTRA_HINT = 'Install pagelab with its "tpch" extra'
 _CHUNK_BYTES = 1 << 20

@@ -10,10 +10,7 @@ from pagelab.errors import Refused
 from pagelab.files import remove_tree
 from pagelab.lab.settings import SUPERUSER
 from pagelab.lab.variants import Variant
-from pagelab.postgres.recovered import check_copyable as check_cluster
 from pagelab.postgres.recovered import recover_copy, settings_for_copies
-
-__all__ = ["IGNORED_CONFIGURATION", "check_cluster", "check_fits", "convert_copy", "copy_cluster"]
 
 IGNORED_CONFIGURATION = "The cluster's own configuration files were not used; give what matters with --set."
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pagelab.dispatch.builds import MANIFEST, Build, list_builds
 from pagelab.errors import Refused
-from pagelab.files import digest_of, locked
+from pagelab.files import digest_of
 from pagelab.home import home_directory
 from pagelab.postgres.compiler import compile_recipe
 from pagelab.postgres.extensions import add_extension, extended_lineage, extension_source
@@ -22,6 +22,7 @@ from pagelab.postgres.spec import Spec, parse_spec
 from pagelab.postgres.stock import install_stock, stock_key
 from pagelab.postgres.toolchain import MissingTools, describe_losses
 from pagelab.progress import Notice, Progress, silent
+from pagelab.scratch import locked
 
 
 def ensure_build(spec: str | Spec, progress: Progress = silent, *, update: bool = False) -> Build:

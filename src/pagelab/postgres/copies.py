@@ -7,16 +7,12 @@ from pathlib import Path
 
 from pagelab.account import Account
 from pagelab.errors import Refused
+from pagelab.files import free_bytes
 from pagelab.units import format_size
 
 
 def restore_copy(
-    original: Path,
-    copy: Path,
-    account: Account,
-    *,
-    leave_out: frozenset[str] = frozenset(),
-    sync: bool = True,
+    original: Path, copy: Path, account: Account, *, leave_out: frozenset[str] = frozenset()
 ) -> None:
     """Links are followed, so that nothing in the copy leads back to the original."""
     if not copy.exists():
@@ -54,7 +50,7 @@ def _stamp(status: os.stat_result) -> tuple[int, int]:
 def _require_space(original: Path, place: Path) -> None:
     files = (Path(folder, name) for folder, _, names in os.walk(original, followlinks=True) for name in names)
     needed = sum(file.stat().st_size for file in files if file.exists())
-    if needed > (free := shutil.disk_usage(place).free):
+    if needed > (free := free_bytes(place)):
         raise Refused(
             "there is too little disk space for a copy of the data",
             detail=f'It takes {format_size(needed)}, and "{place}" has {format_size(free)} free.',

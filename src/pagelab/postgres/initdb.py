@@ -18,7 +18,8 @@ from pagelab.dispatch.clusters import MARKER, build_for, marker_for, remember_cl
 from pagelab.dispatch.launch import HOME_HINT, REACH_HINT, makes_cluster, original_environment
 from pagelab.dispatch.options import Arguments, parse
 from pagelab.errors import Refused, ServerFailed
-from pagelab.files import make_public_directory, write_json
+from pagelab.files import make_public_directory, require_makeable, write_json
+from pagelab.pid_file import read_pid_file
 from pagelab.postgres.builder import ensure_build
 from pagelab.postgres.processes import dies_with_us, last_lines
 from pagelab.postgres.spec import Spec, parse_spec
@@ -28,7 +29,6 @@ LOG_NAME = "server.log"
 
 _PORTS = range(5432, 5532)
 _START_TRIES = 3
-_PORT_LINE, _SOCKET_LINE = 3, 4  # Of postmaster.pid, counted from zero.
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,7 @@ def create_cluster(
     account = server_account(target)
     check_request(target, options, account)
     build = ensure_build(spec, progress)
-    if not build.runs_here:
-        raise Refused(f"this processor cannot run a build for {build.cpu}", hint="Choose a lower cpu= level.")
+    build.require_runnable()
     account.require_reach(build.bindir, "the build in", HOME_HINT)
 
     progress(Step("Running initdb"))
@@ -87,11 +86,7 @@ def check_request(target: Path, options: Sequence[str], account: Account) -> Non
             f'"{target}" {"already holds a cluster" if is_cluster else "is not an empty directory"}',
             hint=f"Choose a new directory; nothing was changed.{start}",
         )
-    nearest = next(path for path in (target, *target.parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise Refused(
-            f'cannot make "{target}"', detail=f'You cannot write in "{nearest}".', hint="Choose another."
-        )
+    require_makeable(target)
     is_ours_to_hand_over = target.exists() and not target.is_symlink()
     account.require_reach(
         target.parent if is_ours_to_hand_over else target.resolve().parent, "the place of", REACH_HINT
@@ -184,8 +179,8 @@ def _start(target: Path, account: Account, progress: Progress) -> tuple[int, str
             **account.subprocess_options(),
         )
         if done.returncode == 0:
-            lines = os.fsdecode((target / "postmaster.pid").read_bytes()).splitlines()
-            return int(lines[_PORT_LINE]), lines[_SOCKET_LINE] or "localhost"
+            recorded = read_pid_file(target)
+            return int(recorded.port), recorded.socket_directory or "localhost"
         said = (log.read_bytes() if log.exists() else done.stderr).decode(errors="replace")
         if not port_is_ours_to_choose or not re.search("already in use|already exists", said):
             break

@@ -10,7 +10,7 @@ from pagelab.account import current_account, server_account
 from pagelab.dispatch.builds import Build
 from pagelab.dispatch.launch import HOME_HINT
 from pagelab.errors import Refused
-from pagelab.files import digest_of, file_sha256, locked, scratch_directory
+from pagelab.files import digest_of, file_sha256
 from pagelab.home import cache_directory
 from pagelab.postgres.builder import ensure_build
 from pagelab.postgres.extensions import compile_extension, extension_source, overlay
@@ -19,6 +19,7 @@ from pagelab.postgres.processes import run_program
 from pagelab.postgres.spec import Spec
 from pagelab.postgres.toolchain import default_compiler
 from pagelab.progress import Progress
+from pagelab.scratch import locked, scratch_directory
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,7 @@ def ensure_install(spec: Spec, progress: Progress) -> Install:
         bindir = find_bindir(spec.bindir)
     else:
         build = ensure_build(replace(spec, extensions=()) if spec.stock else spec, progress)
-        if not build.runs_here:
-            raise Refused(
-                f"this processor cannot run a build for {build.cpu}", hint="Choose a lower cpu= level."
-            )
+        build.require_runnable()
         bindir = Path(build.bindir)
     server_account().require_reach(
         bindir, "the programs in", HOME_HINT if build else "Copy the install to /opt."
@@ -72,6 +70,12 @@ def find_bindir(location: str) -> Path:
     )
 
 
+def find_pgxs(bindir: Path) -> Path:
+    if (bindir / "pg_config").exists() and (pgxs := Path(_pg_config(bindir, "--pgxs"))).is_file():
+        return pgxs
+    raise Refused(f'the install in "{bindir}" has no PGXS', hint="Install its server development package.")
+
+
 def _pg_config(bindir: Path, option: str) -> str:
     return run_program([bindir / "pg_config", option], current_account()).strip()
 
@@ -84,10 +88,7 @@ def _identity(bindir: Path) -> str:
 
 def _mirror_with_extensions(bindir: Path, directories: tuple[str, ...]) -> Path:
     """The user's install is never written to. A copy works, since PostgreSQL is relocatable."""
-    if not (bindir / "pg_config").exists() or not Path(_pg_config(bindir, "--pgxs")).exists():
-        raise Refused(
-            f'the install in "{bindir}" has no PGXS', hint="Install its server development package."
-        )
+    find_pgxs(bindir)
     sources = {Path(directory).name: extension_source(directory) for directory in directories}
     key = digest_of([_identity(bindir), [source.identity for source in sources.values()]])
     mirror = Path(cache_directory(), "mirrors", key)

@@ -10,7 +10,7 @@ from pagelab.control import control_path
 from pagelab.dispatch.builds import KEPT_EXTENSIONS, MANIFEST, Build, list_builds
 from pagelab.dispatch.clusters import known_clusters, read_needs
 from pagelab.errors import PagelabError, Refused
-from pagelab.files import make_public_directory, remove_tree, scratch_directory, sync_filesystem, tree_bytes
+from pagelab.files import make_public_directory, remove_tree, sync_filesystem, tree_bytes
 from pagelab.home import cache_directory, home_directory
 from pagelab.postgres.extensions import extended_lineage, extension_source
 from pagelab.postgres.recipe import lineage_of
@@ -19,8 +19,9 @@ from pagelab.postgres.sources.patches import read_patches
 from pagelab.postgres.sources.trees import user_source
 from pagelab.postgres.spec import Spec, parse_spec
 from pagelab.progress import silent
+from pagelab.scratch import scratch_directory, work_place
 
-_PRUNABLE = ("ccache", "conda", "data", "kernels", "logs", "mirrors", "objects", "sources", "suites", "tpch")
+_PRUNABLE = ("ccache", "conda", "data", "kernels", "logs", "mirrors", "objects", "sources", "suites")
 
 
 def find_build(spec: str) -> Build:
@@ -118,7 +119,7 @@ def prune_cache() -> int:
     """Delete what can be made again. Returns the bytes freed."""
     parts = [path for name in _PRUNABLE if (path := Path(cache_directory(), name)).exists()]
     freed_bytes = sum(map(tree_bytes, parts))
-    with scratch_directory(Path(cache_directory(), "work")) as trash:
+    with scratch_directory(work_place()) as trash:
         for part in parts:
             shutil.move(part, trash)  # Renamed first, so that an interruption leaves no half of a tree.
     return freed_bytes

@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pagelab.errors import BuildFailed
-from pagelab.files import make_public_directory, scratch_directory
+from pagelab.files import make_public_directory
 from pagelab.home import cache_directory
 from pagelab.postgres.processes import dies_with_us
+from pagelab.scratch import scratch_directory, work_place
 
 # Installed programs and libraries find libpq relative to themselves, so an install can be copied anywhere.
 RELATIVE_RPATH = "rpathdir=$$ORIGIN/../lib"
@@ -34,7 +35,7 @@ def suits_make(path: Path) -> bool:
 
 @contextmanager
 def work_directory() -> Iterator[Path]:
-    choices = (Path(cache_directory()) / "work", Path(tempfile.gettempdir()), Path("/tmp"))
+    choices = (work_place(), Path(tempfile.gettempdir()), Path("/tmp"))
     with scratch_directory(next(filter(suits_make, choices))) as scratch:
         yield scratch.resolve()
 

@@ -20,8 +20,6 @@ _ROOM = "500"  # For prepared transactions and replication origins, which must a
 
 
 def check_copyable(directory: Path) -> Control:
-    if any(directory.glob("base.tar*")):
-        raise Refused(f'"{directory}" is a backup in tar format', hint="Unpack it, with its WAL in pg_wal.")
     control = read_control(directory)
     is_backup = (directory / "backup_label").exists()
     if (directory / "postmaster.pid").exists() or not (is_backup or control.state.startswith("shut down")):

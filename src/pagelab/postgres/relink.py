@@ -7,10 +7,11 @@ import subprocess
 from pathlib import Path
 
 from pagelab.errors import BuildFailed
-from pagelab.files import make_public_directory, remove_tree, scratch_directory, write_json
+from pagelab.files import make_public_directory, remove_tree, write_json
 from pagelab.home import cache_directory
 from pagelab.postgres.processes import dies_with_us, last_lines
 from pagelab.postgres.toolchain import build_environment
+from pagelab.scratch import scratch_directory
 
 _LINK_COMMAND = "link.json"
 

@@ -6,14 +6,16 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from pagelab.account import server_account
 from pagelab.errors import ServerFailed
-from pagelab.files import scratch_directory
+from pagelab.pid_file import read_pid_file
 from pagelab.postgres.processes import clean_environment, dies_with_us, last_lines, run_program
+from pagelab.scratch import scratch_directory
+from pagelab.units import format_seconds
 
 if TYPE_CHECKING:
     import psycopg  # It takes a quarter of a second to load, so only the first connection does.
@@ -23,7 +25,8 @@ Connection: TypeAlias = "psycopg.Connection[tuple[Any, ...]]"
 SUPERUSER = "postgres"
 _PORT = 5432  # Only names the socket file; nothing listens on TCP.
 _POLL_SECONDS = 0.002
-_STATUS_LINE = 7  # Of postmaster.pid, counted from zero.
+_PATIENCE_SECONDS = 600
+_LONGEST_SOCKET_PARENT = 50  # The whole path must fit in 107 bytes.
 
 
 def create_private_cluster(
@@ -75,7 +78,7 @@ class Server:
         assert self._process is not None
         return self._process.pid
 
-    def start(self, timeout_seconds: float = 600) -> None:
+    def start(self, timeout_seconds: float = _PATIENCE_SECONDS) -> None:
         """Return when the server takes connections, after recovery if it needs one."""
         try:
             if self._process is None:
@@ -85,14 +88,14 @@ class Server:
             self.stop(immediate=True)
             raise
 
-    def stop(self, *, immediate: bool = False) -> None:
+    def stop(self, *, immediate: bool = False, timeout_seconds: float = _PATIENCE_SECONDS) -> None:
         """Shut down cleanly; or, with `immediate`, as a crash would."""
         with self._resources:
             if self._process is None:
                 return
             try:
                 self.begin_stop(immediate=immediate)
-                self._process.wait()
+                self._wait_until_gone(timeout_seconds)
             finally:
                 self.begin_stop(immediate=True)  # In case the wait was interrupted.
                 self._process.wait()
@@ -132,9 +135,9 @@ class Server:
     def launch(self) -> None:
         """The first half of `start`, for starting several servers at once."""
         self.account.require_reach(self.bindir, "the programs in", "Move them to where that user can.")
-        # A socket's path must fit in 107 bytes.
         temporary = tempfile.gettempdir()
-        usable = len(temporary) < 50 and not (self.account.is_borrowed and self.account.obstacle(temporary))
+        is_closed = self.account.is_borrowed and self.account.obstacle(temporary)
+        usable = len(os.fsencode(temporary)) < _LONGEST_SOCKET_PARENT and not is_closed
         scratch = self._resources.enter_context(scratch_directory(Path(temporary if usable else "/tmp")))
         self.socket_directory = scratch / "s"
         self.socket_directory.mkdir(mode=0o700)
@@ -174,8 +177,16 @@ class Server:
                 raise ServerFailed("the server did not start", detail=last_lines(self.log()))
             time.sleep(_POLL_SECONDS)
 
+    def _wait_until_gone(self, timeout_seconds: float) -> None:
+        """One that is restarting after a crash can ignore the request for ever."""
+        assert self._process is not None
+        deadline = time.monotonic() + timeout_seconds
+        while self._process.poll() is None:
+            if time.monotonic() > deadline:
+                message = f"the server did not shut down within {format_seconds(timeout_seconds)}"
+                raise ServerFailed(message, detail=last_lines(self.log()))
+            time.sleep(_POLL_SECONDS)
+
     def _is_ready(self) -> bool:
-        with suppress(FileNotFoundError, IndexError):
-            lines = os.fsdecode((self.directory / "postmaster.pid").read_bytes()).splitlines()
-            return lines[0] == str(self.pid) and lines[_STATUS_LINE].strip() == "ready"
-        return False
+        recorded = read_pid_file(self.directory)
+        return recorded.pid == str(self.pid) and recorded.status.strip() == "ready"

@@ -14,10 +14,10 @@ from pagelab.account import current_account
 from pagelab.conf import read_settings
 from pagelab.dispatch.builds import Build, list_builds
 from pagelab.errors import Refused
-from pagelab.files import digest_of, locked, make_public_directory, scratch_directory
+from pagelab.files import digest_of, make_public_directory
 from pagelab.home import cache_directory
 from pagelab.postgres.extensions import compile_extension
-from pagelab.postgres.installs import Install, ensure_install
+from pagelab.postgres.installs import Install, ensure_install, find_pgxs
 from pagelab.postgres.inventory import matching_builds
 from pagelab.postgres.make import suits_make, work_directory
 from pagelab.postgres.processes import run_program
@@ -25,6 +25,7 @@ from pagelab.postgres.recipe import Recipe, make_recipe
 from pagelab.postgres.sources.trees import directory_source
 from pagelab.postgres.spec import Spec, parse_spec
 from pagelab.progress import Progress, Step, silent
+from pagelab.scratch import locked, scratch_directory
 
 REGRESS, ISOLATION, CONTRIB = "src/test/regress", "src/test/isolation", "contrib"
 
@@ -106,7 +107,7 @@ class Suites:
         options: list[str],
         settings: dict[str, str],
     ) -> Suite:
-        driver = _pgxs(self.install).parents[2] / part / _DRIVERS[part]
+        driver = find_pgxs(self.install.bindir).parents[2] / part / _DRIVERS[part]
         if not driver.exists():
             raise Refused(
                 f'the install in "{self.install.bindir}" has no {driver.name}',
@@ -132,7 +133,7 @@ def ensure_suites(spec: str | Spec, progress: Progress = silent) -> Suites:
     else:
         spec = parse_spec(spec) if isinstance(spec, str) else spec
         install = ensure_install(spec, progress)
-    _pgxs(install)
+    find_pgxs(install.bindir)
     source = Spec(pg=install.version) if spec.bindir or spec.stock else replace(spec, extensions=())
     recipe = make_recipe(source, progress)
     tree = Path(cache_directory(), "suites", digest_of([install.identity, recipe.key]))
@@ -205,15 +206,6 @@ def _bindir_for_make(install: Install, work: Path) -> Path:
     if install.build is None or suits_make(install.bindir):
         return install.bindir
     return Path(shutil.copytree(install.bindir.parent, work / "pgsql", symlinks=True), "bin")
-
-
-def _pgxs(install: Install) -> Path:
-    pgxs = Path(install.configured("--pgxs"))
-    if not pgxs.is_file():
-        raise Refused(
-            f'the install in "{install.bindir}" has no PGXS', hint="Install its server development package."
-        )
-    return pgxs
 
 
 def _split_options(words: list[str]) -> tuple[list[str], dict[str, str]]:

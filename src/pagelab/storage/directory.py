@@ -10,8 +10,8 @@ import numpy as np
 
 from pagelab.control import Control, read_control
 from pagelab.errors import Corrupt, PagelabError, Refused
-from pagelab.files import server_pid
 from pagelab.geometry import Geometry
+from pagelab.pid_file import server_pid
 from pagelab.storage.faults import RESTORE_HINT
 from pagelab.storage.forks import ForkFinder
 from pagelab.storage.holds import read_prepared_transactions, read_slots

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pagelab.errors import PagelabError, Refused, from_os_error
+from pagelab.errors import PagelabError, from_os_error, unreadable
 from pagelab.storage.faults import damaged_file
 
 
@@ -15,8 +15,7 @@ def worded_errors() -> Iterator[None]:
     try:
         yield
     except PermissionError as error:
-        hint = "Run the command as the cluster's owner, or as root."
-        raise Refused(f'cannot read "{error.filename}"', detail=f"{error.strerror}.", hint=hint) from None
+        raise unreadable(error.filename, error) from None
     except OSError as error:
         raise from_os_error(error) from None
 

@@ -11,7 +11,7 @@ from pagelab.advice.check.results import crashes_in, sort_results
 from pagelab.advice.check.sorting import Difference
 from pagelab.control import read_format
 from pagelab.errors import Refused, ServerFailed, did_you_mean
-from pagelab.files import locked, make_public_directory, remove_tree, scratch_directory
+from pagelab.files import make_public_directory, remove_tree
 from pagelab.home import cache_directory
 from pagelab.postgres.copies import restore_copy
 from pagelab.postgres.regress import DEFAULT_TIMEOUT_SECONDS, run_suite
@@ -19,6 +19,7 @@ from pagelab.postgres.server import Server, create_private_cluster
 from pagelab.postgres.spec import Spec
 from pagelab.postgres.suites import Suite, Suites, ensure_suites
 from pagelab.progress import Progress, Step, silent
+from pagelab.scratch import locked, scratch_directory, work_place
 from pagelab.units import format_seconds, parse_seconds
 
 LOG_NAME = "server.log"
@@ -69,7 +70,7 @@ def check_build(
     differences: list[Difference] = []
     with (
         locked(directory.with_suffix(".lock")),
-        scratch_directory(Path(cache_directory(), "work")) as scratch,
+        scratch_directory(work_place()) as scratch,
     ):
         remove_tree(directory)
         progress(Step("Running initdb"))

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from pagelab.advice.check.sorting import Difference
 from pagelab.errors import Refused
-from pagelab.files import read_user_text, write_json
+from pagelab.files import write_json
 from pagelab.lab.toml_files import Model, validate
+from pagelab.user_files import read_user_text
 
 BASELINE_VERSION = 1
 

@@ -40,9 +40,7 @@ _SMALLEST_SHARE_OF_A_PAGE = 64  # No limit that comes from the page is a smaller
 @dataclass(frozen=True)
 class Case:
     statement: Statement
-    reached: Sequence[
-        Statement
-    ]  # The definitions of the routines, views, cursors and variables that it names.
+    reached: Sequence[Statement]  # What defines the routines, views, cursors and variables that it names.
     expected: Answer
     actual: Answer
     block_size: int

@@ -5,12 +5,11 @@ The search depends on nothing but those runs. So it resumes by starting over and
 
 import contextlib
 import math
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 
 from pagelab.errors import BuildFailed, PagelabError, Refused, ServerFailed
-from pagelab.files import digest_of
+from pagelab.files import digest_of, free_bytes
 from pagelab.home import cache_directory, home_directory
 from pagelab.lab.bisection.search import FIRST_ROUNDS, Findings, Purpose, Rule, Stretch, Unusable, search
 from pagelab.lab.bisection.summary import read_step, step_directory, summarise_bisection
@@ -192,10 +191,8 @@ class _Steps:
         try:
             self._commits.check(position)
         except _FAULTS_OF_A_COMMIT as error:
-            if (
-                min(shutil.disk_usage(each()).free for each in (cache_directory, home_directory))
-                < _ROOM_FOR_A_BUILD_BYTES
-            ):
+            places = Path(cache_directory()), Path(home_directory())
+            if min(map(free_bytes, places)) < _ROOM_FOR_A_BUILD_BYTES:
                 raise PagelabError(
                     f"{error.message}, and the disk is nearly full",
                     hint="Free some space, then go on with `pagelab run` on the run's directory.",

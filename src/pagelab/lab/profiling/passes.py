@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pagelab.files import scratch_directory
-from pagelab.home import cache_directory
 from pagelab.lab.bench import Bench, Job, blamed_on
 from pagelab.lab.profiling.listings import Binary, Hits, has_binutils
 from pagelab.lab.profiling.perf import Sampler, choose_sampler, read_recording
@@ -25,6 +23,7 @@ from pagelab.lab.sides.base import Side, Timed
 from pagelab.lab.survey import Survey
 from pagelab.lab.variants import Variant
 from pagelab.progress import Progress, Step
+from pagelab.scratch import scratch_directory, work_place
 
 LEAST_PASSES, WANTED_PASSES = 3, 8
 PASS_SECONDS = 0.3  # For each side, as is the next.
@@ -55,7 +54,7 @@ def record_profiles(
     busy_cores = min(job.workload.clients, len(os.sched_getaffinity(0)))
     sampler = choose_sampler(busy_cores * (2 * survey.turn_seconds + PASS_SECONDS * len(positions)))
     profiler = _Profiler(bench, job, survey, positions, sampler)
-    with scratch_directory(Path(cache_directory(), "work")) as scratch:
+    with scratch_directory(work_place()) as scratch:
         started = time.monotonic()
         while (share := profiler.share_done(time.monotonic() - started)) < 1:
             left = (time.monotonic() - started) * (1 / share - 1) if share else None

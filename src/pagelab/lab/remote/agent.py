@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 from pagelab.errors import PagelabError, Refused, from_os_error
-from pagelab.files import digest_of, locked
+from pagelab.files import digest_of
 from pagelab.home import cache_directory
 from pagelab.lab.bench import Bench, WorkloadFailed
 from pagelab.lab.machine import Presence, describe_machine
@@ -25,6 +25,7 @@ from pagelab.lab.remote.worker import greet
 from pagelab.lab.rounds import LocalPlayer, Task
 from pagelab.lab.variants import prepare_variants
 from pagelab.progress import silent
+from pagelab.scratch import locked
 
 _IDLE_SECONDS = 600  # Then the run's coordinator has probably been killed. If not, a new agent is started.
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from pagelab.lab.loading import wait_until_alone
 from pagelab.postgres.processes import clean_environment
 from pagelab.postgres.server import Connection
+from pagelab.storage.relation import FIRST_USER_OID
 
 _FIRST_MAJOR_THAT_FLUSHES_ON_DEMAND = 15
 _FIRST_MAJOR_WITH_MERGE_PASSES = 15  # The polyphase merge before it has none.
@@ -15,14 +16,15 @@ _FIRST_MAJOR_WITH_WAL_IO = 18
 _STATISTICS_DELAY_SECONDS = 0.6
 
 _TOTALS = {
-    "buffers": "SELECT sum(pg_stat_get_blocks_fetched(oid)) FROM pg_class WHERE oid >= 16384",
+    "buffers": f"SELECT sum(pg_stat_get_blocks_fetched(oid)) FROM pg_class WHERE oid >= {FIRST_USER_OID}",
     "temp_bytes": "SELECT temp_bytes FROM pg_stat_database WHERE datname = current_database()",
 }
 _WAL_WRITTEN = "SELECT sum(write_bytes) FROM pg_stat_io WHERE object = 'wal' AND context = 'normal'"
-_SIZES = """
+_WAL_FILE_NAME = re.compile(r"[0-9A-F]{24}")
+_SIZES = f"""
     SELECT CASE WHEN relnamespace = 'pg_toast'::regnamespace THEN 'toast_bytes'
                 WHEN relkind = 'i' THEN 'index_bytes' ELSE 'table_bytes' END, sum(pg_relation_size(oid))
-    FROM pg_class WHERE oid >= 16384 AND relkind IN ('r', 'm', 'i', 't') GROUP BY 1
+    FROM pg_class WHERE oid >= {FIRST_USER_OID} AND relkind IN ('r', 'm', 'i', 't') GROUP BY 1
 """
 
 
@@ -81,7 +83,9 @@ def lsn_bytes(lsn: str) -> int:
 
 def wal_records(tools: Path, directory: Path, start: str, end: str) -> dict[str, float]:
     """Records and bytes of full-page images, in all and by resource manager."""
-    newest = max(path.name for path in (directory / "pg_wal").glob("0*") if len(path.name) == 24)
+    newest = max(
+        path.name for path in (directory / "pg_wal").glob("0*") if _WAL_FILE_NAME.fullmatch(path.name)
+    )
     timeline = str(int(newest[:8], 16))
     command: list[str | Path] = [
         tools / "pg_waldump",

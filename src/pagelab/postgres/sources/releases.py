@@ -10,10 +10,11 @@ from typing import Protocol
 
 from pagelab.dispatch.builds import read_record
 from pagelab.errors import PagelabError, Refused
-from pagelab.files import locked, make_public_directory, scratch_directory, write_json
+from pagelab.files import make_public_directory, write_json
 from pagelab.home import cache_directory, home_directory
 from pagelab.postgres.spec import MAJORS
 from pagelab.progress import Notice, Progress
+from pagelab.scratch import locked, scratch_directory
 
 _RECORD_VERSION = 1
 _NEWEST = "newest"

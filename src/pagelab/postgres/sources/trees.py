@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pagelab.errors import PagelabError, Refused
-from pagelab.files import digest_of, file_sha256, locked, scratch_directory
+from pagelab.files import digest_of, file_sha256
 from pagelab.home import cache_directory
 from pagelab.postgres.processes import dies_with_us, last_lines
 from pagelab.postgres.sources.releases import release_tarball
 from pagelab.postgres.spec import split_revision
 from pagelab.postgres.toolchain import require_tools
 from pagelab.progress import Progress, Step
+from pagelab.scratch import locked, scratch_directory
 
 # What an earlier make left behind may have been compiled for another block size.
 _BUILD_PRODUCTS = (".o", ".a", ".so", ".bc", ".Po")

@@ -26,9 +26,8 @@ from pagelab.storage.rewrite.values import VARLENA_HEADER_BYTES
 from pagelab.storage.row import HEAP_HASVARWIDTH, T_HOFF, T_INFOMASK, T_INFOMASK2
 
 # The cutter's state: the value being read, the chunk being filled, and the rows made so far.
-VALUE, EXPECTED, RECEIVED, NEXT_NUMBER, POINTER_BLOCK, CHUNK_VALUE, CHUNK_NUMBER, FILLED, ROWS, USED = range(
-    10
-)
+VALUE, EXPECTED, RECEIVED, NEXT_NUMBER, POINTER_BLOCK = range(5)
+CHUNK_VALUE, CHUNK_NUMBER, FILLED, ROWS, USED = range(5, 10)
 STATE_LENGTH = 10
 NOTHING = -1
 
@@ -39,7 +38,7 @@ ROOM_FOR_A_RECORD = 64 << 10  # The rows that the largest piece makes at the sma
 SHORTEST_ROW_BYTES = 40
 
 _BYTES_START = ROW_HEADER_BYTES + CHUNK_KEY_BYTES + VARLENA_HEADER_BYTES
-_LAST_CHUNK_NUMBER = 2**31 - 1
+LAST_CHUNK_NUMBER = 2**31 - 1
 
 
 @kernel
@@ -104,7 +103,7 @@ def cut_large_objects(
         position = (number - FIRST_CHUNK) * len(old_chunk)
         if is_repeated:
             return DAMAGED, index
-        if position + size >= _LAST_CHUNK_NUMBER * len(chunk):
+        if position + size >= LAST_CHUNK_NUMBER * len(chunk):
             return TOO_LONG, index
         _put(state, position, payload, size, chunk, data, rows)
     return DONE, len(bounds) - 1

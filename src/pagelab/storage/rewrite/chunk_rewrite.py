@@ -15,6 +15,7 @@ from pagelab.storage.raw import Bytes
 from pagelab.storage.relation import Relation
 from pagelab.storage.rewrite import chunk_cutter as cutter
 from pagelab.storage.rewrite.btree_builder import TreeBuilder
+from pagelab.storage.rewrite.btree_format import T_INFO
 from pagelab.storage.rewrite.chunk_records import CHUNK_KEY_BYTES, KEY, record_chunks
 from pagelab.storage.rewrite.heap_pages import list_addresses
 from pagelab.storage.rewrite.items import LENGTH_BITS, LENGTH_MASK, Integers
@@ -123,9 +124,10 @@ class Chunks:
     def _failure(self, outcome: int, state: Integers) -> Corrupt | ObjectTooLong:
         value = state[cutter.VALUE]
         if outcome == cutter.TOO_LONG:
+            end = cutter.LAST_CHUNK_NUMBER * self._new_bytes
             return ObjectTooLong(
                 f"large object {value} is too long",
-                detail=f"At this block size it must end before byte {(2**31 - 1) * self._new_bytes:,}.",
+                detail=f"At this block size it must end before byte {end:,}.",
                 hint="Truncate or unlink it, or choose a larger block size.",
             )
         if outcome == cutter.DAMAGED:
@@ -141,7 +143,7 @@ class Chunks:
 
 def _index_entries(data: Bytes, rows: Integers) -> tuple[Bytes, Integers]:
     entries = np.empty((len(rows), 2), np.int64)
-    entries[:, 0] = _ENTRY_BYTES << 48  # t_info
+    entries[:, 0] = _ENTRY_BYTES << 8 * T_INFO
     entries[:, 1] = data.view(np.int64)[((rows >> LENGTH_BITS) + ROW_HEADER_BYTES) // CHUNK_KEY_BYTES]
     keys = np.arange(len(rows)) * _ENTRY_BYTES << LENGTH_BITS | _ENTRY_BYTES
     return entries.reshape(-1).view(np.uint8), keys

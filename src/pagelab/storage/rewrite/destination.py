@@ -8,8 +8,8 @@ from contextlib import suppress
 import numpy as np
 
 from pagelab.control import ClusterFormat
-from pagelab.files import Ownership
 from pagelab.geometry import Geometry
+from pagelab.ownership import Ownership
 from pagelab.storage.checksum import LANES, PD_CHECKSUM, Lanes, page_checksum
 from pagelab.storage.jit import kernel
 from pagelab.storage.raw import Bytes, store_u16
