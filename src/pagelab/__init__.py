@@ -29,14 +29,15 @@ if TYPE_CHECKING:
     from pagelab.progress import Step as Step
     from pagelab.report.advice import format_advice as format_advice
     from pagelab.report.comparison import format_run as format_run
+    from pagelab.report.picture_file import save_picture as save_picture
 
 _MODULES = {
     "Notice": "progress",
     "PagelabError": "errors",
     "Refused": "errors",
     "Step": "progress",
-    "bisect": "lab.runner",
     "advise": "advice.advisor",
+    "bisect": "lab.runner",
     "build_for": "dispatch.clusters",
     "check_build": "advice.check",
     "check_conversion": "convert",
@@ -50,6 +51,7 @@ _MODULES = {
     "probe_storage": "advice.probe",
     "read_run": "lab.runner",
     "run_study": "lab.runner",
+    "save_picture": "report.picture_file",
     "series": "lab.runner",
 }
 __all__ = list(_MODULES)

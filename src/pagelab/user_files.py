@@ -23,7 +23,7 @@ def read_user_bytes(path: Path, what: str, most_bytes: int) -> bytes:
         detail = f"{error.strerror}."
         raise Refused(f'cannot read {what} "{path}"', detail=detail, hint="Check the path.") from None
     if len(raw) > most_bytes:
-        hint = "Check that it is the right file. Data goes in --setup, which has no limit."
+        hint = "Check that it is the right file. A dump or other data goes in --setup, which has no limit."
         raise Refused(f'{what} "{path}" is larger than {exact_size(most_bytes)}', hint=hint)
     return raw
 

@@ -1,4 +1,5 @@
 import base64
+import gzip
 import quopri
 
 import pytest
@@ -18,7 +19,11 @@ DIFF = """--- a/src/backend/main.c
  \tprintf("%s %d\\n", PG_VERSION, BLCKSZ);
  \treturn 0;
 """
+MANGLED = DIFF.replace('+\tprintf("patched = ");\n \t', "+\tputs(0);\n-\t").replace("+4,6", "+4,5")
 MAIL = "From 0 Mon Sep 17 00:00:00 2001\nSubject: [PATCH] x\nContent-Transfer-Encoding: {}\n\n"
+
+
+FLOWED = "MIME-Version: 1.0\nContent-Type: text/plain; format=flowed\n\n" + DIFF.replace("\n ", "\n  ")
 
 
 def runs(build):
@@ -106,8 +111,9 @@ def test_what_is_no_source_is_refused(source, scratch, name, said):
         MAIL.format("base64").encode() + base64.encodebytes(DIFF.encode()),
         (MAIL.format("7bit") + "A cover letter.\n\n" + MAIL.format("quoted-printable")).encode()
         + quopri.encodestring(DIFF.encode()),
+        FLOWED.replace('"patched = ', '"patched = \n').encode(),
     ],
-    ids=["plain", "windows", "powershell", "no-prefix", "base64", "mbox"],
+    ids=["plain", "windows", "powershell", "no-prefix", "base64", "mbox", "flowed"],
 )
 def test_patches_as_they_arrive(source, scratch, saved):
     (scratch / "fix.patch").write_bytes(saved)
@@ -124,9 +130,22 @@ def test_a_directory_of_patches_applies_in_order(source, scratch):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [(DIFF.replace("main.c", "gone.c"), "does not apply"), ("hello\n", "holds no patch")]
+    ("text", "said"),
+    [
+        (DIFF.replace("main.c", "gone.c"), "Rebase it"),
+        ("hello\n", "holds no patch"),
+        (MANGLED.replace("\t", "    "), "turns tabs into spaces"),
+        (MANGLED.replace("\t", "\xa0\xa0\xa0 "), "turns tabs into spaces"),
+        (DIFF.replace("PG_VERSION, ", "PG_VERSION,\n"), "wraps its lines"),
+    ],
 )
 def test_a_bad_patch_is_refused(source, scratch, text, said):
     (scratch / "fix.patch").write_text(text)
     with pytest.raises(Refused, match=said):
         ensure_build(f"source={source},patch={scratch}/fix.patch")
+
+
+def test_a_patch_that_unpacks_past_the_limit_is_refused(source, scratch):
+    (scratch / "fix.patch.gz").write_bytes(gzip.compress(bytes(1 << 20)) * 2000)
+    with pytest.raises(Refused, match="larger than 64MB"):
+        ensure_build(f"source={source},patch={scratch}/fix.patch.gz")

@@ -2,13 +2,15 @@ import os
 import re
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 
+from pagelab.errors import ServerFailed
 from pagelab.postgres.inventory import find_build
-from pagelab.postgres.server import Server
-from support import IS_ROOT, output_of, wait_until
+from pagelab.postgres.server import Server, create_private_cluster
+from support import IS_ROOT, copy_build, is_running, output_of, wait_until
 
 
 @pytest.fixture
@@ -46,9 +48,13 @@ def test_exit_status_and_signals_are_untouched(shims, cluster):
     os.close(writer)
 
 
-def test_backup_tools_need_no_size(shims, bindir, cluster, scratch):
-    directory, backup = cluster("4k"), scratch / "backup"
-    with Server(bindir("4k"), directory) as server:
+@pytest.mark.parametrize("size", ["4k", pytest.param("32k", marks=pytest.mark.wide)])
+def test_backup_tools_need_no_size(shims, home, build, bindir, scratch, size):
+    if size == "32k":
+        copy_build(build(size), home)
+    directory, backup = scratch / "data", scratch / "backup"
+    create_private_cluster(bindir(size), directory)
+    with Server(bindir(size), directory) as server:
         output_of(shims / "pg_basebackup", "-d", server.conninfo(), "-D", backup, "-c", "fast", "--no-sync")
     assert "successfully verified" in output_of(shims / "pg_verifybackup", backup)
     assert "Bad checksums:  0" in output_of(shims / "pg_checksums", directory)
@@ -58,8 +64,8 @@ def test_backup_tools_need_no_size(shims, bindir, cluster, scratch):
     archived = segment.rename(scratch / segment.name)
     refused = subprocess.run([shims / "pg_waldump", archived], capture_output=True, text=True)
     assert (refused.returncode, "--block-size" in refused.stderr) == (2, True)
-    assert "rmgr:" in output_of(shims / "pg_waldump", "--block-size", "4k", "-n", "1", archived)
-    assert "--with-blocksize=4" in output_of(shims / "pg_config", "--block-size=4k", "--configure")
+    assert "rmgr:" in output_of(shims / "pg_waldump", "--block-size", size, "-n", "1", archived)
+    assert f"blocksize={size[:-1]}" in output_of(shims / "pg_config", f"--block-size={size}", "--configure")
 
 
 def test_programs_that_would_not_notice_are_refused_across_sizes(home, cluster, scratch, pagelab):
@@ -118,3 +124,15 @@ def test_shims_replace_only_shims(home, scratch, pagelab):
     (scratch / "bin/psql").write_text("mine")
     assert "psql" in pagelab("shims", scratch / "bin", status=2).stderr
     assert (scratch / "bin/psql").read_text() == "mine"
+
+
+def test_a_server_that_ignores_a_clean_stop_is_given_up_on(bindir, cluster):
+    server = Server(bindir("4k"), cluster("4k"))
+    server.start()
+    pid = server.pid
+    with server.connect() as connection:
+        os.kill(connection.info.backend_pid, signal.SIGSTOP)
+        threading.Timer(1, os.kill, [connection.info.backend_pid, signal.SIGCONT]).start()
+        with pytest.raises(ServerFailed, match="did not shut down within"):
+            server.stop(timeout_seconds=0.1)
+    assert not is_running(pid)

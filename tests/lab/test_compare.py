@@ -260,3 +260,22 @@ def test_stock_releases_are_compared_with_a_warning(compare, build):
     assert run.results[2].on_baseline.counters["sort_runs"] > 1
     assert any("may be code layout" in warning for warning in run.warnings)
     assert any("a stock binary and a local one" in warning for warning in run.warnings)
+
+
+def test_the_command_line_can_replace_a_studys_length_but_not_a_runs(lab, installed, pagelab):
+    (lab / "one.sql").write_text("SELECT 1")
+    (lab / "s.toml").write_text(f'variants = {[installed] * 2}\nworkloads = "one.sql"\nrounds = 9000')
+    assert json.loads(pagelab("run", "s.toml", "--budget=1ms", "--out=run", "--json").stdout)["rounds"] == 3
+    assert "cannot be changed" in pagelab("run", "run", "--rounds=4", status=2).stderr
+
+
+@pytest.mark.parametrize("size", [4, pytest.param(32, marks=pytest.mark.wide)])
+def test_settings_counted_in_blocks_are_recorded_in_bytes(compare, bindir, size):
+    variants = [f"bindir={bindir(spec)},set.temp_buffers=1000" for spec in (f"{size}k", "8k")]
+    run = compare(*variants, files={"one.sql": "SELECT 1"}, set={"shared_buffers": "64MB"})
+    [result] = library.read_run(run.directory).results
+    for side in (result.on_baseline, result.on_variant):
+        assert side.settings["shared_buffers"] == "64MB"
+        assert side.settings["temp_buffers"] == f"{1000 * size}kB"
+        assert side.settings["effective_cache_size"] == f"{size // 2}GB"
+        assert side.settings["segment_size"] == "1GB"

@@ -8,6 +8,7 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
@@ -350,3 +351,37 @@ def test_a_real_series_and_bisection_are_drawn(repository, view):
     assert "skipped" in find("#culprits")[0].text
     find = view(library.series("8k", "my repo@main~1..main", **options))
     assert re.search(r"Speed it up.*-5\.0%", find("#series")[0].text, re.DOTALL)
+
+
+def picture_texts(run, scratch):
+    library.save_picture(run, scratch / "picture.svg")
+    drawn = ElementTree.parse(scratch / "picture.svg")
+    assert {each.tag.partition("}")[2] for each in drawn.iter()} <= {
+        "svg",
+        "title",
+        "rect",
+        "text",
+        "g",
+        "path",
+    }
+    return [each.text for each in drawn.iterfind(".//{*}text")]
+
+
+def test_a_picture_has_the_figures_and_keeps_names_as_text(real, shapes, scratch):
+    assert "=<i>lookup" in picture_texts(real, scratch)
+    assert all(picture_texts(run, scratch) for run in shapes.values())
+    texts = picture_texts(shapes["series"], scratch)
+    assert texts[texts.index("2. Multiply instead") :][1:4] == ["-12.5%", "-13.5 to -11.5", "faster"]
+
+
+def test_a_crowded_picture_keeps_what_changed(shapes, scratch):
+    slow, _, same, _ = shapes["verdicts"].results
+    texts = picture_texts(replace(shapes["verdicts"], results=(*[same] * 99, slow)), scratch)
+    assert (texts.count("slow"), texts.count("sort")) == (1, 59)
+    assert "40 rows with smaller changes are left out." in texts
+
+
+def test_the_command_draws_a_png_beside_its_table(real, scratch, pagelab):
+    assert "lookup" in pagelab("report", real.directory, "--picture", scratch / "new/a.PNG").stdout
+    assert (scratch / "new/a.PNG").read_bytes().startswith(b"\x89PNG")
+    assert ".png or .svg" in pagelab("compare", "1k", "2k", "--picture", "a.gif", status=2).stderr

@@ -1,5 +1,6 @@
 import pytest
 
+import pagelab as library
 from pagelab.errors import Refused
 from pagelab.lab.catalog import resolve_workloads
 from pagelab.lab.setup_file import examine
@@ -123,3 +124,29 @@ def test_bad_study_files(scratch, content, said):
 def test_a_setup_that_reads_other_files_is_not_cached(scratch, text, is_cacheable):
     (scratch / "setup").write_text(text)
     assert examine(scratch / "setup") == is_cacheable
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"variants": ["8k"] * 27}, "2 to 26 variants"),
+        ({"sweep": ["a.b=" + ",".join(map(str, range(65)))]}, "at most 64"),
+        ({"sweep": ["work_mem=1..65536", "a.b=1..65536"]}, "at most 256"),
+        ({"sweep": ["work_mem=1..32768", "a.b=1..32768"], "workloads": "all"}, "at most 1,024"),
+        ({"workloads": "dump.sql"}, "larger than 4MB"),
+        ({"workloads": "endless.sql"}, "larger than 4MB"),
+    ],
+)
+def test_past_a_limit_nothing_is_built(empty_home, scratch, monkeypatch, options, said):
+    monkeypatch.chdir(scratch)
+    (scratch / "dump.sql").write_bytes(b" " * (4 << 20) + b"x")
+    (scratch / "endless.sql").symlink_to("/dev/zero")
+    options = dict(options)
+    with pytest.raises(Refused, match=said):
+        library.compare(*options.pop("variants", ["8k", "4k"]), **options)
+    assert not (empty_home / "builds").exists()
+
+
+def test_a_file_at_the_limit_is_read(scratch):
+    (scratch / "long.sql").write_bytes(b"SELECT 1".rjust(4 << 20))
+    assert workloads(str(scratch / "long.sql"))[0].run == ("SELECT 1",)

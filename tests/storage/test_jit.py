@@ -14,7 +14,7 @@ SCRIPT = """
 import numba
 from pagelab.storage.example import answer
 from pagelab.storage.jit import announce_compilation
-with announce_compilation(lambda notice: print(notice.text)):
+with announce_compilation(lambda event: print(event[0])):
     print(answer(1), answer(1.0), repr(numba.config.CACHE_DIR))
 """
 HELPER = "from pagelab.storage.jit import inline\n@inline\ndef step(): return {}\n"
@@ -47,19 +47,20 @@ def run(storage, cache):
 
 def test_code_is_compiled_once_until_it_is_damaged_or_a_helper_changes(storage, tmp_path):
     cache = tmp_path / "cache"
-    (notice,), result = run(storage, cache)
+    (notice, *steps), result = run(storage, cache)
+    assert steps == ["Compiling example.answer"] * 2
     assert ("Later runs start at once" in notice, result) == (True, "2 2.0 ''")
     assert run(storage, cache) == ([], result)
 
     damaged = next(cache.glob("kernels/*/*"))
     damaged.write_bytes(damaged.read_bytes()[:-100])
-    assert run(storage, cache) == ([notice], result)
+    assert run(storage, cache) == ([notice, steps[0]], result)
 
     (storage / "example_helper.py").write_text(HELPER.format(10))
-    assert run(storage, cache) == ([notice], "11 11.0 ''")
+    assert run(storage, cache) == ([notice, *steps], "11 11.0 ''")
 
 
 def test_kernels_work_without_a_cache_and_say_so(storage, tmp_path):
     (tmp_path / "file").touch()
-    (notice,), result = run(storage, tmp_path / "file/cache")
+    (notice, *_), result = run(storage, tmp_path / "file/cache")
     assert ("PAGELAB_CACHE" in notice, result) == (True, "2 2.0 ''")

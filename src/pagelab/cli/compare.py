@@ -10,6 +10,7 @@ from pagelab.cli.lab_options import (
     NO_RUN_OPTIONS,
     NO_STUDY_OPTIONS,
     FormatOption,
+    PictureOption,
     RunOptions,
     StudyOptions,
     show_run,
@@ -96,20 +97,30 @@ def bisect(
     return how.conclude(finished)
 
 
-def run(study: Path, /, *, how: RunOptions = NO_RUN_OPTIONS) -> int:
+def run(
+    study: Path, /, *, budget: str | None = None, rounds: int | None = None, how: RunOptions = NO_RUN_OPTIONS
+) -> int:
     """Run a study file, or finish an interrupted run.
 
     Parameters
     ----------
     study
         A TOML file with the options of `pagelab compare`, or the directory of a run.
+    budget
+        Measure for about this long, whatever the file says.
+    rounds
+        Or measure exactly this many rounds.
     """
     with progress_display() as progress:
-        finished = pagelab.run_study(study, **how.arguments(), progress=progress)
+        finished = pagelab.run_study(
+            study, budget=budget, rounds=rounds, **how.arguments(), progress=progress
+        )
     return how.conclude(finished)
 
 
-def report(directory: Path, /, *, format: FormatOption = None, json: JsonFlag = False) -> None:
+def report(
+    directory: Path, /, *, format: FormatOption = None, json: JsonFlag = False, picture: PictureOption = None
+) -> None:
     """Show a stored run again.
 
     Parameters
@@ -117,4 +128,7 @@ def report(directory: Path, /, *, format: FormatOption = None, json: JsonFlag = 
     directory
         The run's directory.
     """
-    show_run(pagelab.read_run(directory), "json" if json else format)
+    stored = pagelab.read_run(directory)
+    if picture:
+        pagelab.save_picture(stored, picture)
+    show_run(stored, "json" if json else format)

@@ -9,6 +9,7 @@ from cyclopts import Parameter
 
 from pagelab.cli.show import JsonFlag, show_notice, show_tables
 from pagelab.errors import PagelabError, Refused
+from pagelab.report.picture_file import check_picture_path, save_picture
 
 if TYPE_CHECKING:
     from pagelab.lab.outcomes import Run
@@ -18,6 +19,7 @@ FormatOption = Annotated[
     Parameter(help="text is fit for a mailing list; html is one self-contained page."),
 ]
 
+PictureOption = Annotated[Path | None, Parameter(help="Also draw the result in this .png or .svg file.")]
 _SLOWER = 3  # The exit status.
 
 
@@ -104,14 +106,19 @@ class RunOptions:
     fail_on_slower: bool = False
     format: FormatOption = None
     json: JsonFlag = False
+    picture: PictureOption = None
 
     def arguments(self) -> dict[str, Any]:
+        if self.picture:
+            check_picture_path(self.picture)
         return {"profile": self.profile, "scheduler": self.scheduler, "out": self.out}
 
     def conclude(self, finished: "Run") -> int:
         show_run(finished, "json" if self.json else self.format)
         sys.stdout.flush()
         show_notice(f"\nThe run is in {finished.directory}")
+        if self.picture:
+            save_picture(finished, self.picture)
         if self.fail_on_slower and any(result.verdict == "slower" for result in finished.results):
             return _SLOWER
         return PagelabError.exit_status if finished.failures else 0

@@ -53,14 +53,23 @@ def run_study(
     out: str | Path | None = None,
     scheduler: str | None = None,
     profile: bool = False,
+    budget: str | float | None = None,
+    rounds: int | None = None,
     progress: Progress = silent,
 ) -> Run:
-    """Run a study file; or, given a run's directory, finish that run."""
+    """Run a study file; or, given a run's directory, finish that run. A length replaces the file's."""
+    length = {} if budget is None and rounds is None else {"budget": budget, "rounds": rounds}
     if Path(path).is_dir():
+        if length:
+            raise Refused(
+                "the length of a run cannot be changed",
+                detail="Going on until the result looks certain would fake its intervals.",
+                hint="Start a new run; `pagelab report RUN --json` has the command that repeats this one.",
+            )
         with open_run(Path(path)) as store:
             study, out = make_study(stored_study(store)), out or path
     else:
-        study = read_study(path)
+        study = read_study(path, **length)
     return _run(study.model_copy(update={"profile": study.profile or profile}), out, scheduler, progress)
 
 

@@ -1,6 +1,5 @@
 """Run the user's setup file or dump, through the variant's own psql or pg_restore."""
 
-import codecs
 import gzip
 import re
 import shutil
@@ -15,7 +14,7 @@ from pagelab.errors import Refused, ServerFailed
 from pagelab.files import digest_of, file_sha256
 from pagelab.postgres.processes import clean_environment, dies_with_us, last_lines
 from pagelab.postgres.server import Server
-from pagelab.user_files import read_user_text
+from pagelab.user_files import UTF16_MARKS
 
 _GZIP_MAGIC, _ARCHIVE_MAGIC = b"\x1f\x8b", b"PGDMP"
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
@@ -45,8 +44,15 @@ def readable_form(path: Path, scratch: Path) -> Path:
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise Refused(f'cannot unpack "{path}"', detail=f"{error}.", hint="Check the file.") from None
         path = scratch / "unpacked.sql"
-    if _head(path).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        (scratch / "recoded.sql").write_text(read_user_text(path, "setup file"), encoding="utf-8")
+    if _head(path).startswith(UTF16_MARKS):
+        try:
+            with (
+                path.open(encoding="utf-16") as wide,
+                open(scratch / "recoded.sql", "w", encoding="utf-8") as out,
+            ):
+                shutil.copyfileobj(wide, out)
+        except UnicodeError:
+            raise Refused(f'setup file "{path}" is broken UTF-16', hint="Save it as UTF-8.") from None
         path = scratch / "recoded.sql"
     return path
 

@@ -142,8 +142,8 @@ def _check_size_of_sweep(study: Study) -> None:
         raise Refused(f"the grid has {points} points", hint=f"Give at most {MAX_POINTS} in one run.")
 
 
-def read_study(path: str | Path) -> Study:
+def read_study(path: str | Path, **overrides: object) -> Study:
     """Paths in the file are relative to the file."""
     fields = read_toml(Path(path), "study file", STUDY_VERSION)
     directory = Path(path).absolute().parent / str(fields.get("directory", ""))
-    return make_study(fields | {"directory": directory}, f'study file "{path}"')
+    return make_study(fields | overrides | {"directory": directory}, f'study file "{path}"')

@@ -1,6 +1,7 @@
 """Sweeps: each workload becomes one workload for each point, and all of them share the rounds."""
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from pagelab.lab.workload import Point, Workload
 from pagelab.postgres.spec import Spec
 from pagelab.units import KB, exact_size, parse_size
 
+MAX_CASES = 1024
 _SORT_MEMORY = "work_mem"
 
 
@@ -32,6 +34,12 @@ class Sweep:
         self._parameters = {name for choice in choices for name in choice.values}
         self._settings = {name for name in self._values if not _is_parameter(name, choices, study)}
         self._choices = self._without_twins(choices)
+        count = len(self._choices) * math.prod(map(len, self._values.values()))
+        if count > MAX_CASES:
+            raise Refused(
+                f"the run has {count:,} cases of workloads, counting each point of a sweep",
+                hint=f"Give at most {MAX_CASES:,} in one run.",
+            )
         self.workloads = [
             self._at(choice, point) for choice in self._choices for point in _grid(self._values)
         ]
@@ -83,9 +91,11 @@ class Sweep:
 
     def _without_twins(self, choices: list[Choice]) -> list[Choice]:
         """Cases that differ only in what is swept, as those of `sort` do in work_mem, are one workload."""
+        if not self._values:
+            return choices
         kept: list[Choice] = []
         for choice in choices:
-            twins = [each for each in choices if self._values and each.is_like(choice, but_for=self._values)]
+            twins = [each for each in choices if each.is_like(choice, but_for=self._values)]
             if len(twins) <= 1:
                 kept.append(choice)
             elif choice is twins[0]:

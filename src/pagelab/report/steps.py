@@ -3,7 +3,7 @@
 from pagelab.lab.outcomes import Result, Run
 from pagelab.postgres.sources.history import short_hash
 from pagelab.report.table import Styled, Table
-from pagelab.report.wording import STYLES, interval_text, signed, styled_change
+from pagelab.report.wording import STYLES, interval_text, shortened, signed, styled_change
 
 _LONGEST_SUBJECT = 50
 
@@ -18,7 +18,7 @@ def _series_table(run: Run, names: dict[str, str]) -> Table:
     rows: list[list[str | Styled]] = []
     for step in run.series:
         own = [each for each in run.results if (each.variant, each.baseline) == (step.variant, step.previous)]
-        start = [names[step.variant], _shortened(step.title or step.variant)]
+        start = [names[step.variant], shortened(step.title or step.variant, _LONGEST_SUBJECT)]
         rows += [[*(["", ""] if line else start), effect] for line, effect in enumerate(_effects(own))]
     return Table(["", "subject", "effect"], rows, title="What each patch does, against the one before")
 
@@ -41,7 +41,7 @@ def _culprits_table(run: Run) -> Table:
             styled_change(each.change_percent),
             interval_text(each.low_percent, each.high_percent),
             each.label,
-            _shortened(each.subject),
+            shortened(each.subject, _LONGEST_SUBJECT),
         ]
         for each in run.culprits
     ]
@@ -66,7 +66,3 @@ def _culprits_table(run: Run) -> Table:
     return Table(
         ["commit", "change", "interval", "workload", "subject"], rows, ["change", "interval"], title, notes
     )
-
-
-def _shortened(subject: str) -> str:
-    return subject if len(subject) <= _LONGEST_SUBJECT else subject[: _LONGEST_SUBJECT - len("...")] + "..."

@@ -24,6 +24,10 @@ def short_names(run: Run) -> dict[str, str]:
     return dict(zip(labels, labels if are_short else string.ascii_uppercase, strict=False)) | numbers
 
 
+def shortened(text: str, longest: int) -> str:
+    return text if len(text) <= longest else text[: longest - len("...")] + "..."
+
+
 def signed(percent: float) -> str:
     percent = round(percent, 1) or 0.0  # No -0.0.
     return f"{percent:+.1f}" if abs(percent) < 100 else f"{percent:+.0f}" if percent < 1e6 else "+inf"

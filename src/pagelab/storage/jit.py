@@ -27,14 +27,14 @@ from numba.extending import register_jitable
 
 from pagelab.files import make_public_directory
 from pagelab.home import cache_directory
-from pagelab.progress import Notice, Progress, silent
+from pagelab.progress import Notice, Progress, Step, silent
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
-_listeners: list[Progress] = []
+_listeners: list[tuple[Progress, threading.Thread]] = []
 _announced = threading.Event()
 
 
@@ -55,26 +55,32 @@ def inline(function: _Function) -> _Function:
 
 @contextmanager
 def announce_compilation(progress: Progress) -> Iterator[None]:
-    """Send a notice if any thread has to compile a kernel during the block. A process sends only one."""
-    _listeners.append(progress)
+    """If any thread has to compile during the block, say why once, and name this thread's kernels."""
+    listener = progress, threading.current_thread()
+    _listeners.append(listener)
     try:
         yield
     finally:
-        _listeners.remove(progress)
+        _listeners.remove(listener)
 
 
-def _announce() -> None:
-    listeners = [listener for listener in _listeners if listener is not silent]
-    if not listeners or _announced.is_set():
+def _announce(name: str) -> None:
+    listeners = [listener for listener in _listeners if listener[0] is not silent]
+    if not listeners:
         return
-    _announced.set()
-    directory = kernel_directory()
-    if _is_writable(directory):
-        text = "Compiling the storage engine for this machine. Later runs start at once."
-    else:
-        reason = f'"{directory}" is not writable. Set PAGELAB_CACHE to a directory that is.'
-        text = f"Compiling the storage engine, as every run must while {reason}"
-    listeners[-1](Notice(text))
+    progress, owner = listeners[-1]
+    if not _announced.is_set():
+        _announced.set()
+        progress(Notice(_reason_to_compile()))
+    if owner is threading.current_thread():  # Else the owner is free, and shows its own progress.
+        progress(Step(f"Compiling {name.removeprefix('pagelab.storage.')}"))
+
+
+def _reason_to_compile() -> str:
+    if _is_writable(directory := kernel_directory()):
+        return "Compiling the storage engine for this machine. Later runs start at once."
+    reason = f'"{directory}" is not writable. Set PAGELAB_CACHE to a directory that is.'
+    return f"Compiling the storage engine, as every run must while {reason}"
 
 
 def kernel_directory() -> Path:
@@ -123,7 +129,7 @@ class _MachineCodeCache:
             digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
             if hashlib.sha256(payload).digest() == digest:
                 return CompileResult._rebuild(context, *pickle.loads(payload))
-        _announce()
+        _announce(self._name)
         return None
 
     def save_overload(self, signature: object, compiled: Any) -> None:

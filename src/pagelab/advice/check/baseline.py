@@ -11,9 +11,11 @@ from pagelab.advice.check.sorting import Difference
 from pagelab.errors import Refused
 from pagelab.files import write_json
 from pagelab.lab.toml_files import Model, validate
+from pagelab.units import MB
 from pagelab.user_files import read_user_text
 
 BASELINE_VERSION = 1
+_MAX_BASELINE_BYTES = 256 * MB
 
 
 class Entry(Model):
@@ -41,7 +43,7 @@ def read_baseline(path: Path, *, may_be_new: bool) -> list[Entry]:
         return []
     hint = "`pagelab builds check SPEC --baseline NEW_FILE --accept` writes one."
     try:
-        fields = json.loads(read_user_text(path, "baseline"))
+        fields = json.loads(read_user_text(path, "baseline", _MAX_BASELINE_BYTES))
     except json.JSONDecodeError as error:
         raise Refused(f'baseline "{path}" is not valid JSON', detail=f"{error}.", hint=hint) from None
     match fields:

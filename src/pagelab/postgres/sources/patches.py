@@ -1,7 +1,5 @@
 """Patches as they arrive: a diff, a mail or mbox, or a directory of them, saved on any system."""
 
-import codecs
-import gzip
 import hashlib
 import re
 import subprocess
@@ -12,12 +10,17 @@ from pagelab.errors import Refused
 from pagelab.files import make_public_directory, write_atomically
 from pagelab.home import cache_directory
 from pagelab.postgres.processes import last_lines
+from pagelab.postgres.sources.mail import bodies_of, split_mails, subject_of
 from pagelab.postgres.toolchain import build_environment, require_tools
 from pagelab.progress import Notice, Progress
+from pagelab.units import MB
+from pagelab.user_files import read_user_bytes
 
 _SUFFIXES = (".patch", ".diff", ".mbox", ".eml", ".patch.gz", ".diff.gz")
 _FILE_HEADER = rb"(?m)^(?:--- .*\n\+\+\+|\*\*\* .*\n---) (\S+)|^rename from "
-_MAIL_START = rb"(?m)^(?=From \S+ +\w{3} \w{3} +\d)"
+MAX_PATCH_BYTES = 64 * MB
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
+_ORIGINAL_HINT = "Save it from the mail's attachment or from the list's raw mbox, not from the shown text."
 
 
 @dataclass(frozen=True)
@@ -61,68 +64,46 @@ def keep_patch(patch: Patch) -> Path:
 
 def apply_patch(patch: Patch, tree: Path, source: str, progress: Progress) -> None:
     require_tools("patch", purpose="apply a patch")
-    header = re.search(_FILE_HEADER, patch.text)
+    # Asked first, since a failure leaves the tree half patched.
+    fits_loosely, _ = _run_patch(patch.text.replace(_NO_BREAK_SPACE, b" "), tree, "--dry-run", "-l")
+    has_applied, output = _run_patch(patch.text, tree)
+    if has_applied:
+        if "with fuzz" in output:
+            text = f'Patch "{patch.name}" applied, but some of its context did not match. Check it.'
+            progress(Notice(text))
+        return
+    detail, hint = last_lines(output), _ORIGINAL_HINT
+    if fits_loosely:
+        detail = "Only its white space differs, as when a mail client or a browser turns tabs into spaces."
+    elif re.search("malformed patch|unexpectedly ends|garbage", output):
+        detail += "\nThe diff is broken, as when a mail client wraps its lines or it is cut short."
+    else:
+        hint = "Rebase it, or name the source it was written for with pg= or source=REPO@REV."
+    raise Refused(f'patch "{patch.name}" does not apply to {source}', detail=detail, hint=hint)
+
+
+def _run_patch(text: bytes, tree: Path, *options: str) -> tuple[bool, str]:
+    header = re.search(_FILE_HEADER, text)
     has_no_prefix = header and (header[1] or b"").startswith((b"src/", b"contrib/", b"doc/"))
+    tidy = ("--force", "--no-backup-if-mismatch", "--reject-file=-")
     done = subprocess.run(
-        ["patch", "-p0" if has_no_prefix else "-p1", "--force", "--no-backup-if-mismatch", "--reject-file=-"],
-        input=patch.text,
+        ["patch", "-p0" if has_no_prefix else "-p1", *tidy, *options],
+        input=text,
         cwd=tree,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=build_environment(),
     )
-    output = done.stdout.decode(errors="replace")
-    if done.returncode != 0:
-        raise Refused(
-            f'patch "{patch.name}" does not apply to {source}',
-            detail=last_lines(output),
-            hint="Rebase it, or name the source it was written for with pg= or source=REPO@REV.",
-        )
-    if "with fuzz" in output:
-        progress(Notice(f'Patch "{patch.name}" applied, but some of its context did not match. Check it.'))
+    return done.returncode == 0, done.stdout.decode(errors="replace")
 
 
 def _read_file(file: Path) -> list[Patch]:
-    raw = file.read_bytes()
-    if file.suffix == ".gz":
-        try:
-            raw = gzip.decompress(raw)
-        except (OSError, EOFError) as error:
-            raise Refused(f'cannot unpack "{file}"', detail=f"{error}.", hint="Download it again.") from None
     diffs = [
-        (text, _subject(text) or _subject(mail))
-        for mail in re.split(_MAIL_START, _as_unix_text(raw))
-        for text in _bodies(mail)
+        (text, subject_of(text) or subject_of(mail))
+        for mail in split_mails(read_user_bytes(file, "patch", MAX_PATCH_BYTES))
+        for text in bodies_of(mail)
         if re.search(_FILE_HEADER, text)  # Cover letters and replies have none.
     ]
     if len(diffs) == 1:
         return [Patch(file.name, *diffs[0])]
     return [Patch(f"{file.name} ({number} of {len(diffs)})", *diff) for number, diff in enumerate(diffs, 1)]
-
-
-def _subject(mail: bytes) -> str:
-    import email.policy
-
-    headers = email.message_from_string(
-        mail.partition(b"\n\n")[0].decode(errors="replace"), policy=email.policy.default
-    )
-    return re.sub(r"^(\[[^]]*\]\s*)+", "", str(headers.get("Subject", "")))
-
-
-def _bodies(text: bytes) -> list[bytes]:
-    """A mail's body and attachments, decoded; anything else as it is."""
-    headers = text.partition(b"\n\n")[0]
-    if not re.search(rb"(?mi)^(MIME-Version|Content-Transfer-Encoding):", headers):
-        return [text]
-    import email
-
-    parts = (part for part in email.message_from_bytes(text).walk() if part.get_content_subtype() != "html")
-    payloads = (part.get_payload(decode=True) for part in parts)
-    return [_as_unix_text(payload) for payload in payloads if isinstance(payload, bytes)]
-
-
-def _as_unix_text(raw: bytes) -> bytes:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raw = raw.decode("utf-16", errors="replace").encode()
-    text = raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
-    return text if text.endswith(b"\n") else text + b"\n"
