@@ -20,7 +20,6 @@ from sample_tables import TABLES, sample_cluster, workspace
 
 from pagelab.report.table import Table
 from pagelab.storage import addressing, open_cluster
-from pagelab.storage.checksum import LANES
 from pagelab.storage.heap import scan_pages
 from pagelab.storage.jit import inline, kernel
 from pagelab.storage.page import check_pages
@@ -71,8 +70,8 @@ def heap_scan(constant=None, *, dividing=False):
 
     # Two kernels, as in the product: one merged function would get other registers.
     @kernel
-    def check_all(pages, geometry, has_checksums, lanes, found):
-        check(pages, 0, chosen(geometry), has_checksums, lanes, found)
+    def check_all(pages, geometry, has_checksums, found):
+        check(pages, 0, chosen(geometry), has_checksums, found)
 
     @kernel
     def scan_all(pages, rules, history, logs, geometry, states, counts, found, is_retry):
@@ -80,10 +79,10 @@ def heap_scan(constant=None, *, dividing=False):
         scan(pages, special_bytes, horizon, history, logs, chosen(geometry), states, counts, found, is_retry)
 
     @kernel
-    def run(pages, switches, rules, history, logs, geometry, lanes, states, counts, found):
+    def run(pages, switches, rules, history, logs, geometry, states, counts, found):
         has_checksums, is_retry = switches
         for _ in range(SCANS_PER_TURN):
-            check_all(pages, geometry, has_checksums, lanes, found)
+            check_all(pages, geometry, has_checksums, found)
             scan_all(pages, rules, history, logs, geometry, states, counts, found, is_retry)
         return counts.sum() + found.sum()
 
@@ -125,7 +124,7 @@ def race_scans(cluster, name, rounds):
     extent = directory.forks.find(cluster.find_relation(name, "postgres").path).extents[0]
     extent = extent.part(0, CACHED_BYTES >> geometry.block_shift)
     batch = next(PageReader(directory).sound_batches(extent, HeapRules()))
-    buffers = np.empty(LANES, np.uint32), batch.states, batch.counts, batch.faults
+    buffers = batch.states, batch.counts, batch.faults
     transactions = directory.history, directory.log_cache.logs
     arguments = batch.pages, (True, False), HeapRules(), *transactions, geometry, *buffers
     return race(heap_scan, geometry, arguments, SCANS_PER_TURN * len(batch.pages), rounds)

@@ -1,6 +1,6 @@
 """What pagelab adds to building, to initdb and to starting a program, beside doing each by hand.
 
-    python benchmarks/builds.py [compile] [overhead]
+    python benchmarks/builds.py [compile] [overhead] [start-up]
 
 `compile` builds PostgreSQL twice from nothing, and takes about 10 minutes.
 """
@@ -14,9 +14,11 @@ from pathlib import Path
 from harness import bindir, publish, seconds_of
 
 from pagelab.account import server_account
+from pagelab.cli.commands import COMMANDS
 from pagelab.control import read_format
 from pagelab.files import remove_tree
 from pagelab.postgres.recipe import make_recipe
+from pagelab.postgres.server import create_private_cluster
 from pagelab.postgres.shims import write_shims
 from pagelab.postgres.sources.releases import choose_release, release_tarball
 from pagelab.postgres.spec import parse_spec
@@ -95,8 +97,27 @@ def overhead(scratch):
     publish(Table(columns, rows, columns[1:]))
 
 
+def start_up(scratch):
+    """--help beside a Python that does nothing, and the first use of the storage engine beside the second."""
+    commands = {"python -c pass": [sys.executable, "-c", "pass"], "pagelab --help": [PAGELAB, "--help"]}
+    commands |= {f"pagelab {name} --help": [PAGELAB, name, "--help"] for name in COMMANDS}
+    seconds_of([sys.executable, "-m", "compileall", "-q", Path(__file__).parents[1] / "src"])
+    turns = [[seconds_of(command) for command in commands.values()] for _ in range(7)]
+    rows = [
+        [name, f"{statistics.median(times):.2f} s", ""]
+        for name, times in zip(commands, zip(*turns, strict=True), strict=True)
+    ]
+    create_private_cluster(bindir("8k"), scratch / "old")
+    for command in (["inspect"], ["convert", "--check", "--bindir", bindir("4k")]):
+        cache = os.environ | {"PAGELAB_CACHE": str(scratch / command[0])}
+        times = [seconds_of([PAGELAB, *command, scratch / "old"], env=cache) for _ in range(2)]
+        rows.append([f"pagelab {command[0]}, of an empty cluster", *(f"{one:.1f} s" for one in times[::-1])])
+    columns = ["command", "time", "the first time"]
+    publish(Table(columns, rows, columns[1:]))
+
+
 if __name__ == "__main__":
-    parts = {"compile": compiling, "overhead": overhead}
+    parts = {"compile": compiling, "overhead": overhead, "start-up": start_up}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
     for part in sys.argv[1:] or parts:

@@ -2,7 +2,7 @@
 
     python benchmarks/conversion.py [speed] [growth] [small-tables] [--keep DIR]
 
-`growth` compares scale 1 with scale 10, and needs 45 GB of disk.
+`growth` compares scale 1 with --scale, 10 by default, and needs 4.5 GB of disk for each unit.
 """
 
 import argparse
@@ -137,9 +137,9 @@ def speed(place):
     publish(Table(["method", "time", "times convert's"], rows, ["time", "times convert's"], title))
 
 
-def growth(place):
+def growth(place, largest):
     rows = []
-    for scale in (1, 10):
+    for scale in (1, largest):
         old = lineitem(place, scale)
         ours, copy, peak = convert_and_copy(old, place, 3 if scale == 1 else 1)
         rows.append(
@@ -170,10 +170,15 @@ def small_tables(place):
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "growth": growth, "small-tables": small_tables}
+    parts = {
+        "speed": speed,
+        "growth": lambda place: growth(place, arguments.scale),
+        "small-tables": small_tables,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--keep", type=Path, help="keep the loaded clusters here, for the next run")
+    parser.add_argument("--scale", type=int, default=10)
     arguments = parser.parse_args()
     if not set(arguments.parts) <= set(parts):
         parser.error(f"the parts are {', '.join(parts)}")

@@ -36,6 +36,11 @@ def _run(arguments: list[str]) -> int:
         if words and not words[0].startswith("-"):
             return _exec(words[0], words[1:], spec)
 
+    if arguments in ([], ["--help"], ["-h"], ["help"]):
+        from pagelab.cli.commands import overview
+
+        sys.stdout.write(overview())
+        return 0
     _unwind_on_termination()
     from pagelab.cli.app import run
 

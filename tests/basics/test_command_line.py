@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from pagelab.cli.app import COMMANDS
+from pagelab.cli.commands import COMMANDS
 from support import output_of
 
 
@@ -28,3 +28,14 @@ def test_dispatch_imports_nothing_slow():
     loaded = set(output_of(sys.executable, "-c", code).split())
     assert "pagelab.dispatch.launch" in loaded
     assert not loaded & {"dataclasses", "pathlib", "subprocess", "inspect", "cyclopts", "rich", "hashlib"}
+
+
+def test_no_help_loads_a_heavy_library():
+    code = (
+        "import sys; from pagelab.cli.app import run; from pagelab.cli.commands import COMMANDS\n"
+        "for name in COMMANDS: run([name, '--help'])\n"
+        "print(*sys.modules)"
+    )
+    loaded = set(output_of(sys.executable, "-c", code).split())
+    assert "pagelab.cli.convert" in loaded
+    assert not loaded & {"jinja2", "numba", "numpy", "psycopg", "pydantic", "scipy"}

@@ -95,6 +95,8 @@ KEY_SHAPES = {
     "random": lambda keys: keys,
     "ascending": np.sort,
     "descending": lambda keys: np.sort(keys)[::-1],
+    "ascending stretches": lambda keys: np.sort(keys).reshape(-1, 50)[np.argsort(keys[::50])].reshape(-1),
+    "ascending with ties": lambda keys: np.sort(keys % 7),
     "equal": lambda keys: keys * 0,
     "few": lambda keys: keys % 3,
     "extremes": lambda keys: np.where(keys < 0, -(1 << 63), (1 << 63) - 1),

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from numba.core.errors import TypingError
 
+from pagelab.geometry import BLOCK_SIZES, Geometry
 from pagelab.storage import raw
+from pagelab.storage.checksum import page_checksum
 from pagelab.storage.jit import inline, kernel
 
 
@@ -52,3 +54,16 @@ def test_a_strided_array_does_not_compile():
 def test_python_callers_get_a_bounds_check():
     with pytest.raises(IndexError):
         raw.load_u32(np.zeros(8, np.uint8), 5)
+
+
+@kernel
+def checksum_of(page, block, geometry):
+    return page_checksum(page, block, geometry)
+
+
+@pytest.mark.parametrize("size", BLOCK_SIZES)
+def test_the_vector_checksum_does_what_its_definition_says(size):
+    page = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
+    assert checksum_of(page, 2**32 - 2, Geometry.of(size)) == page_checksum(
+        page, 2**32 - 2, Geometry.of(size)
+    )

@@ -2,18 +2,13 @@
 
 import atexit
 import gc
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from pagelab.cli.show import JsonFlag, own_command, progress_display, show_json, show_table, show_text
-from pagelab.convert import check_conversion, convert_cluster
-from pagelab.convert.request import Options
-from pagelab.convert.results import Blocked, Check, Conversion
 from pagelab.errors import Refused
-from pagelab.report import conversion as report
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Numba and the catalogs make many that all stay in use.
 
@@ -70,6 +65,13 @@ def convert(
     work_mem
         For sorting TOAST chunks and rebuilding indexes; 256MB by default.
     """
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Spares the last collection.
+    from pagelab.convert import check_conversion, convert_cluster  # Not for --help, which must be quick.
+    from pagelab.convert.request import Options
+    from pagelab.convert.results import Blocked
+    from pagelab.report import conversion as report
+
     options = Options(
         block_size=block_size,
         wal_block_size=wal_block_size,
@@ -83,12 +85,14 @@ def convert(
         jobs=jobs,
         work_mem=work_mem,
     )
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)  # Spares the last collection.
     if check:
         with progress_display() as progress:
             found = check_conversion(old, new, progress=progress, **options)
-        show_json(found) if json else _show_check(found)
+        if json:
+            show_json(found)
+        else:
+            show_table(report.size_table(found))
+            show_text("\n" + report.check_text(found))
         return Refused.exit_status if found.blockers else 0
     if new is None:
         raise Refused(
@@ -102,7 +106,12 @@ def convert(
         if json:
             show_json({"blockers": blocked.blockers})
         raise
-    show_json(_as_json(done)) if json else _show_conversion(done)
+    if json:
+        show_json(report.with_cutover(done, own_command()))
+    else:
+        show_text(report.headline(done) + "\n")
+        show_table(report.size_table(done))
+        show_text("\n" + report.closing_text(done, own_command()))
     return 0
 
 
@@ -115,30 +124,3 @@ def _pair(text: str) -> tuple[str, str]:
             hint="Write --tablespace OLD_DIRECTORY=NEW_DIRECTORY.",
         )
     return text[:at], text[at + 1 :]
-
-
-def _show_check(found: Check) -> None:
-    show_table(report.size_table(found))
-    paragraphs = [
-        report.left_behind_text(found.left_behind),
-        *report.findings_text("warning", found.warnings),
-        *report.findings_text("blocker", found.blockers),
-        report.verdict_text(found),
-    ]
-    show_text("\n" + "\n\n".join(paragraphs))
-
-
-def _show_conversion(done: Conversion) -> None:
-    show_text(report.headline(done) + "\n")
-    show_table(report.size_table(done))
-    paragraphs = [
-        report.left_behind_text(done.left_behind),
-        *report.findings_text("warning", [one for one in done.warnings if one.kind != "rebuild"]),
-        report.cutover_text(done, own_command()),
-    ]
-    show_text("\n" + "\n\n".join(paragraphs))
-
-
-def _as_json(done: Conversion) -> dict[str, object]:
-    cutover = {"commands": report.commands(done, own_command()), "systemd_unit": report.systemd_unit(done)}
-    return {field.name: getattr(done, field.name) for field in fields(done)} | cutover

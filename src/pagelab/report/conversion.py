@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import fields
 
 from pagelab.convert.results import Check, Conversion, Finding, RelationSize, Survey
 from pagelab.postgres.initdb import LOG_NAME
@@ -51,7 +52,23 @@ def _group_of(relation: RelationSize) -> str:
     return {"toast table": _CHUNKS, "sequence": _SEQUENCES}.get(relation.kind, _TABLES)
 
 
-def findings_text(label: str, findings: Sequence[Finding]) -> list[str]:
+def check_text(check: Check) -> str:
+    findings = [*_findings_text("warning", check.warnings), *_findings_text("blocker", check.blockers)]
+    return "\n\n".join([_left_behind_text(check.left_behind), *findings, _verdict_text(check)])
+
+
+def closing_text(done: Conversion, pagelab: Sequence[str]) -> str:
+    warnings = _findings_text("warning", [one for one in done.warnings if one.kind != "rebuild"])
+    return "\n\n".join([_left_behind_text(done.left_behind), *warnings, _cutover_text(done, pagelab)])
+
+
+def with_cutover(done: Conversion, pagelab: Sequence[str]) -> dict[str, object]:
+    """For JSON."""
+    cutover = {"commands": commands(done, pagelab), "systemd_unit": systemd_unit(done)}
+    return {field.name: getattr(done, field.name) for field in fields(done)} | cutover
+
+
+def _findings_text(label: str, findings: Sequence[Finding]) -> list[str]:
     """A paragraph for each."""
     by_kind = defaultdict(list)
     for finding in findings:
@@ -64,11 +81,11 @@ def findings_text(label: str, findings: Sequence[Finding]) -> list[str]:
     return paragraphs
 
 
-def left_behind_text(losses: Sequence[str]) -> str:
+def _left_behind_text(losses: Sequence[str]) -> str:
     return "\n  ".join(["Not carried over:", *losses])
 
 
-def verdict_text(check: Check) -> str:
+def _verdict_text(check: Check) -> str:
     goal, count = f"converting to {exact_size(check.block_size)} blocks", len(check.blockers)
     if count:
         return f"{count:,} {'things block' if count > 1 else 'thing blocks'} {goal}. Nothing was written."
@@ -123,7 +140,7 @@ def systemd_unit(done: Conversion) -> str:
     ])  # fmt: skip
 
 
-def cutover_text(done: Conversion, pagelab: Sequence[str]) -> str:
+def _cutover_text(done: Conversion, pagelab: Sequence[str]) -> str:
     command = commands(done, pagelab)
     start_file = done.config_file.with_name("start.conf")
     how = f': write "manual" in {start_file}' if start_file.exists() else ""

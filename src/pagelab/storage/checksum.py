@@ -1,18 +1,27 @@
-"""PostgreSQL's page checksum: 32 independent lanes of an FNV-like hash, which the compiler vectorises."""
+"""PostgreSQL's page checksum: 32 independent lanes of an FNV-like hash.
+
+The lanes are written as one vector. In an array, the compiler would store and load them for every round.
+"""
+
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
 from pagelab.geometry import Geometry
 from pagelab.storage.jit import inline
-from pagelab.storage.raw import Bytes, load_u16, load_u32
+from pagelab.storage.raw import I32, I64, Buffer, Bytes, call_function, instruction, load_u16, pointer, span
 
 PD_CHECKSUM = 8
-LANES = 32
-Lanes = NDArray[np.uint32]
 
-_ROUND_BYTES = 4 * LANES
-_FNV_PRIME = 16777619
+_LANES = 32
+_VECTOR = ir.VectorType(I32, _LANES)
+_CHECKSUM_LANE = PD_CHECKSUM // 4
+_FNV_PRIME, _SHIFT = 16777619, 17
+_CLOSING_ROUNDS = 2  # Of zeros.
+
 # fmt: off
 _LANE_SEEDS = np.array([
     0x5B1F36E9, 0xB8525960, 0x02AB50AA, 0x1DE66D2A, 0x79FF467A, 0x9BB9F8A3, 0x217E7CD2, 0x83E13D2C,
@@ -24,21 +33,32 @@ _LANE_SEEDS = np.array([
 
 
 @inline
-def page_checksum(page: Bytes, block: int, geometry: Geometry, lanes: Lanes) -> int:
-    """What the page's header should hold. `lanes` is room to work in."""
-    for lane in range(LANES):
-        lanes[lane] = _LANE_SEEDS[lane]
-    # The stored checksum must count as zero. Its lane XORs it in, so doing the same now cancels it.
-    lanes[PD_CHECKSUM // 4] ^= load_u16(page, PD_CHECKSUM)
-    for at in range(0, geometry.block_size, _ROUND_BYTES):
-        for lane in range(LANES):
-            lanes[lane] = _mix(load_u32(lanes, 4 * lane) ^ load_u32(page, at + 4 * lane))
-    folded = block
-    for lane in range(LANES):
-        folded ^= _mix(_mix(load_u32(lanes, 4 * lane)))
-    return folded % 0xFFFF + 1
+def page_checksum(page: Bytes, block: int, geometry: Geometry) -> int:
+    """What the page's header should hold."""
+    return (_fold_lanes(page, geometry.block_size, load_u16(page, PD_CHECKSUM)) ^ block) % 0xFFFF + 1
 
 
-@inline
-def _mix(value: int) -> int:
-    return (value * _FNV_PRIME ^ value >> 17) & 0xFFFFFFFF
+def _emit_fold(builder: Any, page: Any, size: Any, stored: Any) -> Any:
+    def mix(value: Any) -> Any:
+        product = builder.mul(value, _VECTOR([_FNV_PRIME] * _LANES))
+        return builder.xor(product, builder.lshr(value, _VECTOR([_SHIFT] * _LANES)))
+
+    cancelling = builder.insert_element(_VECTOR(None), builder.trunc(stored, I32), I32(_CHECKSUM_LANE))
+    lanes = cgutils.alloca_once_value(builder, builder.xor(_VECTOR(_LANE_SEEDS.tolist()), cancelling))
+    with cgutils.for_range_slice(builder, I64(0), size, I64(4 * _LANES)) as (at, _):
+        words = builder.load(pointer(builder, page, at, _VECTOR), align=1)
+        builder.store(mix(builder.xor(builder.load(lanes), words)), lanes)
+    value = builder.load(lanes)
+    for _ in range(_CLOSING_ROUNDS):
+        value = mix(value)
+    return builder.zext(call_function(builder, f"llvm.vector.reduce.xor.v{_LANES}i32", I32, [value]), I64)
+
+
+@instruction(types.int64, _emit_fold)
+def _fold_lanes(page: Buffer, size: int, stored: int) -> int:
+    """The `stored` checksum must count as zero. Its lane XORs it in, so doing the same first cancels it."""
+    lanes = _LANE_SEEDS.copy()
+    lanes[_CHECKSUM_LANE] ^= stored
+    for words in [*span(page, 0, size).view(np.uint32).reshape(-1, _LANES), *[0] * _CLOSING_ROUNDS]:
+        lanes = (lanes ^ words) * _FNV_PRIME ^ (lanes ^ words) >> _SHIFT
+    return int(np.bitwise_xor.reduce(lanes))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pagelab.geometry import LINE_POINTER_BYTES, PAGE_HEADER_BYTES, Geometry
 from pagelab.storage import faults
-from pagelab.storage.checksum import PD_CHECKSUM, Lanes, page_checksum
+from pagelab.storage.checksum import PD_CHECKSUM, page_checksum
 from pagelab.storage.faults import NO_FAULT, fault
 from pagelab.storage.jit import inline, kernel
 from pagelab.storage.raw import Bytes, fill_bytes, load_i64, load_u16, load_u32, store_u16, store_u32
@@ -132,17 +132,17 @@ def _is_all_zeros(page: Bytes, geometry: Geometry) -> bool:
 
 @kernel
 def check_pages(
-    pages: Bytes, first_block: int, geometry: Geometry, has_checksums: bool, lanes: Lanes, found: Faults
+    pages: Bytes, first_block: int, geometry: Geometry, has_checksums: bool, found: Faults
 ) -> None:
     """Put each page's first fault, or NO_FAULT, in `found`."""
     for index in range(len(pages)):
-        found[index] = page_fault(pages[index], first_block + index, geometry, has_checksums, lanes)
+        found[index] = page_fault(pages[index], first_block + index, geometry, has_checksums)
 
 
 @inline
-def page_fault(page: Bytes, block: int, geometry: Geometry, has_checksums: bool, lanes: Lanes) -> int:
+def page_fault(page: Bytes, block: int, geometry: Geometry, has_checksums: bool) -> int:
     if has_checksums and not is_new(page):
-        checksum = page_checksum(page, block, geometry, lanes)
+        checksum = page_checksum(page, block, geometry)
         if checksum != load_u16(page, PD_CHECKSUM):
             return fault(faults.BAD_CHECKSUM, checksum)
     return header_fault(page, geometry)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from pagelab.geometry import PAGE_HEADER_BYTES
 from pagelab.storage import faults
-from pagelab.storage.checksum import LANES
 from pagelab.storage.directory import DataDirectory
 from pagelab.storage.faults import Damage, DamagedBlock, fault_kind, fault_reason, fault_subject
 from pagelab.storage.forks import Extent, split
@@ -78,7 +77,6 @@ class PageReader:
         self._faults = np.empty(capacity, np.int64)
         self._states = np.empty((capacity, geometry.max_rows_per_page + 1), np.uint8)
         self._counts = np.empty((capacity, COUNT_COLUMNS), np.int64)
-        self._lanes = np.empty(LANES, np.uint32)
 
     def batches(self, extent: Extent, heap: HeapRules | None = None) -> Iterator[Batch]:
         """A damaged page is only noted in its batch's `faults`."""
@@ -122,9 +120,7 @@ class PageReader:
 
     def _examine(self, batch: Batch, heap: HeapRules | None) -> None:
         directory, geometry = self._directory, self._geometry
-        check_pages(
-            batch.pages, batch.extent.first_block, geometry, self._has_checksums, self._lanes, batch.faults
-        )
+        check_pages(batch.pages, batch.extent.first_block, geometry, self._has_checksums, batch.faults)
         if heap is None:
             return
         is_retry = False

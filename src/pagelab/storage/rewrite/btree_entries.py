@@ -2,7 +2,6 @@
 
 from pagelab.geometry import Geometry
 from pagelab.storage import faults
-from pagelab.storage.checksum import Lanes
 from pagelab.storage.faults import NO_FAULT, at_offset, fault
 from pagelab.storage.jit import inline, kernel
 from pagelab.storage.page import (
@@ -49,7 +48,6 @@ def take_entries(
     level: int,
     geometry: Geometry,
     has_checksums: bool,
-    lanes: Lanes,
     keys: Integers,
     tids: Integers,
 ) -> tuple[int, int, int, int]:
@@ -63,7 +61,7 @@ def take_entries(
         page = pages[index]
         if blocks[index] != sibling:
             return index, count, sibling, NO_FAULT
-        result = page_fault(page, blocks[index], geometry, has_checksums, lanes)
+        result = page_fault(page, blocks[index], geometry, has_checksums)
         if result == NO_FAULT:
             result = _take_page(page, index << geometry.block_shift, level, keys, tids, count)
         if result < 0:

@@ -108,7 +108,7 @@ class OldTree:
         self._fetch(blocks, pages)
         has_checksums = source.control.checksum_version != 0
         taken, count, sibling, found = take_entries(
-            pages, blocks, level, source.geometry, has_checksums, own.lanes, own.keys, own.tids
+            pages, blocks, level, source.geometry, has_checksums, own.keys, own.tids
         )
         if found != NO_FAULT:
             self._fail(int(blocks[taken]), fault_reason(found, fault_subject(found)))

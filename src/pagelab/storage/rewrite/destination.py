@@ -10,7 +10,7 @@ import numpy as np
 from pagelab.control import ClusterFormat
 from pagelab.geometry import Geometry
 from pagelab.ownership import Ownership
-from pagelab.storage.checksum import LANES, PD_CHECKSUM, Lanes, page_checksum
+from pagelab.storage.checksum import PD_CHECKSUM, page_checksum
 from pagelab.storage.jit import kernel
 from pagelab.storage.raw import Bytes, store_u16
 from pagelab.storage.rewrite.items import Integers
@@ -54,7 +54,7 @@ class Files(Destination):
 
     def write(self, path: str, first_block: int, pages: Bytes) -> None:
         if self._has_checksums and len(pages):
-            _seal(pages, first_block, self._geometry, np.empty(LANES, np.uint32))
+            _seal(pages, first_block, self._geometry)
         while True:
             segment, within = divmod(first_block, self._segment_blocks)
             part, pages = pages[: self._segment_blocks - within], pages[self._segment_blocks - within :]
@@ -100,8 +100,6 @@ def runs_of(blocks: Integers) -> list[tuple[int, int]]:
 
 
 @kernel
-def _seal(pages: Bytes, first_block: int, geometry: Geometry, lanes: Lanes) -> None:
+def _seal(pages: Bytes, first_block: int, geometry: Geometry) -> None:
     for index in range(len(pages)):
-        store_u16(
-            pages[index], PD_CHECKSUM, page_checksum(pages[index], first_block + index, geometry, lanes)
-        )
+        store_u16(pages[index], PD_CHECKSUM, page_checksum(pages[index], first_block + index, geometry))

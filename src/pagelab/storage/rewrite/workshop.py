@@ -8,7 +8,6 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from pagelab.geometry import Geometry
-from pagelab.storage.checksum import LANES
 from pagelab.storage.directory import DataDirectory
 from pagelab.storage.forks import Extent, split
 from pagelab.storage.reader import PageReader, read_ahead
@@ -47,7 +46,6 @@ class Buffers:
         self.new_pages = np.empty((WRITE_BYTES // new.block_size, new.block_size), np.uint8)
         self.tree_pages = np.empty((TREE_BATCH_BYTES // old.block_size, old.block_size), np.uint8)
         self.keys, self.tids = np.empty((2, TREE_BATCH_BYTES // TID_BYTES), np.int64)
-        self.lanes = np.empty(LANES, np.uint32)
 
 
 @dataclass(frozen=True)

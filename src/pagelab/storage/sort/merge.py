@@ -32,6 +32,8 @@ _STATE_BYTES = 8 * (_SOURCE_COLUMNS + 2)
 _DUMMY_WORD, _DUMMY_TAG = SIGN_BIT, -1
 _EXHAUSTED_WORD, _EXHAUSTED_TAG = ~SIGN_BIT, 1 << 62
 
+_STREAK = 8  # After so many wins in a row, a source is likely to go on winning.
+
 _Inputs = tuple[int, Integers]  # The tape's descriptor, and the entries of a run that is still in memory.
 
 
@@ -163,6 +165,15 @@ def _replay(
     tree[0, _WORD], tree[0, _TAG] = word, tag
 
 
+@inline
+def _runner_up(tree: Integers, leaf: int) -> int:
+    """The least word that the winner at this leaf has beaten. Below it, the winner stays one."""
+    word, node = _EXHAUSTED_WORD, leaf >> 1
+    while node:
+        word, node = min(word, tree[node, _WORD]), node >> 1
+    return word
+
+
 @kernel
 def _merge(
     arena: Bytes,
@@ -177,6 +188,7 @@ def _merge(
     """Put out winners until `data` is full: as frames if `bounds` is empty. Returns records, bytes, errno."""
     count, used, framed = 0, 0, len(bounds) == 0
     room = len(data) - MAX_FRAME_HEADER_BYTES * framed
+    streak, rival = 0, _DUMMY_WORD
     while True:
         if entered < len(sources):
             number = entered
@@ -205,4 +217,7 @@ def _merge(
             word, tag = key_word(key, arena, source[_AT], source[_LENGTH], 0), number
         elif source[_FILLED] != source[_BUFFER]:  # The run ends in the middle of a record.
             return count, used, errno.EIO
-        _replay(arena, key, sources, tree, len(sources) + number, word, tag)
+        if word >= rival:  # In input that is nearly in order, most records need no match.
+            _replay(arena, key, sources, tree, len(sources) + number, word, tag)
+            streak = choose(tree[0, _TAG] == number, streak + 1, 0)
+            rival = _runner_up(tree, len(sources) + number) if streak >= _STREAK else _DUMMY_WORD
