@@ -15,7 +15,7 @@ UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 def read_user_bytes(path: Path, what: str, most_bytes: int) -> bytes:
     """A file that ends in .gz is unpacked, and the limit is for its content."""
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             raw = file.read(most_bytes + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise Refused(f'cannot unpack "{path}"', detail=f"{error}.", hint="Fetch it again.") from None

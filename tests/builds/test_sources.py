@@ -125,7 +125,7 @@ def test_a_directory_of_patches_applies_in_order(source, scratch):
     (scratch / "series/0000-cover-letter.patch").write_text("Subject: two patches\n")
     (scratch / "series/0001-a.patch").write_text(DIFF)
     second = '@@ -7 +7 @@\n-\tprintf("patched = ");\n+\tprintf("twice = ");\n'
-    (scratch / "series/0002-b.patch").write_text(DIFF.partition("@@")[0] + second)
+    (scratch / "series/0002-b.PATCH").write_text(DIFF.partition("@@")[0] + second)
     assert runs(ensure_build(f"source={source},patch={scratch}/series")) == "twice = 18.1 8192"
 
 

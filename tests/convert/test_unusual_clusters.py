@@ -7,6 +7,7 @@ import pytest
 from judging import assert_same_dump, dump, one, one_of, serve, serving_copy
 
 from pagelab import convert_cluster
+from pagelab.conf import settings_text
 from pagelab.control import read_format
 from pagelab.postgres.server import create_private_cluster
 from support import copy_build, output_of
@@ -77,8 +78,10 @@ def test_awkward_paths_names_and_encodings_through_every_command(
     assert json.loads(pagelab("forecast", "vacuum", old, *named).stdout)["dead_rows"] == 9
 
     (scratch / f"{AWKWARD}.sql").write_text(f"select s from {TABLE} where s = 'na\u00efve7'", "utf-8-sig")
+    (scratch / "etc").mkdir()  # As Debian has it.
+    (scratch / "etc/postgresql.conf").write_text(settings_text({"data_directory": str(old)}))
     measuring = ["--workload", f"{AWKWARD}.sql", "--candidate=4k", "--budget=1ms", "--json"]
-    [result] = json.loads(pagelab("advise", old, *measuring).stdout)["run"]["results"]
+    [result] = json.loads(pagelab("advise", "etc", *measuring).stdout)["run"]["results"]
     assert result["workload"] == AWKWARD
 
     done = json.loads(pagelab("convert", old, new, "--block-size=4k", "--verify", "--json").stdout)

@@ -102,6 +102,9 @@ def test_a_study_file_as_editors_save_it(scratch, encoding):
         (b'[bisect]\nrepository = "."\ngod = "a"', 'Did you mean "good"'),
         (b'variants = ["8k", "4k"]\nsweep.a.b.c = 1', '"sweep.a.b" is'),
         (b"format_version = 2", "Upgrade"),
+        (b'format_version = "1"', "bare number"),
+        ("rounds\N{NO-BREAK SPACE}= 3".encode(), "no-break space"),
+        ("base = \N{LEFT DOUBLE QUOTATION MARK}4k".encode(), "left double quotation mark"),
         (b"\n# caf\xe9", "Line 2 has the byte 0xe9"),
     ],
 )

@@ -13,6 +13,7 @@ from pagelab.advice.outlook import Outlook, outlook_of
 from pagelab.advice.probe import probe_storage
 from pagelab.advice.trial import Trial
 from pagelab.convert import survey_sizes
+from pagelab.convert.request import find_cluster
 from pagelab.errors import Refused
 from pagelab.geometry import BLOCK_SIZES
 from pagelab.lab.outcomes import Run
@@ -57,7 +58,7 @@ def advise(
     **options: Any,
 ) -> Advice:
     """`options` are a study's, such as `database`, `budget` and `margin`. The cluster is only read."""
-    directory = Path(directory).absolute()
+    directory = find_cluster(directory)
     control = check_copyable(directory)
     present = Sizes(control.format.block_size, control.format.wal_block_size)
     named = parse_candidates(candidates, present)

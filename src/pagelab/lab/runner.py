@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from pagelab.dispatch.locate import data_directory_behind
 from pagelab.errors import Refused
 from pagelab.lab.bisection.steps import pinned_history, run_bisection
 from pagelab.lab.bisection.summary import summarise_bisection
@@ -93,10 +94,12 @@ def _run(study: Study, out: str | Path | None, address: str | None, progress: Pr
 
 
 def _pinned(study: Study) -> Study:
-    """With commits in place of the names of branches, which may move before the run is resumed."""
+    """With commits for branches, and the data for its configuration: both may move before it is resumed."""
     if not Path(study.directory).is_dir():
         raise Refused(f'the study\'s directory "{study.directory}" is gone', hint="Its paths start there.")
     with contextlib.chdir(study.directory):
+        if study.from_cluster:
+            study = study.model_copy(update={"from_cluster": data_directory_behind(study.from_cluster)})
         if study.bisect:
             return study.model_copy(update={"bisect": pinned_history(study.bisect)})
         if study.series:

@@ -1,6 +1,8 @@
 """Read a file that a user wrote into a model, with errors in their terms."""
 
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,19 +23,32 @@ M = TypeVar("M", bound=Model)
 
 def read_toml(path: Path, what: str, known_version: int) -> dict[str, Any]:
     """Keys may be written with - or _. A file without `format_version` is of version 1."""
+    text = read_user_text(path, what)
     try:
-        fields = tomllib.loads(read_user_text(path, what))
+        fields = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
+        detail = f"{error}.{_culprit(text, str(error))}"
         hint = "Text goes in straight quotes; text with backslashes, in single ones."
-        raise Refused(f'{what} "{path}" is not valid TOML', detail=f"{error}.", hint=hint) from None
+        raise Refused(f'{what} "{path}" is not valid TOML', detail=detail, hint=hint) from None
     fields = {key.replace("-", "_"): value for key, value in fields.items()}
     version = fields.pop("format_version", 1)
-    if not isinstance(version, int) or version > known_version:
+    if not isinstance(version, int):
+        raise Refused(f'{what} "{path}" has format_version {version!r}', hint="Write a bare number, like 1.")
+    if version > known_version:
         detail = f"This pagelab reads up to version {known_version}."
         raise Refused(
             f'{what} "{path}" has format_version {version!r}', detail=detail, hint="Upgrade pagelab."
         )
     return fields
+
+
+def _culprit(text: str, complaint: str) -> str:
+    """The character that a complaint points at, by name: a no-break space looks like any other."""
+    if not (place := re.search(r"line (\d+), column (\d+)", complaint)):
+        return ""
+    character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    name = character and not character.isalnum() and unicodedata.name(character, "")
+    return f" The character there: {name.lower()}." if name else ""
 
 
 def validate(model: type[M], fields: dict[str, Any], subject: str) -> M:

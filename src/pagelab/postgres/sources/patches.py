@@ -43,7 +43,9 @@ def read_patches(location: str) -> list[Patch]:
         )
         raise Refused(f'there is no patch "{location}"', detail=detail, hint="Check the path.")
     files = (
-        sorted(file for file in path.iterdir() if file.name.endswith(_SUFFIXES)) if path.is_dir() else [path]
+        sorted(file for file in path.iterdir() if file.name.lower().endswith(_SUFFIXES))
+        if path.is_dir()
+        else [path]
     )
     patches = [patch for file in files for patch in _read_file(file)]
     if not patches:
