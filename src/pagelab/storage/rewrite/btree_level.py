@@ -60,6 +60,7 @@ from pagelab.storage.rewrite.items import (
     item_position,
     load_tid,
     store_tid,
+    tid_word,
 )
 from pagelab.storage.rewrite.tid_map import GONE
 from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK
@@ -69,6 +70,7 @@ LEVEL, FREE_TARGET, POSTING_CAP, BLOCK, NEXT_FREE_BLOCK, HELD_KEY, HELD_TIDS, CL
 STATE_LENGTH = 9
 
 _NO_KEY_FOLLOWS = 0
+_FEW_WORDS = 3
 
 
 class Level(NamedTuple):
@@ -94,16 +96,18 @@ def add_entries(level: Level, data: Bytes, keys: Integers, tids: Integers) -> in
         if tids[index] == GONE:
             continue
         at, length = item_position(keys[index]), item_length(keys[index])
-        if not _joins_held(state, held, data, at, length):
-            if state[CLOSED] == len(level.blocks):
-                return index
-            if state[HELD_TIDS] and not _place_held(level, length):
-                return UNREADABLE
-            _copy_words(held, 0, data, at, length)
-            store_u16(held, T_INFO, load_u16(data, at + T_INFO) & kept_flags | length)
-            state[HELD_KEY], state[HELD_TIDS] = length, 0
-        store_tid(held, length + state[HELD_TIDS] * TID_BYTES if state[HELD_TIDS] else 0, tids[index])
-        state[HELD_TIDS] += 1
+        if _joins_held(state, held, data, at, length):
+            store_u64(held, length + state[HELD_TIDS] * TID_BYTES, tid_word(tids[index]))
+            state[HELD_TIDS] += 1
+            continue
+        if state[CLOSED] == len(level.blocks):
+            return index
+        if state[HELD_TIDS] and not _place_held(level, length):
+            return UNREADABLE
+        _copy_words(held, 0, data, at, length)
+        info = load_u16(data, at + T_INFO) & kept_flags | length
+        store_u64(held, 0, tid_word(tids[index]) | info << 8 * T_INFO)
+        state[HELD_KEY], state[HELD_TIDS] = length, 1
     return len(keys)
 
 
@@ -136,12 +140,13 @@ def open_page(page: Bytes, level: int, left_sibling: int) -> None:
 
 @inline
 def _copy_words(target: Bytes, target_at: int, source: Bytes, at: int, length: int) -> None:
-    """Most keys are a word or two, where a call to memmove costs more than the copy."""
-    store_u64(target, target_at, load_i64(source, at))
-    if length == 16:
-        store_u64(target, target_at + 8, load_i64(source, at + 8))
-    else:
-        copy_bytes(target, target_at + 8, source, at + 8, length - 8)
+    """Most keys are a few words, where a call to memmove costs more than the copy."""
+    if length > 8 * _FEW_WORDS:
+        copy_bytes(target, target_at, source, at, length)
+        return
+    for word in range(_FEW_WORDS):
+        within = min(8 * word, length - 8)  # The last word again, to need no branch on the length.
+        store_u64(target, target_at + within, load_i64(source, at + within))
 
 
 @inline

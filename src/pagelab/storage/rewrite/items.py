@@ -43,3 +43,9 @@ def store_tid(data: Bytes, at: int, tid: int) -> None:
     store_u16(data, at, tid >> 16 + OFFSET_BITS)
     store_u16(data, at + 2, tid >> OFFSET_BITS)
     store_u16(data, at + 4, tid)
+
+
+@inline
+def tid_word(tid: int) -> int:
+    """As on disk, in the low six bytes. The processor stalls on loading a word that was stored in pieces."""
+    return tid >> 16 + OFFSET_BITS | tid & 0xFFFF0000 | (tid & 0xFFFF) << 32

@@ -10,7 +10,7 @@ import numpy as np
 
 from pagelab.storage.heap import LIVE_ROWS, Counts
 from pagelab.storage.jit import inline, kernel
-from pagelab.storage.raw import Bytes, choose, load_i64, load_u16, prefetch
+from pagelab.storage.raw import Bytes, choose, load_i64, load_u16, popcount, prefetch
 from pagelab.storage.rewrite.heap_pages import RowCounts
 from pagelab.storage.rewrite.items import Integers
 from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK
@@ -24,6 +24,7 @@ _COUNT_SHIFT = 48  # A start has the old block's number of line pointers above t
 _TID_MASK = (1 << _COUNT_SHIFT) - 1
 _START, _LEAF = range(2)
 _BLOCK_BYTES = 16
+_MASK_OFFSETS = 64  # With fewer line pointers, a block has a plain mask in place of its leaf.
 _USUAL_STEPS = 2  # From the new page of an old block's first row to that of any other.
 _PADDING = np.zeros(1, np.uint16)  # The start of a block without live rows may lie just past the end.
 _LOOK_AHEAD = 16
@@ -84,7 +85,13 @@ def record_starts(
 @kernel
 def _add_blocks(blocks: Integers, first_block: int, starts: Integers, gone: Bytes) -> None:
     for block in range(first_block, first_block + len(starts)):
-        blocks[block, _START], blocks[block, _LEAF] = starts[block - first_block], leaf_of(gone, block)
+        start, leaf = starts[block - first_block], leaf_of(gone, block)
+        if start >> _COUNT_SHIFT < _MASK_OFFSETS:
+            mask = 0
+            for offset in range(1, (start >> _COUNT_SHIFT) + 1):
+                mask |= has_offset(gone, leaf, offset) << offset
+            leaf = mask
+        blocks[block, _START], blocks[block, _LEAF] = start, leaf
 
 
 @kernel
@@ -96,13 +103,28 @@ def renumber(tids: Integers, blocks: Integers, page_rows: RowCounts, gone: Bytes
     """
     count = digest = wrongly_killed = 0
     for index in range(len(tids)):
-        ahead = tids[min(index + _LOOK_AHEAD, len(tids) - 1)] & _TID_MASK
-        prefetch(blocks, _BLOCK_BYTES * (ahead >> OFFSET_BITS))
+        if index + 2 * _LOOK_AHEAD < len(tids):
+            _fetch_ahead(tids, index, blocks, page_rows)
         old = tids[index]
         new = tids[index] = _new_address(old & _TID_MASK, blocks, page_rows, gone)
         count, digest = count + (new != GONE), digest + choose(new != GONE, _digest_of(new), 0)
-        wrongly_killed = choose((new != GONE) & (old >= KILLED), old & _TID_MASK, wrongly_killed)
+        if (old >= KILLED) & (new != GONE):
+            wrongly_killed = old & _TID_MASK
     return count, digest, wrongly_killed
+
+
+@inline
+def _fetch_ahead(tids: Integers, index: int, blocks: Integers, page_rows: RowCounts) -> None:
+    """In two steps, since a block's start says which new pages are wanted."""
+    prefetch(blocks, _BLOCK_BYTES * _block_of(load_i64(tids, 8 * (index + 2 * _LOOK_AHEAD))))
+    nearer = _block_of(load_i64(tids, 8 * (index + _LOOK_AHEAD)))
+    if nearer < len(blocks):
+        prefetch(page_rows, 2 * _block_of(load_i64(blocks, _BLOCK_BYTES * nearer)))
+
+
+@inline
+def _block_of(word: int) -> int:
+    return (word & _TID_MASK) >> OFFSET_BITS
 
 
 @inline
@@ -113,9 +135,12 @@ def _new_address(tid: int, blocks: Integers, page_rows: RowCounts, gone: Bytes) 
     start, leaf = load_i64(blocks, _BLOCK_BYTES * block), load_i64(blocks, _BLOCK_BYTES * block + 8 * _LEAF)
     if not 0 < offset <= start >> _COUNT_SHIFT:
         return GONE
-    is_gone = has_offset(gone, leaf, offset)
-    page = (start & _TID_MASK) >> OFFSET_BITS
-    offset = choose(is_gone, 0, (start & OFFSET_MASK) + offset - count_below(gone, leaf, offset))
+    if start >> _COUNT_SHIFT < _MASK_OFFSETS:
+        is_gone, gone_before = leaf >> offset & 1 != 0, popcount(leaf << _MASK_OFFSETS - offset)
+    else:
+        is_gone, gone_before = has_offset(gone, leaf, offset), count_below(gone, leaf, offset)
+    page = _block_of(start)
+    offset = choose(is_gone, 0, (start & OFFSET_MASK) + offset - gone_before)
     for _ in range(_USUAL_STEPS):
         rows = load_u16(page_rows, 2 * page)
         page, offset = page + (offset > rows), choose(offset > rows, offset - rows, offset)
