@@ -55,7 +55,7 @@ def scan(cluster, pages, check=check_pages, classify=scan_pages):
     found = np.empty(len(pages), np.int64)
     states = np.empty((len(pages), geometry.max_rows_per_page + 1), np.uint8)
     counts = np.empty((len(pages), COUNT_COLUMNS), np.int64)
-    check(pages, 0, geometry, False, np.empty(32, np.uint32), found)
+    check(pages, 0, geometry, False, found)
     is_retry = False
     while True:
         logs = directory.log_cache.logs

@@ -10,7 +10,7 @@ from pagelab.cli.show import JsonFlag, own_command, progress_display, show_json,
 from pagelab.dispatch.locate import named_or_pgdata
 from pagelab.dispatch.options import parse
 from pagelab.errors import Refused
-from pagelab.postgres.initdb import LOG_NAME, Cluster, create_cluster
+from pagelab.postgres.initdb import Cluster, create_cluster, start_command
 from pagelab.postgres.spec import parse_spec
 from pagelab.progress import Notice
 from pagelab.report.table import MAIL_WIDTH
@@ -117,14 +117,14 @@ def _split_directory(words: list[str]) -> tuple[str, list[str]]:
 
 def _commands(cluster: Cluster) -> dict[str, str]:
     pagelab = own_command()
-    pg_ctl = [*pagelab, "exec", "pg_ctl", "-D", str(cluster.directory)]
-    commands = {"start": [*pg_ctl, "-l", str(cluster.directory / LOG_NAME), "start"]}
+    pg_ctl = [*pagelab, "exec", "pg_ctl"]
+    commands = {"start": start_command(pg_ctl, cluster.directory)}
     if cluster.port is not None:
         build = [] if cluster.build.is_plain else ["--build", cluster.build.name]
         address = ["-h", str(cluster.socket_directory), "-p", str(cluster.port), "-U", cluster.superuser]
         commands = {
             "connect": [*pagelab, "exec", *build, "psql", *address, "postgres"],
-            "stop": [*pg_ctl, "stop"],
+            "stop": [*pg_ctl, "-D", str(cluster.directory), "stop"],
         }
     return {name: shlex.join(command) for name, command in commands.items()}
 

@@ -75,13 +75,24 @@ def create_cluster(
     return Cluster(target, build, account.name, superuser, output, port, socket_directory)
 
 
+def start_command(pg_ctl: Sequence[str], directory: Path) -> list[str]:
+    if not set(str(directory)) & set('"$`\\'):
+        return [*pg_ctl, "-D", str(directory), "-l", str(directory / LOG_NAME), "start"]
+    # pg_ctl hands the values of -D and -l to a shell, in double quotes and unescaped.
+    return ["env", "-C", str(directory), f"PGDATA={directory}", *pg_ctl, "-l", LOG_NAME, "start"]
+
+
+def _start_hint(directory: Path) -> str:
+    return shlex.join(start_command(["pagelab", "exec", "pg_ctl"], directory))
+
+
 def check_request(target: Path, options: Sequence[str], account: Account) -> None:
     """What can be refused is refused before a build of several minutes."""
     if not makes_cluster(list(options)):
         raise Refused("these options of initdb make no cluster", hint="Run `pagelab exec initdb` with them.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         is_cluster = (target / "PG_VERSION").exists()
-        start = f" To start this one: pagelab exec pg_ctl -D {shlex.quote(str(target))} start" * is_cluster
+        start = f" To start this one: {_start_hint(target)}" * is_cluster
         raise Refused(
             f'"{target}" {"already holds a cluster" if is_cluster else "is not an empty directory"}',
             hint=f"Choose a new directory; nothing was changed.{start}",
@@ -170,12 +181,11 @@ def _start(target: Path, account: Account, progress: Progress) -> tuple[int, str
         if port_is_ours_to_choose:
             _append_settings(target, {"port": str(_free_port())})
         done = subprocess.run(
-            [f"{build_for(target).bindir}/pg_ctl", "start", "-l", LOG_NAME],
+            start_command([f"{build_for(target).bindir}/pg_ctl"], target),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             cwd=target,
-            # Not -D: pg_ctl hands that to a shell without escaping it.
-            env=account.environment(original_environment()) | {"PGDATA": str(target)},
+            env=account.environment(original_environment()),
             **account.subprocess_options(),
         )
         if done.returncode == 0:
@@ -187,7 +197,7 @@ def _start(target: Path, account: Account, progress: Progress) -> tuple[int, str
     raise ServerFailed(
         "the cluster was made, but its server did not start",
         detail=last_lines(said, 6),
-        hint=f"Mend postgresql.conf, then run: pagelab exec pg_ctl -D {shlex.quote(str(target))} start",
+        hint=f"Mend postgresql.conf, then run: {_start_hint(target)}",
     )
 
 

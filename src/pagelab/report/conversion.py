@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from pagelab.convert.results import Check, Conversion, Finding, RelationSize, Survey
-from pagelab.postgres.initdb import LOG_NAME
+from pagelab.postgres.initdb import start_command
 from pagelab.report.table import Table
 from pagelab.units import exact_size, format_seconds, format_size, short_size
 
@@ -104,7 +104,7 @@ def headline(done: Conversion) -> str:
 def commands(done: Conversion, pagelab: Sequence[str]) -> dict[str, str]:
     pg_ctl = [*pagelab, "exec", "pg_ctl"] if done.build else [str(done.bindir / "pg_ctl")]
     words = {
-        "start": [*pg_ctl, "-D", str(done.new), "-l", str(done.new / LOG_NAME), "start"],
+        "start": start_command(pg_ctl, done.new),
         "stop": [*pg_ctl, "-D", str(done.new), "stop"],
         "convert_back": [
             *pagelab,

@@ -21,6 +21,8 @@ class Staircase(NamedTuple):
 
 
 def staircases(run: Run) -> list[Staircase]:
+    if not run.series:
+        return []
     base = run.variants[0]["label"]
     workloads: dict[str, dict[tuple[str, str], Result]] = {}
     for result in run.results:
