@@ -159,6 +159,24 @@ def test_pages(block_size, row, rule):
     assert rules(asked, block_size=block_size) == [rule]
 
 
+@pytest.mark.parametrize(
+    ("command", "row", "rule"),
+    [
+        ("\\dt+", "t,1024 bytes", "pages"),
+        ("\\dt+", "u,1024 bytes", "unexplained"),
+        ("\\dt", "t,1 kB", "unexplained"),
+    ],
+)
+def test_psqls_listings_may_show_other_sizes(command, row, rule):
+    assert rules((command, table("Name,Size", "t,0 bytes"), table("Name,Size", row))) == [rule]
+
+
+@pytest.mark.parametrize(("said", "rule"), [("NOTICE:  saw: 2", "pages"), ("WARNING:  leak", "unexplained")])
+def test_another_sample_brings_other_messages_of_the_same_kind(said, rule):
+    expected, actual = f"NOTICE:  saw: 1\n{table('a', '1')}", f"{said}\n{table('a', '2')}"
+    assert rules(("SELECT a FROM t TABLESAMPLE BERNOULLI (50) WHERE saw(a);", expected, actual)) == [rule]
+
+
 def test_a_name_that_is_only_alike_reaches_no_definition():
     definitions = ("DECLARE a CURSOR FOR SELECT ctid FROM t;", "CREATE VIEW b AS SELECT ctid FROM t;")
     wrong = table("a", "1"), table("a", "2")
@@ -182,6 +200,7 @@ def test_an_index_that_now_fits_shows_in_its_table(added, rule):
         "",
     )
     assert rules(made, ("\\d t", "Indexes:", f"Indexes:\n{added}"), block_size=32768) == ["limit", rule]
+    assert rules(made, ("\\d t", "", f"Indexes:\n{added}"), block_size=32768) == ["limit", rule]
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ _OPTION_RANGE = re.compile(
     r'value (-?\d+) out of bounds for option "(?:toast_tuple_target|siglen|numranges)"\n'
     r'DETAIL:  Valid values are between "\d+" and "(\d+)"'
 )
+_LISTS_SIZES = re.compile(r"\\d[imstvESx]*\+")  # psql's \d+, \dt+ and their like.
 _OUT_OF_BUFFERS = "no empty local buffer available"
 _SMALLEST_SHARE_OF_A_PAGE = 64  # No limit that comes from the page is a smaller part of it.
 
@@ -165,6 +166,11 @@ def counts_pages(case: Case) -> bool:
     query = case.query
     if {*case.expected.errors, *case.actual.errors} == {_OUT_OF_BUFFERS}:
         return any(_asks_of_pages(each.words) for each in (query, *case.reached))
+    if _LISTS_SIZES.match(query.text):
+        return _without_sizes(case.expected) == _without_sizes(case.actual)
+    if "tablesample" in query.names and case.expected.is_table:
+        kinds = [set(_message_kinds(answer)) for answer in (case.expected, case.actual)]
+        return case.expected.columns == case.actual.columns and kinds[0] == kinds[1]
     if not case.are_like_tables:
         return bool(_asks_of_pages(query.words)) and _outline(case.expected) == _outline(case.actual)
     items = query.select_list
@@ -175,6 +181,11 @@ def counts_pages(case: Case) -> bool:
     if not asking or len(items) != len(case.expected.columns):
         return bool(asking)
     return _agree(case, [at for at in range(len(items)) if at not in asking])
+
+
+def _without_sizes(listing: Answer) -> list[str]:
+    """And without the padding that moves with them."""
+    return [re.sub(r"\b\d+ (bytes|[kMG]B)\b| +|--+", "", line) for line in listing.lines]
 
 
 def _outline(answer: Answer) -> set[str]:

@@ -86,7 +86,7 @@ class Sorter:
     def _follows_from_a_limit(self, case: Case) -> bool:
         if any(error.startswith(_ABORTED) for error in case.actual.errors):
             return self._is_aborted_by_limit
-        changed = set(case.expected.lines) ^ set(case.actual.lines)
+        changed = (set(case.expected.lines) ^ set(case.actual.lines)) - {"Indexes:"}
         if changed and all(self._disturbed.intersection(re.findall(r'"(\w+)"', line)) for line in changed):
             return True  # Such as an index in its table's description.
         return any(each.names & self._disturbed for each in (case.statement, *case.reached))
