@@ -82,6 +82,19 @@ def test_a_debian_layout_becomes_self_contained(old_with, scratch, bindir, pagel
     finally:
         output_of(*shlex.split(done["commands"]["stop"]))
     assert fingerprint(old) == before
+    assert done["commands"]["convert_back"].endswith("DIR --block-size 8k")
+
+
+def test_the_way_back_leads_to_the_users_own_server(old_with, scratch, bindir, pagelab):
+    old, installed = old_with(), scratch / "my pg/bin"
+    installed.parent.mkdir()
+    installed.symlink_to(bindir("8k"))
+    (old / "postmaster.opts").write_text(f'{installed}/postgres "-D" "{old}"\n')
+    done = json.loads(pagelab("convert", old, scratch / "new", "--block-size=4k", "--json").stdout)
+    back = shlex.split(done["commands"]["convert_back"])
+    assert back[-2:] == ["--bindir", str(installed)]
+    output_of(*back, cwd=scratch)
+    assert read_control(scratch / "DIR").format == read_control(old).format
 
 
 def test_checksums_go_on_and_the_configuration_is_the_one_last_used(old_with, scratch, bindir, pagelab):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pagelab.conf import read_settings
+from pagelab.home import home_directory
 from pagelab.storage.reading import read_file
 
 MAIN = "postgresql.conf"
@@ -21,6 +22,7 @@ class LastStart(NamedTuple):
     directory: Path | None
     config_file: Path | None
     other_options: list[str]
+    program: Path
 
 
 def last_start(old: Path) -> LastStart:
@@ -30,7 +32,16 @@ def last_start(old: Path) -> LastStart:
     config_file = Path(files[-1]) if files else directory and directory / MAIN
     is_there = config_file and config_file.is_absolute() and os.access(config_file, os.R_OK)
     others = re.findall(r'"([^"]*)"', _DIRECTORY.sub("", _CONFIG_FILE.sub("", line)))
-    return LastStart(directory, config_file if is_there else None, others)
+    program = Path(line.partition(' "')[0].strip())
+    return LastStart(directory, config_file if is_there else None, others, program)
+
+
+def installed_bindir(old: Path) -> Path | None:
+    """Of the server that last ran it, unless that is gone or is one of pagelab's builds."""
+    program = last_start(old).program
+    if not program.is_absolute() or program.is_relative_to(Path(home_directory()).resolve()):
+        return None
+    return program.parent if os.access(program, os.X_OK) else None
 
 
 def find_config_file(old: Path) -> Path | None:

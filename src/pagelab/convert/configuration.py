@@ -153,7 +153,7 @@ class Translation:
                 "No standby follows the new cluster yet.",
                 hint,
             )
-        directory, config_file, words = last_start(self._old)
+        directory, config_file, words, _ = last_start(self._old)
         if config_file and config_file != self._result.source and config_file.parent != directory:
             words.append(f"config_file={config_file}")
         if words and words[0] != "--single":

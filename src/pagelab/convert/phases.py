@@ -45,6 +45,7 @@ def convert_cluster(
     request = make_request(old, new, options)
     with _planned(request, progress, may_recover=False) as plan:
         from pagelab.convert.checks import left_behind
+        from pagelab.convert.config_search import installed_bindir
         from pagelab.convert.writing import write_cluster
 
         plan.look_for_blockers()
@@ -58,7 +59,9 @@ def convert_cluster(
         new=request.new,
         version=install.version,
         wal_block_size=plan.target.control.format.wal_block_size,
+        old_wal_block_size=request.control.format.wal_block_size,
         bindir=install.bindir,
+        old_bindir=installed_bindir(request.old),
         build=install.build.name if install.build else None,
         owner=server_account(request.new).name,
         config_file=plan.configuration.source,

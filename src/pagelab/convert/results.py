@@ -102,7 +102,9 @@ class Conversion(Survey):
     new: Path
     version: str
     wal_block_size: int
+    old_wal_block_size: int
     bindir: Path
+    old_bindir: Path | None  # The user's own install, if that last ran the old cluster.
     build: str | None  # None for the user's own install.
     owner: str
     config_file: Path  # The one that was read.

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
 from pagelab.convert.results import Check, Conversion, Finding, RelationSize, Survey
@@ -106,16 +106,17 @@ def commands(done: Conversion, pagelab: Sequence[str]) -> dict[str, str]:
     words = {
         "start": start_command(pg_ctl, done.new),
         "stop": [*pg_ctl, "-D", str(done.new), "stop"],
-        "convert_back": [
-            *pagelab,
-            "convert",
-            str(done.new),
-            "DIR",
-            "--block-size",
-            short_size(done.old_block_size),
-        ],
+        "convert_back": [*pagelab, "convert", str(done.new), "DIR", *_way_back(done)],
     }
     return {name: shlex.join(command) for name, command in words.items()}
+
+
+def _way_back(done: Conversion) -> Iterator[str]:
+    yield from ("--block-size", short_size(done.old_block_size))
+    if done.wal_block_size != done.old_wal_block_size:
+        yield from ("--wal-block-size", short_size(done.old_wal_block_size))
+    if done.old_bindir:
+        yield from ("--bindir", str(done.old_bindir))
 
 
 def systemd_unit(done: Conversion) -> str:
