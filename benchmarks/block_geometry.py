@@ -19,7 +19,7 @@ import numpy as np
 from sample_tables import TABLES, sample_cluster, workspace
 
 from pagelab.report.table import Table
-from pagelab.storage import addressing, open_cluster
+from pagelab.storage import addressing, checksum, open_cluster
 from pagelab.storage.heap import scan_pages
 from pagelab.storage.jit import inline, kernel
 from pagelab.storage.page import check_pages
@@ -45,6 +45,11 @@ DIVIDING = {
 }
 
 
+def is_instruction(function):
+    """Its Python body is only a model; what compiles is LLVM code."""
+    return function.__module__ == "pagelab.storage.raw" or function is checksum._fold_lanes
+
+
 @functools.cache
 def inlinable(function, *, dividing):
     """A copy of a kernel or helper, and of all the helpers that it calls."""
@@ -54,7 +59,7 @@ def inlinable(function, *, dividing):
     scope = dict(function.__globals__)
     for name in function.__code__.co_names:
         callee = scope.get(name)
-        if isinstance(callee, types.FunctionType) and callee.__module__ != "pagelab.storage.raw":
+        if isinstance(callee, types.FunctionType) and not is_instruction(callee):
             scope[name] = inlinable(callee, dividing=dividing)
     return inline(types.FunctionType(function.__code__, scope))
 

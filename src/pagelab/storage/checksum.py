@@ -43,12 +43,16 @@ def _emit_fold(builder: Any, page: Any, size: Any, stored: Any) -> Any:
         product = builder.mul(value, _VECTOR([_FNV_PRIME] * _LANES))
         return builder.xor(product, builder.lshr(value, _VECTOR([_SHIFT] * _LANES)))
 
+    def words(at: Any) -> Any:
+        return builder.load(pointer(builder, page, at, _VECTOR), align=1)
+
     cancelling = builder.insert_element(_VECTOR(None), builder.trunc(stored, I32), I32(_CHECKSUM_LANE))
-    lanes = cgutils.alloca_once_value(builder, builder.xor(_VECTOR(_LANE_SEEDS.tolist()), cancelling))
-    with cgutils.for_range_slice(builder, I64(0), size, I64(4 * _LANES)) as (at, _):
-        words = builder.load(pointer(builder, page, at, _VECTOR), align=1)
-        builder.store(mix(builder.xor(builder.load(lanes), words)), lanes)
-    value = builder.load(lanes)
+    seeds = builder.xor(_VECTOR(_LANE_SEEDS.tolist()), cancelling)
+    # The loop carries the lanes unmixed, so that a round's two XORs are neighbours and can fuse.
+    lanes = cgutils.alloca_once_value(builder, builder.xor(seeds, words(I64(0))))
+    with cgutils.for_range_slice(builder, I64(4 * _LANES), size, I64(4 * _LANES)) as (at, _):
+        builder.store(builder.xor(mix(builder.load(lanes)), words(at)), lanes)
+    value = mix(builder.load(lanes))
     for _ in range(_CLOSING_ROUNDS):
         value = mix(value)
     return builder.zext(call_function(builder, f"llvm.vector.reduce.xor.v{_LANES}i32", I32, [value]), I64)
