@@ -29,6 +29,7 @@ from pagelab.storage.raw import Bytes, fill_bytes, load_u8, load_u16, store_u8
 from pagelab.storage.row import (
     DEAD_POINTER,
     DELETED,
+    HEAP_XMAX_INVALID,
     LIVE,
     PENDING,
     RECENTLY_DELETED,
@@ -39,6 +40,7 @@ from pagelab.storage.row import (
     deleter,
     header_length,
     inserter,
+    insertion_stamp,
     is_heap_only,
     is_hot_updated,
     row_state,
@@ -105,12 +107,17 @@ def _scan_page(
 ) -> int:
     last_offset, upper, special = line_pointer_count(page), page_upper(page), page_special(page)
     live = pending = dead = redirects = 0
+    live_stamp = -1  # Neighbours often come from one transaction, and then need no look into its log.
     for offset in range(1, last_offset + 1):
         pointer = line_pointer(page, offset)
         if lp_flags(pointer) == LP_NORMAL:
             state = _storage_fault(page, pointer, upper, special)
             if state == NO_FAULT:
-                state = row_state(page, lp_off(pointer), horizon, history, logs, geometry)
+                stamp, state = insertion_stamp(page, lp_off(pointer)), LIVE
+                if stamp != live_stamp:
+                    state = row_state(page, lp_off(pointer), horizon, history, logs, geometry)
+                    if state == LIVE and stamp & HEAP_XMAX_INVALID:
+                        live_stamp = stamp
             if state < 0:
                 return at_offset(state, offset)
         elif lp_flags(pointer) == LP_DEAD:

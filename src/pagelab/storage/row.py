@@ -96,6 +96,12 @@ def inserter(page: Bytes, row: int) -> int:
 
 
 @inline
+def insertion_stamp(page: Bytes, row: int) -> int:
+    """xmin above the infomask. With HEAP_XMAX_INVALID set, the row's state depends on nothing else."""
+    return load_u32(page, row + T_XMIN) << 16 | infomask(page, row)
+
+
+@inline
 def is_only_locked(mask: int) -> bool:
     # Before 9.3 an exclusive lock had this one bit to itself, and pg_upgrade keeps such rows.
     old_form = HEAP_XMAX_IS_MULTI | HEAP_XMAX_EXCL_LOCK | HEAP_XMAX_KEYSHR_LOCK
