@@ -66,7 +66,8 @@ def connect(address: str) -> Iterator[Scheduler]:
         raise Refused("--scheduler has no address", hint=hint)
     from distributed import Client
 
-    with _silenced(logging.getLogger("distributed")):
+    # Dask gives the client's logger a level of its own.
+    with _silenced(logging.getLogger("distributed")), _silenced(logging.getLogger("distributed.client")):
         try:
             client = Client(address, timeout=_ANSWER_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError, OverflowError) as error:
