@@ -40,7 +40,11 @@ class Machine(Host):
         return path
 
     def disk(self, place, logical=4096, physical=4096, **files):
-        sizes = {"queue/logical_block_size": logical, "queue/physical_block_size": physical}
+        sizes = {
+            "queue/logical_block_size": logical,
+            "queue/physical_block_size": physical,
+            "queue/stable_writes": 1,
+        }
         return self.device(place, sizes | {name.replace("__", "/"): text for name, text in files.items()})
 
     def nvme(self, number=0, transport="pcie", model="Steady 9000", **options):
@@ -62,6 +66,8 @@ class Machine(Host):
         device = self.disk(f"virtual/block/{name}", **options)
         for slave in slaves:
             self.link(device / "slaves" / slave.name, slave)
+            if (device / "md").exists() and not (device / f"md/dev-{slave.name}").exists():
+                self.write(device / f"md/dev-{slave.name}/offset", 0)
         return device
 
     def loop(self, file, offset=0, **options):
@@ -79,9 +85,11 @@ class Machine(Host):
         )
         self.write("proc/self/mountinfo", "\n".join(self._lines))
         self.block_bytes[str(point)] = block
+        vars(self).pop("mounts", None)  # An earlier probe has cached them.
         return point
 
-    def btrfs(self, *devices, **options):
+    def btrfs(self, *devices, profile="raid1", **options):
+        self.write(f"sys/fs/btrfs/0f1e/allocation/data/{profile}/used_bytes", 0)
         for device in devices:
             self.link(f"sys/fs/btrfs/0f1e/devices/{device.name}", device)
         return self.mount("data", devices[0], "btrfs", **options)

@@ -1,10 +1,11 @@
 import json
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from machines import LVM_UUID, PCI, Machine
 
+from pagelab.account import server_account
 from pagelab.report.probe import probe_tables
 from pagelab.report.table import to_text
 from support import IS_ROOT, output_of
@@ -114,6 +115,25 @@ DEVICES = {
     "RAID controller": (lambda m: m.scsi("host0/port-0:0/end_device-0:0", "smartpqi"), UNKNOWN_TO_4K),
     "ZFS volume": (lambda m: m.disk("virtual/block/zd0"), UNKNOWN_TO_4K),
     "never heard of": (lambda m: m.disk("platform/novel/block/nv0"), UNKNOWN_TO_4K),
+    "unstable pages": (lambda m: m.nvme(queue__stable_writes=0), NEVER),
+    "unstable under a partition": (lambda m: m.partition(m.nvme(queue__stable_writes=0)), NEVER),
+    "unstable under a loop": (
+        lambda m: m.loop(m.mount("below", m.nvme(queue__stable_writes=0)) / "image"),
+        NEVER,
+    ),
+    "stable LVM on an unstable drive": (
+        lambda m: m.over("dm-0", m.nvme(queue__stable_writes=0), dm__uuid=LVM_UUID),
+        UP_TO_4K,
+    ),
+    "no stable_writes": (lambda m: m.nvme(queue__stable_writes=""), UNKNOWN_TO_4K),
+    "RAID member unseen": (lambda m: mirror(m, **{"md__dev-nvme0n1__offset": ""}), UNKNOWN_TO_4K),
+    "loop offset unseen": (lambda m: m.loop(m.mount("below", m.nvme()) / "image", ""), UNKNOWN_TO_4K),
+    "LVM cache": (
+        lambda m: m.over(
+            "dm-0", m.over("dm-1", m.nvme(), dm__uuid=LVM_UUID, dm__name="vg-pg_corig"), dm__uuid=LVM_UUID
+        ),
+        UNKNOWN_TO_4K,
+    ),
     "no sector size": (lambda m: m.nvme(logical=""), UNKNOWN_TO_4K),
 }
 
@@ -146,6 +166,7 @@ def test_filesystems_on_a_4k_drive(machine, options, expected):
         ("proc/cpuinfo", "flags : fpu hypervisor"),
         ("sys/class/dmi/id/sys_vendor", "QEMU"),
         ("sys/hypervisor/type", "xen"),
+        ("proc/cpuinfo", ""),
     ],
 )
 def test_no_drive_is_believed_in_a_virtual_machine(machine, name, text):
@@ -153,18 +174,31 @@ def test_no_drive_is_believed_in_a_virtual_machine(machine, name, text):
     assert verdicts(machine.probe(machine.mount("data", machine.nvme()))) == UNKNOWN_TO_4K
 
 
-def test_zfs_is_safe_up_to_the_smallest_record_in_use(machine, tool):
-    disk = machine.partition(machine.nvme(logical=512))
+@pytest.mark.parametrize(
+    ("properties", "expected"),
+    [
+        ("standard\nlatency", NEVER),
+        ("always\nlatency", NEVER),
+        ("standard\nthroughput", "?????-"),
+        ("disabled\nlatency", "?????-"),
+        ("", "?????-"),
+    ],
+)
+def test_zfs_is_never_safe(machine, tool, properties, expected):
+    disk = machine.partition(machine.nvme())
     tool("zpool", f"tank\t1T\n\tmirror-0\t1T\n\t/dev/{disk.name}\t1T")
+    tool("zfs", properties)
     data = machine.mount("data", kind="zfs", block=16384, source="tank/pg")
     probe = machine.probe(data)
-    assert verdicts(probe) == "+++++-"
+    assert verdicts(probe) == expected
     assert [layer.name for layer in probe.layers[1:]] == ["nvme0n1p1", "nvme0n1"]
-    assert all(cost in " ".join(probe.notes) for cost in ("Replay", "pg_rewind", "standby"))
+    assert ("intent log can split" in probe.sizes[3].reason) == (expected == NEVER)
 
     (data / "old").touch()
     machine.records[data / "old"] = 4096
-    assert verdicts(machine.probe(data)) == UP_TO_4K
+    assert verdicts(machine.probe(data)) == expected[:3] + "---"
+    on_a_loop = machine.mount("inner", machine.loop(data / "image"))
+    assert verdicts(machine.probe(on_a_loop)) == expected[:3] + "---"
 
 
 def make_cluster(data):
@@ -177,7 +211,13 @@ def make_cluster(data):
 
 @pytest.mark.parametrize(
     ("options", "marked", "expected"),
-    [("rw", None, UP_TO_4K), ("rw,nodatacow", None, NEVER), ("rw", ".", NEVER), ("rw", "base/5/1259", NEVER)],
+    [
+        ("rw", None, UP_TO_4K),
+        ("rw,nodatacow", None, NEVER),
+        ("rw", "base/5", NEVER),
+        ("rw", "base/5/1259", NEVER),
+        ("rw,nobarrier", None, UNKNOWN_TO_4K),
+    ],
 )
 def test_btrfs_copies_on_write_unless_told_not_to(machine, options, marked, expected):
     disks = machine.nvme(0, logical=512), machine.nvme(1)
@@ -207,6 +247,85 @@ def test_the_worst_tablespace_decides_for_a_cluster(machine):
     probe = machine.probe(data)
     assert verdicts(probe) == NEVER
     assert [layer.depth for layer in probe.layers] == [0, 1, 0, 1]
+
+
+def test_btrfs_is_not_safe_on_parity_or_on_a_disk_out_of_sight(tmp_path):
+    parity, virtual = Machine(tmp_path.resolve() / "a"), Machine(tmp_path.resolve() / "b")
+    assert verdicts(parity.probe(parity.btrfs(parity.nvme(), profile="raid5"))) == UNKNOWN_TO_4K
+    assert verdicts(virtual.probe(virtual.btrfs(virtual.disk(f"{PCI}/virtio1/block/vda")))) == UNKNOWN_TO_4K
+
+
+def test_a_device_without_its_filesystem_is_not_safe(machine):
+    machine.nvme()
+    machine.write("dev/nvme0n1", "")
+    assert verdicts(machine.probe(machine.root / "dev/nvme0n1")) == UNKNOWN_TO_4K
+
+
+@pytest.mark.parametrize("moved", ["base/5/1259", "base/5", "base", "pg_tblspc/16400/PG_18_202506291/5"])
+def test_any_part_of_a_cluster_may_be_linked_to_another_disk(machine, moved):
+    data = make_cluster(machine.mount("data", machine.nvme(0)))
+    (data / "pg_tblspc/16400/PG_18_202506291/5").mkdir(parents=True)
+    assert verdicts(machine.probe(data)) == UP_TO_4K
+    elsewhere = machine.mount("old disk", machine.nvme(1, logical=512)) / "moved"
+    (data / moved).rename(elsewhere)
+    (data / moved).symlink_to(elsewhere)
+    assert verdicts(machine.probe(data)) == NEVER
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("data_directory = '{root}/good'", UP_TO_4K),
+        ("data_directory = '{root}/old'", NEVER),
+        ("data_directory = '{root}/good'\ninclude 'more.conf'", NEVER),
+        ("data_directory = '{root}/unmounted'", "??????"),
+        ("data_directory = 'good'", "??????"),
+        ("# data_directory = 'ConfigDir'", "??????"),
+    ],
+)
+def test_a_configuration_directory_stands_for_its_data_directory(machine, setting, expected):
+    configuration = machine.mount("etc", machine.nvme(0))
+    make_cluster(machine.mount("good", machine.nvme(1)))
+    make_cluster(machine.mount("old", machine.nvme(2, logical=512)))
+    machine.write("etc/postgresql.conf", setting.format(root=machine.root))
+    machine.write("etc/more.conf", f"data_directory = '{machine.root}/old'")
+    assert verdicts(machine.probe(configuration)) == expected
+
+
+@contextmanager
+def without_root():
+    """Root reads everything, whatever the permissions say."""
+    own = os.geteuid()
+    os.seteuid(server_account().uid)
+    try:
+        yield
+    finally:
+        os.seteuid(own)
+
+
+@pytest.mark.parametrize("mode", [0o000, 0o111, 0o444])
+@pytest.mark.parametrize("closed", [".", "base", "pg_tblspc", "../space"])
+def test_what_the_user_cannot_read_is_unknown(scratch, closed, mode):
+    machine = Machine(scratch.resolve())
+    data = make_cluster(machine.mount("data", machine.nvme(0)))
+    (data / "pg_tblspc/16400").symlink_to(machine.mount("space", machine.nvme(1)))
+    (data / "pg_tblspc/16400/PG_18_202506291/5").mkdir(parents=True)
+    output_of("chmod", "-R", "a+rX", scratch)
+    with without_root():
+        assert verdicts(machine.probe(data)) == UP_TO_4K
+    directory = (data / closed).resolve()
+    directory.chmod(mode)
+    with without_root():
+        probe = machine.probe(data)
+    directory.chmod(0o755)
+    assert verdicts(probe)[:3] == "???"
+    assert "Permission denied" in probe.sizes[0].reason
+
+
+def test_a_tablespace_that_is_not_mounted_is_unknown(machine):
+    data = make_cluster(machine.mount("data", machine.nvme(0)))
+    (data / "pg_tblspc/16400").symlink_to(machine.root / "gone")
+    assert verdicts(machine.probe(data)) == UNKNOWN_TO_4K
 
 
 def test_a_loop_that_seems_to_lie_on_itself_ends(machine):
@@ -249,10 +368,11 @@ def test_the_stack_is_drawn_with_its_caveats(machine, stable):
     assert all(
         line.startswith(f"{start} ") for line, start in zip(stack.splitlines()[-5:], drawn, strict=True)
     )
-    assert verdicts(probe) == UP_TO_4K
+    assert verdicts(probe) == (UP_TO_4K if stable else NEVER)
+    assert all((cost in sizes) == stable for cost in ("Replay", "pg_rewind", "standby"))
     assert probe.layers[0].kernel_atomic_write_bytes == 16384
     assert "RWF_ATOMIC" in sizes
-    assert ("stable_writes" in sizes) == (not stable)
+    assert ("md0 has stable_writes = 0" in probe.sizes[2].reason) == (not stable)
 
 
 def test_the_command_probes_this_machine(pagelab, scratch):
@@ -297,5 +417,7 @@ def test_a_real_loop_device_with_4096_byte_sectors(pagelab, scratch):
         layer["name"] for layer in mounted["layers"]
     ]
     # The loop's own sectors prove nothing: it is safe only if the disk under the image is.
-    disk_is_safe = all(not layer["doubt"] and (layer["logical_block_size"] or 4096) >= 4096 for layer in rest)
-    assert [size["verdict"] == "safe" for size in mounted["sizes"]] == [disk_is_safe] * 3 + [False] * 3
+    assert mounted["atomic_write_bytes"] == (
+        min(below["atomic_write_bytes"], 4096) if loop["stable_writes"] else 0
+    )
+    assert bare["atomic_write_bytes"] == 0

@@ -13,7 +13,8 @@ def probe(path: Path, /, *, json: JsonFlag = False) -> None:
     Parameters
     ----------
     path
-        A directory, a file or a block device. For a data directory, its tablespaces count too.
+        A directory, a file or a block device. For a data directory, its tablespaces count too. For a
+        configuration directory, the data directory that it names is probed.
     """
     found = probe_storage(path)
     if json:

@@ -1,6 +1,6 @@
 """Can a page write be torn on this storage? It only reads.
 
-A wrong "safe" loses data, so only what is recognised counts as evidence: all else is a doubt.
+A wrong "safe" loses data, so it is given only where every layer is seen and known to keep a page whole.
 """
 
 import os
@@ -9,7 +9,8 @@ from pathlib import Path
 
 from pagelab.advice.probe.filesystems import stack_under
 from pagelab.advice.probe.host import Host
-from pagelab.advice.probe.layers import Layer
+from pagelab.advice.probe.layers import Layer, unknown_layer
+from pagelab.advice.probe.places import Place, places_of, unseen
 from pagelab.advice.probe.verdicts import SizeVerdict, judge, notes_on, untorn_bytes
 from pagelab.errors import Refused
 from pagelab.geometry import BLOCK_SIZES
@@ -31,13 +32,13 @@ def probe_storage(path: str | Path) -> Probe:
 def probe_on(host: Host, path: str | Path) -> Probe:
     try:
         target = Path(os.path.realpath(path, strict=True))
-        stacks = list(dict.fromkeys(tuple(stack_under(host, place)) for place in _places(target)))
     except OSError as error:
         raise Refused(
             f'cannot probe "{error.filename or path}"',
             detail=f"{error.strerror}.",
             hint="Give an existing directory, file or block device, and run as a user who may read it.",
         ) from None
+    stacks = list(dict.fromkeys(_stack_of(host, place) for place in places_of(target)))
     sizes = tuple(judge(stacks, block_size) for block_size in BLOCK_SIZES)
     return Probe(
         path=target,
@@ -48,11 +49,10 @@ def probe_on(host: Host, path: str | Path) -> Probe:
     )
 
 
-def _places(target: Path) -> list[Path]:
-    """full_page_writes is one setting for a whole cluster, so every place with its pages counts."""
-    if not (target.is_dir() and (target / "PG_VERSION").exists() and (target / "global").is_dir()):
-        return [target]
-    tablespaces = sorted((target / "pg_tblspc").iterdir()) if (target / "pg_tblspc").is_dir() else []
-    databases = [*target.glob("base/*/"), *(path for space in tablespaces for path in space.glob("*/*/"))]
-    places = [target, target / "global", *tablespaces, *sorted(databases)]
-    return [Path(os.path.realpath(place, strict=True)) for place in places]
+def _stack_of(host: Host, place: Place) -> tuple[Layer, ...]:
+    if not place.doubt:
+        try:
+            return tuple(stack_under(host, place.path))
+        except OSError as error:
+            place = unseen(place.path, error)
+    return (unknown_layer(str(place.path), 0, place.doubt),)

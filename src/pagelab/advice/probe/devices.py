@@ -15,6 +15,7 @@ _SYSFS_SECTOR_BYTES = 512  # Offsets count in these, whatever the device's own s
 _WHOLE_COPY_LEVELS = ("linear", "raid0", "raid1", "raid10")
 # LVM marks the inner volumes of thin pools, caches, snapshots and VDO by a suffix on their UUID.
 _PLAIN_LVM = r"LVM-\w{64}"
+_INNER_LVM_NAME = r"_(tdata|cdata|corig|wcorig|cvol|imeta|vdata)$"  # Not every LVM adds that suffix.
 _PARITY_SLAVES = 3
 
 
@@ -48,8 +49,11 @@ class Devices:
 
     def _loop(self, device: Path, layer: Layer) -> Iterator[Layer]:
         backing = text_of(device / "loop/backing_file")
-        offset = number_in(device / "loop/offset") or 0
-        yield replace(layer, kind="loop", description=f"loop on {backing}", offset_bytes=offset)
+        offset = number_in(device / "loop/offset")
+        doubt = "sysfs does not give its offset" if offset is None else layer.doubt
+        yield replace(
+            layer, kind="loop", description=f"loop on {backing}", offset_bytes=offset or 0, doubt=doubt
+        )
         if os.path.isabs(backing) and os.path.exists(backing):
             yield from self.under_file(Path(backing), layer.depth + 1)
         else:
@@ -94,7 +98,10 @@ def _stacked(device: Path, layer: Layer, slaves: list[Path]) -> Layer:
 
 def _raid(device: Path, layer: Layer) -> Layer:
     level = text_of(device / "md/level")
-    starts = [(number_in(path) or 0) * _SYSFS_SECTOR_BYTES for path in device.glob("md/dev-*/offset")]
+    offsets = [number_in(member / "offset") for member in device.glob("md/dev-*")]
+    if not offsets or None in offsets:
+        layer = replace(layer, doubt="sysfs does not give the start of each member")
+    starts = [offset * _SYSFS_SECTOR_BYTES for offset in offsets if offset]
     # Data is cut at each chunk and shifted by each member's start, so the least aligned of these counts.
     cuts = [cut for cut in (*starts, number_in(device / "md/chunk_size")) if cut]
     is_whole = level in _WHOLE_COPY_LEVELS or text_of(device / "md/consistency_policy") == "journal"
@@ -116,6 +123,8 @@ def _mapped(device: Path, layer: Layer, slaves: list[Path]) -> Layer:
     if re.fullmatch(_PLAIN_LVM, uuid):
         images = [slave for slave in slaves if "_rimage_" in text_of(slave / "dm/name")]
         doubt = "it may be a RAID with parity" if len(images) >= _PARITY_SLAVES else layer.doubt
+        if any(re.search(_INNER_LVM_NAME, text_of(slave / "dm/name")) for slave in slaves):
+            doubt = "how thin, cached and checksummed volumes pass writes on is not known"
         return replace(layer, kind="lvm", description=f"LVM volume {name}", doubt=doubt)
     if re.match(r"mpath-|part\d+-", uuid):
         return replace(layer, description=f"device mapper {name}")

@@ -30,6 +30,8 @@ def describe_disk(host: Host, device: Path, layer: Layer) -> Layer:
         doubt = _VIRTUAL
     elif not doubt and host.is_virtual_machine:
         doubt = "this is a virtual machine, which cannot tell a real drive from an emulated one"
+    elif not doubt and not text_of(host.proc / "cpuinfo"):
+        doubt = "without /proc/cpuinfo, a virtual machine cannot be told from a real one"
     return replace(
         layer,
         kind="disk",

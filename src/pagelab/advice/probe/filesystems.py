@@ -1,6 +1,7 @@
 """From a path to its filesystem, and from there to the devices under it."""
 
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -27,7 +28,9 @@ def stack_under(host: Host, path: Path, depth: int = 0) -> Iterator[Layer]:
     if mount.type == "overlay":
         yield from _overlay(host, mount, path, depth)
         return
-    sample = next(_files_of(path), None)
+    sample = None
+    with suppress(PermissionError):  # No verdict depends on it.
+        sample = next(_files_of(path), None)
     layer = Layer(
         name=mount.point,
         kind="filesystem",
@@ -79,22 +82,31 @@ def _overlay(host: Host, mount: Mount, path: Path, depth: int) -> Iterator[Layer
 
 
 def _zfs(host: Host, mount: Mount, path: Path, layer: Layer) -> Layer:
-    """The dataset's record size is for new files. Those that exist keep theirs."""
+    """ZFS is never safe. Its records are copied on write, but fsync goes through the intent log.
+
+    That log may spread one write over two of its blocks (zil_lwb_assign in OpenZFS's zil.c), and replays the
+    first even if the second was lost. Two properties avoid that path, but neither promises whole writes.
+    """
     assert layer.logical_block_size
     smallest, description = layer.logical_block_size, f"ZFS dataset {mount.source}"
-    for file in _files_of(path):
+    for file in _files_of(path):  # The dataset's record size is for new files. Those that exist keep theirs.
         with suppress(FileNotFoundError):
             if (record := host.record_bytes(file)) and record < smallest:
-                smallest, description = (
-                    record,
-                    f"ZFS dataset {mount.source}, with files of an older record size",
-                )
-    return replace(layer, description=description, logical_block_size=smallest, copy_on_write=True)
+                smallest = record
+                description = f"ZFS dataset {mount.source}, with files of an older record size"
+    layer = replace(layer, description=description, logical_block_size=smallest, copy_on_write=True)
+    match (host.ask("zfs", "get", "-H", "-o", "value", "sync,logbias", mount.source) or "").split():
+        case ["standard" | "always", "latency"]:
+            return replace(layer, hazard="ZFS's intent log can split a write, and replay only a part of it")
+        case [sync, logbias]:
+            doubt = f"ZFS does not promise whole writes, even with sync={sync} and logbias={logbias}"
+            return replace(layer, doubt=doubt)
+    return replace(layer, doubt="ZFS's intent log may split a write, and zfs does not show its properties")
 
 
 def _btrfs(host: Host, mount: Mount, path: Path, layer: Layer) -> Layer:
-    """Its record is its sector: a larger write may be split between two transactions."""
-    description = f"btrfs subvolume {mount.options.get('subvol', mount.root)}"
+    """Its record is its sector, because a larger write may be split between two transactions."""
+    layer = replace(layer, description=f"btrfs subvolume {mount.options.get('subvol', mount.root)}")
     is_in_place = "nodatacow" in mount.options
     for each in (path, *_files_of(path)):
         try:
@@ -102,34 +114,50 @@ def _btrfs(host: Host, mount: Mount, path: Path, layer: Layer) -> Layer:
         except FileNotFoundError:
             continue
         except OSError:
-            return replace(layer, description=description, doubt="its nodatacow attribute cannot be read")
+            return replace(layer, doubt="its nodatacow attribute cannot be read")
     return replace(
-        layer, description=description + ", nodatacow" * is_in_place, copy_on_write=not is_in_place
+        layer,
+        description=layer.description + ", nodatacow" * is_in_place,
+        copy_on_write=not is_in_place,
+        doubt=_btrfs_doubt(host, mount) or ("btrfs warns of partial writes with nodatacow" * is_in_place),
     )
 
 
+def _btrfs_doubt(host: Host, mount: Mount) -> str:
+    if "nobarrier" in mount.options:
+        return "with nobarrier, a transaction can reach the disk before its data"
+    filesystem = _btrfs_in_sysfs(host, mount)
+    profiles = {each.name for each in filesystem.glob("allocation/*/*/")} if filesystem else set()
+    if not profiles:
+        return "sysfs does not show whether it uses RAID with parity"
+    return "its RAID writes data and parity apart, with no journal" if profiles & {"raid5", "raid6"} else ""
+
+
 def _files_of(path: Path) -> Iterator[Path]:
-    """The file itself; or the files of a directory, where they can be listed."""
-    if path.is_file():
+    """Yield the files of a directory, or the path itself if it is a regular file."""
+    if stat.S_ISREG(mode := path.stat().st_mode):
         yield path
-    with suppress(NotADirectoryError, PermissionError), os.scandir(path) as entries:
-        yield from (Path(entry) for entry in entries if entry.is_file(follow_symlinks=False))
+    elif stat.S_ISDIR(mode):
+        with os.scandir(path) as entries:
+            yield from (Path(entry) for entry in entries if entry.is_file(follow_symlinks=False))
+
+
+def _btrfs_in_sysfs(host: Host, mount: Mount) -> Path | None:
+    """A btrfs mount has a made-up device number, and names only one of the filesystem's devices."""
+    source = Path(mount.source)
+    number = host.device_number(source)
+    for member in sorted((host.sys / "fs/btrfs").glob("*/devices/*")):
+        if text_of(member / "dev") == number or source.name in (member.name, text_of(member / "dm/name")):
+            return member.parent.parent
+    return None
 
 
 def _btrfs_devices(host: Host, devices: Devices, mount: Mount, depth: int) -> Iterator[Layer]:
-    """Its mounts have a made-up device number, and name only one of its devices."""
-    source = Path(mount.source)
-    number = host.device_number(source)
-    for members in sorted((host.sys / "fs/btrfs").glob("*/devices")):
-        found = sorted(members.iterdir())
-        if any(
-            text_of(each / "dev") == number or source.name in (each.name, text_of(each / "dm/name"))
-            for each in found
-        ):
-            for each in found:
-                yield from devices.at(each, depth)
-            return
-    yield unknown_layer(mount.source, depth, "the filesystem's devices cannot be seen from here")
+    if filesystem := _btrfs_in_sysfs(host, mount):
+        for member in sorted((filesystem / "devices").iterdir()):
+            yield from devices.at(member, depth)
+    else:
+        yield unknown_layer(mount.source, depth, "the filesystem's devices cannot be seen from here")
 
 
 def _pool_devices(host: Host, devices: Devices, pool: str, depth: int) -> Iterator[Layer]:

@@ -23,7 +23,8 @@ class Layer:
     stable_writes: bool | None = None  # Whether the kernel keeps a page unchanged while it is written out.
     kernel_atomic_write_bytes: int = 0  # What RWF_ATOMIC could have.
     sector_formats: tuple[int, ...] = ()  # Those that the drive offers.
-    doubt: str = ""  # Why its sizes prove nothing.
+    doubt: str = ""  # Why the layer cannot be judged.
+    hazard: str = ""  # How it is known to tear a page of any size.
 
 
 def unknown_layer(name: str, depth: int, doubt: str) -> Layer:

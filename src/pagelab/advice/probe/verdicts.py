@@ -5,6 +5,7 @@ Physical sectors, power-loss protection and the kernel's atomic writes take no p
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from pagelab.advice.probe.layers import Layer
@@ -44,37 +45,64 @@ def judge(stacks: Sequence[Stack], block_size: int) -> SizeVerdict:
 
 
 def untorn_bytes(stack: Stack) -> int:
-    is_known = not any(layer.doubt for layer in stack)
-    in_place = min((limit.size_bytes for limit in _limits(stack)), default=0) if is_known else 0
-    return max(_record_bytes(stack), in_place)
+    """Return the size of the largest write that is known to stay whole, or 0 if none is."""
+    if any(_hazards(stack)) or any(_doubts(stack)):
+        return 0
+    return min(limit.size_bytes for limit in _limits(stack))
 
 
 def _judge_stack(stack: Stack, block_size: int) -> tuple[Verdict, str]:
-    if block_size <= (record := _record_bytes(stack)):
-        return "safe", f"{_top(stack).name} copies on write, in records of {format_size(record)}"
     smallest = min(_limits(stack), key=lambda limit: limit.size_bytes, default=None)
     if smallest and smallest.size_bytes < block_size:
         return "unsafe", smallest.cause
-    if doubted := next((layer for layer in stack if layer.doubt), None):
-        return "unknown", f"{doubted.name}: {doubted.doubt}"
+    if hazard := next(_hazards(stack), None):
+        return "unsafe", hazard
+    if doubt := next(_doubts(stack), None):
+        return "unknown", doubt
     assert smallest, "a layer has a size or a doubt"
-    return "safe", f"every layer writes at least {format_size(smallest.size_bytes)} as one"
+    size = format_size(smallest.size_bytes)
+    if _top(stack).copy_on_write:
+        return "safe", f"{_top(stack).name} copies on write, in records of {size}"
+    return "safe", f"every layer writes at least {size} as one, and stable_writes is 1"
 
 
 def _top(stack: Stack) -> Layer:
     return next(layer for layer in stack if layer.kind != "overlay")
 
 
-def _record_bytes(stack: Stack) -> int:
-    """Only the filesystem that PostgreSQL writes to counts: one further down gets pages already in pieces."""
-    top = _top(stack)
-    return top.logical_block_size or 0 if top.copy_on_write else 0
+def _hazards(stack: Stack) -> Iterator[str]:
+    yield from (f"{layer.name}: {layer.hazard}" for layer in stack if layer.hazard)
+    for device in _overwritten_devices(stack):
+        if device.stable_writes is False and not device.doubt:
+            yield f"{device.name} has stable_writes = 0, so a page can change while it is being written out"
+
+
+def _doubts(stack: Stack) -> Iterator[str]:
+    yield from (f"{layer.name}: {layer.doubt}" for layer in stack if layer.doubt)
+    for device in _overwritten_devices(stack):
+        if device.stable_writes is None:
+            yield f"{device.name}: this kernel does not show stable_writes"
+    if _top(stack).kind != "filesystem":
+        yield f"{_top(stack).name}: its filesystem counts too, so probe a directory on it"
+
+
+def _overwritten_devices(stack: Stack) -> Iterator[Layer]:
+    """Yield each device to which a filesystem sends cached pages that replace their old version in place."""
+    if not _top(stack).copy_on_write:
+        for above, below in pairwise(stack):
+            is_in_place = above.kind == "filesystem" and not above.copy_on_write and not above.doubt
+            if is_in_place and below.depth > above.depth:
+                yield below
 
 
 def _limits(stack: Stack) -> Iterator[_Limit]:
-    """From the bottom up, so that among equals the disk gets the blame."""
-    for layer in reversed(stack):
-        if layer.logical_block_size and not layer.doubt:
+    """Yield them from the bottom up, so that among equals the disk gets the blame.
+
+    Copy-on-write makes the sizes below it irrelevant, but only in the filesystem that PostgreSQL writes to.
+    One further down gets pages that are already in pieces.
+    """
+    for layer in [_top(stack)] if _top(stack).copy_on_write else reversed(stack):
+        if layer.logical_block_size and (layer.copy_on_write or not layer.doubt):
             unit = "records" if layer.copy_on_write else "blocks" if layer.kind == "filesystem" else "sectors"
             cause = f"{layer.name} has {unit} of {format_size(layer.logical_block_size)}"
             yield _Limit(layer.logical_block_size, cause)
@@ -86,14 +114,6 @@ def notes_on(stacks: Sequence[Stack], sizes: Sequence[SizeVerdict]) -> Iterator[
     layers = list({layer.name: layer for stack in stacks for layer in stack}.values())
     if any(size.verdict == "safe" for size in sizes):
         yield _COSTS
-        if any(not _record_bytes(stack) and not _has_stable_writes(stack) for stack in stacks):
-            yield (
-                "The kernel may change a cached page while the drive is reading it, which whole sectors do "
-                "not prevent. Before you rely on safe, set the top device's queue/stable_writes to 1 and "
-                "mount again, or use direct I/O."
-            )
-        if any(_top(stack).kind != "filesystem" for stack in stacks):
-            yield "This is a bare device. Probe it again with its filesystem, whose block size counts too."
     for layer in layers:
         larger = [size for size in layer.sector_formats if size > (layer.logical_block_size or 0)]
         if larger and max(larger) >= _LARGE_SECTOR_BYTES:
@@ -109,7 +129,3 @@ def notes_on(stacks: Sequence[Stack], sizes: Sequence[SizeVerdict]) -> Iterator[
             f"The kernel offers atomic writes of up to {limits}. They need direct I/O and RWF_ATOMIC, which "
             "PostgreSQL does not pass, so they change no verdict."
         )
-
-
-def _has_stable_writes(stack: Stack) -> bool:
-    return next((layer.stable_writes for layer in stack if layer.stable_writes is not None), False)
