@@ -1,5 +1,6 @@
 import base64
 import gzip
+import lzma
 import quopri
 
 import pytest
@@ -123,7 +124,7 @@ def test_patches_as_they_arrive(source, scratch, saved):
 def test_a_directory_of_patches_applies_in_order(source, scratch):
     (scratch / "series").mkdir()
     (scratch / "series/0000-cover-letter.patch").write_text("Subject: two patches\n")
-    (scratch / "series/0001-a.patch").write_text(DIFF)
+    (scratch / "series/0001-a.patch.xz").write_bytes(lzma.compress(DIFF.encode()))
     second = '@@ -7 +7 @@\n-\tprintf("patched = ");\n+\tprintf("twice = ");\n'
     (scratch / "series/0002-b.PATCH").write_text(DIFF.partition("@@")[0] + second)
     assert runs(ensure_build(f"source={source},patch={scratch}/series")) == "twice = 18.1 8192"
@@ -133,6 +134,7 @@ def test_a_directory_of_patches_applies_in_order(source, scratch):
     ("text", "said"),
     [
         (DIFF.replace("main.c", "gone.c"), "Rebase it"),
+        (DIFF.replace("return 0", "return 1"), "some of its context is ignored"),
         ("hello\n", "holds no patch"),
         (MANGLED.replace("\t", "    "), "turns tabs into spaces"),
         (MANGLED.replace("\t", "\xa0\xa0\xa0 "), "turns tabs into spaces"),

@@ -3,7 +3,7 @@ import pytest
 import pagelab as library
 from pagelab.errors import Refused
 from pagelab.lab.catalog import resolve_workloads
-from pagelab.lab.setup_file import examine
+from pagelab.lab.setup_file import open_setup_file
 from pagelab.lab.sqltext import is_pgbench_script, split_statements
 from pagelab.lab.study import make_study, read_study
 
@@ -126,7 +126,7 @@ def test_bad_study_files(scratch, content, said):
 )
 def test_a_setup_that_reads_other_files_is_not_cached(scratch, text, is_cacheable):
     (scratch / "setup").write_text(text)
-    assert examine(scratch / "setup") == is_cacheable
+    assert open_setup_file(scratch / "setup", scratch).is_self_contained == is_cacheable
 
 
 @pytest.mark.parametrize(

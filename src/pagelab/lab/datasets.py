@@ -14,9 +14,9 @@ from pagelab.account import server_account
 from pagelab.control import ClusterFormat, read_format
 from pagelab.files import digest_of, make_public_directory, remove_tree, sync_filesystem, write_json
 from pagelab.home import cache_directory
-from pagelab.lab.loading import Contents, load_dataset
+from pagelab.lab.loading import Contents, Setup, load_dataset
 from pagelab.lab.settings import QUIET, SUPERUSER
-from pagelab.lab.setup_file import content_digest, examine, readable_form
+from pagelab.lab.setup_file import open_setup_file
 from pagelab.lab.user_cluster import convert_copy, copy_cluster
 from pagelab.lab.variants import Variant
 from pagelab.lab.workload import Dataset
@@ -24,7 +24,7 @@ from pagelab.postgres.copies import restore_copy
 from pagelab.postgres.server import create_private_cluster
 from pagelab.scratch import locked, scratch_directory
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _UNUSED_SECONDS_BEFORE_REMOVAL = 14 * 24 * 3600
 _LSN_AND_CHECKSUM_BYTES = 10
 
@@ -70,7 +70,7 @@ class Templates:
         self._cache = Path(cache_directory(), "data")
         self._made: dict[str, Template] = {}
         self._formats: set[ClusterFormat] = set()  # Of all variants, which are checked before any is loaded.
-        self._setup_files: dict[str, tuple[Path, str, bool]] = {}
+        self._setup_files: dict[str, Setup] = {}
         for entry in self._cache.glob("*/contents.json"):
             if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS_BEFORE_REMOVAL:
                 entry.unlink(missing_ok=True)
@@ -95,7 +95,7 @@ class Templates:
         setup, setup_digest, is_cacheable = self.setup_file(dataset.setup_file)
         empty = self.empty(variant)
 
-        def make(directory: Path) -> Contents:
+        def make_cluster(directory: Path) -> None:
             if dataset.cluster:
                 # All or none, since conversion also compacts and freezes.
                 is_converted = self._formats != {read_format(dataset.cluster)}
@@ -104,7 +104,9 @@ class Templates:
                 )
             else:
                 restore_copy(empty, directory, server_account())
-            return load_dataset(dataset, variant.install.bindir, directory, settings, setup)
+
+        def make(directory: Path) -> Contents:
+            return load_dataset(dataset, variant.install.bindir, directory, settings, setup, make_cluster)
 
         is_mere_copy = dataset.cluster and not setup
         maker = [read_format(empty)] if is_mere_copy else [variant.install.identity, settings]
@@ -112,14 +114,14 @@ class Templates:
         place = self._cache if is_cacheable and not dataset.cluster else self._scratch
         return self._once(place, [maker, asdict(dataset) | {"setup_file": setup_digest}], make)
 
-    def setup_file(self, path: str) -> tuple[Path | None, str, bool]:
-        """Its readable form, its digest, and whether what it loads can be cached."""
+    def setup_file(self, path: str) -> tuple[Setup | None, str, bool]:
+        """Return the opened file, its digest, and whether what it loads can be cached."""
         if not path:
             return None, "", True
         if path not in self._setup_files:
-            readable = readable_form(Path(path), self._scratch)
-            self._setup_files[path] = readable, content_digest(readable), examine(readable)
-        return self._setup_files[path]
+            self._setup_files[path] = Setup(open_setup_file(Path(path), self._scratch))
+        setup = self._setup_files[path]
+        return setup, setup.file.digest, setup.file.is_self_contained
 
     def _once(self, place: Path, recipe: object, make: Callable[[Path], Contents]) -> Template:
         key = digest_of([_CACHE_VERSION, server_account().uid, recipe])

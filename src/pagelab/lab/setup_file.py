@@ -1,147 +1,161 @@
-"""Run the user's setup file or dump, through the variant's own psql or pg_restore."""
+"""Open the user's setup file or dump, and look through it before any server runs it."""
 
-import gzip
+import os
 import re
-import shutil
-import subprocess
-import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from tempfile import mkdtemp
 
-from psycopg import sql
-
-from pagelab.errors import Refused, ServerFailed
+from pagelab.errors import Refused
 from pagelab.files import digest_of, file_sha256
-from pagelab.postgres.processes import clean_environment, dies_with_us, last_lines
-from pagelab.postgres.server import Server
-from pagelab.user_files import UTF16_MARKS
+from pagelab.user_files import as_utf8, read_chunks
 
-_GZIP_MAGIC, _ARCHIVE_MAGIC = b"\x1f\x8b", b"PGDMP"
+END_OF_DATA = (b"\\.\n", b"\\.\r\n")
+
+_ARCHIVE_MAGIC = b"PGDMP"
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
-_ROLE = rb'("(?:[^"]|"")+"|[\w$]+)'
-_ROLE_USE = re.compile(
-    rb"(?m)^(?:ALTER .* OWNER TO|(?:ALTER DEFAULT .* )?GRANT .* TO|REVOKE .* FROM|CREATE POLICY .*? TO) %b"
-    % _ROLE
-)
-_ROLE_CREATION = re.compile(rb"(?i)\bCREATE\s+(?:ROLE|USER|GROUP)\s+%b" % _ROLE)
-_NOT_ROLES = {"public", "current_user", "current_role", "session_user"}
+_HEAD_BYTES = 512
 _READS_ELSEWHERE = re.compile(
     rb"(?is)\\(i|ir|include\w*|!|lo_import|getenv)\s|\\set\s[^\n]*`|\\copy\s(?![^\n]*\sstdin)"
     rb"|\bcopy\s.*?\bfrom\s*(program|[e:]?['%]|:\w)|pg_read_\w*file|lo_import|dblink|foreign\s+(table|schema)"
 )
-_OUTSIDE_TABLESPACE = re.compile(rb"(?is)\bCREATE\s+TABLESPACE\s.*?\bLOCATION\s*'([^']+)'")
-_COPY_DATA_FOLLOWS = re.compile(rb"(?is)\bcopy\s.*\bfrom\s+stdin\b")
+_OUTSIDE_TABLESPACE = re.compile(rb"(?is)\bCREATE\s+TABLESPACE\s[^;]*?\bLOCATION\s*'([^']+)'")
+_INCLUDE = re.compile(rb"(?m)^\s*\\(?:i|include|(ir|include_relative))[ \t]+(?:'([^'\n]+)'|([^\s;]+))")
+_COPY_DATA_FOLLOWS = re.compile(
+    rb"(?im)^[ \t]*\\copy\s.*\bfrom\s+stdin\b|(?:^|;)[ \t]*copy\s[^;]*\bfrom\s+stdin\b[^;]*;"
+)
+# The second form is for a dump whose comments were stripped.
+_MARK_OF_A_DUMP = re.compile(
+    rb"(?m)^-- PostgreSQL database (cluster )?dump\r?$"
+    rb"|^SELECT pg_catalog.set_config\('search_path', '', false"
+)
+_CLIENT_ENCODING = re.compile(rb"(?m)^SET client_encoding = '(\w+)';")
+_ROWS_IN_A_GROUP = 100
 
 
-def readable_form(path: Path, scratch: Path) -> Path:
-    """The file itself, or a copy that is unpacked, or recoded from UTF-16."""
-    if path.is_dir():
-        return path
-    if _head(path).startswith(_GZIP_MAGIC):
-        try:
-            with gzip.open(path) as packed, (scratch / "unpacked.sql").open("wb") as unpacked:
-                shutil.copyfileobj(packed, unpacked)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise Refused(f'cannot unpack "{path}"', detail=f"{error}.", hint="Check the file.") from None
-        path = scratch / "unpacked.sql"
-    if _head(path).startswith(UTF16_MARKS):
-        try:
-            with (
-                path.open(encoding="utf-16") as wide,
-                open(scratch / "recoded.sql", "w", encoding="utf-8") as out,
-            ):
-                shutil.copyfileobj(wide, out)
-        except UnicodeError:
-            raise Refused(f'setup file "{path}" is broken UTF-16', hint="Save it as UTF-8.") from None
-        path = scratch / "recoded.sql"
-    return path
+@dataclass(frozen=True)
+class SetupFile:
+    given: Path  # As the user named it.
+    readable: Path  # The same file, or a copy that is decompressed and in an encoding that psql reads.
+    is_archive: bool  # In one of the formats that pg_restore reads.
+    is_dump: bool  # Written by pg_dump or pg_dumpall, in any format.
+    is_self_contained: bool  # Its content alone decides what it loads, so the loaded data can be cached.
+    client_encoding: str = "UTF8"
 
-
-def content_digest(path: Path) -> str:
-    return digest_of(list(map(file_sha256, sorted(path.iterdir())))) if path.is_dir() else file_sha256(path)
-
-
-def examine(path: Path) -> bool:
-    """Refuse a file that would write outside the lab. True if its content alone decides what it loads."""
-    is_self_contained = True
-    for statement in () if _is_archive(path) else _statements(path):
-        if tablespace := _OUTSIDE_TABLESPACE.search(statement):
-            raise Refused(
-                f'the setup file would make a tablespace in "{tablespace[1].decode(errors="replace")}"',
-                detail="Every variant would write there, outside its throwaway cluster.",
-                hint="Dump with --no-tablespaces, or write LOCATION '' to keep it inside the cluster.",
+    @cached_property
+    def digest(self) -> str:
+        if self.readable.is_dir():
+            return digest_of(
+                [file_sha256(file) for file in sorted(self.readable.iterdir()) if file.is_file()]
             )
-        is_self_contained = is_self_contained and not _READS_ELSEWHERE.search(statement)
-    return is_self_contained
+        return file_sha256(self.readable)
 
 
-def run_setup_file(path: Path, server: Server, database: str) -> None:
-    command: list[str | Path]
-    if _is_archive(path):
-        command = [
-            server.bindir / "pg_restore",
-            "--no-owner",
-            "--no-acl",
-            "--no-tablespaces",
-            "--exit-on-error",
-        ]
-        command += ["--no-subscriptions", "-d", server.conninfo(database), path]
-    else:
-        _create_missing_roles(path, server)
-        command = [server.bindir / "psql", "-Xq", "-v", "ON_ERROR_STOP=1", "-d", server.conninfo(database)]
-        command += ["-c", "SELECT setseed(0)", "-f", path]
-    # As the caller and not as the server's user: the files that it reads are the caller's.
-    done = subprocess.run(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        env=clean_environment(),
-        preexec_fn=dies_with_us(),
-    )
-    if done.returncode != 0:
-        said = done.stderr.decode(errors="replace")
-        errors = re.search(r"(?ms)^[^\n]*\b(ERROR|FATAL|error):.*", said)
-        raise ServerFailed("the setup file failed", detail=last_lines(errors[0] if errors else said, 6))
+def open_setup_file(path: Path, scratch: Path) -> SetupFile:
+    """Refuse a file that cannot be loaded, or that would write outside the lab."""
+    if path.is_dir():
+        if not (path / "toc.dat").exists():
+            raise Refused(
+                f'the directory "{path}" is not a dump',
+                detail="It has no toc.dat, which pg_dump --format=directory writes.",
+                hint="Give a dump or a script. A data directory goes in --from-cluster.",
+            )
+        return SetupFile(path, path, is_archive=True, is_dump=True, is_self_contained=True)
+    readable = _readable_form(path, scratch)
+    head = _head(readable, _HEAD_BYTES)
+    if head.startswith(_ARCHIVE_MAGIC) or head.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET):
+        return SetupFile(path, readable, is_archive=True, is_dump=True, is_self_contained=True)
+    if b"\0" in head:
+        raise Refused(
+            f'setup file "{path}" is neither a script nor a dump',
+            detail="It holds binary data, or UTF-16 text without a byte order mark.",
+            hint="Give a psql script or a dump. It may be compressed with gzip, bzip2, xz, zstd or lz4.",
+        )
+    return _examine_script(path, readable)
 
 
-def _create_missing_roles(path: Path, server: Server) -> None:
-    """pg_dump names owners and grantees without creating them."""
-    used: set[str] = set()
-    created: set[str] = set()
-    for statement in _statements(path):
-        used |= set(map(_role_name, _ROLE_USE.findall(statement)))
-        created |= set(map(_role_name, _ROLE_CREATION.findall(statement)))
-    with server.connect() as connection:
-        existing = {name for (name,) in connection.execute("SELECT rolname FROM pg_roles")}
-        for name in sorted(used - created - existing - _NOT_ROLES):
-            connection.execute(sql.SQL("CREATE ROLE {}").format(sql.Identifier(name)))
+def script_parts(path: Path) -> Iterator[tuple[list[bytes], bool]]:
+    """Yield all lines of a script in groups, each with whether it is the data of a COPY.
 
-
-def _role_name(written: bytes) -> str:
-    text = written.decode(errors="replace")
-    return text[1:-1].replace('""', '"') if text.startswith('"') else text.lower()
-
-
-def _statements(path: Path) -> Iterator[bytes]:
-    """Roughly: runs of lines up to one that ends in a semicolon. COPY's data is passed over."""
-    gathered = bytearray()
+    A group of SQL ends with a line that ends in a semicolon, so it is only roughly a statement.
+    """
+    group: list[bytes] = []
     with path.open("rb") as lines:
         for line in lines:
-            gathered += line
-            if line.rstrip().endswith(b";"):
-                yield bytes(gathered)
-                if _COPY_DATA_FOLLOWS.search(gathered) and b"\n\\." not in gathered:
-                    next((row for row in lines if row.rstrip() == b"\\."), None)
-                gathered.clear()
-    yield bytes(gathered)
+            group.append(line)
+            if line.rstrip().endswith(b";") or line.lstrip().startswith(b"\\"):
+                yield group, False
+                if line not in END_OF_DATA and _COPY_DATA_FOLLOWS.search(b"".join(group)):
+                    yield from _copy_data(lines)
+                group = []
+    yield group, False
 
 
-def _is_archive(path: Path) -> bool:
-    """One of pg_dump's formats that pg_restore reads."""
-    return path.is_dir() or _head(path).startswith(_ARCHIVE_MAGIC) or _head(path).endswith(_TAR_MAGIC)
+def _copy_data(lines: Iterator[bytes]) -> Iterator[tuple[list[bytes], bool]]:
+    rows: list[bytes] = []
+    for row in lines:
+        rows.append(row)
+        if row in END_OF_DATA:
+            break
+        if len(rows) == _ROWS_IN_A_GROUP:
+            yield rows, True
+            rows = []
+    yield rows, True
 
 
-def _head(path: Path) -> bytes:
+def _readable_form(path: Path, scratch: Path) -> Path:
+    """Return the file itself where reading changes nothing, so that a large dump is not copied."""
+    chunks = as_utf8(read_chunks(path, "setup file"), f'setup file "{path}"')
+    first = next(chunks, b"")
+    if first and path.is_file() and _head(path, len(first)) == first:
+        return path
+    copy = Path(mkdtemp(dir=scratch), "setup")
+    with copy.open("wb") as file:
+        file.writelines(chain([first], chunks))
+    return copy
+
+
+def _examine_script(given: Path, readable: Path) -> SetupFile:
+    is_dump, is_self_contained, encoding = False, True, None
+    seen = {given.resolve()}
+    for text in _sql_of(readable):
+        _refuse_outside_tablespaces(text, given, seen)
+        is_self_contained = is_self_contained and not _READS_ELSEWHERE.search(text)
+        is_dump = is_dump or bool(_MARK_OF_A_DUMP.search(text))
+        encoding = encoding or _CLIENT_ENCODING.search(text)
+    return SetupFile(
+        given,
+        readable,
+        is_archive=False,
+        is_dump=is_dump,
+        is_self_contained=is_self_contained,
+        client_encoding=encoding[1].decode() if encoding else "UTF8",
+    )
+
+
+def _refuse_outside_tablespaces(text: bytes, script: Path, seen: set[Path]) -> None:
+    """Look at a piece of `script`, and at the files that it includes and that were not yet `seen`."""
+    if tablespace := _OUTSIDE_TABLESPACE.search(text):
+        raise Refused(
+            f'the setup file would make a tablespace in "{tablespace[1].decode(errors="replace")}"',
+            detail="Every variant would write there, outside its throwaway cluster.",
+            hint="Dump with --no-tablespaces, or write LOCATION '' to keep it inside the cluster.",
+        )
+    for is_relative, quoted, bare in _INCLUDE.findall(text):
+        included = Path(script.parent if is_relative else ".", os.fsdecode(quoted or bare))
+        if os.path.isfile(included) and included.resolve() not in seen:
+            seen.add(included.resolve())
+            for included_text in _sql_of(included):
+                _refuse_outside_tablespaces(included_text, included, seen)
+
+
+def _sql_of(script: Path) -> Iterator[bytes]:
+    return (b"".join(lines) for lines, is_data in script_parts(script) if not is_data)
+
+
+def _head(path: Path, size_bytes: int) -> bytes:
     with path.open("rb") as file:
-        return file.read(_TAR_MAGIC_OFFSET + len(_TAR_MAGIC))
+        return file.read(size_bytes)

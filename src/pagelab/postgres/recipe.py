@@ -71,7 +71,7 @@ class Recipe:
         version = tree_version(tree, self.source.description)
         self._check_version(version)
         for patch in self.patches:
-            apply_patch(patch, tree, self.source.description, progress)
+            apply_patch(patch, tree, self.source.description)
         if self.spec.block_size != DEFAULT_BLOCK_SIZE:
             _tag_abi(tree / "src/include/pg_config_manual.h", self.spec.block_size)
         return version

@@ -66,7 +66,7 @@ def patched_file(recipe: Recipe, name: str) -> bytes:
         for patch in recipe.patches:
             if os.fsencode(name) in patch.text:
                 with suppress(PagelabError):  # Its other files are missing.
-                    apply_patch(patch, Path(tree), recipe.source.description, silent)
+                    apply_patch(patch, Path(tree), recipe.source.description)
         return file.read_bytes()
 
 

@@ -3,18 +3,17 @@
 The email package is slow to import, so that waits for the first patch.
 """
 
-import codecs
 import re
 
-from pagelab.user_files import UTF16_MARKS
+from pagelab.user_files import as_utf8
 
 _MAIL_START = rb"(?m)^(?=From \S+ +\w{3} \w{3} +\d)"
 _SIGNATURE_MARK = b"-- "
 
 
-def split_mails(raw: bytes) -> list[bytes]:
-    """Those of an mbox; anything else counts as one."""
-    return re.split(_MAIL_START, _as_unix_text(raw))
+def split_mails(raw: bytes, what: str) -> list[bytes]:
+    """Return the mails of an mbox. Any other text counts as one mail. Errors call it `what`."""
+    return re.split(_MAIL_START, _as_unix_text(raw, what))
 
 
 def subject_of(mail: bytes) -> str:
@@ -27,7 +26,7 @@ def subject_of(mail: bytes) -> str:
 
 
 def bodies_of(mail: bytes) -> list[bytes]:
-    """Its body and attachments, decoded; anything but a MIME mail as it is."""
+    """Return the decoded body and attachments of a MIME mail. Any other text is returned as it is."""
     headers = mail.partition(b"\n\n")[0]
     if not re.search(rb"(?mi)^(MIME-Version|Content-Transfer-Encoding):", headers):
         return [mail]
@@ -37,7 +36,7 @@ def bodies_of(mail: bytes) -> list[bytes]:
     for part in email.message_from_bytes(mail).walk():
         payload = part.get_payload(decode=True)
         if isinstance(payload, bytes) and part.get_content_subtype() != "html":
-            body = _as_unix_text(payload)
+            body = _as_unix_text(payload, f'attachment "{part.get_filename("")}"')
             if str(part.get_param("format")).lower() == "flowed":
                 body = _unflowed(body, deletes_space=str(part.get_param("delsp")).lower() == "yes")
             bodies.append(body)
@@ -54,8 +53,6 @@ def _unflowed(body: bytes, *, deletes_space: bool) -> bytes:
     return b"".join(lines)
 
 
-def _as_unix_text(raw: bytes) -> bytes:
-    if raw.startswith(UTF16_MARKS):
-        raw = raw.decode("utf-16", errors="replace").encode()
-    text = raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+def _as_unix_text(raw: bytes, what: str) -> bytes:
+    text = b"".join(as_utf8([raw], what)).replace(b"\r\n", b"\n")
     return text if text.endswith(b"\n") else text + b"\n"

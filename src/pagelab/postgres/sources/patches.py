@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,11 @@ from pagelab.home import cache_directory
 from pagelab.postgres.processes import last_lines
 from pagelab.postgres.sources.mail import bodies_of, split_mails, subject_of
 from pagelab.postgres.toolchain import build_environment, require_tools
-from pagelab.progress import Notice, Progress
 from pagelab.units import MB
 from pagelab.user_files import read_user_bytes
 
-_SUFFIXES = (".patch", ".diff", ".mbox", ".eml", ".patch.gz", ".diff.gz")
+_SUFFIXES = (".patch", ".diff", ".mbox", ".eml")
+_COMPRESSION_SUFFIX = re.compile(r"(?i)\.(gz|bz2|xz|zst|lz4)$")
 _FILE_HEADER = rb"(?m)^(?:--- .*\n\+\+\+|\*\*\* .*\n---) (\S+)|^rename from "
 MAX_PATCH_BYTES = 64 * MB
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
@@ -43,7 +44,7 @@ def read_patches(location: str) -> list[Patch]:
         )
         raise Refused(f'there is no patch "{location}"', detail=detail, hint="Check the path.")
     files = (
-        sorted(file for file in path.iterdir() if file.name.lower().endswith(_SUFFIXES))
+        sorted(file for file in path.iterdir() if _plain_name(file.name).lower().endswith(_SUFFIXES))
         if path.is_dir()
         else [path]
     )
@@ -59,21 +60,26 @@ def read_patches(location: str) -> list[Patch]:
 def keep_patch(patch: Patch) -> Path:
     """As a file of its own in the cache, which a SPEC can name."""
     directory = make_public_directory(Path(cache_directory(), "sources", "patches", patch.digest))
-    path = directory / patch.name.removesuffix(".gz")
+    path = directory / _plain_name(patch.name)
     write_atomically(path, patch.text.decode(errors="surrogateescape"))
     return path
 
 
-def apply_patch(patch: Patch, tree: Path, source: str, progress: Progress) -> None:
+def apply_patch(patch: Patch, tree: Path, source: str) -> None:
+    """A hunk may have moved, but all of its context must match. With fuzz it can land in the wrong place."""
     require_tools("patch", purpose="apply a patch")
-    # Asked first, since a failure leaves the tree half patched.
+    # These are asked first, since a failure leaves the tree half patched.
     fits_loosely, _ = _run_patch(patch.text.replace(_NO_BREAK_SPACE, b" "), tree, "--dry-run", "-l")
+    matches_exactly = _all_context_matches(patch.text, tree)
     has_applied, output = _run_patch(patch.text, tree)
-    if has_applied:
-        if "with fuzz" in output:
-            text = f'Patch "{patch.name}" applied, but some of its context did not match. Check it.'
-            progress(Notice(text))
+    if has_applied and ("with fuzz" not in output or matches_exactly):
         return
+    if has_applied:
+        raise Refused(
+            f'patch "{patch.name}" fits {source} only if some of its context is ignored',
+            detail=last_lines(output),
+            hint="A hunk could land in the wrong place. Apply it by hand, check it, and diff again.",
+        )
     detail, hint = last_lines(output), _ORIGINAL_HINT
     if fits_loosely:
         detail = "Only its white space differs, as when a mail client or a browser turns tabs into spaces."
@@ -84,12 +90,25 @@ def apply_patch(patch: Patch, tree: Path, source: str, progress: Progress) -> No
     raise Refused(f'patch "{patch.name}" does not apply to {source}', detail=detail, hint=hint)
 
 
-def _run_patch(text: bytes, tree: Path, *options: str) -> tuple[bool, str]:
+def _all_context_matches(text: bytes, tree: Path) -> bool:
+    """Ask git, because patch also reports fuzz for a matching hunk that has less context on one side."""
+    environment = build_environment() | {"GIT_CEILING_DIRECTORIES": str(tree.resolve().parent)}
+    command = ["git", "apply", "--check", "--unidiff-zero", "--whitespace=nowarn", _strip_option(text)]
+    return bool(shutil.which("git")) and (
+        subprocess.run(command, input=text, cwd=tree, capture_output=True, env=environment).returncode == 0
+    )
+
+
+def _strip_option(text: bytes) -> str:
     header = re.search(_FILE_HEADER, text)
     has_no_prefix = header and (header[1] or b"").startswith((b"src/", b"contrib/", b"doc/"))
+    return "-p0" if has_no_prefix else "-p1"
+
+
+def _run_patch(text: bytes, tree: Path, *options: str) -> tuple[bool, str]:
     tidy = ("--force", "--no-backup-if-mismatch", "--reject-file=-")
     done = subprocess.run(
-        ["patch", "-p0" if has_no_prefix else "-p1", *tidy, *options],
+        ["patch", _strip_option(text), *tidy, *options],
         input=text,
         cwd=tree,
         stdout=subprocess.PIPE,
@@ -99,10 +118,14 @@ def _run_patch(text: bytes, tree: Path, *options: str) -> tuple[bool, str]:
     return done.returncode == 0, done.stdout.decode(errors="replace")
 
 
+def _plain_name(name: str) -> str:
+    return _COMPRESSION_SUFFIX.sub("", name)
+
+
 def _read_file(file: Path) -> list[Patch]:
     diffs = [
         (text, subject_of(text) or subject_of(mail))
-        for mail in split_mails(read_user_bytes(file, "patch", MAX_PATCH_BYTES))
+        for mail in split_mails(read_user_bytes(file, "patch", MAX_PATCH_BYTES), f'patch "{file}"')
         for text in bodies_of(mail)
         if re.search(_FILE_HEADER, text)  # Cover letters and replies have none.
     ]
