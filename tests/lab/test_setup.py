@@ -262,8 +262,10 @@ def test_nothing_that_was_loaded_takes_part_in_the_bookkeeping(load):
         (b"PK\x03\x04\0\0", "neither a script nor a dump"),
         ("SELECT 1".encode("utf-16")[:-1], "not valid text"),
         (b"\\ir globals.sql\n", "would make a tablespace"),
+        (b"-- PostgreSQL database dump\nCOPY t (a) FROM stdin;\n1\n2\n", "is incomplete"),
+        (b"", "is empty"),
     ],
-    ids=["gzip", "xz", "lz4", "zstd", "zip", "UTF-16", "included tablespace"],
+    ids=["gzip", "xz", "lz4", "zstd", "zip", "UTF-16", "included tablespace", "cut short", "empty"],
 )
 def test_what_cannot_be_loaded_is_refused_before_any_server_starts(scratch, content, said):
     (scratch / "globals.sql").write_text(f"\\ir setup\nCREATE TABLESPACE s LOCATION '{scratch}';")

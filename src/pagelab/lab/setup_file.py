@@ -68,6 +68,8 @@ def open_setup_file(path: Path, scratch: Path) -> SetupFile:
     head = _head(readable, _HEAD_BYTES)
     if head.startswith(_ARCHIVE_MAGIC) or head.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET):
         return SetupFile(path, readable, is_archive=True, is_dump=True, is_self_contained=True)
+    if not head:
+        raise Refused(f'setup file "{path}" is empty', hint="Check whether the program that wrote it failed.")
     if b"\0" in head:
         raise Refused(
             f'setup file "{path}" is neither a script nor a dump',
@@ -121,11 +123,22 @@ def _readable_form(path: Path, scratch: Path) -> Path:
 def _examine_script(given: Path, readable: Path) -> SetupFile:
     is_dump, is_self_contained, encoding = False, True, None
     seen = {given.resolve()}
-    for text in _sql_of(readable):
+    ends_in_data = False
+    for lines, is_data in script_parts(readable):
+        if is_data:
+            ends_in_data = not lines or lines[-1].rstrip() != b"\\."
+            continue
+        text = b"".join(lines)
         _refuse_outside_tablespaces(text, given, seen)
         is_self_contained = is_self_contained and not _READS_ELSEWHERE.search(text)
         is_dump = is_dump or bool(_MARK_OF_A_DUMP.search(text))
         encoding = encoding or _CLIENT_ENCODING.search(text)
+    if is_dump and ends_in_data:  # psql would load the rows that are there, and report success.
+        raise Refused(
+            f'the dump "{given}" is incomplete',
+            detail="It ends in the middle of a table's rows.",
+            hint="Copy it again, or check whether pg_dump failed.",
+        )
     return SetupFile(
         given,
         readable,
