@@ -8,7 +8,7 @@ import pytest
 
 from pagelab.errors import Refused
 from pagelab.forecast import forecast_vacuum_of_rows, spread
-from pagelab.forecast.dead_stores import ArrayStore, DeadPages, TreeStore
+from pagelab.forecast.dead_stores import ArrayStore, DeadPages, TreeStore, relapses
 from pagelab.storage.vacuum_tree import VacuumTree
 
 NODE_CLASSES = ((4, 40, 8), (16, 168, 8), (32, 296, 16), (64, 784, 32), (256, 2088, 128))  # Children, B, kB.
@@ -98,7 +98,7 @@ def test_the_settings_for_one_pass_are_those_found_by_trying_each(seed):
         tree.add(*pages)
         return tree.passes
 
-    expected = set(range(64, store.forecast().one_pass_setting_kb)).union(*store.relapses())
+    expected = set(range(64, store.forecast().one_pass_setting_kb)).union(*relapses(store.needs_kb()))
     assert {kb for kb in range(64, 1200) if passes(kb) > 1} == expected
 
 

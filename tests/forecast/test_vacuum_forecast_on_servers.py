@@ -65,7 +65,7 @@ def create_table(connection, name, rows, options, statements):
         connection.execute(statement)
 
 
-def vacuum(connection, table, setting_kb):
+def vacuum(connection, table, setting_kb, options=", PARALLEL 0, INDEX_CLEANUP ON"):
     """The index passes, the dead rows and pages, and the pages of each pass."""
     messages = []
 
@@ -74,10 +74,10 @@ def vacuum(connection, table, setting_kb):
 
     connection.execute(f"SET maintenance_work_mem = {setting_kb}; SET client_min_messages = debug2")
     connection.add_notice_handler(listen)
-    connection.execute(f"VACUUM (VERBOSE, PARALLEL 0, INDEX_CLEANUP ON) {table}")
+    connection.execute(f"VACUUM (VERBOSE{options}) {table}")
     connection.remove_notice_handler(listen)
     log = "\n".join(messages)
-    pages, rows = re.search(r"(\d+) pages from table .* had (\d+) dead item identifiers", log).groups()
+    pages, rows = re.search(r"(\d+) pages from table .* ha(?:d|ve) (\d+) dead item identifiers", log).groups()
     totals = int(re.search(r"index scans: (\d+)", log)[1]), int(rows), int(pages)
     return totals, [
         int(pages) for pages in re.findall(r"removed \d+ dead item identifiers in (\d+) pages", log)
@@ -94,14 +94,16 @@ class Judge:
         self.forecast = partial(forecast_vacuum, directory, database="seed")
         self.server = partial(Server, bindir, directory, SETTINGS)
 
-    def check(self, forecasts):
+    def check(self, forecasts, *options):
         """Rounds of forecasts, in which no table comes twice. Returns each VACUUM's pages per pass."""
         passes = []
         with self.server() as server:
             for batch in forecasts:
                 with copy_of_seed(server) as connection:
                     for forecast in batch:
-                        seen, pages = vacuum(connection, forecast.relation, forecast.maintenance_work_mem_kb)
+                        seen, pages = vacuum(
+                            connection, forecast.relation, forecast.maintenance_work_mem_kb, *options
+                        )
                         assert seen == totals(forecast), forecast
                         passes.append(pages)
         return passes
@@ -132,6 +134,9 @@ def judge(release, bindir, module_scratch):
             slight = ["DELETE FROM slight WHERE id = 7", "CREATE INDEX ON slight (version)"]
             create_table(
                 connection, "slight", 20_000, "WITH (fillfactor = 10, vacuum_index_cleanup = off)", slight
+            )
+            create_table(
+                connection, "few", 20_000, "WITH (fillfactor = 10)", ["DELETE FROM few WHERE id = 7"]
             )
             connection.execute("CREATE TABLE bare AS SELECT generate_series(1, 1000) AS id; DELETE FROM bare")
     yield judge
@@ -193,16 +198,45 @@ def test_bytes_are_those_in_the_progress_view(judge, release):
 
 
 def test_tables_with_little_or_nothing_to_do(judge):
-    clean, empty, bare, slight = map(judge.forecast, ("clean", "empty", "bare", "slight"))
-    assert [forecast.index_passes for forecast in (clean, empty, bare, slight)] == [0, 0, 0, 1]
+    clean, empty, bare, slight, few = map(judge.forecast, ("clean", "empty", "bare", "slight", "few"))
+    assert [forecast.index_passes for forecast in (clean, empty, bare, slight, few)] == [0] * 5
     assert (clean.bytes, clean.warnings, empty.blocks) == (0, (), 0)
     assert "no index" in bare.warnings[0]
-    assert "vacuum_index_cleanup is off" in slight.warnings[0]
-    assert "Under 2%" in slight.warnings[1]
-    assert any("PARALLEL 0" in warning for warning in slight.warnings) == (slight.major >= 17)
-    judge.check([[clean, empty, slight]])
+    assert "Index cleanup is off" in slight.warnings[0]
+    assert "Under 2%" in few.warnings[0]
+    judge.check([[clean, empty, slight, few]], "")
+    forced = [judge.forecast(table, index_cleanup="on") for table in ("slight", "few")]
+    assert [forecast.index_passes for forecast in forced] == [1, 1]
+    judge.check([forced])
     with judge.server() as server, copy_of_seed(server) as connection:
         assert vacuum(connection, "bare", 1024)[0][0] == 0
+
+
+def test_a_plain_vacuum_of_a_table_with_two_large_indexes_is_parallel(release, bindir, scratch):
+    judge = Judge(bindir(release.spec), scratch / "data")
+    create_private_cluster(bindir(release.spec), judge.directory)
+    deletions = {"thick": "id % 6 = 0", "thin": f"{one_in(9)} AND hashint4(id / 900) % 3 <> 0"}
+    with judge.server() as server, server.connect() as admin:
+        admin.execute("CREATE DATABASE seed STRATEGY FILE_COPY")
+        with server.connect("seed") as connection:
+            for name, condition in deletions.items():
+                indexes = [f"CREATE INDEX ON {name} (id) WHERE id < 30000"] * 2
+                statements = [*indexes, f"DELETE FROM {name} WHERE {condition}"]
+                create_table(connection, name, 400_000, "WITH (fillfactor = 30)", statements)
+    assert judge.forecast("thick").parallel
+    assert not judge.forecast("thick", parallel="off").parallel
+    least_kb = {table: judge.forecast(table).one_pass_setting_kb for table in deletions}
+    smallest_kb = 64 if release.major >= 17 else 1024
+    rounds = [
+        [
+            judge.forecast(table, maintenance_work_mem_kb=max(least_kb[table] - less_kb, smallest_kb))
+            for table in deletions
+        ]
+        for less_kb in (0, 1, 257)
+    ]
+    if release.major >= 17:
+        assert all(one.index_passes == 1 < more.index_passes for one, more in zip(*rounds[:2], strict=True))
+    judge.check(rounds, "")
 
 
 def test_a_described_table_is_forecast_like_a_real_one(judge, release):

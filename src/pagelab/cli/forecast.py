@@ -97,9 +97,19 @@ def vacuum(
     pg: Annotated[
         int | None, Parameter(help=f"Major version. Default: the cluster's, or {NEWEST_MAJOR}.")
     ] = None,
+    index_cleanup: Annotated[
+        Literal["auto", "on", "off"] | None,
+        Parameter(help="VACUUM's INDEX_CLEANUP. Default: the table's vacuum_index_cleanup, or auto."),
+    ] = None,
+    parallel: Annotated[
+        Literal["auto", "on", "off"],
+        Parameter(
+            help="Use off for autovacuum. Default: auto, which is on for two indexes of 512kB or more."
+        ),
+    ] = "auto",
     json: JsonFlag = False,
 ) -> None:
-    """Index passes of a serial VACUUM, from a table's real pages or from --rows and --dead-share."""
+    """Index passes of a VACUUM, from a table's real pages or from --rows and --dead-share."""
     setting_kb = _parse_setting_kb(maintenance_work_mem)
     with progress_display() as progress:
         if directory is not None and relation is not None:
@@ -120,6 +130,8 @@ def vacuum(
                 maintenance_work_mem_kb=setting_kb,
                 major=pg,
                 approximate=approximate,
+                index_cleanup=index_cleanup,
+                parallel=parallel,
                 progress=progress,
             )
         elif directory is None and rows is not None and dead_share is not None:
@@ -136,6 +148,8 @@ def vacuum(
                 maintenance_work_mem_kb=setting_kb,
                 major=NEWEST_MAJOR if pg is None else pg,
                 block_size=DEFAULT_BLOCK_SIZE if block_size is None else parse_block_size(block_size),
+                index_cleanup=index_cleanup or "auto",
+                parallel=parallel,
                 progress=progress,
             )
         else:

@@ -1,9 +1,10 @@
-"""The two ways VACUUM remembers dead rows, each fed a table's dead pages in one sweep.
+"""The ways in which VACUUM remembers dead rows, each fed a table's dead pages in one sweep.
 
 When the store is full, VACUUM makes a pass over every index and starts it afresh. Pages without dead rows
 cannot change the number of passes: they only decide whether a pass starts a little sooner.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pagelab.forecast.rules import MAX_SETTING_KB, ceil_div
+from pagelab.forecast.shared_tree import LIMIT_PER_SEGMENT, SharedTree, area_bytes, segment_cap
 from pagelab.storage.vacuum_tree import (
     LIMIT_PER_LEAF_BLOCK,
     MAX_LEAF_BLOCK_BYTES,
@@ -24,6 +26,8 @@ MIN_ARRAY_SETTING_KB, MIN_TREE_SETTING_KB = 1024, 64
 
 _ADDRESS_BYTES, _ARRAY_HEADER_BYTES = 6, 8
 _LARGEST_ARRAY_BYTES = GB - 1
+
+Needs = dict[range, int]  # For each band of settings in kB, the memory in kB that one pass needs there.
 
 
 class DeadPages(NamedTuple):
@@ -60,6 +64,10 @@ class ArrayStore:
             self._rows_cleared = int(rows_before[rows_before.searchsorted(full, side="right")])
             self._early_passes += 1
 
+    @property
+    def ever_fills(self) -> bool:
+        return self._rows > self._full_above
+
     def forecast(self) -> StoreForecast:
         needed_bytes = _ARRAY_HEADER_BYTES + _ADDRESS_BYTES * (self._rows_before_last_page + self._page_rows)
         needed_kb = max(ceil_div(needed_bytes, KB), MIN_ARRAY_SETTING_KB)
@@ -74,6 +82,7 @@ class TreeStore:
     """From 17 on. The setting also sizes the tree's blocks, so each band of settings has its own tree."""
 
     def __init__(self, setting_kb: int, major: int) -> None:
+        self._limit_bytes = setting_kb * KB
         self._limited = VacuumTree(major, setting_kb * KB)
         self._bands = {band: VacuumTree(major, band.start * KB, unlimited=True) for band in _setting_bands()}
         self._whole = next(tree for band, tree in self._bands.items() if setting_kb in band)
@@ -83,21 +92,63 @@ class TreeStore:
         for tree in {self._limited, self._whole, *still_fitting}:
             tree.add(*pages)
 
-    def forecast(self) -> StoreForecast:
-        enough = (
-            max(_needed_kb(tree), band.start)
-            for band, tree in self._bands.items()
-            if _needed_kb(tree) < band.stop
-        )
-        return StoreForecast(self._whole.size_bytes, self._limited.passes, next(enough, None))
+    @property
+    def ever_fills(self) -> bool:
+        return self._whole.size_bytes > self._limit_bytes
 
-    def relapses(self) -> list[range]:
-        """Settings in kB, above the least that is enough, whose larger blocks bring back a second pass."""
-        least_kb = self.forecast().one_pass_setting_kb or MAX_SETTING_KB
-        too_small = (
-            range(band.start, min(_needed_kb(tree), band.stop)) for band, tree in self._bands.items()
-        )
-        return [settings for settings in too_small if settings and settings.start > least_kb]
+    def forecast(self) -> StoreForecast:
+        return StoreForecast(self._whole.size_bytes, self._limited.passes, _least_enough(self.needs_kb()))
+
+    def needs_kb(self) -> Needs:
+        return {band: _needed_kb(tree) for band, tree in self._bands.items()}
+
+
+class SharedTreeStore:
+    """A parallel VACUUM from 17 on. Each band of settings gives the tree's segments another size."""
+
+    def __init__(self, setting_kb: int) -> None:
+        self._limit_bytes = setting_kb * KB
+        self._limited, self._whole = SharedTree(self._limit_bytes), SharedTree()
+
+    def add(self, pages: DeadPages) -> None:
+        self._limited.add(*pages)
+        self._whole.add(*pages)
+
+    @property
+    def ever_fills(self) -> bool:
+        return area_bytes(self._whole.superblocks, self._limit_bytes) > self._limit_bytes
+
+    def forecast(self) -> StoreForecast:
+        size_bytes = area_bytes(self._whole.superblocks, self._limit_bytes) if self._whole.passes else 0
+        return StoreForecast(size_bytes, self._limited.passes, _least_enough(self.needs_kb()))
+
+    def needs_kb(self) -> Needs:
+        superblocks = self._whole.superblocks_before_last_page
+        return {
+            band: area_bytes(superblocks, band.start * KB) // KB if superblocks else 0
+            for band in _segment_bands()
+        }
+
+
+def _least_enough(needs_kb: Needs) -> int | None:
+    enough = (max(needed_kb, band.start) for band, needed_kb in needs_kb.items() if needed_kb < band.stop)
+    return next(enough, None)
+
+
+def relapses(needs_kb: Needs) -> list[range]:
+    """Return the settings above the least that is enough, whose larger blocks bring back a second pass."""
+    least_kb = _least_enough(needs_kb) or MAX_SETTING_KB
+    too_small = (range(band.start, min(needed_kb, band.stop)) for band, needed_kb in needs_kb.items())
+    return [settings for settings in too_small if settings and settings.start > least_kb]
+
+
+def _segment_bands() -> Iterator[range]:
+    """Yield all settings in kB, cut where the largest size of a shared segment doubles."""
+    start_kb = MIN_TREE_SETTING_KB
+    while start_kb <= MAX_SETTING_KB:
+        stop_kb = 2 * segment_cap(start_kb * KB) * LIMIT_PER_SEGMENT // KB
+        yield range(start_kb, stop_kb)
+        start_kb = stop_kb
 
 
 def _needed_kb(tree: VacuumTree) -> int:

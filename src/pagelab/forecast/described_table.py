@@ -7,7 +7,13 @@ from pagelab.errors import Refused
 from pagelab.forecast.columns import row_width
 from pagelab.forecast.rules import NEWEST_MAJOR, align, ceil_div, check_block_size
 from pagelab.forecast.spread import FINEST_SHARE, Spread, spread_dead_rows
-from pagelab.forecast.vacuum import DEFAULT_MAINTENANCE_WORK_MEM_KB, Sweep, VacuumForecast
+from pagelab.forecast.vacuum import (
+    DEFAULT_MAINTENANCE_WORK_MEM_KB,
+    Choice,
+    Sweep,
+    VacuumForecast,
+    check_choice,
+)
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, LINE_POINTER_BYTES, PAGE_HEADER_BYTES, Geometry
 from pagelab.progress import Progress, Step, silent
 from pagelab.storage.jit import announce_compilation
@@ -28,12 +34,16 @@ def forecast_vacuum_of_rows(
     maintenance_work_mem_kb: int = DEFAULT_MAINTENANCE_WORK_MEM_KB,
     major: int = NEWEST_MAJOR,
     block_size: int = DEFAULT_BLOCK_SIZE,
+    index_cleanup: Choice = "auto",
+    parallel: Choice = "auto",
     progress: Progress = silent,
 ) -> VacuumForecast:
     """`rows` counts the dead too. Without `rows_per_page`, `tuple_bytes` or `columns`, a row is one int."""
     check_block_size(block_size)
     geometry = Geometry.of(block_size)
-    sweep = Sweep(geometry, major, maintenance_work_mem_kb)
+    check_choice("index_cleanup", index_cleanup)
+    check_choice("parallel", parallel)
+    sweep = Sweep(geometry, major, maintenance_work_mem_kb, index_cleanup, parallel=parallel == "on")
     if spread not in get_args(Spread):
         raise Refused(f'there is no spread "{spread}"', hint=f"Choose {' or '.join(get_args(Spread))}.")
     if not 0 <= dead_share <= 1:

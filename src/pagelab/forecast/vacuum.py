@@ -1,20 +1,26 @@
-"""How many times a serial VACUUM will read a table's indexes."""
+"""How many times a VACUUM will read a table's indexes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
+from pagelab.errors import Refused
 from pagelab.forecast.dead_stores import (
     FIRST_TREE_MAJOR,
     MIN_ARRAY_SETTING_KB,
     MIN_TREE_SETTING_KB,
     ArrayStore,
     DeadPages,
+    SharedTreeStore,
     StoreForecast,
     TreeStore,
+    relapses,
 )
 from pagelab.forecast.rules import NEWEST_MAJOR, check_major, check_setting, setting_text
 from pagelab.geometry import Geometry
 from pagelab.units import MB
+
+Choice = Literal["auto", "on", "off"]
 
 DEFAULT_MAINTENANCE_WORK_MEM_KB = 65536
 
@@ -33,6 +39,8 @@ class VacuumForecast:
     dead_rows: int
     dead_pages: int
     maintenance_work_mem_kb: int
+    index_cleanup: Choice
+    parallel: bool
     bytes: int
     index_passes: int
     one_pass_setting_kb: int | None
@@ -41,18 +49,31 @@ class VacuumForecast:
     warnings: tuple[str, ...]
 
 
+def check_choice(name: str, choice: str) -> None:
+    if choice not in get_args(Choice):
+        raise Refused(f'invalid value "{choice}" for {name}', hint="Choose auto, on or off.")
+
+
 class Sweep:
     """Both stores, fed in one reading of a table and in memory that does not grow with it."""
 
-    def __init__(self, geometry: Geometry, major: int, setting_kb: int) -> None:
+    def __init__(
+        self, geometry: Geometry, major: int, setting_kb: int, index_cleanup: Choice, *, parallel: bool
+    ) -> None:
         check_major(major)
         self._uses_tree = major >= FIRST_TREE_MAJOR
         least_kb = MIN_TREE_SETTING_KB if self._uses_tree else MIN_ARRAY_SETTING_KB
         check_setting("maintenance_work_mem", setting_kb, least_kb, major)
         self._geometry, self._major, self._setting_kb = geometry, major, setting_kb
+        self._index_cleanup = index_cleanup
+        self._parallel = parallel and index_cleanup != "off"
         self._array = ArrayStore(setting_kb, geometry.max_rows_per_page)
-        self._tree = TreeStore(setting_kb, major if self._uses_tree else NEWEST_MAJOR)
-        self._dead_rows = self._dead_pages = 0
+        self._tree = (
+            SharedTreeStore(setting_kb)
+            if self._parallel
+            else TreeStore(setting_kb, major if self._uses_tree else NEWEST_MAJOR)
+        )
+        self._dead_rows = self._dead_pages = self._last_dead_block = 0
 
     def add(self, pages: DeadPages) -> None:
         if len(pages.blocks):
@@ -60,19 +81,25 @@ class Sweep:
             self._tree.add(pages)
             self._dead_rows += int(pages.counts.sum())
             self._dead_pages += len(pages.blocks)
+            self._last_dead_block = int(pages.blocks[-1])
 
     def forecast(
         self, blocks: int, warnings: tuple[str, ...], relation: str | None = None, indexes: int | None = None
     ) -> VacuumForecast:
         """A table that is only described has no name, and is taken to have an index."""
-        array, tree = self._array.forecast(), self._tree.forecast()
-        if indexes == 0:
+        array, tree = self._with_bypass(self._array, blocks), self._with_bypass(self._tree, blocks)
+        if indexes == 0 or self._index_cleanup == "off":
             array = StoreForecast(array.bytes, 0, MIN_ARRAY_SETTING_KB)
             tree = StoreForecast(tree.bytes, 0, MIN_TREE_SETTING_KB)
-            warnings += ("The table has no index, so VACUUM finishes each page at once and keeps nothing.",)
         used = tree if self._uses_tree else array
-        if used.index_passes:
-            warnings += (*self._setting_warnings(array), *self._option_warnings(used, blocks, indexes or 1))
+        if indexes == 0:
+            warnings += ("The table has no index, so VACUUM finishes each page at once and keeps nothing.",)
+        elif self._index_cleanup == "off":
+            warnings += ("Index cleanup is off, so VACUUM leaves the dead rows' entries in the indexes.",)
+        elif used.index_passes:
+            warnings += tuple(self._setting_warnings(array))
+        elif self._dead_rows:
+            warnings += ("Under 2% of the pages have dead rows, so VACUUM leaves the indexes for later.",)
         return VacuumForecast(
             major=self._major,
             block_size=self._geometry.block_size,
@@ -82,6 +109,8 @@ class Sweep:
             dead_rows=self._dead_rows,
             dead_pages=self._dead_pages,
             maintenance_work_mem_kb=self._setting_kb,
+            index_cleanup=self._index_cleanup,
+            parallel=self._parallel,
             bytes=used.bytes,
             index_passes=used.index_passes,
             one_pass_setting_kb=used.one_pass_setting_kb,
@@ -90,21 +119,23 @@ class Sweep:
             warnings=warnings,
         )
 
+    def _with_bypass(self, store: ArrayStore | TreeStore | SharedTreeStore, blocks: int) -> StoreForecast:
+        """VACUUM skips a pass for few dead rows, but only the one that comes after the table's last page."""
+        found = store.forecast()
+        is_at_the_end = found.index_passes == 1 and (
+            not store.ever_fills or self._last_dead_block == blocks - 1
+        )
+        is_slight = self._dead_pages < int(blocks * _BYPASS_PAGE_SHARE) and found.bytes < _BYPASS_BYTES
+        is_skipped = self._index_cleanup == "auto" and is_at_the_end and is_slight
+        return replace(found, index_passes=0) if is_skipped else found
+
     def _setting_warnings(self, array: StoreForecast) -> Iterator[str]:
         if self._setting_kb < MIN_ARRAY_SETTING_KB:
             yield f"The array's passes are at {setting_text(MIN_ARRAY_SETTING_KB)}, the least 15 and 16 take."
         if array.one_pass_setting_kb is None:
             yield "The array stops at 1 GB, whatever the setting."
-        for settings in self._tree.relapses():
+        for settings in relapses(self._tree.needs_kb()):
             yield (
                 f"From {setting_text(settings[0])} to {setting_text(settings[-1])} the radix tree takes "
                 "larger blocks, and needs a second pass again."
             )
-
-    def _option_warnings(self, used: StoreForecast, blocks: int, indexes: int) -> Iterator[str]:
-        """Where a VACUUM with its default options would do something else."""
-        is_slight = self._dead_pages < int(blocks * _BYPASS_PAGE_SHARE) and used.bytes < _BYPASS_BYTES
-        if used.index_passes == 1 and is_slight:
-            yield "Under 2% of the pages have dead rows: VACUUM skips the pass unless INDEX_CLEANUP is ON."
-        if self._uses_tree and indexes > 1:
-            yield "This holds for autovacuum and PARALLEL 0. A parallel VACUUM counts its memory differently."

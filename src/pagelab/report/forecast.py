@@ -24,12 +24,13 @@ def vacuum_table(forecast: "VacuumForecast") -> Table:
         for name, store in stores.items()
     ]
     passes = "1 index pass" if forecast.index_passes == 1 else f"{forecast.index_passes:,} index passes"
+    command = "A parallel VACUUM" if forecast.parallel else "VACUUM"
     title = (
-        f"VACUUM {forecast.relation + ' ' if forecast.relation else ''}makes {passes} "
+        f"{command} {forecast.relation + ' ' if forecast.relation else ''}makes {passes} "
         f"at {setting_text(forecast.maintenance_work_mem_kb)}\n{_server(forecast)}\n"
         f"Dead rows: {forecast.dead_rows:,}, on {forecast.dead_pages:,} of {forecast.blocks:,} pages"
     )
-    columns = ("dead rows kept in", "memory", "index passes", "one pass from")
+    columns = ("dead rows kept in", "memory", "index passes", "least for one pass")
     return Table(columns, rows, right_aligned=columns[1:], title=title, footnotes=forecast.warnings)
 
 
