@@ -5,10 +5,11 @@ import shlex
 import socket
 import subprocess
 
+import psycopg
 import pytest
 
 from pagelab.account import server_account
-from support import IS_ROOT, PAGELAB, output_of
+from support import IS_ROOT, PAGELAB, copy_build, output_of
 
 
 def test_the_main_job(home, scratch, pagelab):
@@ -94,3 +95,29 @@ def test_drop_in_initdb_keeps_the_callers_locale(home, scratch, program):
     assert 'set to "SQL_ASCII"' in output_of(PAGELAB, "exec", *program, env=bare)
     assert re.search(r"Database block size: +4096", output_of(PAGELAB, "exec", "pg_controldata", env=bare))
     assert not re.search(r"(?m)^[^#].*trust", (scratch / "c/pg_hba.conf").read_text())
+
+
+@pytest.mark.parametrize("option", ["--pwfile=<(cat secret)", "--pwfile secret", "--pwfile=/dev/stdin"])
+def test_the_password_file_is_read_as_the_caller(home, scratch, option):
+    (scratch / "secret").write_text("it's $ecret\nnot this line\n")
+    (scratch / "secret").chmod(0o600)
+    command = f"cat secret | {PAGELAB} initdb c -N -U boss -A scram-sha-256 --start --json {option}"
+    made = json.loads(output_of("bash", "-c", command, cwd=scratch))
+    address = {"host": made["socket_directory"], "port": made["port"], "user": "boss", "dbname": "postgres"}
+    psycopg.connect(**address, password="it's $ecret").close()
+    with pytest.raises(psycopg.OperationalError, match="password authentication failed"):
+        psycopg.connect(**address, password="not this line")
+
+
+def test_a_bad_password_file_is_refused_before_anything_is_built(empty_home, scratch, pagelab):
+    assert "No such file" in pagelab("initdb", scratch / "c", "--pwfile", scratch / "none", status=2).stderr
+    assert "is empty" in pagelab("initdb", scratch / "c", "--pwfile=/dev/null", status=2).stderr
+    assert not empty_home.exists()
+
+
+def test_the_build_that_is_reported_is_the_one_that_runs(home, build, scratch, pagelab):
+    copy_build(build("4k"), home, "newer", minor=99, version="18.99")
+    options = ["--block-size", "4k", "--pg", build("4k").version, "-N", "--start", "--json"]
+    made = json.loads(pagelab("initdb", scratch / "c", *options).stdout)
+    assert made["version"] == "18.99"
+    assert (scratch / "c/postmaster.opts").read_text().startswith(f"{made['bindir']}/postgres ")

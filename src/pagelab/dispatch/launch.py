@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from pagelab.account import Account, current_account, server_account
-from pagelab.dispatch.builds import Build, list_builds
+from pagelab.control import control_path
+from pagelab.dispatch.builds import Build
 from pagelab.dispatch.clusters import build_for, newest_plain_build, remember_cluster
 from pagelab.dispatch.guards import SizesDiffer, require_same_sizes, require_same_sizes_as_server
 from pagelab.dispatch.locate import data_directories
 from pagelab.dispatch.options import parse, split_words, take_option
-from pagelab.errors import Corrupt, PagelabError, Refused, did_you_mean
+from pagelab.dispatch.pg_ctl import action_of, build_for_signalling, restart_arguments
+from pagelab.errors import Corrupt, PagelabError, Refused, did_you_mean, from_os_error
 
 REACH_HINT = "Choose a place that this user can reach, such as a directory under /var/lib or /var/tmp."
 HOME_HINT = "Set PAGELAB_HOME to a place that this user can reach, or unset it to use /var/lib/pagelab."
@@ -28,6 +30,8 @@ _UNPRIVILEGED = (
 )
 # These are useful where no sound pg_control is at hand.
 _TAKE_BLOCK_SIZE = ("initdb", "pg_config", "pg_controldata", "pg_resetwal", "pg_waldump")
+# To the callers of these two, pagelab's usual exit statuses would say something about the server.
+_PG_CTL_STATUS_UNKNOWN, _PG_ISREADY_NO_ATTEMPT = 4, 3
 _INITDB_MAKES_NOTHING = ("help", "?", "version", "V", "show", "s", "sync-only", "S")
 
 
@@ -47,12 +51,25 @@ def makes_cluster(initdb_words: list[str]) -> bool:
 
 def launch(program: str, words: list[str], spec: str | None, find_build: Callable[[str], Build]) -> NoReturn:
     """`spec` overrides the choice of build; `find_build` is called only then."""
+    try:
+        _launch(program, words, spec, find_build)
+    except (PagelabError, OSError) as caught:
+        error = caught if isinstance(caught, PagelabError) else from_os_error(caught)
+        if program == "pg_isready":
+            error.exit_status = _PG_ISREADY_NO_ATTEMPT
+        elif program == "pg_ctl" and action_of(words) == "status":
+            error.exit_status = _PG_CTL_STATUS_UNKNOWN
+        raise error from None
+
+
+def _launch(program: str, words: list[str], spec: str | None, find_build: Callable[[str], Build]) -> NoReturn:
     if program in _TAKE_BLOCK_SIZE:
         block_size, words = take_option(words, "--block-size")
         if block_size is not None:
             spec = ",".join(filter(None, [spec, f"block={block_size}"]))
-    if program == "pg_ctl" and (running := _running_server(words)):
-        build, directories = running
+    directories = data_directories(program, words) if program == "pg_ctl" else []
+    if directories and (signaller := build_for_signalling(words, directories[0])):
+        build = signaller
     elif spec:
         build = find_build(spec)
         directories = _directories_that_fit(program, words, build)
@@ -68,7 +85,9 @@ def launch(program: str, words: list[str], spec: str | None, find_build: Callabl
         require_same_sizes_as_server(build, source, directories[0], account, environment)
     if program == "pg_upgrade" and directories and not parse(program, words).last("b", "old-bindir"):
         environment["PGBINOLD"] = environment.get("PGBINOLD") or build_for(directories[1]).bindir
-    if program in ("postgres", "pg_ctl") and directories:
+    if program == "pg_ctl" and directories and action_of(words) == "restart":
+        words = restart_arguments(words, directories[0], build, is_users_choice=bool(spec))
+    if program in ("postgres", "pg_ctl") and directories and os.path.exists(control_path(directories[0])):
         remember_cluster(directories[0])
 
     if account.is_borrowed and account.obstacle("."):
@@ -89,19 +108,6 @@ def original_environment() -> dict[str, str]:
         if given:
             environment["LC_CTYPE"] = os.fsdecode(given[0].partition(b"=")[2])
     return environment
-
-
-def _running_server(words: list[str]) -> tuple[Build, list[str]] | None:
-    """Any pg_ctl can signal a server, so a damaged pg_control or a lost build does not stand in the way."""
-    if parse("pg_ctl", words).positionals not in (["stop"], ["status"], ["reload"]):
-        return None
-    directories = data_directories("pg_ctl", words)
-    if not directories or not os.path.exists(os.path.join(directories[0], "postmaster.pid")):
-        return None
-    try:
-        return build_for(directories[0]), directories
-    except PagelabError:
-        return next(((build, directories) for build in list_builds() if build.runs_here), None)
 
 
 def _build_for(program: str, directory: str) -> Build:
@@ -143,6 +149,8 @@ def _account_for(program: str, build: Build, directories: list[str]) -> Account:
     account = server_account(directories[0] if directories else None)
     account.require_reach(build.bindir, "the build in", HOME_HINT)
     for directory in directories:
+        if program == "pg_ctl" and not os.path.exists(control_path(directory)):
+            continue  # pg_ctl itself will say that there is no cluster.
         if account.is_borrowed and os.stat(directory).st_uid == 0:
             import shlex
 

@@ -7,7 +7,8 @@ import shutil
 import signal
 import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +37,7 @@ class Cluster:
     """A new cluster. `port` and `socket_directory` are known once it has been started."""
 
     directory: Path
-    build: Build
+    build: Build  # The one that runs it.
     owner: str
     superuser: str
     initdb_output: str
@@ -58,12 +59,15 @@ def create_cluster(
     arguments = parse("initdb", options)
     account = server_account(target)
     check_request(target, options, account)
+    password = _read_password(arguments)
     build = ensure_build(spec, progress)
     build.require_runnable()
     account.require_reach(build.bindir, "the build in", HOME_HINT)
 
     progress(Step("Running initdb"))
-    output = _run_initdb(build, target, [*_default_options(arguments), *options], account, progress)
+    with _password_option(password, account) as password_option:
+        all_options = [*_default_options(arguments), *options, *password_option]
+        output = _run_initdb(build, target, all_options, account, progress)
     write_json(target / MARKER, marker_for(build), mode=(target / "PG_VERSION").stat().st_mode & 0o777)
     account.give(target / MARKER)
     remember_cluster(str(target))
@@ -71,8 +75,11 @@ def create_cluster(
     if not arguments.values("A", "auth", "auth-local"):
         _admit_administrators(target, account, superuser)
     _append_settings(target, spec.settings)
+    chosen = build_for(target)
+    if chosen.version != build.version:
+        progress(Notice(f"The cluster was made by {build.version}, and runs on the newer {chosen.version}."))
     port, socket_directory = _start(target, account, progress) if start else (None, None)
-    return Cluster(target, build, account.name, superuser, output, port, socket_directory)
+    return Cluster(target, chosen, account.name, superuser, output, port, socket_directory)
 
 
 def start_command(pg_ctl: Sequence[str], directory: Path) -> list[str]:
@@ -114,6 +121,39 @@ def _default_options(arguments: Arguments) -> list[str]:
     return ["--no-instructions", *chosen]
 
 
+def _read_password(arguments: Arguments) -> bytes | None:
+    """Read --pwfile as the caller. The user that initdb runs as may not open root's files and pipes."""
+    path = arguments.last("pwfile")
+    if path is None:
+        return None
+    try:
+        with open(path, "rb") as file:
+            line = file.readline()
+    except OSError as error:
+        raise Refused(
+            f'cannot read the password file "{path}"',
+            detail=f"{error.strerror}.",
+            hint="No cluster was made.",
+        ) from None
+    if not line:
+        raise Refused(f'the password file "{path}" is empty', hint="Put the password on its first line.")
+    return line
+
+
+@contextmanager
+def _password_option(password: bytes | None, account: Account) -> Iterator[list[str]]:
+    """Yield a --pwfile, to override the user's, that names a file in memory which only `account` can open."""
+    if password is None:
+        yield []
+        return
+    with open(os.memfd_create("password", 0), "wb", buffering=0) as file:
+        os.fchmod(file.fileno(), 0o600)
+        if account.is_borrowed:
+            os.fchown(file.fileno(), account.uid, account.gid)
+        file.write(password)
+        yield [f"--pwfile=/proc/self/fd/{file.fileno()}"]
+
+
 def _run_initdb(build: Build, target: Path, options: list[str], account: Account, progress: Progress) -> str:
     wal_directory = parse("initdb", options).last("X", "waldir")
     directories = [target, *([Path(wal_directory)] if wal_directory and os.path.isabs(wal_directory) else [])]
@@ -130,7 +170,7 @@ def _run_initdb(build: Build, target: Path, options: list[str], account: Account
         stderr=subprocess.PIPE,
         text=True,
         errors="replace",
-        close_fds=False,  # For --pwfile=<(...).
+        close_fds=False,  # It inherits the password's file.
         cwd="/" if account.is_borrowed and account.obstacle(".") else None,
         env=account.environment(original_environment()),
         preexec_fn=dies_with_us(signal.SIGTERM),
