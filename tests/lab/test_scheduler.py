@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import sqlite3
+import ssl
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -14,10 +16,11 @@ from distributed import Client
 
 import pagelab as library
 from pagelab.errors import PagelabError, Refused
+from pagelab.lab.remote.key import key_path, make_key, security
+from pagelab.lab.remote.scheduler import connect
 from pagelab.postgres.processes import dies_with_us
-from support import PAGELAB, is_running, wait_until
+from support import PAGELAB, is_running, output_of, wait_until
 
-LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 # Each operation writes down its host and its backend, then waits while there is a file hold-HOST.
 DIARY = """DO $$ BEGIN EXECUTE format('COPY (SELECT LIMIT 0) TO PROGRAM %L', format(
     'cd {lab}; echo ${{PAGELAB_HOST:-here}} %s >>diary; while [ -e hold-$PAGELAB_HOST ]; do sleep 0.05; done',
@@ -27,17 +30,19 @@ DIARY = """DO $$ BEGIN EXECUTE format('COPY (SELECT LIMIT 0) TO PROGRAM %L', for
 class Cluster:
     def __init__(self, lab, stack):
         self.lab, self.stack = lab, stack
-        self.scheduler = self.start("scheduler", "--port", "0", "--scheduler-file", lab / "scheduler.json")
-        self.address = json.loads(wait_until(lambda: self.read("scheduler.json")))["address"]
+        self.scheduler = self.start("scheduler", "--port", "0")
+        self.address = re.search(r"tls://[\d.]+:\d+", self.scheduler.stdout.readline())[0]
         (lab / "diary").touch()
         (lab / "diary").chmod(0o666)
         (lab / "diary.sql").write_text(DIARY.format(lab=lab))
 
     def start(self, *arguments, **environment):
         process = subprocess.Popen(
-            [PAGELAB.with_name("dask"), *arguments, *LOOPBACK],
+            [PAGELAB, "dask", *arguments],
             env=os.environ | {"DASK_TEMPORARY_DIRECTORY": str(self.lab)} | environment,
-            stderr=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
             preexec_fn=dies_with_us(),
         )
         self.stack.callback(process.wait)
@@ -45,9 +50,7 @@ class Cluster:
         return process
 
     def worker(self, host, **environment):
-        return self.start(
-            "worker", self.address, "--no-nanny", "--nthreads=2", PAGELAB_HOST=host, **environment
-        )
+        return self.start("worker", self.address, PAGELAB_HOST=host, **environment)
 
     def compare(self, installed, *options):
         words = [
@@ -85,7 +88,14 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(lab):
+def key(scratch, monkeypatch):
+    monkeypatch.setenv("PAGELAB_DASK_KEY", str(scratch / "key.pem"))
+    make_key()
+    return key_path()
+
+
+@pytest.fixture
+def cluster(lab, key):
     with ExitStack() as stack:
         yield Cluster(lab, stack)
 
@@ -93,6 +103,81 @@ def cluster(lab):
 def stored(query):
     with closing(sqlite3.connect("run/run.sqlite")) as connection:
         return connection.execute(query).fetchall()
+
+
+def listening(process):
+    lines = output_of("ss", "--listening", "--tcp", "--numeric", "--processes").splitlines()
+    return [line.split()[3] for line in lines if f"pid={process.pid}," in line]
+
+
+def test_each_node_has_one_port_and_only_the_key_opens_it(cluster, key, lab, pagelab):
+    worker = cluster.worker("one")
+    addresses = [cluster.address, re.search(r"tls://[\d.]+:\d+", worker.stdout.readline())[0]]
+    assert [f"tls://{each}" for node in (cluster.scheduler, worker) for each in listening(node)] == addresses
+    assert all(address.startswith("tls://127.0.0.1:") for address in addresses)
+    with connect(cluster.address) as scheduler:
+        assert scheduler.ask(addresses[1], os.getpid) == worker.pid
+
+    other = {"PAGELAB_DASK_KEY": str(lab / "other.pem")}
+    pagelab("dask", "key", env=other)
+    assert "does not accept the key" in pagelab("dask", "worker", cluster.address, env=other, status=2).stderr
+
+    def is_greeted(address, certificate):
+        context = ssl.create_default_context(cafile=key)
+        context.check_hostname = False
+        if certificate:
+            context.load_cert_chain(certificate)
+        place = ("127.0.0.1", int(address.rpartition(":")[2]))
+        with (
+            suppress(ssl.SSLError, ConnectionError),
+            context.wrap_socket(socket.create_connection(place)) as peer,
+        ):
+            return bool(peer.recv(1))
+        return False
+
+    for address in addresses:
+        assert [is_greeted(address, each) for each in (key, lab / "other.pem", None)] == [True, False, False]
+
+    cluster.scheduler.terminate()
+    for node, status in ((cluster.scheduler, 128 + signal.SIGTERM), (worker, 0)):
+        said = node.communicate()[0]
+        assert (node.returncode, "Traceback" in said) == (status, False), said
+
+
+def test_nothing_starts_without_a_private_key(scratch, pagelab, monkeypatch):
+    key = scratch / "key.pem"
+    monkeypatch.setenv("PAGELAB_DASK_KEY", str(key))
+    scheduler = ["dask", "scheduler", "--port", "0"]
+    assert "there is no key" in pagelab(*scheduler, status=2).stderr
+    pagelab("dask", "key", umask=0)
+    content = key.read_bytes()
+    assert "already" in pagelab("dask", "key").stdout
+    assert (key.read_bytes(), key.stat().st_mode & 0o777) == (content, 0o600)
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        port = ours.getsockname()[1]
+        assert "not a TLS address" in pagelab("dask", "worker", f"tcp://127.0.0.1:{port}", status=2).stderr
+        assert "already in use" in pagelab("dask", "scheduler", "--port", port, status=1).stderr
+    key.write_bytes(content[:100])
+    assert "cannot use the key" in pagelab(*scheduler, status=2).stderr
+    key.chmod(0o644)
+    assert "other users have access" in pagelab(*scheduler, status=2).stderr
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("host_goes_down", [False, True])
+def test_a_failure_in_a_round_counts_unless_its_host_goes_down(cluster, installed, host_goes_down):
+    cluster.hold("first")
+    worker = cluster.worker("first")
+    run = cluster.compare(installed, "--rounds", "3")
+    [backend] = wait_until(lambda: cluster.backends("first"))
+    os.kill(int(backend), signal.SIGTERM)
+    cluster.release("first")
+    if host_goes_down:
+        wait_until(lambda: not is_running(backend))
+        worker.terminate()
+        cluster.worker("second")
+    shown = json.loads(run.communicate()[0])
+    assert (len(shown["results"]), len(shown["failures"])) == ((1, 0) if host_goes_down else (0, 1))
 
 
 @pytest.mark.wide
@@ -156,7 +241,7 @@ def test_a_host_builds_for_itself_and_one_that_cannot_is_left_out(cluster, repos
 
     cluster.worker("able", PAGELAB_HOME=str(scratch / "other-home"))
 
-    with Client(cluster.address) as client:
+    with Client(cluster.address, security=security()) as client:
         client.wait_for_workers(2)
     run = library.series(*arguments, out="run", **options)
     assert (round(run.results[0].change_percent), [host.name for host in run.hosts]) == (10, ["able"])

@@ -15,6 +15,7 @@ COMMANDS = {
     "bisect": ("compare:bisect", "Find the commits that made a workload slower."),
     "run": ("compare:run", "Run a study file, or finish an interrupted run."),
     "report": ("compare:report", "Show a stored run again."),
+    "dask": ("dask:app", "Set up other machines to play the rounds of a comparison."),
     "workloads": ("workloads:workloads", "List the built-in workloads, or print one to copy."),
     "inspect": ("inspect:inspect", "Read a stopped cluster: rows, free space, checksums, one page."),
     "advise": ("advise:advise", "Find out which block size suits a cluster's data and queries."),

@@ -30,6 +30,7 @@ from pagelab.units import format_seconds
 _POLL_SECONDS = 1
 _PATIENCE_SECONDS = 600  # Without any worker.
 _MOST_LOSSES_IN_A_ROW = 5  # Of one host, which is then left out.
+_SHUTDOWN_SECONDS = 10  # How long a worker may outlive the servers of a host that is shutting down.
 
 
 class _Attempt(NamedTuple):
@@ -57,7 +58,7 @@ class RemotePlayer:
         self._unfit: dict[str, str] = {}  # Why, by host.
         self._running: dict[str, _Attempt] = {}  # By host.
         self._losses: Counter[str] = Counter()
-        self._failed_once: set[str] = set()
+        self._failed_at: dict[str, float] = {}  # By host, while its answer is held back.
         self._has_news = threading.Event()
 
     def play(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> Played:
@@ -134,32 +135,27 @@ class RemotePlayer:
             is_there = worker in workers
             if is_there and not future.done():
                 continue
-            del self._running[host]
             packed = self._scheduler.result(future) if is_there else None
-            self._scheduler.abandon(future)
             answer = pickle.loads(packed) if isinstance(packed, bytes) else None
+            if isinstance(answer, Answer) and answer.played.failures and self._may_be_shutting_down(host):
+                continue
+            del self._running[host]
+            self._failed_at.pop(host, None)
+            self._scheduler.abandon(future)
             if isinstance(answer, Answer):
                 self._losses[host] = 0
-                if not self._is_first_failure(answer.played, host):
-                    self._store.add_entry("hosts", host, answer.environment)
-                    return answer.played._replace(host=host)
-            elif answer:
+                self._store.add_entry("hosts", host, answer.environment)
+                return answer.played._replace(host=host)
+            if answer:
                 self._leave_out(host, answer)
             else:
                 self._lose(host, number)
         return None
 
-    def _is_first_failure(self, played: Played, host: str) -> bool:
-        """A host that is shutting down takes its servers with it, and that must not end a workload."""
-        new = played.failures.keys() - self._failed_once
-        for label in new:
-            failure = played.failures[label]
-            text = (
-                f'On {host}, {label} failed on "{failure.variant}" and its round was redone: {failure.cause}'
-            )
-            self._warn(f"failed once: {label}", text)
-        self._failed_once |= new
-        return bool(new)
+    def _may_be_shutting_down(self, host: str) -> bool:
+        """A host takes its servers down with it, so a failure counts only if the worker outlives it."""
+        failed_at = self._failed_at.setdefault(host, time.monotonic())
+        return time.monotonic() - failed_at < _SHUTDOWN_SECONDS
 
     def _lose(self, host: str, number: int) -> None:
         self._progress(Notice(f"Round {number + 1} was lost with its worker on {host}, and will be redone."))

@@ -1,13 +1,13 @@
-"""The connection to a Dask scheduler. All that pagelab asks of Dask is here."""
+"""The connection to a Dask scheduler. All that a run asks of Dask is here."""
 
 import logging
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from typing import Any
 
 from pagelab.errors import PagelabError, Refused
+from pagelab.lab.remote.key import KEY_HINT, key_path, require_dask, security
 
 RESUME_HINT = "Finished rounds are kept. Go on with `pagelab run` on the run's directory."
 _ANSWER_SECONDS = 10
@@ -59,18 +59,25 @@ class Scheduler:
 
 @contextmanager
 def connect(address: str) -> Iterator[Scheduler]:
-    if find_spec("distributed") is None:
-        raise Refused("--scheduler needs Dask", hint='Install pagelab with its "dask" extra, on every host.')
-    hint = "Give the address that `dask scheduler` prints, like tcp://HOST:8786."
+    require_dask()
+    hint = "Give the address that `pagelab dask scheduler` prints, like tls://HOST:8786."
     if not address.strip():
         raise Refused("--scheduler has no address", hint=hint)
-    from distributed import Client
+    from distributed import Client, Security
 
-    # Dask gives the client's logger a level of its own.
-    with _silenced(logging.getLogger("distributed")), _silenced(logging.getLogger("distributed.client")):
+    # A cluster that was set up without pagelab has its certificates in Dask's own configuration.
+    uses_key = address.startswith("tls://") and (key_path().exists() or not Security().tls_ca_file)
+    settings = security() if uses_key else None
+    with quiet_dask():
         try:
-            client = Client(address, timeout=_ANSWER_SECONDS, set_as_default=False)
-        except (OSError, ValueError, TypeError, OverflowError) as error:
+            client = Client(address, timeout=_ANSWER_SECONDS, set_as_default=False, security=settings)
+        except (OSError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+            if uses_key and "CERTIFICATE_VERIFY_FAILED" in f"{error} {error.__cause__}":
+                raise Refused(
+                    f'the scheduler at "{address}" does not accept the key in "{key_path()}"',
+                    detail=f"It has another key, or one of the clocks is wrong: {error.__cause__ or error}.",
+                    hint=KEY_HINT,
+                ) from None
             raise Refused(
                 f'no Dask scheduler answers at "{address}"', detail=f"{error}.", hint=hint
             ) from None
@@ -82,11 +89,16 @@ def connect(address: str) -> Iterator[Scheduler]:
 
 
 @contextmanager
-def _silenced(logger: logging.Logger) -> Iterator[None]:
+def quiet_dask() -> Iterator[None]:
     """Dask logs a traceback for each lost connection, which we report in our own words."""
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)
+    # Dask gives the client's logger a level of its own.
+    levels = {
+        logger: logger.level for logger in map(logging.getLogger, ("distributed", "distributed.client"))
+    }
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL + 1)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
