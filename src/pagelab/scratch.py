@@ -3,7 +3,6 @@
 import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from pagelab.account import server_account
 from pagelab.files import make_public_directory
 from pagelab.home import cache_directory
+from pagelab.in_use import hold
 
 _OWNER_LOCK = ".owner"
 _SCRATCH_PREFIX = "pagelab-scratch-"
@@ -18,7 +18,11 @@ _SCRATCH_PREFIX = "pagelab-scratch-"
 
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None, *, shared: bool = False) -> Iterator[int]:
-    """Hold a lock that the kernel drops when its holders die. Yields the descriptor, for children to hold."""
+    """Hold a lock that the kernel drops when its holders die. Yields the descriptor, for children to hold.
+
+    In the cache, NAME.lock guards the making of NAME. That stays in use after the block, as `hold` describes.
+    """
+    hold(path)
     make_public_directory(path.parent)
     mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     with path.open("a") as file:
@@ -44,10 +48,12 @@ def is_locked(path: Path) -> bool:
 @contextmanager
 def scratch_directory(parent: Path) -> Iterator[Path]:
     """A directory that goes when the block ends. What a killed process leaves, the next one sweeps away."""
+    path = parent / f"{_SCRATCH_PREFIX}{os.urandom(4).hex()}"
+    hold(path)
     make_public_directory(parent)
     with _directory_lock(parent):
         abandoned = list(_abandoned(parent))
-        path = Path(tempfile.mkdtemp(dir=parent, prefix=_SCRATCH_PREFIX))
+        path.mkdir(0o700)
         path.chmod(0o755)
         owner = (path / _OWNER_LOCK).open("w")
         fcntl.flock(owner, fcntl.LOCK_EX)

@@ -127,3 +127,33 @@ def test_a_manifest_from_a_newer_pagelab_is_not_guessed_at(source, pagelab):
     manifest = Path(ensure_build(f"source={source}").directory, "pagelab-build.json")
     manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
     assert "newer pagelab" in pagelab("builds", "list", status=2).stderr
+
+
+def test_pruning_leaves_what_a_running_build_uses(mirror, empty_home, scratch, pagelab):
+    mirror.release("17.1")
+    ensure_build("pg=17")
+    cache = empty_home / "cache"
+    unused = [*cache.glob("sources/*17.1*"), *cache.glob("sources/*/"), *cache.glob("logs/*")]
+    before = set(cache.glob("*/*"))
+    mirror.release("18.1")
+    with subprocess.Popen([PAGELAB, "builds", "add", f"pg=18,configure=GATE={scratch}"]) as building:
+        try:
+            wait_until(lambda: configure_pids(scratch))
+            used = set(cache.glob("*/*")) - before
+            assert "Left what a running pagelab is using" in pagelab("builds", "prune").stdout
+        finally:
+            (scratch / "open").touch()
+        assert {path.parent.name for path in used} >= {"sources", "logs", "work"}
+        assert [path for path in used if path.parent.name != "work" and not path.exists()] == []
+        assert (len(unused), [path for path in unused if path.exists()]) == (3, [])
+    assert building.returncode == 0
+    assert "Left" not in pagelab("builds", "prune").stdout
+    assert not (cache / "sources").exists()
+
+
+def test_pruning_keeps_the_measurements_behind_a_choice_of_size(empty_home, pagelab):
+    logs = empty_home / "cache/logs"
+    (logs / "auto-1").mkdir(parents=True)
+    (logs / "build.log").write_text("x" * 2048)
+    assert "Freed 2" in pagelab("builds", "prune").stdout
+    assert os.listdir(logs) == ["auto-1"]

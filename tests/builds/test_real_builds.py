@@ -1,5 +1,6 @@
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -7,13 +8,16 @@ import psycopg
 import pytest
 
 from pagelab.dispatch.builds import list_builds
+from pagelab.in_use import holding
 from pagelab.postgres.builder import ensure_build
 from pagelab.postgres.extensions import inherit_extensions, install_extension
+from pagelab.postgres.installs import ensure_install
 from pagelab.postgres.inventory import find_build
-from pagelab.postgres.relink import Relinking
+from pagelab.postgres.relink import Relinking, objects_directory
 from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.postgres.spec import parse_spec
 from pagelab.progress import silent
-from support import EXTENSION, REPOSITORY, copy_build, output_of
+from support import EXTENSION, PAGELAB, REPOSITORY, copy_build, output_of, wait_until
 
 
 def ask(bindir, directory, *statements):
@@ -97,6 +101,48 @@ def test_remove_refuses_a_build_until_its_cluster_can_do_without(home, build, sc
     shutil.rmtree(scratch / "c")
     pagelab("builds", "remove", "4k")
     assert "pagelab builds add 4k" in pagelab("builds", "path", "4k", status=2).stderr
+
+
+@pytest.fixture
+def objects(build):
+    """Those of the real 8k build. Ask for them before a fixture changes the home."""
+    return objects_directory(build("8k").objects)
+
+
+def test_a_running_comparison_keeps_its_build_objects_and_data(objects, home, scratch, pagelab):
+    cache = home / "cache"
+    shutil.copytree(objects, cache / "objects" / objects.name)
+    for unused in ("objects/unused", "data/unused"):
+        (cache / unused).mkdir(parents=True)
+    (scratch / "gate").mkdir()
+    (scratch / "gate").chmod(0o777)
+    (scratch / "wait.sql").write_text(
+        "DO $$ BEGIN COPY (SELECT LIMIT 0) TO PROGRAM "
+        f"'cd {scratch}/gate; touch started; until [ -e open ]; do sleep 0.05; done'; END $$;"
+        "SELECT current_setting('random_page_cost')::float AS cost"
+    )
+    command = ["compare", "8k", "set.random_page_cost=5", "--workload", "wait.sql", "--metric", "cost"]
+    with subprocess.Popen(
+        [PAGELAB, *command, "--rounds", "3", "--json"], cwd=scratch, stdout=subprocess.PIPE
+    ) as comparing:
+        try:
+            wait_until((scratch / "gate/started").exists, 180)
+            used = {path for path in cache.glob("*/*") if path.name != "unused"}
+            pagelab("builds", "prune")
+            assert {path.parent.name for path in used} >= {"objects", "data"}
+            assert set(cache.glob("*/*")) == used
+            assert "is in use" in pagelab("builds", "remove", "8k", status=2).stderr
+        finally:
+            (scratch / "gate/open").touch()
+        [result] = json.loads(comparing.communicate()[0])["results"]
+    assert (result["rounds"], round(result["change_percent"])) == (3, 25)
+
+
+def test_a_build_that_is_held_between_its_servers_is_not_removed(home, pagelab):
+    with holding():
+        ensure_install(parse_spec("4k"), silent)
+        assert "Another pagelab is working" in pagelab("builds", "remove", "4k", status=2).stderr
+    pagelab("builds", "remove", "4k")
 
 
 def test_each_build_gets_its_own_extension_and_refuses_the_others(home, scratch, pagelab):

@@ -151,3 +151,53 @@ def test_a_patch_that_unpacks_past_the_limit_is_refused(source, scratch):
     (scratch / "fix.patch.gz").write_bytes(gzip.compress(bytes(1 << 20)) * 2000)
     with pytest.raises(Refused, match="larger than 64MB"):
         ensure_build(f"source={source},patch={scratch}/fix.patch.gz")
+
+
+def test_an_update_that_cannot_be_fetched_fails(mirror):
+    mirror.release("18.1")
+    ensure_build("pg=18")
+    mirror.release("18.2").unlink()
+    with pytest.raises(PagelabError, match=r"cannot fetch .*18\.2"):
+        ensure_build("pg=18", update=True)
+
+
+def write(tree, *names):
+    for name in names:
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        with (tree / name).open("a") as file:
+            file.write("\n")
+
+
+@pytest.mark.parametrize("kind", ["committed", "nothing added", "no git"])
+def test_runs_and_notes_are_not_source(source, kind):
+    if kind != "no git":
+        git(source, "init")
+    if kind == "committed":
+        git(source, "add", ".")
+        git(source, "commit", "-m", "first")
+    first = ensure_build(f"source={source}")
+    write(source, "pagelab-runs/1/lock", "src/out/run.sqlite", "src/out/lock", "src/data/global/pg_control")
+    write(source, "notes.txt", "ideas", "query.sql", "report.html", "v2/0001-fix.patch", "try/it.c")
+    if kind == "committed":
+        write(source, "src/backend/NOTES", "src/backend/why.md", "src/backend/.main.c.swp", "src/x.c.orig")
+    assert ensure_build(f"source={source}") == first
+
+
+def test_untracked_files_that_the_build_reads_are_source(source):
+    git(source, "init")
+    git(source, "add", ".")
+    git(source, "commit", "-m", "first")
+    main = source / "src/backend/main.c"
+    main.write_text('#include "new.h"\n' + main.read_text().replace("PG_VERSION", "WORD"))
+    for word in ("one", "two"):
+        (source / "src/backend/new.h").write_text(f'#define WORD "{word}"\n')
+        assert runs(ensure_build(f"source={source}")) == f"{word} 8192"
+
+    with (source / "Makefile").open("a") as file:
+        file.write("world-bin: $(CURDIR)/src/codes.txt extra.conf $(wildcard src/words/*.txt)\n")
+    builds = []
+    write(source, "src/codes.txt", "extra.conf")
+    for name in ("src/codes.txt", "extra.conf", "src/words/a.txt", "src/include/new.dat"):
+        write(source, name)
+        builds.append(ensure_build(f"source={source}").key)
+    assert len(set(builds)) == 4

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from pagelab.account import server_account
 from pagelab.errors import ServerFailed
+from pagelab.pid_file import server_pid
 from pagelab.postgres.inventory import find_build
 from pagelab.postgres.server import Server, create_private_cluster
 from support import IS_ROOT, copy_build, is_running, output_of, wait_until
@@ -136,3 +139,79 @@ def test_a_server_that_ignores_a_clean_stop_is_given_up_on(bindir, cluster):
         with pytest.raises(ServerFailed, match="did not shut down within"):
             server.stop(timeout_seconds=0.1)
     assert not is_running(pid)
+
+
+def test_restart_moves_to_the_build_that_start_would_choose(home, build, cluster, pagelab):
+    directory, old = cluster("4k"), find_build("4k")
+    pg_ctl = ["pg_ctl", "-D", directory, "-l", directory / "log"]
+
+    def command_line():
+        return Path(f"/proc/{server_pid(directory)}/cmdline").read_text().split("\0")
+
+    def running():
+        listed = json.loads(pagelab("builds", "list", "--json").stdout)["builds"]
+        return {each["name"]: each["running"] for each in listed if each["running"]}
+
+    assert running() == {}
+    pagelab("exec", *pg_ctl, "-o", f"-k {directory} -c listen_addresses= -c work_mem=7MB", "start")
+    options = command_line()[1:]
+    newer = copy_build(build("4k"), home, "newer", minor=99)
+    server = {"pid": server_pid(directory), "directory": str(directory), "restarts_on": "newer"}
+    assert running() == {old.name: [server]}
+    assert "a restart moves it to newer" in " ".join(pagelab("builds", "list").stdout.split())
+
+    assert "Restarting on build newer" in pagelab("exec", *pg_ctl, "restart").stderr
+    assert command_line() == [f"{newer.bindir}/postgres", *options]
+    assert list(running()) == ["newer"]
+
+    for choice in (["--build", old.name, *pg_ctl], [*pg_ctl, "-p", f"{old.bindir}/postgres"]):
+        pagelab("exec", *choice, "restart")
+        assert command_line()[0] == f"{old.bindir}/postgres"
+
+    # What was installed by hand is not in the new build, and the server might not come back without it.
+    Path(old.directory, "lib/by_hand.so").touch()
+    pid = server_pid(directory)
+    assert "It has no by_hand.so" in pagelab("exec", *pg_ctl, "restart", status=2).stderr
+    assert server_pid(directory) == pid
+
+    pagelab("exec", *pg_ctl, "stop")
+    pagelab("builds", "remove", old.name)
+    pagelab("exec", *pg_ctl, "restart")
+    assert command_line() == [f"{newer.bindir}/postgres", *options]
+
+
+def test_the_list_names_a_size_that_an_update_has_left_behind(home, build, scratch, pagelab):
+    pagelab("initdb", scratch / "c", "--block-size", "4k", "-N")
+    assert "is older" not in pagelab("builds", "list").stdout
+    copy_build(build("8k"), home, "newer", minor=99, version="18.99")
+    assert "update its clusters, add pg=18.99,block=4k" in " ".join(pagelab("builds", "list").stdout.split())
+
+
+@pytest.mark.parametrize("action", ["status", "stop", "reload", "promote", "logrotate"])
+def test_pg_ctl_answers_as_postgresql_does_when_no_server_runs(
+    home, bindir, cluster, scratch, pagelab, action
+):
+    (scratch / "empty").mkdir()
+    (scratch / "file").touch()
+    directories = [scratch / "missing", scratch / "empty", scratch / "file", cluster("4k")]
+    if action != "promote":
+        directories.append(cluster("4k", "damaged"))
+        os.truncate(scratch / "damaged/global/pg_control", 100)
+    statuses = []
+    for directory in directories:
+        theirs = subprocess.run(
+            [bindir("4k") / "pg_ctl", "-D", directory, action],
+            capture_output=True,
+            text=True,
+            cwd=scratch,
+            **server_account().subprocess_options(),
+        )
+        ours = pagelab("exec", "pg_ctl", "-D", directory, action, status=theirs.returncode, cwd=scratch)
+        assert (ours.stdout, ours.stderr) == (theirs.stdout, theirs.stderr)
+        statuses.append(ours.returncode)
+    assert action != "status" or statuses == [4, 4, 1, 3, 3]
+
+
+def test_a_refusal_is_not_mistaken_for_the_state_of_a_server(empty_home, scratch, pagelab):
+    assert "no such directory" in pagelab("exec", "pg_ctl", "status", "-D", scratch / "c", status=4).stderr
+    assert "no plain build" in pagelab("exec", "pg_isready", "-h", scratch, status=3).stderr

@@ -1,5 +1,7 @@
 """`pagelab builds`."""
 
+import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from cyclopts import App
@@ -8,8 +10,12 @@ from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, 
 from pagelab.dispatch.builds import Build, list_builds
 from pagelab.errors import PagelabError
 from pagelab.home import cache_directory, home_directory
+from pagelab.in_use import is_held
 from pagelab.postgres.builder import ensure_build, named_or_built
-from pagelab.postgres.inventory import clusters_that_need, export_build, find_build, prune_cache, remove_build
+from pagelab.postgres.inventory import clusters_that_need, export_build, find_build, remove_build
+from pagelab.postgres.prune import prune_cache
+from pagelab.postgres.running import RunningServer, servers_running
+from pagelab.postgres.spec import parse_spec
 from pagelab.postgres.toolchain import FEATURES
 from pagelab.report.table import Table
 from pagelab.units import format_size
@@ -22,25 +28,27 @@ app = App(
 
 @app.command(name="list")
 def list_(*, json: JsonFlag = False) -> None:
-    """Show the builds, and the clusters that need them."""
+    """Show the builds, the clusters that need them, and the servers that run on them."""
     builds = list_builds()
     if json:
         show_json({"home": home_directory(), "builds": [_as_json(build) for build in builds]})
     elif not builds:
         show_text(f"There is no build in {home_directory()}. Make one: pagelab builds add 4k")
     else:
+        servers = {build.name: servers_running(build) for build in builds}
         rows = [
             [
                 build.name,
                 _kind(build),
                 str(len(clusters_that_need(build))),
+                str(len(servers[build.name])),
                 build.spec,
             ]
             for build in builds
         ]
-        notes = [note for build in builds for note in _notes(build)]
-        columns = ["build", "kind", "needed by", "spec"]
-        show_table(Table(columns, rows, ["needed by"], f"Builds in {home_directory()}", notes))
+        notes = [note for build in builds for note in _notes(build, builds, servers[build.name])]
+        columns = ["build", "kind", "needed by", "running", "spec"]
+        show_table(Table(columns, rows, ["needed by", "running"], f"Builds in {home_directory()}", notes))
 
 
 @app.command
@@ -50,7 +58,7 @@ def add(spec: str, /, *, update: bool = False, json: JsonFlag = False) -> None:
     Parameters
     ----------
     update
-        Look for a newer minor release first. Clusters use it from their next start.
+        Look for a newer minor release first. Clusters use it from their next start or restart.
     """
     with progress_display() as progress:
         build = ensure_build(spec, progress, update=update)
@@ -151,22 +159,49 @@ def remove(spec: str, /) -> None:
 
 @app.command
 def prune() -> None:
-    """Delete what can be made again: sources, objects, kernels and loaded data. Builds stay."""
-    show_text(f"Freed {format_size(prune_cache())} in {cache_directory()}.")
+    """Delete the sources, objects, kernels and loaded data that are not in use. Builds stay."""
+    pruned = prune_cache()
+    show_text(f"Freed {format_size(pruned.freed_bytes)} in {cache_directory()}.")
+    if pruned.in_use:
+        names = ", ".join(str(path.relative_to(cache_directory())) for path in pruned.in_use)
+        show_text(f"Left what a running pagelab is using: {names}.")
 
 
 def _kind(build: Build) -> str:
     return "plain" if build.is_plain else "stock" if build.is_stock else "special"
 
 
-def _notes(build: Build) -> list[str]:
+def _notes(build: Build, builds: list[Build], servers: list[RunningServer]) -> list[str]:
     lacking = ", ".join(feature.name for feature in FEATURES if feature.name not in build.features)
     facts = (
         lacking and f"has no {lacking}",
         build.extensions and f"has the extensions {', '.join(build.extensions)}",
         not build.runs_here and "needs another processor",
+        is_held(Path(build.directory)) and "is in use by a running pagelab",
+        _missed_update(build, builds),
+        *(_describe_server(build, server) for server in servers),
     )
     return [f"{build.name} {fact}." for fact in facts if fact]
+
+
+def _describe_server(build: Build, server: RunningServer) -> str:
+    cluster = f'"{server.directory}"' if server.directory else "a server"
+    is_behind = server.restarts_on not in (None, build.name)
+    return (
+        f"is running {cluster} as process {server.pid}"
+        + f"; a restart moves it to {server.restarts_on}" * is_behind
+    )
+
+
+def _missed_update(build: Build, builds: list[Build]) -> str:
+    """An update makes one build, which leaves the clusters of other sizes on the older minor."""
+    releases = [
+        other for other in builds if other.major == build.major and other.source.startswith("release ")
+    ]
+    if build not in releases or releases[0].minor == build.minor or not clusters_that_need(build):
+        return ""
+    spec = replace(parse_spec(build.spec), pg=releases[0].version)
+    return f"is older than {releases[0].version}; to update its clusters, add {shlex.quote(str(spec))}"
 
 
 def _as_json(build: Build) -> dict[str, object]:
@@ -187,4 +222,5 @@ def _as_json(build: Build) -> dict[str, object]:
         **build.format._asdict(),
         "plain": build.is_plain,
         "needed_by": clusters_that_need(build),
+        "running": [server._asdict() for server in servers_running(build)],
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 from pagelab.dispatch.locate import data_directory_behind
 from pagelab.errors import Refused
+from pagelab.in_use import holding
 from pagelab.lab.bisection.steps import pinned_history, run_bisection
 from pagelab.lab.bisection.summary import summarise_bisection
 from pagelab.lab.experiment import run_experiment
@@ -79,6 +80,7 @@ def read_run(directory: str | Path) -> Run:
         return summarise_bisection(store) if stored_study(store).get("bisect") else summarise(store)
 
 
+@holding()
 def _run(study: Study, out: str | Path | None, address: str | None, progress: Progress) -> Run:
     directory = Path(out or Path(RUNS_DIRECTORY, new_run_name())).absolute()
     study = _pinned(study)

@@ -11,8 +11,9 @@ from pagelab.dispatch.builds import MANIFEST, Build, list_builds
 from pagelab.errors import Refused
 from pagelab.files import digest_of
 from pagelab.home import home_directory
+from pagelab.in_use import hold, holding
 from pagelab.postgres.compiler import compile_recipe
-from pagelab.postgres.extensions import add_extension, extended_lineage, extension_source
+from pagelab.postgres.extensions import COMPILATION_VERSION, add_extension, extended_lineage, extensions_of
 from pagelab.postgres.inventory import matching_builds
 from pagelab.postgres.make import work_directory
 from pagelab.postgres.publish import build_with_key, describe, move_home
@@ -25,10 +26,11 @@ from pagelab.progress import Notice, Progress, silent
 from pagelab.scratch import locked
 
 
+@holding()
 def ensure_build(spec: str | Spec, progress: Progress = silent, *, update: bool = False) -> Build:
     """With `update`, look for a newer minor release first."""
     spec = (parse_spec(spec) if isinstance(spec, str) else spec).build_only()
-    if spec.bindir or (spec.stock and spec.extensions):
+    if spec.bindir or (spec.stock and (spec.extensions or spec.make)):
         raise Refused(
             f'"{spec}" is not a build that pagelab keeps',
             hint="Use this SPEC with `pagelab compare`, or run that install's programs directly.",
@@ -36,7 +38,7 @@ def ensure_build(spec: str | Spec, progress: Progress = silent, *, update: bool 
     if spec.stock:
         key = stock_key(spec.stock)
         return _once(key, progress, lambda: install_stock(spec, key, progress))
-    if spec.extensions:
+    if spec.extensions or spec.make:
         return _with_extensions(spec, progress, update)
     try:
         recipe = make_recipe(spec, progress, update=update)
@@ -58,8 +60,7 @@ def named_or_built(text: str, progress: Progress) -> Build:
 def check_buildable(specs: Iterable[Spec], progress: Progress) -> None:
     """Refuse a bad source or patch now, and not after the builds that come before it."""
     for spec in specs:
-        for directory in spec.extensions:
-            extension_source(directory)
+        extensions_of(spec)
         if spec.patches or spec.source:
             recipe = make_recipe(spec, progress)
             if build_with_key(recipe.key) is None:
@@ -113,10 +114,11 @@ def _compile(recipe: Recipe, progress: Progress) -> Build:
 
 def _with_extensions(spec: Spec, progress: Progress, update: bool) -> Build:
     """A copy of the build without them, so that the original stays as it is."""
-    sources = {Path(directory).name: extension_source(directory) for directory in spec.extensions}
-    identities = [source.identity for source in sources.values()]
-    base = ensure_build(replace(spec, extensions=()), progress, update=update)
-    key = digest_of([base.key, identities])
+    extensions = extensions_of(spec)
+    identities = [extension.identity for extension in extensions]
+    base = ensure_build(spec.without_extensions(), progress, update=update)
+    hold(Path(base.directory))
+    key = digest_of([base.key, identities, COMPILATION_VERSION])
 
     def make() -> Build:
         with work_directory() as work:
@@ -130,8 +132,8 @@ def _with_extensions(spec: Spec, progress: Progress, update: bool) -> Build:
                 spec=str(replace(spec, pg=spec.pg or ("" if spec.source else str(base.major)))),
                 built_at=time.time(),
             )
-            for name, source in sources.items():
-                add_extension(staged, name, source, progress)
+            for extension in extensions:
+                add_extension(staged, extension, progress)
             return move_home(staged, progress)
 
     return _once(key, progress, make)

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from pagelab.home import cache_directory
+from pagelab.in_use import hold
 from pagelab.postgres.make import RELATIVE_RPATH, BuildLog, make_command
 from pagelab.postgres.recipe import PREFIX, Recipe
 from pagelab.postgres.relink import keep_objects
@@ -59,6 +60,7 @@ def _with_compiler_wrapper(environment: dict[str, str], compiler: str, tree: Pat
         # In depend mode a miss costs no extra run of the preprocessor. The tree is fresh and ours alone, so
         # the young files in it are safe to cache.
         command = [ccache, *command, "-MD"]
+        hold(Path(cache_directory(), "ccache"))
         caching = {
             "CCACHE_DIR": f"{cache_directory()}/ccache",
             "CCACHE_DEPEND": "1",

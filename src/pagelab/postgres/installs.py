@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from pagelab.account import current_account, server_account
@@ -12,8 +12,15 @@ from pagelab.dispatch.launch import HOME_HINT
 from pagelab.errors import Refused
 from pagelab.files import digest_of, file_sha256
 from pagelab.home import cache_directory
+from pagelab.in_use import hold
 from pagelab.postgres.builder import ensure_build
-from pagelab.postgres.extensions import compile_extension, extension_source, overlay
+from pagelab.postgres.extensions import (
+    COMPILATION_VERSION,
+    Extension,
+    compile_extension,
+    extensions_of,
+    overlay,
+)
 from pagelab.postgres.make import work_directory
 from pagelab.postgres.processes import run_program
 from pagelab.postgres.spec import Spec
@@ -43,15 +50,17 @@ def ensure_install(spec: Spec, progress: Progress) -> Install:
     build = None
     if spec.bindir:
         bindir = find_bindir(spec.bindir)
+        hold(bindir)  # It may be that of a build.
     else:
-        build = ensure_build(replace(spec, extensions=()) if spec.stock else spec, progress)
+        build = ensure_build(spec.without_extensions() if spec.stock else spec, progress)
+        hold(Path(build.directory))
         build.require_runnable()
         bindir = Path(build.bindir)
     server_account().require_reach(
         bindir, "the programs in", HOME_HINT if build else "Copy the install to /opt."
     )
-    if spec.extensions and (spec.bindir or spec.stock):
-        bindir = _mirror_with_extensions(bindir, spec.extensions)
+    if (spec.bindir or spec.stock) and (extensions := extensions_of(spec)):
+        bindir = _mirror_with_extensions(bindir, extensions, progress)
     printed = run_program([bindir / "postgres", "--version"], current_account())
     if not (version := re.search(r"\(PostgreSQL\) (\d\S*)", printed)):
         raise Refused(
@@ -86,11 +95,12 @@ def _identity(bindir: Path) -> str:
     return digest_of([file_sha256(bindir / "postgres"), stamps])
 
 
-def _mirror_with_extensions(bindir: Path, directories: tuple[str, ...]) -> Path:
+def _mirror_with_extensions(bindir: Path, extensions: list[Extension], progress: Progress) -> Path:
     """The user's install is never written to. A copy works, since PostgreSQL is relocatable."""
     find_pgxs(bindir)
-    sources = {Path(directory).name: extension_source(directory) for directory in directories}
-    key = digest_of([_identity(bindir), [source.identity for source in sources.values()]])
+    key = digest_of(
+        [_identity(bindir), [extension.identity for extension in extensions], COMPILATION_VERSION]
+    )
     mirror = Path(cache_directory(), "mirrors", key)
     with locked(mirror.with_suffix(".lock")):
         if not mirror.exists():
@@ -100,9 +110,12 @@ def _mirror_with_extensions(bindir: Path, directories: tuple[str, ...]) -> Path:
                     shutil.copytree(
                         part, f"{scratch}/root{part}", ignore_dangling_symlinks=True, dirs_exist_ok=True
                     )
-                for name, source in sources.items():
+                for extension in extensions:
                     with work_directory() as work:
-                        variables = (f"CC={default_compiler()}", "with_llvm=no")
-                        overlay(compile_extension(name, source, bindir, work, *variables), scratch / "root")
+                        variables = (f"CC={default_compiler()}", "with_llvm=no", *extension.variables)
+                        files = compile_extension(
+                            extension._replace(variables=variables), bindir, work, progress
+                        )
+                        overlay(files, scratch / "root")
                 (scratch / "root").rename(mirror)
     return Path(f"{mirror}{bindir}")

@@ -10,18 +10,18 @@ from pagelab.control import control_path
 from pagelab.dispatch.builds import KEPT_EXTENSIONS, MANIFEST, Build, list_builds
 from pagelab.dispatch.clusters import known_clusters, read_needs
 from pagelab.errors import PagelabError, Refused
-from pagelab.files import make_public_directory, remove_tree, sync_filesystem, tree_bytes
-from pagelab.home import cache_directory, home_directory
-from pagelab.postgres.extensions import extended_lineage, extension_source
+from pagelab.files import make_public_directory, remove_tree, sync_filesystem
+from pagelab.home import home_directory
+from pagelab.in_use import claimed, hold, holding
+from pagelab.postgres.extensions import extended_lineage, extensions_of
 from pagelab.postgres.recipe import lineage_of
 from pagelab.postgres.relink import objects_directory
+from pagelab.postgres.running import programs_running
 from pagelab.postgres.sources.patches import read_patches
 from pagelab.postgres.sources.trees import user_source
 from pagelab.postgres.spec import Spec, parse_spec
 from pagelab.progress import silent
-from pagelab.scratch import scratch_directory, work_place
-
-_PRUNABLE = ("ccache", "conda", "data", "kernels", "logs", "mirrors", "objects", "sources", "suites")
+from pagelab.scratch import scratch_directory
 
 
 def find_build(spec: str) -> Build:
@@ -35,7 +35,7 @@ def matching_builds(spec: Spec) -> list[Build]:
         return [build for build in list_builds() if build.spec == str(spec.build_only())]
     source = user_source(spec.source, silent) if spec.source else None
     patches = [patch for location in spec.patches for patch in read_patches(location)]
-    extensions = [extension_source(directory).identity for directory in spec.extensions]
+    extensions = [extension.identity for extension in extensions_of(spec)]
     lineage = extended_lineage(lineage_of(spec, source, patches), extensions)
     sizes = (spec.block_size, spec.wal_block_size, spec.segment_bytes)
     return [
@@ -68,13 +68,20 @@ def remove_build(spec: str) -> Build:
             detail="No other build can run: " + ", ".join(f'"{cluster}"' for cluster in clusters) + ".",
             hint="Delete those clusters first, or add a newer build for them. Nothing was removed.",
         )
-    if processes := _processes_from(build):
+    if processes := [str(pid) for pid in programs_running(build)]:
         raise Refused(
             f"build {build.name} is in use",
             detail=f"Its programs are running as process {', '.join(processes[:5])}.",
             hint="Stop them first. Nothing was removed.",
         )
-    Path(build.directory, MANIFEST).unlink()
+    with claimed(Path(build.directory)) as is_unused:
+        if not is_unused:
+            raise Refused(
+                f"build {build.name} is in use",
+                detail="Another pagelab is working with it.",
+                hint="Wait for that to end. Nothing was removed.",
+            )
+        Path(build.directory, MANIFEST).unlink()
     remove_tree(Path(build.directory))
     if build.objects and all(other.objects != build.objects for other in list_builds()):
         remove_tree(objects_directory(build.objects))
@@ -94,8 +101,10 @@ def clusters_that_need(build: Build) -> list[str]:
     return clusters
 
 
+@holding()
 def export_build(build: Build, prefix: str | Path) -> Path:
     """Copy a build to where it needs nothing of pagelab's. Returns its bin directory."""
+    hold(Path(build.directory))
     target = Path(prefix).resolve()
     if build.is_stock:
         raise Refused("a stock release cannot be moved", hint="Install it there with a conda client instead.")
@@ -115,16 +124,6 @@ def export_build(build: Build, prefix: str | Path) -> Path:
     return target / "bin"
 
 
-def prune_cache() -> int:
-    """Delete what can be made again. Returns the bytes freed."""
-    parts = [path for name in _PRUNABLE if (path := Path(cache_directory(), name)).exists()]
-    freed_bytes = sum(map(tree_bytes, parts))
-    with scratch_directory(work_place()) as trash:
-        for part in parts:
-            shutil.move(part, trash)  # Renamed first, so that an interruption leaves no half of a tree.
-    return freed_bytes
-
-
 def _named_or_matching(text: str) -> list[Build]:
     if named := [build for build in list_builds() if text in (build.name, build.key)]:
         return named
@@ -134,12 +133,3 @@ def _named_or_matching(text: str) -> list[Build]:
         f'there is no build of "{text}" in "{home_directory()}"',
         hint=f"See `pagelab builds list`, or make it: pagelab builds add {shlex.quote(text)}",
     )
-
-
-def _processes_from(build: Build) -> list[str]:
-    running = []
-    for process in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError):
-            if Path(os.readlink(f"/proc/{process}/exe")).is_relative_to(Path(build.directory).resolve()):
-                running.append(process)
-    return running

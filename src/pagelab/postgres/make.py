@@ -13,6 +13,7 @@ from pathlib import Path
 from pagelab.errors import BuildFailed
 from pagelab.files import make_public_directory
 from pagelab.home import cache_directory
+from pagelab.in_use import hold
 from pagelab.postgres.processes import dies_with_us
 from pagelab.scratch import scratch_directory, work_place
 
@@ -44,7 +45,9 @@ class BuildLog:
     """Runs the commands of one build, and keeps all that they print."""
 
     def __init__(self, name: str, subject: str, environment: dict[str, str]) -> None:
-        self.path = make_public_directory(Path(cache_directory()) / "logs") / f"{name}.log"
+        self.path = Path(cache_directory(), "logs", f"{name}.log")
+        hold(self.path)
+        make_public_directory(self.path.parent)
         self.path.write_text("")
         self.environment = environment
         self._subject = subject

@@ -9,6 +9,7 @@ from pathlib import Path
 from pagelab.errors import BuildFailed
 from pagelab.files import make_public_directory, remove_tree, write_json
 from pagelab.home import cache_directory
+from pagelab.in_use import hold
 from pagelab.postgres.processes import dies_with_us, last_lines
 from pagelab.postgres.toolchain import build_environment
 from pagelab.scratch import scratch_directory
@@ -21,6 +22,9 @@ def objects_directory(key: str) -> Path:
 
 
 def has_objects(key: str) -> bool:
+    """Whether they are there. If so, they are held, so that the answer stays true."""
+    if key:
+        hold(objects_directory(key))
     return bool(key) and (objects_directory(key) / _LINK_COMMAND).exists()
 
 
@@ -28,6 +32,7 @@ def keep_objects(key: str, command: list[str], backend: Path) -> None:
     """`command` links the server in `backend`, less its -o. Without debug data, relinking is far quicker."""
     if any(word.startswith("-flto") for word in command):
         return  # Linking would be a second compilation.
+    hold(objects_directory(key))
     with scratch_directory(objects_directory(key).parent) as scratch:
         kept = scratch / "objects"
         kept.mkdir()

@@ -46,6 +46,7 @@ class Spec:
     bindir: str = ""
     stock: str = ""
     extensions: tuple[str, ...] = ()
+    make: tuple[str, ...] = ()  # Variables for the extensions' makefiles.
     settings: dict[str, str] = field(default_factory=dict)
     name: str = ""
 
@@ -61,6 +62,9 @@ class Spec:
 
     def build_only(self) -> "Spec":
         return replace(self, settings={}, name="")
+
+    def without_extensions(self) -> "Spec":
+        return replace(self, extensions=(), make=())
 
 
 def parse_spec(*texts: str) -> Spec:
@@ -174,10 +178,10 @@ def _check_combination(spec: Spec) -> None:
     if spec.bindir or spec.stock:
         given = "bindir" if spec.bindir else "stock"
         bare = Spec(bindir=spec.bindir) if spec.bindir else Spec(stock=spec.stock)
-        if replace(spec.build_only(), extensions=()) != bare:
+        if spec.build_only().without_extensions() != bare:
             raise Refused(
                 f'SPEC "{spec}" asks to compile what {given}= takes ready-made',
-                hint=f"Beside {given}=, use only extension=, set.NAME= and name=.",
+                hint=f"Beside {given}=, use only extension=, make=, set.NAME= and name=.",
             )
     if spec.pg and not spec.source and int(spec.pg.partition(".")[0]) not in MAJORS:
         raise Refused(
@@ -209,6 +213,7 @@ _KEYS: dict[str, tuple[str, Callable[[str], Any], Callable[[Any], str]]] = {
     "bindir": ("bindir", _path, str),
     "stock": ("stock", _release, str),
     "extension": ("extensions", _path, str),
+    "make": ("make", _flags, str),
     "name": ("name", str, str),
 }
-_FREE_TEXT_KEYS = ("source", "patch", "cflags", "ldflags", "configure", "bindir", "extension", "name")
+_FREE_TEXT_KEYS = ("source", "patch", "cflags", "ldflags", "configure", "bindir", "extension", "make", "name")

@@ -10,6 +10,7 @@ from pagelab.dispatch.builds import STOCK_LINEAGE, Build, builds_directory
 from pagelab.errors import PagelabError, Refused
 from pagelab.files import digest_of, make_public_directory, remove_tree
 from pagelab.home import cache_directory
+from pagelab.in_use import hold
 from pagelab.postgres.processes import dies_with_us, last_lines
 from pagelab.postgres.publish import describe, publish
 from pagelab.postgres.spec import Spec
@@ -26,6 +27,7 @@ def install_stock(spec: Spec, key: str, progress: Progress) -> Build:
         raise Refused("stock= needs the py-rattler package", hint='Install pagelab with its "stock" extra.')
     directory = make_public_directory(Path(builds_directory())) / f"stock-{spec.stock}-{key}"
     remove_tree(directory)
+    hold(Path(cache_directory(), "conda"))
     progress(Notice(f"Fetching PostgreSQL {spec.stock} from conda-forge. This happens once."))
     # In a process of its own: the installer's threads would outlive the call, and it cannot be interrupted.
     done = subprocess.run(

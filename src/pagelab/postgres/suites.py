@@ -16,7 +16,7 @@ from pagelab.dispatch.builds import Build, list_builds
 from pagelab.errors import Refused
 from pagelab.files import digest_of, make_public_directory
 from pagelab.home import cache_directory
-from pagelab.postgres.extensions import compile_extension
+from pagelab.postgres.extensions import Extension, compile_extension
 from pagelab.postgres.installs import Install, ensure_install, find_pgxs
 from pagelab.postgres.inventory import matching_builds
 from pagelab.postgres.make import suits_make, work_directory
@@ -134,7 +134,7 @@ def ensure_suites(spec: str | Spec, progress: Progress = silent) -> Suites:
         spec = parse_spec(spec) if isinstance(spec, str) else spec
         install = ensure_install(spec, progress)
     find_pgxs(install.bindir)
-    source = Spec(pg=install.version) if spec.bindir or spec.stock else replace(spec, extensions=())
+    source = Spec(pg=install.version) if spec.bindir or spec.stock else spec.without_extensions()
     recipe = make_recipe(source, progress)
     tree = Path(cache_directory(), "suites", digest_of([install.identity, recipe.key]))
     with locked(tree.with_suffix(".lock")):
@@ -169,17 +169,12 @@ def _gather(recipe: Recipe, install: Install, tree: Path, progress: Progress) ->
         shutil.copy(tree / REGRESS / "regress.c", source)
         (source / "Makefile").write_text(_LIBRARY_MAKEFILE)
         make_public_directory(work / "library")
-        staged = compile_extension(
-            "regress",
-            directory_source(source),
-            _bindir_for_make(install, work),
-            work / "library",
-            "with_llvm=no",
-        )
+        library = Extension("regress", directory_source(source), ("with_llvm=no",))
+        staged = compile_extension(library, _bindir_for_make(install, work), work / "library")
         shutil.copy(next(staged.rglob("regress.so")), tree / REGRESS)
     for name in _TRIGGER_LIBRARIES:
-        if (library := Path(install.configured("--pkglibdir"), name)).exists():
-            shutil.copy(library, tree / REGRESS)
+        if (installed := Path(install.configured("--pkglibdir"), name)).exists():
+            shutil.copy(installed, tree / REGRESS)
     for path in tree.rglob("*"):  # The server's user reads them, whatever the umask or the source's modes.
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() or path.suffix == ".so" else 0o644)

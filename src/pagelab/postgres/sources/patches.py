@@ -10,6 +10,7 @@ from pathlib import Path
 from pagelab.errors import Refused
 from pagelab.files import make_public_directory, write_atomically
 from pagelab.home import cache_directory
+from pagelab.in_use import hold
 from pagelab.postgres.processes import last_lines
 from pagelab.postgres.sources.mail import bodies_of, split_mails, subject_of
 from pagelab.postgres.toolchain import build_environment, require_tools
@@ -59,6 +60,7 @@ def read_patches(location: str) -> list[Patch]:
 
 def keep_patch(patch: Patch) -> Path:
     """As a file of its own in the cache, which a SPEC can name."""
+    hold(Path(cache_directory(), "sources", "patches"))
     directory = make_public_directory(Path(cache_directory(), "sources", "patches", patch.digest))
     path = directory / _plain_name(patch.name)
     write_atomically(path, patch.text.decode(errors="surrogateescape"))

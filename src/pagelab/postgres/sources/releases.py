@@ -12,6 +12,7 @@ from pagelab.dispatch.builds import read_record
 from pagelab.errors import PagelabError, Refused
 from pagelab.files import make_public_directory, write_json
 from pagelab.home import cache_directory, home_directory
+from pagelab.in_use import hold
 from pagelab.postgres.spec import MAJORS
 from pagelab.progress import Notice, Progress
 from pagelab.scratch import locked, scratch_directory
@@ -36,7 +37,8 @@ def choose_release(wanted: str, progress: Progress, *, update: bool = False) -> 
     if not update and (version := _remembered().get(wanted or _NEWEST)):
         return version
     with locked(_directory() / "lock"):
-        version = _fetch_newest([wanted] if wanted else [str(major) for major in MAJORS], progress)
+        majors = [wanted] if wanted else [str(major) for major in MAJORS]
+        version = _fetch_newest(majors, progress, accepts_older=not update)
         chosen = _remembered()
         major = version.partition(".")[0]
         version = chosen[major] = max(version, chosen.get(major, version), key=_as_numbers)
@@ -50,14 +52,17 @@ def choose_release(wanted: str, progress: Progress, *, update: bool = False) -> 
 
 
 def release_tarball(version: str, progress: Progress) -> Path:
+    hold(_tarball_path(version))
     with locked(_directory() / "lock"):
         if not _tarball_path(version).exists():
             _fetch_newest([version], progress)
     return _tarball_path(version)
 
 
-def _fetch_newest(wanted: list[str], progress: Progress) -> str:
+def _fetch_newest(wanted: list[str], progress: Progress, *, accepts_older: bool = True) -> str:
+    """With `accepts_older`, an older release may stand in for one that is listed but cannot be fetched."""
     failures: list[str] = []
+    newest_seen: list[int] = []
     with scratch_directory(_directory()) as scratch:
         ways = _ways(scratch, progress)
         for prefix in wanted:
@@ -68,8 +73,13 @@ def _fetch_newest(wanted: list[str], progress: Progress) -> str:
                     failures.append(f"{way.description}: {error.message}")
                     ways.remove(way)
                     continue
+                if offered and not accepts_older:
+                    newest_seen = max(newest_seen, *map(_as_numbers, offered))
+                    offered = {version for version in offered if _as_numbers(version) == newest_seen}
                 if not offered:
-                    failures.append(f"{way.description}: {prefix} is not on offer")
+                    failures.append(
+                        f"{way.description}: {'.'.join(map(str, newest_seen)) or prefix} is not on offer"
+                    )
                 elif version := _fetch_one(way, offered, failures, progress):
                     return version
     raise PagelabError(
@@ -82,6 +92,7 @@ def _fetch_newest(wanted: list[str], progress: Progress) -> str:
 def _fetch_one(way: Way, offered: set[str], failures: list[str], progress: Progress) -> str | None:
     # An index can be ahead of its mirror, so the minor before the newest is worth a try.
     for version in sorted(offered, key=_as_numbers, reverse=True)[:2]:
+        hold(_tarball_path(version))
         try:
             if not _tarball_path(version).exists():
                 way.fetch(version).rename(_tarball_path(version))

@@ -15,13 +15,12 @@ from pagelab.files import digest_of, file_sha256
 from pagelab.home import cache_directory
 from pagelab.postgres.processes import dies_with_us, last_lines
 from pagelab.postgres.sources.releases import release_tarball
+from pagelab.postgres.sources.working_tree import source_files
 from pagelab.postgres.spec import split_revision
 from pagelab.postgres.toolchain import require_tools
 from pagelab.progress import Progress, Step
 from pagelab.scratch import locked, scratch_directory
 
-# What an earlier make left behind may have been compiled for another block size.
-_BUILD_PRODUCTS = (".o", ".a", ".so", ".bc", ".Po")
 _SOURCE_HINT = "Give source= a tarball, a directory or REPO@REV of PostgreSQL."
 
 
@@ -80,18 +79,15 @@ def tree_version(tree: Path, description: str) -> str:
 
 
 def _source_files(directory: Path) -> list[str]:
+    def listed(*options: str) -> list[str]:
+        return git_output(directory, "ls-files", "-z", *options).split("\0")[:-1]
+
     if (directory / ".git").exists() and shutil.which("git"):
-        listed = git_output(directory, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split(
-            "\0"
-        )
-        paths = [directory / name for name in listed if name]
-        paths += [inner for path in paths if path.is_dir() for inner in path.rglob("*")]  # Submodules.
-    else:
-        paths = list(directory.rglob("*"))
-    files = {path.relative_to(directory) for path in paths if path.is_file()}
-    return sorted(
-        str(path) for path in files if path.suffix not in _BUILD_PRODUCTS and ".git" not in path.parts
-    )
+        untracked = listed("--others", "--exclude-standard")
+        # Until the Makefile or configure is added, git's index says nothing about what is source.
+        is_added = not {"configure", "Makefile"}.intersection(untracked) or "configure" in listed("configure")
+        return source_files(directory, listed("--cached"), untracked, trusts_index=is_added)
+    return source_files(directory, [], ["."], trusts_index=False)
 
 
 def _content_digest(directory: Path, names: list[str]) -> str:
