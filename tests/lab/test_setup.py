@@ -177,6 +177,13 @@ def test_only_the_harmless_statement_of_a_line_is_left_out(dump, load):
         assert value(connection, "SELECT count(*) FROM pg_policy") == 0
 
 
+def test_a_comment_that_quotes_a_copy_is_only_text(dump, load):
+    comment = "COMMENT ON TABLE public.t IS 'Fill it with\nCOPY t FROM stdin;\n';\n"
+    text = dump("--schema-only").read_text().replace("CREATE VIEW", comment + "CREATE VIEW")
+    with load(text) as connection:
+        assert "COPY t FROM stdin;" in value(connection, "SELECT obj_description('t'::regclass)")
+
+
 def test_a_bad_row_in_a_dump_stops_the_load_at_its_line(dump, load):
     text = dump("--clean").read_text().replace("\n4\t", "\nfour\t")
     line = text[: text.index("four\t")].count("\n") + 1

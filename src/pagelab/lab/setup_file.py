@@ -133,7 +133,8 @@ def _examine_script(given: Path, readable: Path) -> SetupFile:
         is_self_contained = is_self_contained and not _READS_ELSEWHERE.search(text)
         is_dump = is_dump or bool(_MARK_OF_A_DUMP.search(text))
         encoding = encoding or _CLIENT_ENCODING.search(text)
-    if is_dump and ends_in_data:  # psql would load the rows that are there, and report success.
+    # psql would load the rows that are there, and report success.
+    if is_dump and ends_in_data and not _has_closing_comment(readable):
         raise Refused(
             f'the dump "{given}" is incomplete',
             detail="It ends in the middle of a table's rows.",
@@ -167,6 +168,13 @@ def _refuse_outside_tablespaces(text: bytes, script: Path, seen: set[Path]) -> N
 
 def _sql_of(script: Path) -> Iterator[bytes]:
     return (b"".join(lines) for lines, is_data in script_parts(script) if not is_data)
+
+
+def _has_closing_comment(dump: Path) -> bool:
+    """If so, what looked like an unfinished COPY was only text, such as a comment or a routine's body."""
+    with dump.open("rb") as file:
+        file.seek(max(dump.stat().st_size - _HEAD_BYTES, 0))
+        return b" dump complete" in file.read()
 
 
 def _head(path: Path, size_bytes: int) -> bytes:
