@@ -40,23 +40,45 @@ def digest(directory):
     return [(path, hashlib.md5(path.read_bytes()).digest()) for path in files]
 
 
-def test_without_a_workload_it_reads_every_size_and_stays(shop):
+def test_without_a_workload_it_reads_every_size_and_is_undecided(shop):
     advice = library.advise(shop)
     sizes = {size.block_size // 1024: size for size in advice.sizes}
     blocked = [size for size in sizes if "long_keys" in [each.relation for each in sizes[size].blockers]]
     assert (list(sizes), blocked) == ([1, 2, 4, 8, 16, 32], [1, 2])
     assert (sizes[4].inline_rows, sizes[8].inline_rows) == (300, 0)
     assert sizes[4].btree_depth >= sizes[32].btree_depth == 2
-    assert (advice.recommendation.headline, advice.recommendation.command) == ("Stay at 8k.", None)
+    chosen = advice.recommendation
+    assert (chosen.block_size, chosen.is_decided, chosen.command) == (8192, False, None)
+    assert chosen.headline == "Undecided: measure your own queries with --workload FILE.sql."
 
     text = " ".join(library.format_advice(advice).split())
     assert all(
-        said in text for said in ("long_keys", "8,191", "NOTIFY", "backup tools", "extension", "flatters")
+        said in text for said in ("long_keys", "8,191", "NOTIFY", "backup tools", "extension", "Kept inline")
     )
     assert "fits no no perhaps yes yes yes" in text
     page = library.format_advice(advice, "html")
     assert "&lt;b&gt;orders" in page
     assert "<b>orders" not in page
+
+
+def test_unsure_results_are_undecided_and_rows_are_measured_toasted(shop, scratch, monkeypatch):
+    def change_the_cost_of_4k(event):
+        if getattr(event, "label", "") == "Measuring 3 rounds":
+            (scratch / "cost").write_text(["0.5", "1.5", "1"][int(event.done)])
+
+    (scratch / "cost").write_text("1")
+    (scratch / "q.toml").write_text(f"""metric = "n"
+        run = '''SELECT CASE current_setting('block_size')
+            WHEN '4096' THEN pg_read_file('{scratch}/cost')::float ELSE 1 END AS n'''""")
+    monkeypatch.chdir(scratch)
+    advice = library.advise(
+        shop, workloads=["q.toml"], candidates=["4k"], rounds=3, progress=change_the_cost_of_4k
+    )
+    [result], chosen = advice.run.results, advice.recommendation
+    assert (result.verdict, chosen.is_decided, chosen.is_change) == ("unsure", False, False)
+    assert chosen.headline.startswith("Undecided: measure again with --budget ")
+    assert "Stay at" not in library.format_advice(advice)
+    assert result.on_baseline.counters["toast_bytes"] < 300 * 1440 < result.on_variant.counters["toast_bytes"]
 
 
 @pytest.mark.wide
@@ -76,7 +98,9 @@ def test_a_winner_comes_with_a_command_that_gives_the_predicted_cluster(pagelab,
     chosen, [result] = advice["recommendation"], advice["run"]["results"]
     assert "This takes about" in done.stderr
     assert (chosen["block_size"], result["on_variant"]["settings"]["shared_buffers"]) == (4096, "2MB")
-    assert all(said in " ".join(chosen["reasons"]) for said in ("flatters 4k", "converted to 2k", "NOTIFY"))
+    assert all(
+        said in " ".join(chosen["reasons"]) for said in ("measured toasted", "converted to 2k", "NOTIFY")
+    )
     assert "Move to 4k." in (scratch / "run/advice.html").read_text()
     assert digest(shop) == before
 

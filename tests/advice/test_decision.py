@@ -30,6 +30,7 @@ def decided(changes, failures=()):
                     high_percent=found.high,
                     verdict=found.verdict,
                     seconds_needed=found.rounds_needed,
+                    fails_more="",
                 )
             )
     run = SimpleNamespace(results=results, failures=failures, margin_percent=2)
@@ -56,15 +57,35 @@ def test_only_a_clear_win_moves_it(changes, chosen):
     assert all(any(reason.startswith(f"{name}: w0") for reason in decision.reasons) for name in changes)
 
 
-def test_an_open_question_names_its_budget():
-    assert "--budget" in decided({"4k": [(-0.10, NOISY)]}).reasons[1]
-    assert "--budget" not in decided({"4k": [(-0.10, NOISY), (0.10, SURE)]}).reasons[1]
+@pytest.mark.parametrize(
+    ("changes", "is_open"),
+    [
+        ({"4k": [(-0.10, NOISY)]}, True),
+        ({"4k": [(0.015, 0.02)]}, True),
+        ({"4k": [(-0.30, SURE), (0, NOISY)]}, True),
+        ({"4k": [(0.10, SURE)], "32k": [(0, NOISY)]}, True),
+        ({"4k": [(-0.10, NOISY), (0.10, SURE)]}, False),
+        ({"4k": [(0, SURE)]}, False),
+        ({"4k": [(-0.10, SURE)]}, False),
+    ],
+)
+def test_an_open_question_names_the_budget_that_would_decide_it(changes, is_open):
+    assert decided(changes).what_would_decide.startswith("measure again with --budget ") == is_open
 
 
-def test_nothing_wins_while_a_workload_fails():
-    decision = decided({"4k": [(-0.50, SURE)]}, [Failure("load", "", "4k", "row is too big", "")])
-    assert decision.sizes == PRESENT
-    assert "row is too big" in decision.reasons[1]
+@pytest.mark.parametrize(
+    ("candidates", "failed_on", "next_step"),
+    [
+        (["4k"], "4k", ""),
+        (["4k"], "8k", "mend the workload that fails, and measure again"),
+        (["4k", "32k"], "4k", "measure again with --candidate block=32k,wal-block=8k"),
+    ],
+)
+def test_nothing_wins_while_a_workload_fails(candidates, failed_on, next_step):
+    changes = {name: [(-0.50, SURE)] for name in candidates}
+    decision = decided(changes, [Failure("load", "", failed_on, "row is too big", "")])
+    assert (decision.sizes, decision.what_would_decide) == (PRESENT, next_step)
+    assert decision.reasons[1] == f"load failed on {failed_on}."
 
 
 def test_candidates_are_sizes_and_nothing_else():

@@ -206,13 +206,13 @@ def test_the_users_cluster_is_only_ever_copied(compare, lab, lab_cache, bindir, 
     with (lab / origin / "postgresql.auto.conf").open("a") as file:
         file.write(f"data_directory = '{lab / origin}'\nshared_preload_libraries = 'missing'\n")
 
-    before = fingerprint()
+    before, cached_tablespaces = fingerprint(), set(lab_cache.glob("**/pg_tblspc/*"))
     run = compare(
         f"bindir={bindir('4k')}", "name=sized like the cluster", files=files, from_cluster=origin, metric="n"
     )
     assert (run.failures, run.results[0].on_variant.value) == ((), pytest.approx(42))
     assert fingerprint() == before
-    assert list(lab_cache.glob("**/pg_tblspc/*")) == []
+    assert set(lab_cache.glob("**/pg_tblspc/*")) == cached_tablespaces
     if origin == "backup":
         run = compare("4k", "8k", files=files, from_cluster=origin, metric="n", out=lab / "converted")
         assert (run.failures, run.results[0].on_variant.value) == ((), pytest.approx(42))

@@ -150,7 +150,7 @@ def test_a_users_files_as_people_save_them(compare, lab):
     assert results["count it"].on_variant.value == pytest.approx(3)
     assert results["insert"].on_variant.value == pytest.approx(4)  # Every round starts from the same data.
     assert "once a round" in results["insert"].warnings[0]
-    assert "rows and plans were not compared" in results["script"].warnings[0]
+    assert results["script"].warnings == ()
     assert results["script"].on_variant.load["transactions_per_second"] > 0
 
     (lab / "rows.csv").write_text("3,c\n4,d\n")

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class Recommendation:
     headline: str
     reasons: tuple[str, ...]
     command: str | None  # What carries it out; None if there is nothing to do.
+    is_decided: bool = True
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,10 @@ def advise(
     if trial and possible:
         run, remark = trial.run([present, *possible], outlooks, out, progress)
         decision = decide(run, present, possible)
-        decision = Decision(decision.sizes, (*decision.reasons, remark))
+        decision = replace(decision, reasons=(*decision.reasons, remark))
     elif possible:
-        reason = "Nothing was measured, and sizes alone do not justify a move. Add --workload FILE.sql."
-        decision = Decision(present, (reason,))
+        reason = "Nothing was measured, and sizes alone do not justify a move."
+        decision = Decision(present, (reason,), "measure your own queries with --workload FILE.sql")
     else:
         decision = Decision(present, ("No candidate is possible.",))
     recommendation = _recommend(directory, present, decision, outlooks, options.get("base"))
@@ -116,6 +117,10 @@ def _recommend(
     reasons = list(decision.reasons)
     if blocked:
         reasons.append(f"As it is, the cluster cannot be converted to {blocked}.")
+    if decision.what_would_decide:
+        reasons.append(f"Until it is decided, leave the cluster at {block}.")
+        headline = f"Undecided: {decision.what_would_decide}."
+        return Recommendation(*chosen, False, headline, tuple(reasons), None, is_decided=False)
     if chosen == present:
         return Recommendation(*chosen, False, f"Stay at {block}.", tuple(reasons), None)
 
@@ -136,8 +141,8 @@ def _recommend(
 def _caveats(present: Outlook, chosen: Outlook) -> Iterator[str]:
     if chosen.inline_percent - present.inline_percent >= _TELLING_INLINE_PERCENT:
         yield (
-            f"This flatters {short_size(chosen.block_size)}: {chosen.inline_percent:.0f}% of the tables' "
-            "bytes are in rows that the conversion keeps whole, but that new writes would toast."
+            f"{chosen.inline_percent:.0f}% of the tables' bytes are in rows that "
+            f"{short_size(chosen.block_size)} toasts when they are next written. They were measured toasted."
         )
     yield from moved_limits(present.block_size, chosen.block_size)
     yield "Convert the cluster itself, stopped. Its standbys and backups must be taken again afterwards."

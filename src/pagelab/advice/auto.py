@@ -49,6 +49,7 @@ class Choice:
     tune_for: Purpose
     reasons: tuple[str, ...]
     run: Path
+    is_decided: bool = True
 
 
 def choose_block_size(
@@ -95,13 +96,17 @@ def choose_block_size(
     decision = decide(run, baseline, others)
     block_size = decision.sizes.block_size
     caveats = [*run.warnings, *(warning for warning in run.results[0].warnings if "Direct I/O" in warning)]
+    undecided = (
+        f"Undecided, so the cluster gets {short_size(block_size)}. To decide, {decision.what_would_decide}."
+    )
     reasons = (
+        *([undecided] if decision.what_would_decide else []),
         *decision.reasons,
         *caveats,
         *moved_limits(DEFAULT_BLOCK_SIZE, block_size),
         _on_tearing(probe, block_size),
     )
-    return Choice(*decision.sizes, tune_for, reasons, run.directory)
+    return Choice(*decision.sizes, tune_for, reasons, run.directory, not decision.what_would_decide)
 
 
 def with_choice(spec: Spec, choice: Choice) -> Spec:

@@ -13,6 +13,7 @@ from pagelab.lab.outcomes import Result, Run
 class Decision:
     sizes: Sizes
     reasons: tuple[str, ...]
+    what_would_decide: str = ""  # Empty if the question is settled.
 
 
 def decide(run: Run, baseline: Sizes, candidates: Sequence[Sizes]) -> Decision:
@@ -22,14 +23,17 @@ def decide(run: Run, baseline: Sizes, candidates: Sequence[Sizes]) -> Decision:
         for sizes in candidates
     }
     margin = run.margin_percent
-    reasons = [_evidence(sizes.label(baseline), found, margin) for sizes, found in results.items() if found]
+    reasons = [_evidence(sizes.label(baseline), found) for sizes, found in results.items() if found]
     if run.failures:
-        failed = [
-            f"{each.label} failed on {each.variant}: {each.cause.rstrip('.')}." for each in run.failures
-        ]
-        return Decision(baseline, ("No size can win while a workload fails.", *failed, *reasons))
+        failed = [f"{each.label} failed on {each.variant}." for each in run.failures]
+        next_step = _after_failures(run, baseline, results)
+        return Decision(baseline, ("No size can win while a workload fails.", *failed, *reasons), next_step)
     gains = {sizes: _mean_change(found) for sizes, found in results.items() if _wins(found, margin)}
     if not gains:
+        still_open = [result for found in results.values() if _is_open(found, margin) for result in found]
+        if still_open:
+            summary = f"The measurements neither show nor rule out a gain beyond the margin of {margin:g}%."
+            return Decision(baseline, (summary, *reasons), _next_step(still_open))
         return Decision(baseline, (f"No other size wins beyond the margin of {margin:g}%.", *reasons))
     # Of those that are as good as the best, the one that moves the fewest limits.
     close = [sizes for sizes, gain in gains.items() if gain <= min(gains.values()) + margin]
@@ -44,25 +48,47 @@ def decide(run: Run, baseline: Sizes, candidates: Sequence[Sizes]) -> Decision:
 
 
 def _wins(results: list[Result], margin: float) -> bool:
-    return any(result.verdict == "faster" for result in results) and not _may_be_slower(results, margin)
+    may_be_slower = any(
+        result.high_percent > margin or result.fails_more == result.variant for result in results
+    )
+    return any(result.verdict == "faster" for result in results) and not may_be_slower
 
 
-def _may_be_slower(results: list[Result], margin: float) -> list[Result]:
-    return [result for result in results if result.high_percent > margin]
+def _is_open(results: list[Result], margin: float) -> bool:
+    """Say whether a candidate that has not won has not lost either."""
+    verdicts = {result.verdict for result in results}
+    may_gain = any(result.low_percent < -margin for result in results)
+    return verdicts == {"unsure"} or (may_gain and "slower" not in verdicts)
+
+
+def _next_step(results: list[Result]) -> str:
+    if failing := next((result for result in results if result.fails_more), None):
+        return f"make fewer transactions of {failing.label} fail, for example with fewer clients"
+    seconds = max(result.seconds_needed or 0 for result in results)
+    return f"measure again with --budget {max(math.ceil(seconds / 60), 1)}min"
+
+
+def _after_failures(run: Run, baseline: Sizes, results: dict[Sizes, list[Result]]) -> str:
+    """A candidate on which a workload fails has lost, but the others were not measured on it."""
+    failed_on = {failure.variant for failure in run.failures}
+    if baseline.label(baseline) in failed_on:
+        return "mend the workload that fails, and measure again"
+    left = [
+        sizes.spec
+        for sizes, found in results.items()
+        if sizes.label(baseline) not in failed_on and all(result.verdict != "slower" for result in found)
+    ]
+    return "measure again with " + " ".join(f"--candidate {spec}" for spec in left) if left else ""
 
 
 def _mean_change(results: list[Result]) -> float:
     return 100 * (statistics.geometric_mean(1 + result.change_percent / 100 for result in results) - 1)
 
 
-def _evidence(label: str, results: list[Result], margin: float) -> str:
+def _evidence(label: str, results: list[Result]) -> str:
     figures = "; ".join(
         f"{each.label} {each.change_percent:+.1f}% ({each.low_percent:+.1f} to {each.high_percent:+.1f}, "
         f"{each.verdict})"
         for each in results
     )
-    is_open = not _wins(results, margin) and all(result.verdict != "slower" for result in results)
-    needed = max(result.seconds_needed or 0 for result in results)
-    if is_open and needed and any(result.low_percent < -margin for result in results):
-        return f"{label}: {figures}. A --budget of about {math.ceil(needed / 60)}min would tell."
     return f"{label}: {figures}."

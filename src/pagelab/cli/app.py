@@ -1,9 +1,10 @@
 """Parse the command line. A command is imported only when it runs, so that its --help is quick."""
 
 import io
+import os
 import sys
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 from pagelab import __version__
 from pagelab.cli.commands import COMMANDS, SUMMARY
@@ -26,6 +27,9 @@ def make_app() -> App:
 
 
 def run(arguments: list[str]) -> int:
+    if sys.getfilesystemencoding() == "ascii":
+        # Python could then pass no accented name or value to a file or a program. Its mode is fixed at start.
+        os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", "pagelab", *arguments])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
@@ -35,5 +39,17 @@ def run(arguments: list[str]) -> int:
         status = make_app()(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         command = " ".join(("pagelab", *(error.command_chain or ())))
+        if isinstance(error, UnusedCliTokensError):
+            raise _too_many_arguments(command, error.unused_tokens or []) from None
         raise Refused(str(error).strip(), hint=f"See `{command} --help`.") from None
     return status or 0
+
+
+def _too_many_arguments(command: str, extra: list[str]) -> Refused:
+    listed = ", ".join(f'"{word}"' for word in extra)
+    detail = "It shows one run at a time; two variants are compared within one run." * (
+        command == "pagelab report"
+    )
+    return Refused(
+        f"too many arguments for `{command}`: {listed}", detail=detail, hint=f"See `{command} --help`."
+    )

@@ -15,7 +15,7 @@ from pagelab.account import server_account
 from pagelab.errors import ServerFailed
 from pagelab.files import sync_filesystem
 from pagelab.lab.datasets import Template
-from pagelab.lab.sides.base import OperationFailed, Placement, Side
+from pagelab.lab.sides.base import ConnectionLost, Placement, Side
 from pagelab.lab.sides.pgbench import PgbenchSide
 from pagelab.lab.sides.replay import ReplaySide
 from pagelab.lab.sides.statements import StatementSide
@@ -122,6 +122,7 @@ class Bench:
             directory=copy,
             database=template.contents.database,
             settings=job.settings[position],
+            asked_settings={*job.workload.settings, *variant.spec.settings} & job.settings[position].keys(),
             core=core,
             timeout_seconds=self._timeout_seconds,
             on_waiting=self.on_waiting,
@@ -136,9 +137,7 @@ def blamed_on(side: Side) -> Iterator[None]:
         yield
     except (ServerFailed, psycopg.Error) as error:
         cause = error.message if isinstance(error, ServerFailed) else str(error).splitlines()[0]
-        if isinstance(error, psycopg.OperationalError) or (
-            isinstance(error, OperationFailed) and "died" in cause
-        ):
+        if isinstance(error, psycopg.OperationalError | ConnectionLost):
             cause = _cause_of_crash(side) or cause
         lines = [line for line in side.server.log().splitlines() if not _START_UP_CHATTER.search(line)]
         log = "\n".join(re.sub(r"^\d+\.\d{3} ", "", line) for line in lines[-_LOG_LINES:])

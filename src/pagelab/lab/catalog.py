@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagelab.errors import Refused, did_you_mean
-from pagelab.lab.sqltext import is_pgbench_script, split_statements
+from pagelab.lab.sqltext import Origin, Statement, is_pgbench_script, line_at, located, split_statements
 from pagelab.lab.study import Settings, Study, Texts
-from pagelab.lab.toml_files import Model, Value, read_toml, setting_text, validate
+from pagelab.lab.toml_files import Model, Value, parse_toml, setting_text, validate
 from pagelab.lab.tpch import query_texts
 from pagelab.lab.workload import Dataset, Generator, Kind, Workload, label_of
 from pagelab.user_files import read_user_text
@@ -30,6 +30,10 @@ SUITES = {
     "all": tuple(sorted(path.stem for path in BUILT_IN.glob("*.toml") if path.stem != "tpch")),
 }
 
+# tomllib gives no positions, so this finds where the text of a key begins.
+_SQL_KEY = re.compile(
+    r"""(?m)^[ \t]*(?P<name>setup|before|run|check)[ \t]*=[ \t]*(?P<long_string>['"]{3}\n?)?"""
+)
 _USUAL_TRANSACTIONS = 200
 _SCRIPT_PARAMETERS: dict[str, Value] = {"scale": 1, "clients": 1, "transactions": _USUAL_TRANSACTIONS}
 
@@ -65,6 +69,7 @@ class Choice:
     values: dict[str, Value]
     overridden: Collection[str]  # The parameters that the user gave with its name.
     study: Study
+    origins: dict[str, Origin]  # Where each key that holds SQL stands in the file.
 
     @property
     def label(self) -> str:
@@ -74,7 +79,7 @@ class Choice:
         typed = {
             key: _typed(key, text, self.values, f'workload "{self.name}"') for key, text in swept.items()
         }
-        return _fill_in(self.file, self.name, self.case, self.values | typed, self.study)
+        return _fill_in(self, self.values | typed)
 
     def is_like(self, other: "Choice", *, but_for: Collection[str]) -> bool:
         ignored = dict.fromkeys(but_for)
@@ -97,7 +102,7 @@ def built_in_path(name: str) -> Path:
 
 
 def built_in_workloads() -> dict[str, WorkloadFile]:
-    return {path.stem: _read(path) for path in sorted(BUILT_IN.glob("*.toml"))}
+    return {path.stem: _read(path)[0] for path in sorted(BUILT_IN.glob("*.toml"))}
 
 
 def resolve_workloads(study: Study) -> list[Workload]:
@@ -122,7 +127,10 @@ def _resolve(reference: str, study: Study) -> list[Choice]:
     name, _, choices = (reference, "", "") if Path(reference).is_file() else reference.partition(":")
     is_built_in = (BUILT_IN / f"{name}.toml").exists() and "/" not in name
     path = Path(name) if not is_built_in and (Path(name).is_file() or "." in name) else built_in_path(name)
-    file = _read(path) if path.suffix.lower() == ".toml" else _as_workload_file(path, study)
+    if path.suffix.lower() == ".toml":
+        file, origins = _read(path)
+    else:
+        file, origins = _as_workload_file(path, study), {"run": Origin(name)}
     subject = f'workload "{name}"'
     parts = [[side.strip() for side in part.split("=", 1)] for part in choices.split(",") if part.strip()]
     overrides = {part[0]: part[1] for part in parts if len(part) == 2}
@@ -145,13 +153,19 @@ def _resolve(reference: str, study: Study) -> list[Choice]:
         label = ",".join(
             filter(None, [case, *(f"{key}={text}" for key, text in overrides.items() if key != "queries")])
         )
-        chosen.append(Choice(file, path.stem, label, defaults | cases[case] | given, list(overrides), study))
+        values = defaults | cases[case] | given
+        chosen.append(Choice(file, path.stem, label, values, list(overrides), study, origins))
     return chosen
 
 
-def _read(path: Path) -> WorkloadFile:
-    fields = read_toml(path, "workload file", WORKLOAD_VERSION)
-    return validate(WorkloadFile, fields, f'workload file "{path}"')
+def _read(path: Path) -> tuple[WorkloadFile, dict[str, Origin]]:
+    text = read_user_text(path, "workload file")
+    fields = parse_toml(text, path, "workload file", WORKLOAD_VERSION)
+    name = path.name if path.parent == BUILT_IN else str(path)
+    origins: dict[str, Origin] = {}
+    for key in _SQL_KEY.finditer(text):
+        origins.setdefault(key["name"], Origin(name, line_at(text, key.end()), bool(key["long_string"])))
+    return validate(WorkloadFile, fields, f'workload file "{path}"'), origins
 
 
 def _as_workload_file(path: Path, study: Study) -> WorkloadFile:
@@ -179,7 +193,8 @@ def _typed(key: str, text: str, defaults: dict[str, Value], subject: str) -> Val
     return float(text) if "." in text else int(text.replace("_", ""))
 
 
-def _fill_in(file: WorkloadFile, name: str, case: str, values: dict[str, Value], study: Study) -> Workload:
+def _fill_in(choice: Choice, values: dict[str, Value]) -> Workload:
+    file, name, case, study = choice.file, choice.name, choice.case, choice.study
     subject = f'workload "{name}"'
     scale = _positive("scale", values, subject)
     values = values | {key: max(round(_positive(key, values, subject) * scale), 1) for key in file.scaled}
@@ -187,8 +202,11 @@ def _fill_in(file: WorkloadFile, name: str, case: str, values: dict[str, Value],
     def filled(text: str) -> str:
         return re.sub(r"\{\{(\w+)\}\}", lambda match: setting_text(values.get(match[1], match[0])), text)
 
-    def statements(text: str) -> tuple[str, ...]:
-        return tuple(split_statements(filled(text), subject))
+    def statements(key: str) -> tuple[Statement, ...]:
+        text, origin = filled(getattr(file, key)), choice.origins.get(key, Origin(choice.label))
+        if key == "run" and file.kind == "pgbench" and text:
+            return (located(text, origin),)
+        return tuple(split_statements(text, subject, origin))
 
     def count(key: str) -> int:
         text = filled(str(getattr(file, key)))
@@ -197,13 +215,13 @@ def _fill_in(file: WorkloadFile, name: str, case: str, values: dict[str, Value],
             raise Refused(f'{key} of {subject} is "{text}"', hint=hint)
         return int(text)
 
-    run = (filled(file.run),) if file.kind == "pgbench" and file.run else statements(file.run)
+    run = statements("run")
     if not run and not (file.kind == "pgbench" and file.builtin):
         raise Refused(f"{subject} has no statement to run", hint="Put the SQL to be timed in it.")
     dataset = Dataset(
         generator=file.data,
         scale=scale if file.data else 0,
-        setup=statements(file.setup),
+        setup=statements("setup"),
         settle=file.settle,
         then_crash_after=run if file.kind == "replay" else (),
     )
@@ -219,8 +237,8 @@ def _fill_in(file: WorkloadFile, name: str, case: str, values: dict[str, Value],
         kind=file.kind,
         dataset=dataset,
         run=run,
-        before=statements(file.before),
-        check=statements(file.check),
+        before=statements("before"),
+        check=statements("check"),
         builtin=file.builtin,
         clients=max(round(_positive("clients", values, subject, default=1)), 1),
         transactions=max(round(_positive("transactions", values, subject, default=_USUAL_TRANSACTIONS)), 1),

@@ -15,10 +15,11 @@ from pagelab.control import ClusterFormat, read_format
 from pagelab.files import digest_of, make_public_directory, remove_tree, sync_filesystem, write_json
 from pagelab.home import cache_directory
 from pagelab.lab.loading import Contents, Setup, load_dataset
-from pagelab.lab.settings import QUIET, SUPERUSER
+from pagelab.lab.settings import QUIET, SUPERUSER, as_arguments
 from pagelab.lab.setup_file import open_setup_file
 from pagelab.lab.user_cluster import convert_copy, copy_cluster
 from pagelab.lab.variants import Variant
+from pagelab.lab.wide_rows import store_wide_rows_anew
 from pagelab.lab.workload import Dataset
 from pagelab.postgres.copies import restore_copy
 from pagelab.postgres.server import create_private_cluster
@@ -86,7 +87,10 @@ class Templates:
         self._formats.add(read_format(directory))
         return directory
 
-    def loaded(self, dataset: Dataset, variant: Variant, settings: dict[str, str]) -> Template:
+    def loaded(
+        self, dataset: Dataset, variant: Variant, settings: dict[str, str], *, again: bool = False
+    ) -> Template:
+        """With `again`, the data is loaded a second time, and kept only for this run."""
         if not dataset.then_crash_after:
             settings = {
                 name: value for name, value in settings.items() if not _NO_EFFECT_ON_DATA.fullmatch(name)
@@ -98,18 +102,26 @@ class Templates:
         def make_cluster(directory: Path) -> None:
             if dataset.cluster:
                 # All or none, since conversion also compacts and freezes.
-                is_converted = self._formats != {read_format(dataset.cluster)}
-                (convert_copy if is_converted else copy_cluster)(
+                formats = self._formats | {read_format(dataset.cluster)}
+                (convert_copy if len(formats) > 1 else copy_cluster)(
                     Path(dataset.cluster), directory, variant, empty
                 )
+                if len(block_sizes := {each.block_size for each in formats}) > 1:
+                    store_wide_rows_anew(
+                        variant.install.bindir, directory, dataset.database, min(block_sizes)
+                    )
             else:
                 restore_copy(empty, directory, server_account())
 
         def make(directory: Path) -> Contents:
-            return load_dataset(dataset, variant.install.bindir, directory, settings, setup, make_cluster)
+            return load_dataset(
+                dataset, variant.install.bindir, directory, as_arguments(settings), setup, make_cluster
+            )
 
         is_mere_copy = dataset.cluster and not setup
         maker = [read_format(empty)] if is_mere_copy else [variant.install.identity, settings]
+        if again and not is_mere_copy:
+            maker, is_cacheable = [*maker, "again"], False
         # A copy of the user's cluster does not outlast the run.
         place = self._cache if is_cacheable and not dataset.cluster else self._scratch
         return self._once(place, [maker, asdict(dataset) | {"setup_file": setup_digest}], make)

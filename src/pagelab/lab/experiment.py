@@ -22,7 +22,7 @@ from pagelab.lab.store import RunStore, open_run
 from pagelab.lab.study import Study
 from pagelab.lab.suspects import add_profiles, announce_missing_perf
 from pagelab.lab.sweeps import Sweep, forecast_counters
-from pagelab.lab.user_cluster import IGNORED_CONFIGURATION
+from pagelab.lab.user_cluster import CONFIGURATION_NOTE
 from pagelab.lab.variants import (
     Variant,
     binary_warnings,
@@ -132,7 +132,7 @@ def _record(store: RunStore, experiment: Experiment) -> None:
             store.add_entry("study", "profile", True)
         return
     store.clear()  # An earlier attempt that measured nothing.
-    warnings = binary_warnings(variants) + [IGNORED_CONFIGURATION] * bool(study.from_cluster)
+    warnings = binary_warnings(variants) + [CONFIGURATION_NOTE] * bool(study.from_cluster)
     forecasts = {
         workload.label: [
             forecast_counters(workload, variant, settings)

@@ -15,6 +15,7 @@ from pagelab.lab.setup_errors import failure_of
 from pagelab.lab.setup_file import SetupFile
 from pagelab.lab.setup_needs import Needs, demote_roles
 from pagelab.lab.setup_run import SEED, rehearse_dump, run_setup_file
+from pagelab.lab.sql_errors import run_setup_statements
 from pagelab.lab.tpch import load_tables
 from pagelab.lab.workload import Dataset
 from pagelab.postgres.processes import last_lines, run_program
@@ -82,8 +83,7 @@ def load_dataset(
                 contents = _load(dataset, server, setup)
         if dataset.then_crash_after:
             with server, server.connect(contents.database) as connection:
-                for statement in dataset.then_crash_after:
-                    connection.execute(statement.encode())
+                run_setup_statements(connection, dataset.then_crash_after)
                 # This flushes the WAL, whatever synchronous_commit says.
                 connection.execute("SELECT pg_catalog.pg_switch_wal()")
                 server.stop(immediate=True)
@@ -117,8 +117,7 @@ def _load(dataset: Dataset, server: Server, setup: Setup | None) -> Contents | N
         elif dataset.generator == "tpch":
             load_tables(connection, dataset.scale)
         connection.execute(SEED)
-        for statement in dataset.setup:
-            connection.execute(statement.encode())
+        run_setup_statements(connection, dataset.setup)
     if setup:
         # A rehearsal uses up a cluster, and a new copy of the user's own can take long.
         if not _attempt(setup, server, database, may_rehearse=not dataset.cluster):

@@ -1,5 +1,6 @@
 """The measuring part of a run: load, survey, rounds. A workload that fails drops out; the rest go on."""
 
+import functools
 import itertools
 import statistics
 from collections.abc import Callable
@@ -40,7 +41,7 @@ class Measurement:
             self._progress(Step(f"Preparing {workload.label}", done, len(remaining)))
             try:
                 job = workspace.load(self._bench.variants, workload, tunings[workload.label].given)
-                surveyed[workload.label] = job, self._survey(job)
+                surveyed[workload.label] = job, self._survey(job, workspace)
             except WorkloadFailed as failure:
                 self._fail(workload.label, failure)
         paces = self._paces({label: survey for label, (_, survey) in surveyed.items()})
@@ -80,7 +81,7 @@ class Measurement:
         pairs = len(self._store.get("workloads")) * (len(self._bench.variants) - 1)
         return usual * max(pairs / _PAIRS_IN_A_DEFAULT_BUDGET, 1)
 
-    def _survey(self, job: Job) -> Survey:
+    def _survey(self, job: Job, workspace: Workspace) -> Survey:
         label = job.workload.label
         if stored := self._store.get("surveys", {}).get(label):
             survey = stored_survey(stored)
@@ -88,7 +89,8 @@ class Measurement:
             sides = len(job.templates)
             self._bench.on_waiting = lambda seconds: self._check_length(label, seconds * sides, "so far")
             try:
-                survey = survey_job(self._bench, job, ignore_rows=self._study.ignore_rows)
+                load_again = functools.partial(workspace.load_again, self._bench.variants[0], job)
+                survey = survey_job(self._bench, job, load_again, ignore_rows=self._study.ignore_rows)
             finally:
                 self._bench.on_waiting = lambda _: None
             self._store.add_entry("surveys", label, asdict(survey))
@@ -123,7 +125,7 @@ class Measurement:
         return list(itertools.islice(unused, max(planned - len(done), 0)))
 
     def _by_the_clock(self, store: RunStore) -> int:
-        """And by nothing else. Stopping when a result looks good would fake results."""
+        """Choose the number of rounds from the budget alone. Stopping on a good result would fake it."""
         seconds = store.round_seconds()
         if self._study.rounds or len(seconds) < MIN_ROUNDS:
             return self._study.rounds or MIN_ROUNDS
@@ -151,4 +153,4 @@ class Measurement:
         self._store.add_entry(
             "failures", label, {"variant": failure.variant, "cause": failure.cause, "log": failure.log}
         )
-        self._progress(Notice(f'{label} failed on "{failure.variant}": {failure.cause}'))
+        self._progress(Notice(f'{label} failed on "{failure.variant}" and drops out. The report says why.'))

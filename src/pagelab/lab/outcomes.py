@@ -25,10 +25,22 @@ class Measured:
 
     value: float
     counters: dict[str, float]
-    load: dict[str, float]  # For pgbench: transactions a second, and latency percentiles.
+    load: dict[
+        str, float
+    ]  # For pgbench: the rate, latency percentiles, and attempted and failed transactions.
     plan: str
     settings: dict[str, str]
     forecast: dict[str, float] = field(default_factory=dict)  # Some of the counters, as predicted.
+
+
+@dataclass(frozen=True)
+class Change:
+    """A counter or a latency that differs between the sides. It has no interval if it is exact."""
+
+    name: str
+    change_percent: float | None  # None if the baseline's figure is zero.
+    low_percent: float | None = None
+    high_percent: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,8 @@ class Result(OfWorkload):
     is_forecast_point: bool = False
     suspects: tuple[Suspect, ...] = ()
     profile: Profile | None = None
+    changes: tuple[Change, ...] = ()
+    fails_more: str = ""  # The side whose extra failed transactions make the verdict unsure.
 
     @property
     def full_label(self) -> str:

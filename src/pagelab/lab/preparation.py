@@ -7,9 +7,10 @@ from pathlib import Path
 from pagelab.account import server_account
 from pagelab.control import control_path
 from pagelab.errors import ServerFailed
-from pagelab.files import file_sha256
+from pagelab.files import digest_of, file_sha256
 from pagelab.lab.bench import Job, WorkloadFailed
-from pagelab.lab.datasets import Templates
+from pagelab.lab.cluster_settings import settings_of_cluster
+from pagelab.lab.datasets import Template, Templates
 from pagelab.lab.settings import Tuner, Tuning
 from pagelab.lab.user_cluster import check_fits
 from pagelab.lab.variants import Variant
@@ -31,7 +32,7 @@ class Workspace:
         progress: Progress,
         check_names: Callable[[Collection[str]], None] = lambda _: None,
     ) -> dict[str, Tuning]:
-        """`check_names` is shown the settings that the baseline knows."""
+        """`check_names` is shown the settings that any variant knows."""
         progress(Step("Checking the settings"))
         clusters = []
         for variant in variants:
@@ -56,12 +57,22 @@ class Workspace:
                 raise WorkloadFailed(variant.label, error.message, error.detail) from None
         return Job(workload, settings, loaded)
 
+    def load_again(self, baseline: Variant, job: Job) -> Template:
+        """Make the baseline's data a second time, to see what in it differs from load to load."""
+        if len({template.directory for template in job.templates}) == 1:
+            return job.templates[0]
+        try:
+            return self._templates.loaded(job.workload.dataset, baseline, job.settings[0], again=True)
+        except ServerFailed as error:
+            raise WorkloadFailed(baseline.label, error.message, error.detail) from None
+
     def data_digests(self, workloads: list[Workload]) -> dict[str, object]:
         """Of the user's files that the data comes from."""
         datasets = [workload.dataset for workload in workloads]
         cluster = next((dataset.cluster for dataset in datasets if dataset.cluster), "")
         return {
-            "cluster": cluster and file_sha256(Path(control_path(cluster))),
+            "cluster": cluster
+            and digest_of([file_sha256(Path(control_path(cluster))), settings_of_cluster(Path(cluster))]),
             "setup_file": [self._templates.setup_file(dataset.setup_file)[1] for dataset in datasets],
         }
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from pagelab.errors import Refused
+from pagelab.lab.changes import counter_changes, mean_counters
 from pagelab.lab.cliffs import Trace, find_cliffs
 from pagelab.lab.command import command_for
 from pagelab.lab.outcomes import Axis, Failure, Host, Measured, Result, Run, SeriesStep
@@ -15,10 +16,9 @@ from pagelab.lab.sides.base import Sample
 from pagelab.lab.statistics import Ratios, estimate, paired_log_ratio
 from pagelab.lab.store import RUN_VERSION, Round, RunStore
 from pagelab.lab.study import make_study
+from pagelab.lab.transactions import Transactions, seconds_per_transaction, with_transactions
 
 _LEAST_ROUNDS_FOR_AN_INTERVAL = 2
-_PERCENTILES = {"latency_p50_seconds": 0.5, "latency_p99_seconds": 0.99, "latency_p999_seconds": 0.999}
-_SAMPLES_BEYOND_A_PERCENTILE = 10
 
 
 def stored_study(store: RunStore) -> dict[str, Any]:
@@ -144,20 +144,27 @@ class _Reader:
         is_throughput = workload["kind"] == "pgbench"
         ratios = _ratios(rounds, baseline, variant, is_throughput).by_round
         found = estimate(ratios, comparisons, self._margin_percent, keep_outliers=is_throughput)
+        typical = seconds_per_transaction if is_throughput else _median
 
-        def measured(side: int, value: float) -> Measured:
+        def counts(side: int) -> list[dict[str, float]]:
+            return [
+                survey["observations"][side]["counters"],
+                *(each[side] for each in survey.get("recounts", ())),
+            ]
+
+        def measured(side: int) -> Measured:
             seen = survey["observations"][side]
-            load = _load([sample for sides in rounds for sample in sides[side]]) if is_throughput else {}
-            forecast = self._forecasts[label][side] if self._forecasts else {}
-            return Measured(value, seen["counters"], load, seen["plan"], tuning["effective"][side], forecast)
+            return Measured(
+                value=typical([sample for sides in rounds for sample in sides[side]]),
+                counters=mean_counters(counts(side)),
+                load={},
+                plan=seen["plan"],
+                settings=tuning["effective"][side] | seen.get("database_settings", {}),
+                forecast=self._forecasts[label][side] if self._forecasts else {},
+            )
 
-        # The two times are set around their common level by the paired change, so that they agree with it.
-        # Separate averages would drift apart with the machine.
-        typical = _per_transaction if is_throughput else _median
-        level = statistics.geometric_mean(
-            typical(sides[side]) for sides in rounds for side in (baseline, variant)
-        )
-        half_change = math.sqrt(1 + found.change / 100)
+        # The first release counted only once, which is not exact where several clients compete.
+        is_counted = workload["clients"] == 1 or "recounts" in survey
         result = Result(
             workload=workload["name"],
             case=workload["case"],
@@ -171,12 +178,21 @@ class _Reader:
             rounds=len(rounds),
             seconds_needed=found.rounds_needed and found.rounds_needed * self._round_seconds,
             unit=workload["metric"] or "seconds",
-            on_baseline=measured(baseline, level / half_change),
-            on_variant=measured(variant, level * half_change),
+            on_baseline=measured(baseline),
+            on_variant=measured(variant),
             counted_over=workload["clients"] * workload["transactions"] if is_throughput else 1,
             warnings=(*tuning["warnings"], *survey["warnings"]),
             is_forecast_point=workload.get("is_forecast_point", False),
+            changes=tuple(
+                counter_changes(counts(baseline), counts(variant), comparisons) if is_counted else ()
+            ),
         )
+        if is_throughput:
+            old, new = (
+                Transactions([sides[side] for sides in rounds], result.counted_over)
+                for side in (baseline, variant)
+            )
+            result = with_transactions(result, old, new, comparisons, self._margin_percent)
         return Trace(result, ratios, [math.log(typical(sides[baseline])) for sides in rounds])
 
 
@@ -190,22 +206,8 @@ def _operation_log_ratio(baseline: list[Sample], variant: list[Sample]) -> float
 
 
 def _throughput_log_ratio(baseline: list[Sample], variant: list[Sample]) -> float:
-    """Total time over total work: here a rare stall is part of the answer."""
-    return math.log(_per_transaction(variant) / _per_transaction(baseline))
+    return math.log(seconds_per_transaction(variant) / seconds_per_transaction(baseline))
 
 
 def _median(samples: list[Sample]) -> float:
     return statistics.median(sample.value for sample in samples)
-
-
-def _per_transaction(samples: list[Sample]) -> float:
-    return sum(sample.value for sample in samples) / sum(sample.work for sample in samples)
-
-
-def _load(samples: list[Sample]) -> dict[str, float]:
-    latencies = sorted(latency for sample in samples for latency in sample.latencies)
-    return {"transactions_per_second": 1 / _per_transaction(samples)} | {
-        name: latencies[int(len(latencies) * share)]
-        for name, share in _PERCENTILES.items()
-        if len(latencies) * (1 - share) >= _SAMPLES_BEYOND_A_PERCENTILE
-    }

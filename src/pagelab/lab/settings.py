@@ -1,5 +1,6 @@
 """The settings that each side runs with: checked before anything is measured, and equal in bytes."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from pagelab.account import server_account
 from pagelab.errors import Refused, ServerFailed, did_you_mean
+from pagelab.lab.cluster_settings import server_settings_of
 from pagelab.lab.machine import available_memory_bytes, supports_direct_io
 from pagelab.lab.variants import Variant
 from pagelab.lab.workload import Workload
@@ -76,13 +78,27 @@ class Tuner:
 
     @property
     def setting_names(self) -> list[str]:
-        return list(self._known[0])
+        """Those that the server of any variant knows."""
+        return list(dict.fromkeys(name for known in self._known for name in known))
 
     def tune(self, workload: Workload) -> Tuning:
-        for known in self._known:
-            _check_names(workload.settings, known, f'workload "{workload.label}"')
         direct, warnings = self._direct_io() if workload.direct_io else ({}, [])
-        given = [QUIET | workload.settings | direct | variant.spec.settings for variant in self._variants]
+        of_cluster = server_settings_of(Path(workload.dataset.cluster)) if workload.dataset.cluster else {}
+        given = []
+        for variant, known in zip(self._variants, self._known, strict=True):
+            # A patch may add the setting that is swept. The other sides then stay as they are.
+            lacking = [
+                name
+                for name in workload.settings
+                if name in workload.point and name not in known and name in self.setting_names
+            ]
+            warnings += [
+                f'"{variant.label}" has no {name}, so it is the same at each value.' for name in lacking
+            ]
+            own = {name: value for name, value in workload.settings.items() if name not in lacking}
+            _check_names(own, known, f'workload "{workload.label}"')
+            inherited = {name: value for name, value in of_cluster.items() if name in known}
+            given.append(QUIET | inherited | own | direct | variant.spec.settings)
         self._check_memory(given)
         shown = [self._ask(position, settings) for position, settings in enumerate(given)]
         asked = [dict(settings) for settings in given]
@@ -98,6 +114,7 @@ class Tuner:
                     )
         for variant, settings, found in zip(self._variants, given, shown, strict=True):
             if unknown := [name for name in settings if name not in found]:
+                _check_library_settings(unknown, [name for each in shown for name in each], variant)
                 warnings.append(f'No loaded library of "{variant.label}" defines {", ".join(unknown)}.')
         return Tuning(given, [_effective(found) for found in shown], warnings)
 
@@ -107,7 +124,10 @@ class Tuner:
         if key not in self._answers:
             quick = {"fsync": "off"} if not settings else {}
             server = Server(
-                variant.install.bindir, self._clusters[position], quick | settings, superuser=SUPERUSER
+                variant.install.bindir,
+                self._clusters[position],
+                as_arguments(quick | settings),
+                superuser=SUPERUSER,
             )
             try:
                 with server, server.connect() as connection:
@@ -138,7 +158,7 @@ class Tuner:
             variant.install.bindir / "postgres",
             "-D",
             self._clusters[position],
-            *setting_options(settings),
+            *setting_options(as_arguments(settings)),
         ]
         try:
             count = int(run_program([*command, "-C", name], server_account()))
@@ -155,6 +175,22 @@ class Tuner:
             return {"debug_io_direct": "data"}, []
         why = "it needs PostgreSQL 16, blocks of 4 kB or more, and a filesystem that has it"
         return {}, [f"Direct I/O is off on all sides ({why}), so reads may come from the kernel's cache."]
+
+
+def as_arguments(settings: dict[str, str]) -> dict[str, str]:
+    """Prepare settings for a server's command line, so that they arrive as UTF-8 in any locale of ours."""
+    return {name: os.fsdecode(value.encode(errors="surrogateescape")) for name, value in settings.items()}
+
+
+def _check_library_settings(names: list[str], known: list[str], variant: Variant) -> None:
+    """A server ignores a misspelt setting of a library, and the sides would then be the same."""
+    libraries = {name.partition(".")[0] for name in known if "." in name}
+    for name in names:
+        if name not in known and name.partition(".")[0] in libraries:
+            hint = did_you_mean(name, known) + "Nothing was measured."
+            raise Refused(
+                f'variant "{variant.label}" sets "{name}", which its library does not know', hint=hint
+            )
 
 
 def _check_names(settings: dict[str, str], known: dict[str, Setting], subject: str) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from pagelab.errors import Refused
 
@@ -13,58 +14,173 @@ _TOKEN = re.compile(
         | (?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?P=tag))
     | (?P<unclosed>[eE]?' | " | \$(?:[^\W\d]\w*)?\$)
     | (?P<word>\w[\w$]*)
-    | (?P<command>\\[^\n]*)
-    | (?P<other>::|.)
+    | (?P<command>\\(?![;:])(?:\\\n|[^\n])*)
+    | (?P<other>::|\\?.)
     """,
     re.VERBOSE | re.DOTALL,
 )
-# What a file saved from psql may hold that changes only how psql shows things. Its variables are in capitals.
-_HARMLESS_COMMAND = re.compile(r"\\(timing|echo|qecho|pset|x|a|t|set\s+[A-Z_]+)(\s|$)")
-_PGBENCH_COMMAND = re.compile(r"\\(set|sleep|gset|aset|if|setshell|shell|startpipeline)(\s|$)")
-_PGBENCH_VARIABLE = re.compile(r":(client_id|scale|random_seed|default_seed)\b")
+# These psql commands change only how psql shows things, or a variable that has been filled in already.
+_HARMLESS_COMMAND = re.compile(r"\\(timing|echo|qecho|pset|x|a|t|set|unset|g(?=\s*$))(\s|$)")
+_VARIABLE = re.compile(r""":(?P<quote>['"]?)(?P<name>\w+)(?P=quote)""")
+_SET_ARGUMENT = re.compile(rf"""'(?P<text>(?:[^'\\]|\\.|'')*)'|{_VARIABLE.pattern}|"[^"]*"|\S""")
+_ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "r": "\r", "f": "\f"}
+_ONLY_PGBENCH = re.compile(r"""\\(sleep|aset|setshell|shell|startpipeline)\b|\\set\s+\w+\s[^'"`]*\w\s*\(""")
+_EITHER_PROGRAM = re.compile(r"\\(set\s+(?![A-Z_]+\s)|gset\b|if\b)")  # psql's own variables are in capitals.
+_PGBENCH_VARIABLES = ("client_id", "scale", "random_seed", "default_seed")
+_WORDS_OF_EXPRESSIONS = frozenset(
+    (
+        "and",
+        "or",
+        "not",
+        "is",
+        "isnull",
+        "notnull",
+        "null",
+        "true",
+        "false",
+        "case",
+        "when",
+        "then",
+        "else",
+        "end",
+    )
+)
 _EXPLAINABLE = ("select", "with", "values", "table", "insert", "update", "delete", "merge", "execute", "(")
 
 
-def split_statements(text: str, subject: str) -> list[str]:
-    text = _with_plain_spaces(text, subject)
-    statements = []
+class Origin(NamedTuple):
+    """Where a piece of SQL stands in the user's file."""
+
+    file: str
+    first_line: int = 1
+    keeps_lines: bool = True  # False for a TOML string whose line ends are written as escapes.
+
+    def place(self, line: int) -> str:
+        """Name a line of the piece, counted from 1, as compilers do."""
+        return f"{self.file}:{self.first_line + (line - 1) * self.keeps_lines}"
+
+
+class Statement(str):
+    """SQL that knows where the user wrote it. It compares and is stored as its text alone."""
+
+    origin = Origin("")
+    line = 1
+
+    def place(self, position: int = 0) -> str:
+        """Name the file and line of the character at this position."""
+        return self.origin.place(self.line + self.count("\n", 0, position))
+
+
+def located(text: str, origin: Origin, line: int = 1) -> Statement:
+    statement = Statement(text)
+    statement.origin, statement.line = origin, line
+    return statement
+
+
+def split_statements(text: str, subject: str, origin: Origin | None = None) -> list[Statement]:
+    text = _as_psql_sends_it(text, subject)
+    spans = []
     start = end = depth = 0
     words: list[str] = []
     for kind, token, position in tokens(text, subject):
-        if kind == "command" and not _HARMLESS_COMMAND.match(token) and token.strip() != "\\g":
+        if kind == "command" and not _HARMLESS_COMMAND.match(token):
             raise Refused(
-                f"{subject} has the psql command {token.split()[0]} in line {_line(text, position)}",
+                f"{subject} has the psql command {token.split()[0]} in line {line_at(text, position)}",
                 hint="A workload is plain SQL or a pgbench script. psql's commands belong in --setup.",
             )
         if kind == "command" or (token == ";" and depth == 0):
-            statements += [text[start:end]] if words else []
+            spans += [(start, end)] if words else []
             words, depth = [], 0
             continue
         start, end = start if words else position, position + len(token)
         words.append(token.lower())
         depth = max(depth + _nesting(words, depth), 0)
-    return statements + ([text[start:end]] if words else [])
+    statements, line, counted = [], 1, 0
+    for first, last in spans + ([(start, end)] if words else []):
+        line, counted = line + text.count("\n", counted, first), first
+        statements.append(located(text[first:last], origin or Origin(subject), line))
+    return statements
 
 
 def is_pgbench_script(text: str, subject: str) -> bool:
-    return any(
-        (kind == "command" and _PGBENCH_COMMAND.match(token) and not _HARMLESS_COMMAND.match(token))
-        or (token == ":" and _PGBENCH_VARIABLE.match(text, position))
-        for kind, token, position in tokens(text, subject)
-    )
+    """psql and pgbench both have \\set, so a file is pgbench's only if psql's syntax is nowhere in it."""
+    is_possible, is_psql = False, False
+    for kind, token, position in tokens(text, subject):
+        if kind == "command":
+            if _ONLY_PGBENCH.match(token):
+                return True
+            is_possible |= bool(_EITHER_PROGRAM.match(token))
+            is_psql |= _is_only_psqls(token)
+        elif token == ":" and (reference := _VARIABLE.match(text, position)):
+            is_possible |= reference["name"] in _PGBENCH_VARIABLES
+            is_psql |= bool(reference["quote"])
+    return is_possible and not is_psql
+
+
+def _is_only_psqls(command: str) -> bool:
+    """The value of pgbench's \\set is an expression, which has no quotes and no bare words."""
+    word, _, value = [*command.split(maxsplit=2), "", ""][:3]
+    if word != "\\set":
+        return bool(_HARMLESS_COMMAND.match(command))
+    words = set(re.findall(r"(?<![:\w.])[^\W\d]\w*", value.lower()))
+    return not value or bool(re.search("['\"`]", value) or words - _WORDS_OF_EXPRESSIONS)
 
 
 def is_explainable(statement: str) -> bool:
     return statement.lower().startswith(_EXPLAINABLE)
 
 
-def _with_plain_spaces(text: str, subject: str) -> str:
-    """SQL copied from a web page has no-break spaces, which the server would read as letters."""
+def _as_psql_sends_it(text: str, subject: str) -> str:
+    """Fill in the variables of \\set, and replace the no-break spaces of SQL that came from a web page."""
+    variables: dict[str, str] = {}
     pieces, end = [], 0
-    for _, token, position in tokens(text, subject):
-        pieces += [text[end:position].replace("\N{NO-BREAK SPACE}", " "), token]
-        end = position + len(token)
+    for kind, token, position in tokens(text, subject):
+        if position < end:
+            continue  # This is the name of the variable that was just filled in.
+        pieces.append(text[end:position].replace("\N{NO-BREAK SPACE}", " "))
+        reference = _VARIABLE.match(text, position) if token == ":" else None
+        pieces.append(_value_of(reference, variables) if reference else token)
+        end = reference.end() if reference else position + len(token)
+        command, name, value = [*token.split(maxsplit=2), "", ""][:3]
+        if kind == "command" and command == "\\unset":
+            variables.pop(name, None)
+        elif kind == "command" and command == "\\set":
+            variables[name] = _set_value(value, variables, f"line {line_at(text, position)} of {subject}")
     return "".join(pieces)
+
+
+def _value_of(reference: re.Match[str], variables: dict[str, str]) -> str:
+    """psql leaves a variable that is not set as it stands."""
+    if reference["name"] not in variables:
+        return reference[0]
+    value, quote = variables[reference["name"]], reference["quote"]
+    if not quote:
+        return value
+    if quote == "'" and ("\\" in value or "\n" in value):
+        return " E'" + value.replace("\\", "\\\\").replace("'", "''").replace("\n", "\\n") + "'"
+    return quote + value.replace(quote, 2 * quote) + quote
+
+
+def _set_value(arguments: str, variables: dict[str, str], place: str) -> str:
+    """psql joins the arguments of \\set without the spaces between them."""
+    pieces = []
+    for argument in _SET_ARGUMENT.finditer(arguments):
+        if argument[0] in ("`", "\\"):
+            raise Refused(
+                f"the \\set in {place} runs another command", hint="Write the value itself in the file."
+            )
+        if argument["text"] is not None:
+            pieces.append(re.sub(r"''|\\([0-7]{1,3}|x[\da-fA-F]{1,2}|.)", _unescaped, argument["text"]))
+        else:
+            pieces.append(_value_of(argument, variables) if argument["name"] else argument[0])
+    return "".join(pieces)
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    code = escape[1] or "'"
+    if code[0] in "01234567":
+        return chr(int(code, 8))
+    return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPES.get(code, code)
 
 
 def _nesting(words: list[str], depth: int) -> int:
@@ -83,7 +199,7 @@ def tokens(text: str, subject: str) -> Iterator[tuple[str, str, int]]:
         end = _comment_end(text, position) if kind == "comment" else match.end()
         if kind == "unclosed" or end is None:
             raise Refused(
-                f"{subject} has an unclosed {match[0]} in line {_line(text, position)}", hint="Close it."
+                f"{subject} has an unclosed {match[0]} in line {line_at(text, position)}", hint="Close it."
             )
         if kind not in ("space", "comment"):
             yield kind, match[0], position
@@ -99,5 +215,5 @@ def _comment_end(text: str, start: int) -> int | None:
     return None
 
 
-def _line(text: str, position: int) -> int:
+def line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1

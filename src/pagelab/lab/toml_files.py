@@ -23,7 +23,10 @@ M = TypeVar("M", bound=Model)
 
 def read_toml(path: Path, what: str, known_version: int) -> dict[str, Any]:
     """Keys may be written with - or _. A file without `format_version` is of version 1."""
-    text = read_user_text(path, what)
+    return parse_toml(read_user_text(path, what), path, what, known_version)
+
+
+def parse_toml(text: str, path: Path, what: str, known_version: int) -> dict[str, Any]:
     try:
         fields = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

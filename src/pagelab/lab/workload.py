@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pagelab.lab.sqltext import Statement
+
 Kind = Literal["sql", "pgbench", "replay"]
 Generator = Literal["", "pgbench", "tpch"]
 Point = dict[str, str]  # The value of each sweep.
@@ -21,10 +23,10 @@ class Dataset:
     database: str = ""
     generator: Generator = ""
     scale: float = 0
-    setup: tuple[str, ...] = ()
+    setup: tuple[Statement, ...] = ()
     setup_file: str = ""
     settle: bool = True
-    then_crash_after: tuple[str, ...] = ()
+    then_crash_after: tuple[Statement, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class Workload:
     case: str
     kind: Kind
     dataset: Dataset
-    run: tuple[str, ...] = ()  # Statements; for pgbench, one script.
-    before: tuple[str, ...] = ()
-    check: tuple[str, ...] = ()
+    run: tuple[Statement, ...] = ()  # Statements; for pgbench, one script.
+    before: tuple[Statement, ...] = ()
+    check: tuple[Statement, ...] = ()
     builtin: str = ""
     clients: int = 1
     transactions: int = 1

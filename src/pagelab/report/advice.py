@@ -82,7 +82,8 @@ def _sizes_table(advice: Advice) -> Table:
     notes = [
         f"Conversion also packs the data, so the change is against a packed {now}. Newly toasted: values "
         "moved out of line so that their rows fit. Kept inline: the tables' bytes in rows that stay whole "
-        "though a new write would toast them, which flatters a smaller size. Torn pages: see `pagelab probe`."
+        "until they are next written; workloads are measured with them toasted. Torn pages: "
+        "see `pagelab probe`."
     ]
     if any(size.unpredicted_index_bytes for size in advice.sizes):
         notes.append(

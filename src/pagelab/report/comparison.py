@@ -5,6 +5,7 @@ from typing import Literal
 from pagelab.lab.outcomes import Failure, Result, Run
 from pagelab.report.counters import changed_counters
 from pagelab.report.flat import flat_table
+from pagelab.report.load import load_table
 from pagelab.report.profiles import profile_tables
 from pagelab.report.steps import step_tables
 from pagelab.report.sweeps import sweep_tables
@@ -15,6 +16,7 @@ from pagelab.report.wording import (
     common_warnings,
     interval_text,
     legend,
+    log_beyond_cause,
     own_notes,
     setting_line,
     short_names,
@@ -41,10 +43,11 @@ def format_run(run: Run, format: Format = "text") -> str:
 def run_tables(run: Run) -> list[Table]:
     names = short_names(run)
     layout = _Layout(run, names)
-    changes = _changes_table(run, layout)
+    load, changes = load_table(run, names), _changes_table(run, layout)
     return [
         *step_tables(run, names),
         _verdict_table(run, layout),
+        *([load] if load.rows else []),
         *sweep_tables(run, names),
         *([changes] if changes.rows or changes.footnotes else []),
         *profile_tables(run, names),
@@ -97,7 +100,7 @@ def _verdict_table(run: Run, layout: _Layout) -> Table:
         verdict = Styled(verdict_text(result) + marks(*own_notes(result, everywhere)), STYLES[result.verdict])
         rows.append([*layout.row_start(result), *numbers, verdict])
     for failure in run.failures:
-        note = f'Failed on "{failure.variant}": {failure.cause}\n{failure.log}'.strip()
+        note = f'Failed on "{failure.variant}": {failure.cause}\n{log_beyond_cause(failure)}'.strip()
         rows.append([*layout.row_start(failure), *["-"] * 4, Styled("failed" + marks(note), "red")])
 
     columns = layout.columns([], "change", "interval", "verdict")
@@ -132,7 +135,7 @@ def _changes_table(run: Run, layout: _Layout) -> Table:
         if previous.get(result.variant, result.baseline) != result.baseline:
             continue  # What a patch changes is shown once, at that patch.
         start = layout.row_start(result)
-        changed = list(changed_counters(result.on_baseline, result.on_variant))
+        changed = list(changed_counters(result))
         rows += [[*(start if line == 0 else [""] * len(start)), *cells] for line, cells in enumerate(changed)]
         if result.on_baseline.plan != result.on_variant.plan:
             plans = [
@@ -146,5 +149,5 @@ def _changes_table(run: Run, layout: _Layout) -> Table:
             bursts
         )
         notes.append(f"Counters are of the first operation after a checkpoint{of_pgbench}.")
-    columns = layout.columns(["counter"], "change")
-    return Table(columns, rows, columns[-3:], "What else changed", notes)
+    columns = layout.columns(["counter"], "change", "interval")
+    return Table(columns, rows, columns[-4:], "What else changed", notes)

@@ -31,6 +31,8 @@ def flat_table(run: Run) -> Table:
         records.append({**names, **_point_cells(failure.point), "verdict": "failed", "notes": failure.cause})
     numbered = [f"{side}_{name}" for name in ("value", *LOAD, *COUNTERS) for side in ("baseline", "variant")]
     columns = [*plain, *(f"point_{axis.name}" for axis in run.sweeps), *numbered, "notes"]
+    # The counts of transactions come last, so that the other columns keep their positions.
+    columns.sort(key=lambda name: name.endswith("_transactions") and not name.startswith("point_"))
     cells = [[record.get(column, "") for column in columns] for record in records]
     return Table(
         columns, [[f"{cell:.9g}" if isinstance(cell, float) else str(cell) for cell in row] for row in cells]

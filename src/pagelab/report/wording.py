@@ -1,9 +1,10 @@
 """The words for a run's variants, numbers and verdicts, shared by all its forms."""
 
+import re
 import string
 from collections.abc import Callable
 
-from pagelab.lab.outcomes import Cliff, Result, Run
+from pagelab.lab.outcomes import Cliff, Failure, Result, Run
 from pagelab.lab.workload import label_of
 from pagelab.report.counters import COUNTERS
 from pagelab.report.table import Styled
@@ -38,12 +39,24 @@ def interval_text(low_percent: float, high_percent: float) -> str:
 
 
 def verdict_text(result: Result) -> str:
+    if result.fails_more:
+        return "unsure, failures differ"
     if result.seconds_needed:
         minutes = result.seconds_needed / 60
         return f"unsure, {minutes / 60:.0f} h" if minutes > 120 else f"unsure, {max(minutes, 1):.0f} min"
     if result.verdict == "same" and result.low_percent * result.high_percent > 0:
         return f"{'slower' if result.change_percent > 0 else 'faster'}, within the margin"
     return result.verdict
+
+
+def log_beyond_cause(failure: Failure) -> str:
+    """Return the server's log without what the cause already says, and without repeats from other clients."""
+    kept = []
+    for entry in dict.fromkeys(re.split(r"\n(?!\t)", failure.log)):
+        error = re.fullmatch(r"ERROR: +(.*?)(?: at character \d+)?", entry)
+        if not (error and error[1] in failure.cause):
+            kept.append(entry)
+    return "\n".join(kept)
 
 
 def shown_as(result: Result) -> Callable[[float], str]:
@@ -84,8 +97,8 @@ def legend(run: Run) -> list[str]:
     if run.commits:
         intervals = "The intervals of the whole range hold together at 95%, as do those of the commits"
     text = f"Positive is slower. {intervals}; the margin is {run.margin_percent:g}%."
-    if any(result.verdict == "unsure" for result in run.results):
-        text += " After unsure stands about the --budget that would tell."
+    if any(result.seconds_needed for result in run.results):
+        text += " The time after unsure is about the --budget that would decide it."
     return [text]
 
 

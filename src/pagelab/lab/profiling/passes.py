@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pagelab.lab.bench import Bench, Job, blamed_on
 from pagelab.lab.profiling.listings import Binary, Hits, has_binutils
-from pagelab.lab.profiling.perf import Sampler, choose_sampler, read_recording
+from pagelab.lab.profiling.perf import PerfUnavailable, Sampler, choose_sampler, read_recording
 from pagelab.lab.profiling.profile import most_changed
 from pagelab.lab.profiling.recorded import KERNEL, PARTIAL_STACK, Listing, Recorded, RecordedSide
 from pagelab.lab.profiling.samples import Attribution, Frame, Tally, family_of
@@ -29,7 +29,8 @@ LEAST_PASSES, WANTED_PASSES = 3, 8
 PASS_SECONDS = 0.3  # For each side, as is the next.
 PATIENCE_SECONDS = 15
 
-_NOTABLE_SHARE = 0.1  # Of samples that are lost, nameless or not unwound.
+_MOST_LOST_SHARE = 0.02
+_NOTABLE_SHARE = 0.1  # Of samples that are nameless or not unwound.
 _FEW_SAMPLES = 200
 
 
@@ -71,7 +72,7 @@ class _Profiler:
         self._bench, self._job, self._survey, self._sampler = bench, job, survey, sampler
         self._sides = {position: _Passes() for position in positions}
         self._rng = random.Random()
-        self._passes = self._seen = self._lost = 0
+        self._passes = self._discarded = 0
 
     def share_done(self, seconds: float) -> float:
         """Where little of a pass is on the clock, more passes make up for it, while patience lasts."""
@@ -89,18 +90,29 @@ class _Profiler:
             roots = [os.getpid()] if starts_late else [side.server.pid for side in sides.values()]
             parents = {} if starts_late else family_of(roots)
             with self._sampler.recording([*roots, *parents], recording):
-                timed = self._take_turns(sides)
+                timed, work = self._take_turns(sides)
         attribution = Attribution(timed, parents)
         attribution.read(read_recording(recording))
         recording.unlink()
+        if attribution.lost > _MOST_LOST_SHARE * (attribution.seen + attribution.lost):
+            self._discard_pass()
+            return
         for position, side in self._sides.items():
+            side.operations.append(work[position])
             side.tallies.append(attribution.tallies[position])
             side.seconds_on_the_clock += sum(turn.end - turn.start for turn in timed[position])
         self._passes += 1
-        self._seen += attribution.seen
-        self._lost += attribution.lost
 
-    def _take_turns(self, sides: dict[int, Side]) -> dict[int, list[Timed]]:
+    def _discard_pass(self) -> None:
+        """Lost samples would make some side's times too low, and nothing tells which side's."""
+        self._discarded += 1
+        if self._discarded > WANTED_PASSES:
+            raise PerfUnavailable(
+                "There is no profile, because perf kept losing samples. Try again on a quieter machine."
+            )
+
+    def _take_turns(self, sides: dict[int, Side]) -> tuple[dict[int, list[Timed]], Counter[int]]:
+        """Return when each side was on the clock, and how many operations it ran."""
         if self._survey.is_repeatable:
             self._turn(sides)  # To warm up.
         timed: dict[int, list[Timed]] = defaultdict(list)
@@ -110,9 +122,7 @@ class _Profiler:
             work.update(self._turn(sides))
             for position, side in sides.items():
                 timed[position].append(side.last_timed)
-        for position, operations in work.items():
-            self._sides[position].operations.append(operations)
-        return timed
+        return timed, work
 
     def _turn(self, sides: dict[int, Side]) -> dict[int, int]:
         seed, work = self._rng.getrandbits(31), {}
@@ -140,13 +150,9 @@ class _Profiler:
         )
 
     def _warnings(self) -> list[str]:
-        lost_share = self._lost / max(self._seen + self._lost, 1)
         warnings = {
             "Time in the kernel is left out. To see it: sudo sysctl kernel.perf_event_paranoid=1": (
                 not self._sampler.sees_kernel
-            ),
-            f"perf lost {lost_share:.0%} of its samples, so these times are too low.": (
-                lost_share > _NOTABLE_SHARE
             ),
             "Install binutils to see the instructions.": not has_binutils(),
         }

@@ -1,22 +1,37 @@
 """What every kind of side does: start, run one timed operation, describe that operation, stop."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from psycopg.conninfo import make_conninfo
+
 from pagelab.errors import ServerFailed
-from pagelab.lab.settings import SUPERUSER
+from pagelab.lab.bookkeeping import own_query
+from pagelab.lab.settings import SUPERUSER, as_arguments
+from pagelab.lab.sides.answers import Answers
 from pagelab.lab.workload import Workload
-from pagelab.postgres.server import Server
+from pagelab.postgres.server import Connection, Server
+
+_SET_FOR_DATABASE_OR_ROLE = """
+    SELECT DISTINCT lower(split_part(unnest(setconfig), '=', 1)) FROM pg_db_role_setting
+"""
+_SET_AFTER_THE_START = """
+    SELECT lower(name), current_setting(name), source = 'session' FROM pg_settings
+    WHERE source IN ('global', 'database', 'user', 'database user', 'session')
+        AND name NOT IN ('search_path', 'statement_timeout') AND name !~ '^transaction_'
+"""
 
 
 class Sample(NamedTuple):
     """One timed operation. `value` is in seconds, unless the workload reports a metric of its own."""
 
     value: float
-    work: int = 1  # Transactions, for pgbench.
+    work: int = 1  # For pgbench, the transactions that succeeded.
     latencies: Sequence[float] = ()
 
 
@@ -30,16 +45,15 @@ class Timed(NamedTuple):
 
 @dataclass(frozen=True)
 class Observation:
-    """What an operation does, from one untimed run on fresh data. These are exact, and need no statistics."""
+    """What an operation does, from one untimed run on fresh data."""
 
-    rows: str  # A digest of the results, whatever their order.
-    rows_summary: str
     seconds: float  # With its preparation.
     writes: bool
     is_repeatable: bool = True
     plan: str = ""
     counters: dict[str, float] = field(default_factory=dict)
-    overridden_settings: list[str] = field(default_factory=list)
+    overridden_settings: list[str] = field(default_factory=list)  # By a SET in the workload.
+    database_settings: dict[str, str] = field(default_factory=dict)  # From ALTER DATABASE or ALTER ROLE.
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,7 @@ class Placement:
     directory: Path
     database: str
     settings: dict[str, str]
+    asked_settings: Collection[str]  # The names of those that the user or the workload's file gave.
     core: int
     timeout_seconds: float
     on_waiting: Callable[[float], None]  # Told how long a statement has been running.
@@ -62,6 +77,10 @@ class OperationFailed(ServerFailed):
     """The workload cannot be measured on this side."""
 
 
+class ConnectionLost(OperationFailed):
+    """The server may have crashed, and then its log has the better cause."""
+
+
 class Side(ABC):
     last_timed: Timed  # Set by `operate`.
 
@@ -69,7 +88,10 @@ class Side(ABC):
         self.workload = workload
         self.placement = placement
         self.server = Server(
-            placement.server_bindir, placement.directory, placement.settings, superuser=SUPERUSER
+            placement.server_bindir,
+            placement.directory,
+            as_arguments(placement.settings),
+            superuser=SUPERUSER,
         )
 
     def launch(self) -> None:
@@ -78,12 +100,35 @@ class Side(ABC):
     def get_ready(self) -> None:
         self.server.start()
 
+    @cached_property
+    def conninfo(self) -> str:
+        """ALTER DATABASE SET beats a server's own settings, so those that were asked for are sent again."""
+        placement, stored = self.placement, []
+        if placement.asked_settings:
+            with self.server.connect(placement.database) as connection:
+                stored = [name for (name,) in own_query(connection, _SET_FOR_DATABASE_OR_ROLE)]
+        options = [
+            f"--{name}={placement.settings[name]}" for name in stored if name in placement.asked_settings
+        ]
+        escaped = " ".join(re.sub(r"[\s\\]", r"\\\g<0>", option) for option in options)
+        return make_conninfo(self.server.conninfo(placement.database), options=escaped)
+
+    def later_settings(self, connection: Connection) -> tuple[list[str], dict[str, str]]:
+        """Return the settings that the workload has overridden, and those of the database and role."""
+        rows = own_query(connection, _SET_AFTER_THE_START)
+        overridden = [name for name, _, in_session in rows if in_session and name in self.placement.settings]
+        return overridden, {name: value for name, value, in_session in rows if not in_session}
+
     @abstractmethod
     def operate(self, seed: int) -> Sample:
         """Equal seeds ask for equal work."""
 
     @abstractmethod
     def observe(self) -> Observation: ...
+
+    @abstractmethod
+    def answer(self, tables: Collection[str]) -> Answers:
+        """Run once, repeatably. Digest the results, the tables that were written, and these `tables`."""
 
     def begin_stop(self, *, immediate: bool) -> None:
         self.server.begin_stop(immediate=immediate)

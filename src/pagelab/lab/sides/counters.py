@@ -5,6 +5,7 @@ import subprocess
 import time
 from pathlib import Path
 
+from pagelab.lab.bookkeeping import own_query
 from pagelab.lab.loading import wait_until_alone
 from pagelab.postgres.processes import clean_environment
 from pagelab.postgres.server import Connection
@@ -48,31 +49,36 @@ class Counting:
         counts = {name: max(after[name] - self._before[name], 0) for name in after}
         counts["wal_bytes"] = lsn_bytes(end) - lsn_bytes(self._start)
         if counts["wal_bytes"]:
-            self._connection.execute("SELECT pg_switch_wal()")  # Puts all of it in the files.
+            own_query(self._connection, "SELECT pg_switch_wal()")  # Puts all of it in the files.
             counts |= wal_records(self._tools, self._directory, self._start, end)
         return {name: count / work for name, count in counts.items()} | self._sizes()
 
     def _totals(self) -> dict[str, float]:
-        wait_until_alone(self._connection)
-        if self.major >= _FIRST_MAJOR_THAT_FLUSHES_ON_DEMAND:
-            self._connection.execute("SELECT pg_stat_force_next_flush()")
-        else:
-            for _ in range(2):  # A session reports, and then the collector does, twice a second at most.
-                time.sleep(_STATISTICS_DELAY_SECONDS)
-                self._connection.execute("SELECT 1")
+        flush_statistics(self._connection)
         return {name: float(self._one(query) or 0) for name, query in self._queries.items()}
 
     def _sizes(self) -> dict[str, float]:
-        found = {name: float(size or 0) for name, size in self._connection.execute(_SIZES)}
+        found = {name: float(size or 0) for name, size in own_query(self._connection, _SIZES)}
         return dict.fromkeys(("table_bytes", "index_bytes", "toast_bytes"), 0.0) | found
 
     def _one(self, query: str) -> str:
-        [(value,)] = self._connection.execute(query).fetchall()
+        [(value,)] = own_query(self._connection, query)
         return str(value or "")
 
 
+def flush_statistics(connection: Connection) -> None:
+    """Make the server's statistics include all that this session and those before it have done."""
+    wait_until_alone(connection)
+    if connection.info.server_version // 10_000 >= _FIRST_MAJOR_THAT_FLUSHES_ON_DEMAND:
+        own_query(connection, "SELECT pg_stat_force_next_flush()")
+    else:
+        for _ in range(2):  # A session reports, and then the collector does, twice a second at most.
+            time.sleep(_STATISTICS_DELAY_SECONDS)
+            own_query(connection, "SELECT 1")
+
+
 def wal_position(connection: Connection) -> str:
-    [(lsn,)] = connection.execute("SELECT pg_current_wal_insert_lsn()").fetchall()
+    [(lsn,)] = own_query(connection, "SELECT pg_current_wal_insert_lsn()")
     return str(lsn)
 
 

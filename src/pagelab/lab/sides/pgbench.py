@@ -4,15 +4,25 @@ import os
 import re
 import subprocess
 import time
+from collections.abc import Collection
+from contextlib import AbstractContextManager, closing, nullcontext
 
-from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side, Timed
+from psycopg.conninfo import make_conninfo
+
+from pagelab.lab.sides.answers import Answers
+from pagelab.lab.sides.base import ConnectionLost, Observation, OperationFailed, Sample, Side, Timed
 from pagelab.lab.sides.counters import Counting
-from pagelab.lab.sides.session import Session, digest_results
-from pagelab.lab.sides.statements import overridden_settings
+from pagelab.lab.sides.pgbench_errors import SCRIPT_NAME, cause_of_failure
+from pagelab.lab.sides.relay import Relay
+from pagelab.lab.sides.session import Session
+from pagelab.lab.sides.tables import TableWatch
 from pagelab.postgres.processes import clean_environment, dies_with_us
 from pagelab.units import format_seconds
 
 _CORES_FOR_EACH_CLIENT_THREAD = 4
+_SURVEY_SEED = 1
+_SET_COMMAND = re.compile(r"(?im)(?:^|;)\s*SET\s+(?:SESSION\s+)?([\w.]+)")
+_RELAY_PORT = 1  # It only names the relay's socket file, which lies beside the server's.
 
 
 class PgbenchSide(Side):
@@ -25,67 +35,100 @@ class PgbenchSide(Side):
         super().launch()
 
     def operate(self, seed: int) -> Sample:
-        workload, placement = self.workload, self.placement
-        if workload.before:
-            session = Session(self.server, placement)
-            with session.connection:
-                session.run(workload.before)
-        scratch = self.server.socket_directory
-        script = ["--builtin", workload.builtin, "--protocol=prepared"]
-        if workload.run:
-            (scratch / "script").write_text(workload.run[0] + "\n", encoding="utf-8")
-            script = ["--file=script", f"--scale={max(round(workload.dataset.scale), 1)}"]
-        load = [
-            f"--client={workload.clients}",
-            f"--jobs={max(self._threads, 1)}",
-            f"--transactions={workload.transactions}",
-        ]
-        options = ["--no-vacuum", f"--random-seed={seed}", "--log", "--log-prefix=latency"]
-        try:
-            done = subprocess.run(
-                [
-                    placement.client / "pgbench",
-                    *script,
-                    *load,
-                    *options,
-                    self.server.conninfo(placement.database),
-                ],
-                cwd=scratch,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                env=clean_environment(),
-                timeout=placement.timeout_seconds,
-                preexec_fn=dies_with_us(cores=self._client_cores),
-            )
-        except subprocess.TimeoutExpired:
-            limit = format_seconds(placement.timeout_seconds)
-            raise OperationFailed(f"pgbench ran past the time limit of {limit} (--timeout)") from None
-        rate = re.search(r"tps = ([\d.]+) \(without", done.stdout)
-        if done.returncode != 0 or not rate or not float(rate[1]):
-            raise OperationFailed(next(iter(done.stderr.splitlines()), "pgbench finished no transaction"))
-
+        """The time is that of the whole burst, and the work is the transactions that succeeded."""
+        self._prepare()
+        load = [f"--client={self.workload.clients}", f"--jobs={max(self._threads, 1)}"]
+        printed = self._run_pgbench(
+            [*load, "--log", "--log-prefix=latency"], seed, self.conninfo, nullcontext()
+        )
         latencies, ended = [], 0.0
-        for log in scratch.glob("latency.*"):
+        for log in self.server.socket_directory.glob("latency.*"):
             for line in log.read_text().splitlines():
                 _client, _number, latency, _script, second, microsecond, *_ = line.split()
-                if latency.isdigit():  # Else it failed.
+                ended = max(ended, int(second) + int(microsecond) / 1e6)
+                if latency.isdigit():  # A failed transaction has a word here.
                     latencies.append(int(latency) / 1e6)
-                    ended = max(ended, int(second) + int(microsecond) / 1e6)
             log.unlink()
+        rate = re.search(r"tps = ([\d.]+) \(without", printed)
+        if not (latencies and rate):
+            errors = re.findall(r"ERROR: +(.*)", self.server.log()) or ["see the server's log"]
+            raise OperationFailed(f"every transaction failed: ERROR: {errors[-1]}")
         seconds = len(latencies) / float(rate[1])
         self.last_timed = Timed(self.server.pid, ended - seconds, ended)
         return Sample(seconds, len(latencies), latencies)
 
     def observe(self) -> Observation:
-        session = Session(self.server, self.placement)
+        session = Session(self)
         with session.connection:
             counting = Counting(session.connection, self.placement.tools, self.placement.directory)
             started = time.perf_counter()
-            sample = self.operate(seed=1)
+            sample = self.operate(_SURVEY_SEED)
             seconds = time.perf_counter() - started
             counters = counting.finish(sample.work)
-            rows, summary = digest_results(session.run(self.workload.check))
-            overridden = overridden_settings(session, self.placement.settings)
+            _, of_database = self.later_settings(session.connection)
         writes = bool(self.workload.before or counters["wal_bytes"])
-        return Observation(rows, summary, seconds, writes, counters=counters, overridden_settings=overridden)
+        # pgbench's sessions cannot be asked what they have set, so the script itself is read.
+        named = {name.lower() for script in self.workload.run for name in _SET_COMMAND.findall(script)}
+        overridden = sorted(named & self.placement.settings.keys())
+        return Observation(
+            seconds, writes, counters=counters, overridden_settings=overridden, database_settings=of_database
+        )
+
+    def answer(self, tables: Collection[str]) -> Answers:
+        """One client with one seed does the same on every run, which several clients do not."""
+        session, sockets = Session(self), self.server.socket_directory
+        server_socket = sockets / f".s.PGSQL.{session.connection.info.port}"
+        with session.connection, closing(Relay(server_socket, sockets / f".s.PGSQL.{_RELAY_PORT}")) as relay:
+            watch = TableWatch(session.connection)
+            self._prepare()
+            through_relay = make_conninfo(self.conninfo, port=_RELAY_PORT)
+            self._run_pgbench(["--client=1"], _SURVEY_SEED, through_relay, relay.serving())
+            return relay.answers | session.answers(self.workload.check) | watch.answers(tables)
+
+    def _prepare(self) -> None:
+        if self.workload.before:
+            session = Session(self)
+            with session.connection:
+                session.run(self.workload.before)
+
+    def _run_pgbench(
+        self, options: list[str], seed: int, conninfo: str, meanwhile: AbstractContextManager[None]
+    ) -> str:
+        """Return what it printed. `meanwhile` is entered after the fork, so it may start threads."""
+        workload, placement = self.workload, self.placement
+        fixed = ["--no-vacuum", f"--transactions={workload.transactions}", f"--random-seed={seed}"]
+        with (
+            subprocess.Popen(
+                [placement.client / "pgbench", *self._script_options(), *fixed, *options, conninfo.encode()],
+                cwd=self.server.socket_directory,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                encoding="utf-8",
+                errors="replace",
+                env=clean_environment(),
+                preexec_fn=dies_with_us(cores=self._client_cores),
+            ) as process,
+            meanwhile,
+        ):
+            try:
+                printed, complaints = process.communicate(timeout=placement.timeout_seconds)
+            except subprocess.TimeoutExpired:
+                limit = format_seconds(placement.timeout_seconds)
+                raise OperationFailed(f"pgbench ran past the time limit of {limit} (--timeout)") from None
+            finally:
+                process.kill()
+        if process.returncode != 0:
+            failure = ConnectionLost if "the backend died" in complaints else OperationFailed
+            raise failure(cause_of_failure(complaints, workload.run[0] if workload.run else None))
+        return printed
+
+    def _script_options(self) -> list[str]:
+        if not self.workload.run:
+            return ["--builtin", self.workload.builtin, "--protocol=prepared"]
+        [script] = self.workload.run
+        (self.server.socket_directory / SCRIPT_NAME).write_text(script + "\n", encoding="utf-8")
+        # pgbench's usual protocol cannot run a pipeline.
+        protocol = "extended" if re.search(r"(?m)^\s*\\startpipeline\b", script) else "simple"
+        scale = max(round(self.workload.dataset.scale), 1)
+        return [f"--file={SCRIPT_NAME}", f"--scale={scale}", f"--protocol={protocol}"]

@@ -2,10 +2,13 @@
 
 import re
 import time
+from collections.abc import Collection
 
+from pagelab.lab.sides.answers import Answers
 from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side, Timed
 from pagelab.lab.sides.counters import lsn_bytes
-from pagelab.lab.sides.session import Session, digest_results
+from pagelab.lab.sides.session import Session
+from pagelab.lab.sides.tables import TableWatch
 
 _CLOCK_SECONDS = 0.001  # The resolution of the server's log.
 
@@ -26,12 +29,15 @@ class ReplaySide(Side):
         started = time.perf_counter()
         _, wal_bytes = self._replay()
         seconds = time.perf_counter() - started
-        session = Session(self.server, self.placement)
+        return Observation(seconds, True, is_repeatable=False, counters={"wal_bytes": wal_bytes})
+
+    def answer(self, tables: Collection[str]) -> Answers:
+        """Recovery keeps no statistics of what it wrote, so every table is digested."""
+        self._replay()
+        session = Session(self)
         with session.connection:
-            rows, summary = digest_results(session.run(self.workload.check))
-        return Observation(
-            rows, summary, seconds, True, is_repeatable=False, counters={"wal_bytes": wal_bytes}
-        )
+            watch = TableWatch(session.connection)
+            return session.answers(self.workload.check) | watch.answers(watch.names)
 
     def _replay(self) -> tuple[float, int]:
         """From the log, which leaves out the start-up before replay and the checkpoint after it."""

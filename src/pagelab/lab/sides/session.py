@@ -1,21 +1,22 @@
 """A connection for timed statements: nothing is parsed on the clock, and Ctrl-C and time limits work."""
 
-import hashlib
 import select
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 
 import psycopg
+from psycopg.errors import Diagnostic
 from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from pagelab.lab.sides.base import OperationFailed, Placement
-from pagelab.postgres.server import Server
+from pagelab.lab.sides.answers import Answer, Answers, Column
+from pagelab.lab.sides.base import OperationFailed, Side
+from pagelab.lab.sql_errors import located_error
+from pagelab.lab.sqltext import Statement
 from pagelab.units import format_seconds
 
 _WAKE_MILLISECONDS = 1000
-_FLOAT_DIGITS = {700: 4, 701: 9}  # By type OID. Sums of floats depend on the order of their terms.
 
 
 class StatementFailed(OperationFailed):
@@ -23,24 +24,41 @@ class StatementFailed(OperationFailed):
 
 
 class Session:
-    def __init__(self, server: Server, placement: Placement) -> None:
-        self.connection = server.connect(placement.database)
-        self._placement = placement
+    def __init__(self, side: Side) -> None:
+        self.connection = psycopg.connect(side.conninfo, autocommit=True, prepare_threshold=None)
+        self._placement, self._metric = side.placement, side.workload.metric
         self._pgconn = self.connection.pgconn
         self._readable = select.poll()
         self._readable.register(self._pgconn.socket, select.POLLIN)
-        self.copied: list[bytes] | None = None  # Set it to a list to collect what COPY TO STDOUT sends.
+        self._copy_rows_go_to: Answer | None = None
 
     def run(self, statements: Iterable[str]) -> list[PGresult]:
-        return [self._run_one(statement.encode()) for statement in statements]
+        return [self._run_one(statement) for statement in statements]
+
+    def answers(self, statements: Iterable[Statement]) -> Answers:
+        """Run the statements and digest what each returns."""
+        answers: Answers = {}
+        for statement in statements:
+            answer = self._copy_rows_go_to = answers.setdefault(statement.place(), Answer())
+            result = self._run_one(statement)
+            self._copy_rows_go_to = None
+            columns = {
+                number: Column((result.fname(number) or b"").decode(errors="replace"), result.ftype(number))
+                for number in range(result.nfields)
+                if result.fname(number) != self._metric.encode()
+            }
+            for row in range(result.ntuples):
+                answer.add_row(list(columns.values()), [result.get_value(row, number) for number in columns])
+            answer.end_statement(result.command_status or b"")
+        return answers
 
     @property
     def is_in_transaction(self) -> bool:
         return self._pgconn.transaction_status != TransactionStatus.IDLE
 
-    def _run_one(self, statement: bytes) -> PGresult:
+    def _run_one(self, statement: str) -> PGresult:
         pgconn, started = self._pgconn, time.monotonic()
-        pgconn.send_query(statement)
+        pgconn.send_query(statement.encode())
         while pgconn.flush():
             select.select([], [pgconn.socket], [], 1)
         results = []
@@ -59,7 +77,7 @@ class Session:
                 results.append(result)
         for result in results:
             if result.status == ExecStatus.FATAL_ERROR:
-                raise StatementFailed(result.error_message.decode(errors="replace").splitlines()[0])
+                raise StatementFailed(located_error(statement, Diagnostic(result)))
         return results[-1]
 
     def _wait(self, started: float) -> None:
@@ -82,35 +100,5 @@ class Session:
         while (row := self._pgconn.get_copy_data(1))[0] >= 0:
             if row[0] == 0:
                 self._wait(started)
-            elif self.copied is not None:
-                self.copied.append(bytes(row[1]))
-
-
-def digest_results(
-    results: list[PGresult], extra: Iterable[bytes] = (), ignored_column: str = ""
-) -> tuple[str, str]:
-    """A digest that ignores the order of rows, and a few words on them for a person."""
-    total = sum(int.from_bytes(hashlib.md5(row).digest()) for row in extra)
-    summaries = []
-    for number, result in enumerate(results):
-        columns = [c for c in range(result.nfields) if result.fname(c) != ignored_column.encode()]
-        rows = [
-            tuple(_comparable(result, row, column) for column in columns) for row in range(result.ntuples)
-        ]
-        tag = (result.command_status or b"").decode()
-        total += sum(
-            int.from_bytes(hashlib.md5(repr((number, row)).encode()).digest()) for row in [tag, *rows]
-        )
-        if len(rows) == 1:
-            tag = (
-                "(" + ", ".join((cell or b"NULL").decode(errors="replace")[:24] for cell in rows[0][:4]) + ")"
-            )
-        summaries.append(tag)
-    return f"{total % 2**128:032x}", "; ".join(summaries[-3:])
-
-
-def _comparable(result: PGresult, row: int, column: int) -> bytes | None:
-    value = result.get_value(row, column)
-    if value and (digits := _FLOAT_DIGITS.get(result.ftype(column))):
-        return f"{float(value):.{digits}g}".encode()
-    return value
+            elif self._copy_rows_go_to is not None:
+                self._copy_rows_go_to.add_copied_line(bytes(row[1]))

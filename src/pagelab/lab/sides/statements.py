@@ -4,14 +4,17 @@ import json
 import math
 import os
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 from psycopg.pq.abc import PGresult
 
+from pagelab.lab.sides.answers import Answers
 from pagelab.lab.sides.base import Observation, OperationFailed, Sample, Side, Timed
 from pagelab.lab.sides.counters import Counting, counts_in_messages, lsn_bytes, wal_position
-from pagelab.lab.sides.session import Session, StatementFailed, digest_results
+from pagelab.lab.sides.session import Session, StatementFailed
+from pagelab.lab.sides.tables import TableWatch
 from pagelab.lab.sqltext import is_explainable
 
 _TOO_LONG_TO_REPEAT_SECONDS = 2
@@ -28,11 +31,11 @@ class StatementSide(Side):
 
     def get_ready(self) -> None:
         super().get_ready()
-        self._session = Session(self.server, self.placement)
+        self._session = Session(self)
         # Only the backend is pinned. Parallel workers come from the postmaster, and may use every core.
         with suppress(PermissionError):
             os.sched_setaffinity(self.session.connection.info.backend_pid, {self.placement.core})
-        self.session.run(["SELECT setseed(0)"])
+        self.session.run(["SELECT pg_catalog.setseed(0::pg_catalog.float8)"])
 
     def operate(self, seed: int) -> Sample:
         self.session.run(self.workload.before)
@@ -53,7 +56,6 @@ class StatementSide(Side):
         session.connection.add_notice_handler(lambda notice: messages.append(notice.message_primary or ""))
         counting = Counting(session.connection, self.placement.tools, self.placement.directory)
         session.run(["SET trace_sort = on", "SET client_min_messages = log"])
-        session.copied = []
         started = time.perf_counter()
         results = session.run(workload.run)
         seconds = preparation_seconds + time.perf_counter() - started
@@ -64,9 +66,7 @@ class StatementSide(Side):
         counters = counts_in_messages(messages, counting.major)
         session.run(["RESET trace_sort", "RESET client_min_messages"])
         counters |= counting.finish()
-        overridden = overridden_settings(session, self.placement.settings)
-        rows, summary = digest_results(results + session.run(workload.check), session.copied, workload.metric)
-        session.copied = None
+        later_settings = self.later_settings(session.connection)
 
         writes = bool(workload.before or counters["wal_bytes"])
         started = time.perf_counter()
@@ -77,7 +77,14 @@ class StatementSide(Side):
         )
         if is_repeatable and not is_skippable:
             seconds = min(seconds, time.perf_counter() - started)
-        return Observation(rows, summary, seconds, writes, is_repeatable, plan, counters, overridden)
+        return Observation(seconds, writes, is_repeatable, plan, counters, *later_settings)
+
+    def answer(self, tables: Collection[str]) -> Answers:
+        watch = TableWatch(self.session.connection)
+        self.session.run(self.workload.before)
+        answers = self.session.answers([*self.workload.run, *self.workload.check])
+        # A function that measures itself may keep its figures in a table.
+        return answers if self.workload.metric else answers | watch.answers(tables)
 
     def begin_stop(self, *, immediate: bool) -> None:
         if self._session is not None:
@@ -134,12 +141,6 @@ def _deliberate_wal_bytes(counters: dict[str, float], results: list[PGresult]) -
     if not (vacuums or "wal_records.Transaction" in counters):
         return 0
     return counters["wal_bytes"] - counters.get("wal_image_bytes", 0)
-
-
-def overridden_settings(session: Session, given: dict[str, str]) -> list[str]:
-    """SET in the workload, or on a database or role, takes precedence over what a server is started with."""
-    query = "SELECT lower(name) FROM pg_settings WHERE source ~ 'database|user|global|session'"
-    return [name for (name,) in session.connection.execute(query) if name in given]
 
 
 def _shape(node: dict[str, Any]) -> str:

@@ -37,7 +37,7 @@ class PlanChange(NamedTuple):
 
 def counter_rows(run: Run) -> list[tuple[Result, list[list[str]]]]:
     """For each result that has any, the counters that changed."""
-    changed = [(each, list(changed_counters(each.on_baseline, each.on_variant))) for each in _steps(run)]
+    changed = [(each, list(changed_counters(each))) for each in _steps(run)]
     return [(result, rows) for result, rows in changed if rows]
 
 

@@ -4,7 +4,7 @@ import functools
 
 import jinja2
 
-from pagelab.report import profiles, wording
+from pagelab.report import load, profiles, wording
 from pagelab.report.html import details, flames, steps, sweeps, verdicts
 from pagelab.report.table import Styled, cell_text, printable
 from pagelab.units import format_seconds
@@ -28,7 +28,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         finalize=_shown,
     )
-    helpers = (details, flames, profiles, steps, sweeps, verdicts, wording)
+    helpers = (details, flames, load, profiles, steps, sweeps, verdicts, wording)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in helpers}
     environment.filters |= {"seconds": format_seconds, "text": cell_text, "tone": _tone}
     return environment

@@ -61,6 +61,10 @@ def headline(run: Run, names: dict[str, str]) -> Headline:
     if not results:
         reason = "every workload failed" if run.failures and run.is_complete else "too few rounds have run"
         return Headline("failed" if run.failures else "unsure", f"There is no verdict: {reason}")
+    if failing := next((result for result in results if result.fails_more), None):
+        return Headline(
+            "unsure", f"{names[failing.fails_more]} fails more transactions of {failing.full_label}"
+        )
     if any(result.verdict == "unsure" for result in results):
         return Headline("unsure", f"No change is certain{subject}, and it takes more rounds to rule one out")
     if run.failures:
