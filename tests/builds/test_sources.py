@@ -170,6 +170,8 @@ def write(tree, *names):
 
 @pytest.mark.parametrize("kind", ["committed", "nothing added", "no git"])
 def test_runs_and_notes_are_not_source(source, kind):
+    with (source / "Makefile").open("a") as file:
+        file.write("clean:  # Keeps the ideas\n\trm -f report.html\n\t@echo See notes.txt\n")
     if kind != "no git":
         git(source, "init")
     if kind == "committed":

@@ -17,7 +17,7 @@ from pagelab.home import cache_directory, home_directory
 _BUILD_PRODUCTS = (".o", ".a", ".so", ".bc", ".Po")
 # One of these in a directory makes it a stored run or a cluster.
 _SIGNS_OF_OUTPUT = ("run.sqlite", "global/pg_control")
-_MAKEFILES = ("Makefile", "GNUmakefile", "makefile", "GNUmakefile.in", "CMakeLists.txt", "meson.build")
+_MAKEFILES = ("Makefile", "GNUmakefile", "makefile", "GNUmakefile.in", "CMakeLists.txt")
 _NOTE = re.compile(
     r"(?i)(notes?|todo|readme|tags|logfile|(cscope|nohup)\.out|perf\.data(\.old)?|\.ds_store|#.*#|.*~"
     r"|.*\.(md|txt|org|rst|pdf|html|svg|png|json|csv|toml|log|pgbench|patch|diffs?|mbox|orig|rej|bak|sw[op]))"
@@ -85,7 +85,8 @@ def _makefile_words(directory: Path) -> tuple[set[str], list[str]]:
         for path in (*(directory / name for name in _MAKEFILES), *directory.glob("*.mk"))
         if path.is_file()
     ]
-    text = re.sub(r"#.*", "", "\n".join(os.fsdecode(path.read_bytes()) for path in files))
+    text = "\n".join(os.fsdecode(path.read_bytes()) for path in files)
+    text = re.sub(r"(?m)#.*|^\t[@-]*(echo|rm) [^$\n]*", "", text)  # These name nothing that is read.
     text = re.sub(r"\$[({]\w+[)}]/", "", text)  # Such as $(srcdir)/.
     patterns = " ".join(re.findall(r"\$[({]wildcard\s([^)}]*)", text)).split()
     return {os.path.normpath(word) for word in re.findall(r"[\w./+-]+", text)}, patterns
