@@ -95,6 +95,12 @@ def test_only_failures_that_could_explain_a_verdict_withhold_it(verdict, old, ne
     assert judged(verdict, [old] * 3, [new] * 3).verdict == shown
 
 
+def test_failures_that_differ_by_chance_leave_an_ordinary_unsure():
+    old, new = ([[1] * count for count in counts] for counts in ((500, 400, 450), (380, 460, 440)))
+    assert judged("unsure", old, new).fails_more == ""
+    assert judged("faster", old, new).fails_more == "b"
+
+
 def test_a_latency_is_a_change_only_with_an_interval_that_excludes_zero():
     def rounds(*tails):
         return [[1] * 980 + [tail] * 20 for tail in tails]

@@ -138,7 +138,7 @@ def _check_answers(bench: Bench, job: Job, load_again: Callable[[], Template]) -
                 )
             baseline_runs.append(repeats.pop(0)())
         unsteady |= dict.fromkeys(found.unsteady)
-    if not unsteady:
+    if not unsteady or job.workload.builtin:  # pgbench's own scripts are known to record the time.
         return []
     named = ", ".join(list(unsteady)[:_UNSTEADY_PARTS_NAMED])
     more = f" and {len(unsteady) - _UNSTEADY_PARTS_NAMED} more" * (len(unsteady) > _UNSTEADY_PARTS_NAMED)

@@ -5,6 +5,7 @@ with a serialization error or a deadlock; any other error ends the workload.
 """
 
 import heapq
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from functools import cached_property
 from pagelab.lab.changes import certain_change
 from pagelab.lab.outcomes import Change, Result
 from pagelab.lab.sides.base import Sample
+from pagelab.lab.statistics import estimate
 
 _PERCENTILES = {"latency_p50_seconds": 0.5, "latency_p99_seconds": 0.99, "latency_p999_seconds": 0.999}
 _SAMPLES_BEYOND_A_PERCENTILE = 10
@@ -64,6 +66,12 @@ class Transactions:
         extra = self.failed - other.failed
         return extra > 0 and sum(other.latencies[-extra:]) > margin_percent / 100 * sum(other.latencies)
 
+    def surely_fails_more(self, other: "Transactions", margin_percent: float) -> bool:
+        """Say whether the rounds agree that this side fails more, so that it is not chance."""
+        pairs = zip(self.latencies_by_round, other.latencies_by_round, strict=True)
+        ratios = [math.log(len(ours) / len(theirs)) for ours, theirs in pairs]
+        return estimate(ratios, 1, margin_percent, keep_outliers=True).high < 0
+
 
 def seconds_per_transaction(bursts: list[Sample]) -> float:
     """Total time over the work that succeeded: a rare stall is part of the answer, and so is a failure."""
@@ -90,7 +98,8 @@ def with_transactions(
     for label, side, other, its_loss in sides:
         if not side.saves_work_by_failing(other, margin_percent):
             continue
-        if result.verdict == its_loss:
+        needs_more_rounds = result.verdict == "unsure" and not side.surely_fails_more(other, margin_percent)
+        if result.verdict == its_loss or needs_more_rounds:
             return result  # The latencies are left out, since they are of different transactions.
         reason = f'"{label}" fails more and so may have done less work, which leaves the verdict unsure.'
         return replace(

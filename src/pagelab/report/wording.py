@@ -55,7 +55,7 @@ def log_beyond_cause(failure: Failure) -> str:
     for entry in dict.fromkeys(re.split(r"\n(?!\t)", failure.log)):
         error = re.fullmatch(r"ERROR: +(.*?)(?: at character \d+)?", entry)
         if not (error and error[1] in failure.cause):
-            kept.append(entry)
+            kept.append(entry.replace("\n\t", "\n"))
     return "\n".join(kept)
 
 
@@ -97,6 +97,7 @@ def legend(run: Run) -> list[str]:
     if run.commits:
         intervals = "The intervals of the whole range hold together at 95%, as do those of the commits"
     text = f"Positive is slower. {intervals}; the margin is {run.margin_percent:g}%."
+    text += " Times are as measured, and the change comes from paired turns."
     if any(result.seconds_needed for result in run.results):
         text += " The time after unsure is about the --budget that would decide it."
     return [text]
