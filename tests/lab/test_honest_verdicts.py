@@ -144,6 +144,19 @@ def test_the_server_is_asked_again_before_a_counter_is_called_exact(compare, sid
     assert "+100%  " in library.format_run(run)
 
 
+def test_wal_records_are_counted_across_segments_and_beside_unwritten_ones(compare):
+    # Whichever file the directory lists first, it is most likely one of these empty ones.
+    unwritten = "for n in $(seq 10 99); do truncate -s 8k pg_wal/0000000100000001000000$n; done"
+    message = "pg_logical_emit_message(true, 'p', repeat('x', 9000000))"
+    files = {
+        "w.toml": f"""before = "COPY (SELECT LIMIT 0) TO PROGRAM '{unwritten}'"
+            run = "SELECT count({message}) FROM generate_series(1, 2)"
+        """
+    }
+    [result] = compare(files=files, workloads=list(files)).results
+    assert result.on_variant.counters["wal_records.LogicalMessage"] == 2
+
+
 def test_each_side_is_shown_with_the_one_time_that_was_measured(compare, installed):
     run = compare(installed, installed, installed, files={"q.sql": "SELECT 1"}, rounds=3)
     medians = [

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from pagelab.lab.bookkeeping import own_query
@@ -21,7 +22,7 @@ _TOTALS = {
     "temp_bytes": "SELECT temp_bytes FROM pg_stat_database WHERE datname = current_database()",
 }
 _WAL_WRITTEN = "SELECT sum(write_bytes) FROM pg_stat_io WHERE object = 'wal' AND context = 'normal'"
-_WAL_FILE_NAME = re.compile(r"[0-9A-F]{24}")
+_WAL_FILES = "SELECT pg_walfile_name(%s::pg_lsn), pg_walfile_name(%s::pg_lsn)"
 _SIZES = f"""
     SELECT CASE WHEN relnamespace = 'pg_toast'::regnamespace THEN 'toast_bytes'
                 WHEN relkind = 'i' THEN 'index_bytes' ELSE 'table_bytes' END, sum(pg_relation_size(oid))
@@ -50,7 +51,8 @@ class Counting:
         counts["wal_bytes"] = lsn_bytes(end) - lsn_bytes(self._start)
         if counts["wal_bytes"]:
             own_query(self._connection, "SELECT pg_switch_wal()")  # Puts all of it in the files.
-            counts |= wal_records(self._tools, self._directory, self._start, end)
+            [files] = own_query(self._connection, _WAL_FILES, [self._start, end])
+            counts |= wal_records(self._tools, self._directory, self._start, end, files)
         return {name: count / work for name, count in counts.items()} | self._sizes()
 
     def _totals(self) -> dict[str, float]:
@@ -87,23 +89,22 @@ def lsn_bytes(lsn: str) -> int:
     return int(high, 16) << 32 | int(low, 16)
 
 
-def wal_records(tools: Path, directory: Path, start: str, end: str) -> dict[str, float]:
-    """Records and bytes of full-page images, in all and by resource manager."""
-    newest = max(
-        path.name for path in (directory / "pg_wal").glob("0*") if _WAL_FILE_NAME.fullmatch(path.name)
-    )
-    timeline = str(int(newest[:8], 16))
+def wal_records(tools: Path, directory: Path, start: str, end: str, files: Sequence[str]) -> dict[str, float]:
+    """Count records and bytes of full-page images, in all and by resource manager.
+
+    `files` are the first and the last segment. Without them pg_waldump takes the segment size from any
+    file in the directory, and fails if that one has not been written yet.
+    """
     command: list[str | Path] = [
         tools / "pg_waldump",
         "--stats",
         "-p",
         directory,
-        "-t",
-        timeline,
         "-s",
         start,
         "-e",
         end,
+        *files,
     ]
     printed = subprocess.run(command, capture_output=True, text=True, env=clean_environment()).stdout
     counts: dict[str, float] = {}
