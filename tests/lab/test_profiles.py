@@ -297,3 +297,23 @@ def test_perf_ends_with_pagelab_and_the_rounds_are_kept(ending, lab, installed):
         assert "Traceback" not in process.communicate()[1]
     wait_until(lambda: not is_running(perf))
     assert library.read_run("run").results[0].rounds == 3
+
+
+@pytest.mark.parametrize("lossy_passes", [1, 99])
+def test_a_pass_that_loses_samples_is_not_used(compare, monkeypatch, lossy_passes):
+    hurry(monkeypatch)
+    read_recording, recordings = passes.read_recording, []
+
+    def with_losses(path):
+        recordings.append(path)
+        yield from read_recording(path)
+        if len(recordings) <= lossy_passes:
+            yield "   21 102.700000: PERF_RECORD_LOST lost 100000\n"
+
+    monkeypatch.setattr(passes, "read_recording", with_losses)
+    run = compare(files={"q.sql": "SELECT count(*) FROM generate_series(1, 50000)"}, profile=True)
+    if lossy_passes == 1:
+        assert run.results[0].profile.passes == len(recordings) - 1
+    else:
+        assert run.results[0].profile is None
+        assert "perf kept losing samples" in " ".join(run.warnings)

@@ -111,3 +111,37 @@ def test_copies_inherit_the_settings_that_shape_queries_and_no_others(compare, l
         names = ("random_page_cost", "effective_cache_size", "work_mem", "archive_command")
         assert (side.value, *map(side.settings.get, names)) == (16, "1.1", "8000kB", "9MB", None)
     assert b"hunter2" not in (run.directory / "run.sqlite").read_bytes()
+
+
+UNUSUAL_TABLES = """
+CREATE TABLESPACE elsewhere LOCATION '';
+CREATE DOMAIN remark AS varchar(3000) NOT NULL CHECK (current_user = 'postgres');
+CREATE FUNCTION head(text) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN left($1, 5); END';
+CREATE TABLE "Parts %s" (id int, said remark, code char(1500), tags text[], doc jsonb) PARTITION BY HASH (id);
+CREATE TABLE even PARTITION OF "Parts %s" FOR VALUES WITH (MODULUS 2, REMAINDER 0) TABLESPACE elsewhere;
+CREATE UNLOGGED TABLE "odd {}%" PARTITION OF "Parts %s" FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+ALTER TABLE "Parts %s" ALTER said SET STORAGE EXTERNAL;
+INSERT INTO "Parts %s" SELECT i, repeat(md5(i::text), 50), 'c', ARRAY['a', NULL], '{"k": 1}'
+    FROM generate_series(1, 40) i;
+ALTER TABLE "Parts %s" ADD later text DEFAULT 'missing';
+CREATE INDEX ON "Parts %s" (head(said));
+CREATE INDEX ON "Parts %s" USING gin (doc);
+ALTER DATABASE postgres SET enable_seqscan = off;
+"""
+
+
+@pytest.mark.parametrize("major", ["18", pytest.param("15", marks=pytest.mark.wide)])
+def test_unusual_tables_keep_their_rows_when_they_are_stored_anew(compare, lab, bindir, major):
+    old, new = (bindir("8k"), bindir("4k")) if major == "18" else (bindir("4k,pg=15"), bindir("stock=15"))
+    query = """SELECT hashtext(string_agg(p::text, '' ORDER BY id)) + 2 ^ 32 AS n FROM "Parts %s" p
+        WHERE head(said) > '4'"""
+    create_private_cluster(old, lab / "cluster")
+    with Server(old, lab / "cluster", {"allow_in_place_tablespaces": "on"}) as server:
+        for statement in UNUSUAL_TABLES.split(";\n"):
+            server.connect().execute(statement.encode())
+        [(expected,)] = server.connect().execute(query.encode())
+    files = {"q.sql": query, "w.sql": """DELETE FROM "Parts %s" WHERE id < 9; SELECT 1 AS n"""}
+    run = compare(f"bindir={old}", f"bindir={new}", files=files, from_cluster="cluster", metric="n")
+    assert run.failures == ()
+    assert (run.results[0].on_baseline.value, run.results[0].on_variant.value) == (expected, expected)
+    assert "Index Scan" in run.results[0].on_variant.plan or "Bitmap" in run.results[0].on_variant.plan
