@@ -58,6 +58,8 @@ class Control(NamedTuple):
     next_multi_offset: int
     oldest_xid: int
     oldest_multi: int
+    oldest_commit_timestamp_xid: int  # These two are 0 unless commit timestamps are tracked.
+    newest_commit_timestamp_xid: int
     max_align: int
     wal_segment_bytes: int
     name_bytes: int
@@ -81,6 +83,8 @@ _FIELDS = {
     "next_multi_offset": ("I", 80),
     "oldest_xid": ("I", 84),
     "oldest_multi": ("I", 92),
+    "oldest_commit_timestamp_xid": ("I", 112),
+    "newest_commit_timestamp_xid": ("I", 116),
     "max_align": ("I", 204),
     "wal_segment_bytes": ("I", 228),
     "name_bytes": ("I", 232),

@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +28,8 @@ def convert(
     spec: str = "",
     config_file: Path | None = None,
     tablespace: list[str] | None = None,
+    waldir: Path | None = None,
+    defer_index: list[str] | None = None,
     accept: list[str] | None = None,
     data_checksums: Annotated[bool, Parameter(name=("--data-checksums", "--checksums"))] = False,
     jobs: Annotated[int | None, Parameter(name=("--jobs", "-j"))] = None,
@@ -37,7 +41,8 @@ def convert(
     Parameters
     ----------
     old
-        Its data directory, or Debian's directory of its configuration. For --check, also a base backup.
+        Its data directory, or Debian's directory of its configuration. It may be a base backup or a
+        stopped standby.
     new
         A directory that is empty or does not exist.
     block_size
@@ -45,7 +50,7 @@ def convert(
     wal_block_size
         1k to 64k. By default it stays.
     check
-        Write nothing; list every blocker, the sizes and the expected downtime.
+        Rehearse on a sample instead of writing NEW; list every blocker, the sizes and the expected downtime.
     verify
         Have the new server run amcheck on all tables and B-trees.
     bindir
@@ -56,8 +61,13 @@ def convert(
         The old postgresql.conf, if it is not found.
     tablespace
         OLD=NEW: a tablespace's directory or name, and its new directory. Repeatable.
+    waldir
+        An empty directory for the new cluster's WAL.
+    defer_index
+        Leave this non-unique index invalid and empty, for a later REINDEX. Repeatable.
     accept
-        tid-columns or lost-slots: go on although these lose their meaning. Repeatable.
+        Go on despite blockers of this kind: tid-columns, lost-slots, possible-loss, declared-widths or
+        wal-inside. Repeatable.
     data_checksums
         Turn checksums on. They stay on if they were.
     jobs
@@ -69,7 +79,6 @@ def convert(
     atexit.register(gc.freeze)  # Spares the last collection.
     from pagelab.convert import check_conversion, convert_cluster  # Not for --help, which must be quick.
     from pagelab.convert.request import Options
-    from pagelab.convert.results import Blocked
     from pagelab.report import conversion as report
 
     options = Options(
@@ -79,6 +88,8 @@ def convert(
         bindir=bindir,
         config_file=config_file,
         tablespaces=dict(map(_pair, tablespace or ())),
+        waldir=waldir,
+        defer_indexes=defer_index or (),
         accept=accept or (),
         data_checksums=data_checksums,
         verify=verify,
@@ -86,7 +97,7 @@ def convert(
         work_mem=work_mem,
     )
     if check:
-        with progress_display() as progress:
+        with _showing_blockers(json), progress_display() as progress:
             found = check_conversion(old, new, progress=progress, **options)
         if json:
             show_json(found)
@@ -99,13 +110,8 @@ def convert(
             "convert needs a directory for the new cluster",
             hint="For example: pagelab convert OLD NEW --block-size 4k",
         )
-    try:
-        with progress_display() as progress:
-            done = convert_cluster(old, new, progress=progress, **options)
-    except Blocked as blocked:
-        if json:
-            show_json({"blockers": blocked.blockers})
-        raise
+    with _showing_blockers(json), progress_display() as progress:
+        done = convert_cluster(old, new, progress=progress, **options)
     if json:
         show_json(report.with_cutover(done, own_command()))
     else:
@@ -113,6 +119,18 @@ def convert(
         show_table(report.size_table(done))
         show_text("\n" + report.closing_text(done, own_command()))
     return 0
+
+
+@contextmanager
+def _showing_blockers(json: bool) -> Iterator[None]:
+    from pagelab.convert.results import Blocked
+
+    try:
+        yield
+    except Blocked as blocked:
+        if json:
+            show_json({"blockers": blocked.blockers})
+        raise
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -9,6 +9,9 @@ from pagelab.errors import Refused
 from pagelab.postgres.block_settings import nearest_allowed_bytes
 from pagelab.units import exact_size, parse_size, setting_number
 
+# These count blocks too, but have no unit and so take only a number.
+WITHOUT_UNIT = ("bgwriter_lru_maxpages", "max_notify_queue_pages")
+
 _IN_WAL_BLOCKS = ("wal_buffers", "wal_writer_flush_after")
 _DEFAULTS_IN_BYTES = (
     "io_combine_limit",
@@ -44,6 +47,8 @@ class BlockUnits:
         ):
             return value
         allowed = nearest_allowed_bytes(name, wanted, setting.block_bytes, setting.least, setting.most)
+        if name in WITHOUT_UNIT:
+            return str(allowed // setting.block_bytes)
         return value if allowed == wanted and setting_number(value) is None else exact_size(allowed)
 
     def old_bytes(self, name: str, value: str) -> int:
@@ -54,6 +59,13 @@ class BlockUnits:
             return parse_size(value)
         except Refused:
             return 0
+
+    def keeps_size(self, name: str, value: str) -> bool:
+        """Tell whether the new server allows the size that an old value stands for."""
+        changed = self.translated(name, value)
+        if changed != value and name in WITHOUT_UNIT:
+            return int(changed) * self.known[name].block_bytes == self.old_bytes(name, value)
+        return self.old_bytes(name, changed) == self.old_bytes(name, value)
 
     def pinned_defaults(self, settings: Mapping[str, str]) -> dict[str, str]:
         """For what the old configuration, `settings`, leaves to a default that moves with the block size."""

@@ -4,7 +4,8 @@ import struct
 from collections.abc import Iterator
 
 from pagelab.control import Control
-from pagelab.convert.family import Ledger
+from pagelab.convert.commit_timestamps import has_commit_timestamps
+from pagelab.convert.ledger import Ledger
 from pagelab.convert.schema import Family, Schema
 from pagelab.storage.raw import Bytes
 from pagelab.storage.rewrite.heap_rewrite import RowEdit
@@ -25,7 +26,9 @@ def horizons(control: Control) -> tuple[int, int]:
 class CatalogEdits:
     def __init__(self, schema: Schema, control: Control, ledger: Ledger, block_size: int) -> None:
         self._schema, self._ledger, self._block_size = schema, ledger, block_size
-        self._horizons = horizons(control)
+        xid, multixact = horizons(control)
+        # VACUUM would discard all commit timestamps from before an advanced horizon.
+        self._horizons = None if has_commit_timestamps(control) else xid, multixact
 
     def edit_for(self, family: Family) -> RowEdit | None:
         edits = {"pg_class": self._classes, "pg_database": self._databases, "pg_index": self._indexes}
@@ -71,7 +74,8 @@ class CatalogEdits:
     def _advance(self, content: memoryview, at: int, positions: list[int]) -> None:
         if _UINT.unpack_from(content, at + positions[0])[0]:
             for position, horizon in zip(positions, self._horizons, strict=True):
-                _UINT.pack_into(content, at + position, horizon)
+                if horizon is not None:
+                    _UINT.pack_into(content, at + position, horizon)
 
 
 def _starts(data: Bytes, rows: Integers) -> Iterator[tuple[int, int]]:

@@ -1,11 +1,15 @@
 """What blocks a conversion, or is lost in it, as far as the old cluster's catalogs and directories tell."""
 
-from collections.abc import Collection, Iterator
+import shlex
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
+from pagelab.convert.other_files import LOGS
 from pagelab.convert.request import LOST_SLOTS, TID_COLUMNS
 from pagelab.convert.results import Finding, finding_on
 from pagelab.convert.schema import OldCluster, Schema
+from pagelab.postgres.single_user import identifier
 from pagelab.storage.names import decode_name
 from pagelab.storage.reading import list_directory
 from pagelab.storage.relation import FIRST_USER_OID
@@ -13,28 +17,48 @@ from pagelab.storage.relation import FIRST_USER_OID
 _TID, _TID_ARRAY = 27, 1010
 
 
-def cluster_findings(old: OldCluster, accepted: Collection[str]) -> tuple[list[Finding], list[Finding]]:
-    """Blockers and warnings."""
-    found = [finding for check in _CHECKS for finding in check(old)]
-    harmless = {*accepted, "subscriptions"}
-    warnings = [
-        replace(one, hint="") if one.kind in accepted else one for one in found if one.kind in harmless
-    ]
-    return [one for one in found if one.kind not in harmless], warnings
+def cluster_findings(old: OldCluster, original: Path) -> list[Finding]:
+    """`original` is the user's directory, of which `old` may be a recovered copy."""
+    return [*(finding for check in _CHECKS for finding in check(old)), *_replication_slots(original)]
 
 
-def left_behind(old: OldCluster) -> tuple[str, ...]:
-    path = old.directory.path
-    losses = {
-        "Standbys and base backups: the new cluster has its own identity, so take them again.": True,
-        "Commit timestamps.": bool(list_directory(path / "pg_commit_ts")),
-        "Cumulative statistics (pg_stat_*). The planner's statistics are kept.": True,
-        "Row addresses and transaction ids: every ctid changes, and every xmin is frozen.": True,
-        f"The separate WAL directory, {(path / 'pg_wal').resolve()}: pg_wal is inside.": (
-            path / "pg_wal"
-        ).is_symlink(),
-    }
-    return tuple(loss for loss, applies in losses.items() if applies)
+def sort_out(found: Iterable[Finding], accepted: Collection[str]) -> tuple[list[Finding], list[Finding]]:
+    """Split findings into blockers, and warnings about what the user has accepted."""
+    listed = list(found)
+    warnings = [replace(one, hint="") for one in listed if one.kind in accepted]
+    return [one for one in listed if one.kind not in accepted], warnings
+
+
+def left_behind(original: Path) -> tuple[str, ...]:
+    logs = [name for name in LOGS if (original / name).exists()]
+    return (
+        "Standbys and base backups: the new cluster has its own identity, so take them again.",
+        "Cumulative statistics (pg_stat_*). The planner's statistics are kept.",
+        "Row addresses: every ctid changes. Every row is frozen, and keeps its xmin.",
+        *([f"The old server's logs: {', '.join(logs)}."] if logs else []),
+    )
+
+
+def disabled_subscriptions(old: OldCluster) -> Iterator[Finding]:
+    names = {database.oid: database.name for database in old.databases}
+    rows = old.schemas[0].rows.select("pg_subscription", "subdbid", "subname", "subenabled")
+    for database_oid, raw_name, is_enabled in rows:
+        if is_enabled:
+            database, name = names[database_oid], decode_name(raw_name)
+            quoted_database = database.replace("\\", "\\\\").replace("'", "\\'")
+            target = database if database.isidentifier() else f"dbname='{quoted_database}'"
+            command = shlex.join(
+                ["psql", "-d", target, "-c", f"ALTER SUBSCRIPTION {identifier(name)} ENABLE"]
+            )
+            yield Finding(
+                "subscriptions",
+                f'subscription "{name}" in database "{database}" is left disabled',
+                "Once it runs, its slot on the publisher moves on. The old cluster can then no longer get "
+                "the rows that the new one has received, so a rollback would lose them. Until it runs, the "
+                "publisher keeps WAL for it.",
+                f"When you are sure that you will not roll back: {command}",
+                database,
+            )
 
 
 def _prepared_transactions(old: OldCluster) -> Iterator[Finding]:
@@ -50,9 +74,9 @@ def _prepared_transactions(old: OldCluster) -> Iterator[Finding]:
         )
 
 
-def _replication_slots(old: OldCluster) -> Iterator[Finding]:
-    for name in list_directory(old.directory.path / "pg_replslot"):
-        if not name.endswith(".tmp"):
+def _replication_slots(original: Path) -> Iterator[Finding]:
+    for name in list_directory(original / "pg_replslot"):
+        if not name.endswith(".tmp") and (original / "pg_replslot" / name / "state").exists():
             yield Finding(
                 LOST_SLOTS,
                 f'replication slot "{name}" cannot be carried over',
@@ -119,23 +143,9 @@ def _types_holding_tids(schema: Schema) -> set[int]:
     return holding
 
 
-def _subscriptions(old: OldCluster) -> Iterator[Finding]:
-    if count := sum(
-        is_enabled for [is_enabled] in old.schemas[0].rows.select("pg_subscription", "subenabled")
-    ):
-        yield Finding(
-            "subscriptions",
-            f"enabled subscriptions ({count}) resume when the new cluster starts",
-            "Their slots on the publisher then move on, past what the old cluster has.",
-            "Let only one of the two clusters run them.",
-        )
-
-
 _CHECKS = (
     _prepared_transactions,
-    _replication_slots,
     _invalid_databases,
     _foreign_access_methods,
     _tid_columns,
-    _subscriptions,
 )

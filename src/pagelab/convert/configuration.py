@@ -5,14 +5,14 @@ Includes are written out in place, which keeps the order of assignments and ever
 
 import os
 import re
-import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pagelab.conf import INCLUDES, included_files, parse_line, quote_value, read_text
 from pagelab.convert.block_units import BlockUnits
-from pagelab.convert.config_search import MAIN, default_rule_file, last_start
+from pagelab.convert.config_search import MAIN, default_rule_file, locate
+from pagelab.convert.last_start import last_start
 from pagelab.convert.results import Finding
 from pagelab.errors import Refused
 from pagelab.storage.reading import read_file
@@ -25,15 +25,24 @@ _PLACES = ("config_file", "data_directory", "external_pid_file", *_RULE_FILES)
 _NAMES_A_FILE = re.compile(r"\w+_file|ssl_crl_dir|krb_server_keyfile")
 _RULE_INCLUDE = re.compile(rf'\s*({"|".join(INCLUDES)})\s+(?:"([^"]*)"|([^\s#]+))\s*(?:#.*)?$')
 _RULE_TOKEN = re.compile(r'#.*|(?:"[^"]*"|[^\s,#"])+')
-_MOST_SHOWN = 200
 
 
 @dataclass
 class Configuration:
     source: Path
+    directory: Path  # The new cluster's, as its settings spell it.
     files: dict[str, bytes] = field(default_factory=dict)  # By their path in the new directory.
     settings: dict[str, str] = field(default_factory=dict)
     warnings: list[Finding] = field(default_factory=list)
+
+    def settings_in(self, directory: Path) -> dict[str, str]:
+        """Return the settings for a server that runs the new cluster while it is still in `directory`."""
+        own_path = _path_pattern(self.directory)
+        return {name: own_path.sub(lambda _: str(directory), value) for name, value in self.settings.items()}
+
+    @property
+    def carried_files(self) -> dict[str, bytes]:
+        return {name: content for name, content in self.files.items() if name.startswith(f"{CARRIED}/")}
 
     @property
     def rules_without_files(self) -> str:
@@ -44,15 +53,21 @@ class Configuration:
 class Translation:
     def __init__(self, source: Path, old: Path, new: Path, units: BlockUnits) -> None:
         self._old, self._new, self._units = old, new, units
-        self._result = Configuration(source)
+        self._result = Configuration(source, new)
         self._original: dict[str, str] = {}
-        spellings = "|".join(re.escape(str(path)) for path in {old, old.resolve()})
-        self._old_path = re.compile(rf"(?<![\w.-])(?:{spellings})(?![\w.-])")
+        self._old_path = _path_pattern(old)
+        self._options = last_start(old).settings
 
     def run(self) -> Configuration:
         result = self._result
         lines = list(self._lines(str(result.source), depth=0))
         automatic = list(self._lines(str(self._old / AUTOMATIC), depth=0, is_optional=True))
+        if recorded := list(self._command_line()):
+            lines += ["", "# The old server was last started with these on its command line.", *recorded]
+            overridden = "# The command line overrode this: "
+            automatic = [
+                overridden + line if parse_line(line)[0] in self._options else line for line in automatic
+            ]
         if pinned := self._units.pinned_defaults(self._original):
             lines += [
                 "",
@@ -66,7 +81,7 @@ class Translation:
         self._store(AUTOMATIC, automatic)
         for setting, name in _RULE_FILES.items():
             usual = default_rule_file(self._old, result.source, name)
-            path = result.source.parent / self._original.get(setting, usual)
+            path = locate(self._old, self._original.get(setting, str(usual)), result.source.parent)
             self._store(name, list(self._rules(str(path), "", depth=0, is_optional=setting == "ident_file")))
         result.warnings += self._cautions()
         return result
@@ -92,6 +107,13 @@ class Translation:
             else:
                 yield line
 
+    def _command_line(self) -> Iterator[str]:
+        for name, value in self._options.items():
+            self._original[name] = value
+            if name not in _PLACES:
+                self._result.settings[name] = changed = self._value(name, value)
+                yield f"{name} = {quote_value(changed)}"
+
     def _value(self, name: str, value: str) -> str:
         if self._old_path.search(value):
             return self._old_path.sub(lambda _: str(self._new), value)
@@ -105,7 +127,7 @@ class Translation:
             self._result.files[carried] = read_file(path) or b""
             return str(self._new / carried)
         changed = self._units.translated(name, value)
-        if changed != value and self._units.old_bytes(name, changed) != self._units.old_bytes(name, value):
+        if not self._units.keeps_size(name, value):
             detail = f"It was {value}; the nearest that the new server allows is {changed}."
             self._result.warnings.append(Finding("setting", f"{name} cannot keep its size", detail))
         return changed
@@ -141,9 +163,12 @@ class Translation:
     def _cautions(self) -> Iterator[Finding]:
         settings = self._result.settings
         if settings.get("archive_mode", "off").lower() not in ("off", "false", "no", "0"):
-            detail = "The new cluster has its own identity, and its WAL cannot follow the old one's."
+            detail = "The new WAL cannot be replayed on the old base backups. Its files have other names."
             yield Finding(
-                "archive", "archiving is on", detail, "Point it at a new archive before the first start."
+                "archive",
+                "archiving is on",
+                detail,
+                "Take a new base backup. A tool that checks the system identifier needs a new archive.",
             )
         if settings.get("synchronous_standby_names"):
             hint = "Clear it until the standbys have been made again."
@@ -153,17 +178,18 @@ class Translation:
                 "No standby follows the new cluster yet.",
                 hint,
             )
-        directory, config_file, words, _ = last_start(self._old)
-        if config_file and config_file != self._result.source and config_file.parent != directory:
-            words.append(f"config_file={config_file}")
-        if words and words[0] != "--single":
-            detail = f"They are in postmaster.opts: {textwrap.shorten(' '.join(words), _MOST_SHOWN)}"
+        if names := [name for name in self._options if name not in _PLACES]:
             yield Finding(
                 "options",
-                "the old server was last started with options",
-                detail,
-                "Pass those that you still want.",
+                "the old server was last started with settings on its command line",
+                f"They are at the end of the new {MAIN}: {', '.join(names)}.",
+                "Remove those that were meant for that one start.",
             )
+
+
+def _path_pattern(directory: Path) -> re.Pattern[str]:
+    spellings = "|".join(re.escape(str(path)) for path in {directory, directory.resolve()})
+    return re.compile(rf"(?<![\w.-])(?:{spellings})(?![\w.-])")
 
 
 def _read_lines(path: str, depth: int, is_optional: bool) -> list[str]:

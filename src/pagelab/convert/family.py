@@ -1,38 +1,33 @@
-"""Rewrites one table with all that belongs to it, and records what came of each relation."""
+"""Rewrites one table with its TOAST table and indexes, and records what came of each relation."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pagelab.convert.ledger import Ledger
+from pagelab.convert.request import POSSIBLE_LOSS
 from pagelab.convert.results import Blocked, Finding, RelationSize, finding_on
 from pagelab.convert.schema import BTREE, Family, Index, OldCluster
+from pagelab.convert.too_wide import TOO_WIDE, unfit_entries, unfit_rows
 from pagelab.errors import Corrupt
 from pagelab.storage.forks import INIT_FORK
+from pagelab.storage.index_entries import can_list_entries
+from pagelab.storage.lost_rows import LinePointers, RowsLost, proves_loss, weak_sign_of_loss
 from pagelab.storage.relation import Relation
 from pagelab.storage.rewrite.btree_builder import TreeSize
 from pagelab.storage.rewrite.btree_limits import is_compressible
 from pagelab.storage.rewrite.btree_reader import OldTree
 from pagelab.storage.rewrite.btree_rewrite import RewrittenTree, rewrite_tree
-from pagelab.storage.rewrite.chunk_rewrite import Chunks, ObjectTooLong
-from pagelab.storage.rewrite.heap_rewrite import HeapRewrite, RewrittenHeap, RowEdit, Unfit
+from pagelab.storage.rewrite.chunk_rewrite import Chunks
+from pagelab.storage.rewrite.destination import TooLarge
+from pagelab.storage.rewrite.heap_rewrite import HeapRewrite, RewrittenHeap, RowEdit
 from pagelab.storage.rewrite.sequence import rewrite_sequence
 from pagelab.storage.rewrite.workshop import Runner, Workshop
-from pagelab.units import exact_size
+from pagelab.storage.value_sizes import count_unclaimed_values
 
 _LONGEST_SHORT_VALUE = 130  # With a full header, the longest value that an index stores with a short one.
-
-
-@dataclass
-class Ledger:
-    """Filled by all threads. Relations go by their old path: every database lists the shared ones."""
-
-    sizes: dict[str | None, RelationSize] = field(default_factory=dict)
-    blockers: list[Finding] = field(default_factory=list)
-    warnings: list[Finding] = field(default_factory=list)
-    unready: set[str | None] = field(default_factory=set)  # Indexes left empty: invalid, or to be rebuilt.
-    last_value_ids: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -41,11 +36,13 @@ class FamilyRewriter:
     shop: Workshop
     new: Path | None  # None when nothing is written.
     ledger: Ledger
+    accepted: frozenset[str]
+    deferred: frozenset[str | None]  # The paths of the indexes that --defer-index names.
 
     def rewrite_table(
         self, family: Family, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
     ) -> RewrittenHeap | None:
-        """With its TOAST table. Returns what its indexes need, unless they are done with too."""
+        """Rewrite a table and its TOAST table. Return what its indexes need, unless they are done too."""
         table = family.table
         with self._blaming(table), ExitStack() as sorts:
 
@@ -56,23 +53,23 @@ class FamilyRewriter:
             if table.kind == "sequence":
                 rewrite_sequence(self.shop, table, self._path(table))
                 self._record(table, blocks=1, rows=1)
-            elif family.is_catalog("pg_largeobject") and self._changes_size:
+            elif family.is_catalog("pg_largeobject") and self.shop.geometry != self.shop.source.geometry:
                 self._rewrite_chunks(family, chunks_of(family), runner)
             elif table.is_heap:
                 toast = chunks_of(family.toast) if family.toast else None
-                heap = HeapRewrite(self.shop, table, family.columns, self._path(table), toast, edit).run(
-                    runner
-                )
+                rewrite = HeapRewrite(self.shop, table, family.columns, self._path(table), toast, edit)
+                heap = rewrite.run(runner)
                 self._record_heap(family, heap)
                 if family.toast and toast:
                     self._rewrite_chunks(family.toast, toast, runner)
+                self._look_for_lost_rows(family, heap.line_pointers, toast)
                 return heap
         return None
 
     def rewrite_index(self, index: Index, heap: RewrittenHeap) -> None:
         relation = index.relation
         with self._blaming(relation):
-            if not index.is_valid:
+            if not index.is_maintained or relation.path in self.deferred:
                 self._leave_empty(index)
             elif relation.access_method != BTREE:
                 self._leave_to_server(index, f"It is a {relation.access_method} index.")
@@ -81,38 +78,70 @@ class FamilyRewriter:
             else:
                 self._record_tree(index, rewrite_tree(self.shop, index.tree, old, self._path(relation), heap))
                 return
+            self._hold_against_table(relation, heap.line_pointers)
             self.shop.tick(self.old.bytes_of(relation))
-
-    @property
-    def _changes_size(self) -> bool:
-        return self.shop.geometry != self.shop.source.geometry
 
     def _path(self, relation: Relation) -> str:
         return f"{self.new}{str(relation.path).removeprefix(str(self.shop.source.path))}"
 
     def _rewrite_chunks(self, family: Family, chunks: Chunks, runner: Runner) -> None:
-        valid = [index for index in family.indexes if index.is_valid]
-        builders = [index.tree.builder(self.shop, self._path(index.relation), True) for index in valid]
-        size = chunks.rewrite(self._path(family.table), builders, runner)
-        self._record(family.table, *size)
-        for index, builder in zip(valid, builders, strict=True):
+        chunks.read(runner)
+        pointers = chunks.line_pointers
+        pointers.require_whole(pointers.loss_shown_by_visibility_map(self.shop.buffers.reader))
+        for index in family.indexes:
+            self._hold_against_table(index.relation, pointers)
+        self._write_chunks(family, chunks)
+
+    def _write_chunks(self, family: Family, chunks: Chunks) -> None:
+        maintained = [index for index in family.indexes if index.is_maintained]
+        builders = [index.tree.builder(self.shop, self._path(index.relation), True) for index in maintained]
+        self._record(family.table, *chunks.write(self._path(family.table), builders))
+        for index, builder in zip(maintained, builders, strict=True):
             self._record_size(index, builder.finish())
         for index in family.indexes:
             self.shop.tick(self.old.bytes_of(index.relation))
-            if not index.is_valid:
+            if not index.is_maintained:
                 self._leave_empty(index)
         if chunks.value_ids.last is not None:
             self.ledger.last_value_ids.append(chunks.value_ids.last)
+
+    def _look_for_lost_rows(self, family: Family, pointers: LinePointers, toast: Chunks | None) -> None:
+        """Use the evidence that does not come from an index."""
+
+        def count_unclaimed() -> int:
+            if not toast or not toast.has_unclaimed_chunks:
+                return 0
+            # The values of dropped columns may have become unclaimed only just now, so count again.
+            return count_unclaimed_values(self.shop.source, family.table, family.columns, toast.relation)
+
+        pointers.require_whole(pointers.loss_shown_by_visibility_map(self.shop.buffers.reader))
+        if sign := weak_sign_of_loss(pointers, (one.relation for one in family.indexes), count_unclaimed):
+            self._suspect_loss(family.table, sign)
+
+    def _hold_against_table(self, index: Relation, pointers: LinePointers) -> None:
+        """Read an index that is not carried over, only for what it says about its table."""
+        has_entries = self.old.bytes_of(index) > self.shop.source.geometry.block_size
+        if index.is_ready and can_list_entries(index) and (has_entries or index.access_method != BTREE):
+            damage = pointers.loss_shown_by_whole(index, self.shop.buffers.reader)
+            if proves_loss(index):
+                pointers.require_whole(damage)
+            elif damage:
+                self._suspect_loss(pointers.table, damage.reason)
+
+    def _suspect_loss(self, table: Relation, sign: str) -> None:
+        hint = f"Compare it with a backup. If no row is missing, pass --accept {POSSIBLE_LOSS}."
+        finding = finding_on(table, POSSIBLE_LOSS, "may have lost rows", sign, hint)
+        if POSSIBLE_LOSS in self.accepted:
+            self.ledger.warnings.append(replace(finding, hint=""))
+        else:
+            self._block(finding)
 
     def _record_heap(self, family: Family, heap: RewrittenHeap) -> None:
         table, found = family.table, heap.oddities
         counts = {name: getattr(found, name) for name in ("moved_values", "inline_rows", "inline_bytes")}
         self._record(table, *heap.size, **counts)
         if found.unfit:
-            hint = "Split or shorten the rows, or choose a larger block size."
-            if not family.toast and not table.is_system and any(map(is_compressible, family.columns)):
-                hint = "Give it a TOAST table, by adding a text column and dropping it again. " + hint
-            self._block(self._unfit(table, found.unfit, "Row", self.shop.geometry.max_row_bytes, hint))
+            self._block(*unfit_rows(self.old, family, found, self.shop.geometry))
         if found.has_lz4 and self.shop.seeks_lz4:
             hint = "Install the lz4 library and its headers, and build again."
             self._block(
@@ -123,16 +152,14 @@ class FamilyRewriter:
         geometry = self.shop.geometry
         self._record_size(index, tree.size)
         if tree.unfit:
-            hint = "Index a hash or a prefix of the column, or choose a larger block size."
-            self._block(
-                self._unfit(
-                    index.relation, tree.unfit, "The entry for row", geometry.max_index_entry_bytes, hint
-                )
-            )
+            self._block(unfit_entries(index, tree.unfit, geometry))
+        elif tree.unfit_if_inserted:
+            self._block(unfit_entries(index, tree.unfit_if_inserted, geometry, once_expanded=True))
         elif not tree.is_complete:
             self._leave_to_server(index, "Some entries fit only if the server can compress them.")
         elif (
-            geometry.index_compression_bytes < min(_LONGEST_SHORT_VALUE, tree.longest_key)
+            index.is_valid
+            and geometry.index_compression_bytes < min(_LONGEST_SHORT_VALUE, tree.longest_key)
             and geometry.block_size < self.shop.source.geometry.block_size
             and any(map(is_compressible, index.tree.columns))
         ):
@@ -140,35 +167,32 @@ class FamilyRewriter:
                 index, "At this size the server compresses short keys, and amcheck expects that."
             )
 
-    def _unfit(self, relation: Relation, unfit: Unfit, subject: str, most_bytes: int, hint: str) -> Finding:
-        detail = "{} ({},{}) takes".format(subject, *unfit.address)
-        detail += f" {unfit.length:,} bytes; the limit is {most_bytes:,}."
-        detail += f" {unfit.number:,} in all are too long." * (unfit.number > 1)
-        predicate = f"does not fit {exact_size(self.shop.geometry.block_size)} blocks"
-        return finding_on(relation, "too-wide", predicate, detail, hint)
-
     def _leave_to_server(self, index: Index, why: str) -> None:
         self._write_placeholder(index)
-        hint = "Only the rebuild can tell whether its entries fit. If it fails, there is no new cluster."
         self.ledger.warnings.append(
-            finding_on(index.relation, "rebuild", "is rebuilt by the new server", why, hint)
+            finding_on(index.relation, "rebuild", "is rebuilt by the new server", why)
         )
         blocks = -(-self.old.bytes_of(index.relation) // self.shop.geometry.block_size)
         self._record(index.relation, blocks, 0, is_rebuilt=True)
 
     def _leave_empty(self, index: Index) -> None:
         self._record(index.relation, self._write_placeholder(index), 0)
-        detail, hint = "It stays invalid, is left empty, and takes no new entries.", "REINDEX it or drop it."
-        self.ledger.warnings.append(finding_on(index.relation, "invalid-index", "is invalid", detail, hint))
+        if index.relation.path in self.deferred:
+            kind, predicate, hint = "deferred-index", "is deferred", "REINDEX it in the new cluster."
+            detail = "It is invalid and empty: queries do not use it, and writes do not maintain it."
+        else:
+            kind, predicate, hint = "invalid-index", "is invalid", "REINDEX it or drop it."
+            detail = "As before, queries do not use it and writes do not maintain it. It is left empty."
+        self.ledger.warnings.append(finding_on(index.relation, kind, predicate, detail, hint))
 
     def _write_placeholder(self, index: Index) -> int:
-        """Returns its blocks."""
+        """Write an empty stand-in for the index, and return its number of blocks."""
         relation, path, destination = index.relation, self._path(index.relation), self.shop.destination
         self.ledger.unready.add(relation.path)
         destination.remove(path)
         if relation.access_method == BTREE:
             return index.tree.builder(self.shop, path, False).finish().blocks
-        for fork in ["", INIT_FORK][: 1 + (relation.persistence == "unlogged")]:
+        for fork in ["", INIT_FORK] if relation.persistence == "unlogged" else [""]:
             destination.write(path + fork, 0, self.shop.buffers.new_pages[:0])
         return 0
 
@@ -189,22 +213,24 @@ class FamilyRewriter:
             **more,
         )
 
-    def _block(self, blocker: Finding) -> None:
-        """A check goes on to find the others."""
-        self.ledger.blockers.append(blocker)
+    def _block(self, *blockers: Finding) -> None:
+        """A real run stops here, and a check goes on to find the others."""
+        self.ledger.blockers += blockers
         if self.new is not None:
             self.shop.source.require_unchanged()
-            raise Blocked([blocker])
+            raise Blocked(blockers)
 
     @contextmanager
     def _blaming(self, relation: Relation) -> Iterator[None]:
         try:
             yield
+        except RowsLost as error:
+            self._block(damage_in(self.old.owner_of(error.table), error))
         except Corrupt as error:
             self._block(damage_in(relation, error))
-        except ObjectTooLong as error:
+        except TooLarge as error:
             self._block(
-                finding_on(relation, "too-wide", f"does not fit: {error.message}", error.detail, error.hint)
+                finding_on(relation, TOO_WIDE, f"does not fit: {error.message}", error.detail, error.hint)
             )
 
 

@@ -10,8 +10,11 @@ from pagelab.storage.names import decode_name
 from pagelab.storage.relation import FIRST_UNPINNED_OID, FIRST_USER_OID, Relation
 
 LIBC, ICU = "c", "i"
+SESSION_PRELOADS = ("session_preload_libraries", "local_preload_libraries")
+PRELOADS = ("shared_preload_libraries", *SESSION_PRELOADS, "archive_library")
 
 _C_LANGUAGE, _PG_COLLATION = 13, 3456
+_PLUGINS = "$libdir/plugins/"
 _XML_TYPES = (142, 143)
 _DICTIONARY_SUFFIXES = {
     "afffile": ["affix"],
@@ -44,15 +47,23 @@ def libraries(schema: Schema) -> set[Library]:
     }
 
 
+def preloaded_files(setting: str, value: str) -> list[str]:
+    """List the libraries that a preload setting names, as LOAD takes them."""
+    files = [file for listed in re.findall(r'\s*"[^"]*"|[^,]+', value) if (file := listed.strip('" '))]
+    if setting != "local_preload_libraries":
+        return files
+    # Any user may set this one, so the server takes only what an administrator has put among the plugins.
+    names = (file.removeprefix(_PLUGINS) for file in files)
+    return [_PLUGINS + name for name in names if "/" not in name]
+
+
 def extensions(schema: Schema) -> list[str]:
     return [decode_name(name) for [name] in schema.rows.select("pg_extension", "extname")]
 
 
 def dictionary_files(schema: Schema) -> Iterator[tuple[str, list[str]]]:
     """Each file of a text search dictionary, by the names that it may have."""
-    for name, options in schema.rows.select(
-        "pg_ts_dict", "dictname", "dictinitoption", least_oid=FIRST_USER_OID
-    ):
+    for name, options in schema.rows.select("pg_ts_dict", "dictname", "dictinitoption"):
         for option, file in re.findall(r"(\w+) = '(\w+)'", decode_name(options or b"")):
             if suffixes := _DICTIONARY_SUFFIXES.get(option.lower()):
                 yield decode_name(name, schema.database.encoding), [f"{file}.{one}" for one in suffixes]

@@ -6,18 +6,23 @@ from pathlib import Path
 
 from pagelab.convert.catalog_edits import EDITED_LAST, CatalogEdits
 from pagelab.convert.crew import Crew
-from pagelab.convert.family import FamilyRewriter, Ledger
+from pagelab.convert.family import FamilyRewriter
+from pagelab.convert.ledger import Ledger
+from pagelab.convert.sample import Sample, SampleRewriter
 from pagelab.convert.schedule import Task, rewrite_all
 from pagelab.convert.schema import BTREE, Family, OldCluster
 from pagelab.convert.widths import may_have_unfit_entries, may_have_unfit_rows
 from pagelab.errors import Corrupt
 from pagelab.geometry import Geometry
 from pagelab.progress import Progress
+from pagelab.storage.forks import MOST_BLOCKS
 from pagelab.storage.pool import thread_count
 from pagelab.storage.relation import Relation
 from pagelab.storage.rewrite.btree_reader import OldTree
 from pagelab.storage.rewrite.destination import Destination
 from pagelab.storage.rewrite.workshop import Workshop
+
+MOST_LIKELY_GROWTH = 3  # With room for this many times the old size, a real run does not count pages first.
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Pass:
     work_mem_bytes: int
     progress: Progress
     seeks_lz4: bool = False
+    accepted: frozenset[str] = frozenset()
+    deferred: frozenset[str | None] = frozenset()
 
     def survey(self, families: list[Family] | None = None) -> Ledger:
         """All the work but the writing."""
@@ -38,15 +45,20 @@ class Pass:
         self.old.directory.require_unchanged()
         return rewriter.ledger
 
-    def write(self, destination: Destination, new: Path) -> Ledger:
-        with self._crew("Rewriting pages", sum(self.old.sizes.values())) as crew:
-            writer = self._rewriter(crew, destination, new)
+    def write(self, destination: Destination, new: Path, ledger: Ledger, sample: Sample | None) -> None:
+        """Write every relation, or only a sample of them."""
+        whole = (one for one in self.old.families if sample is None or one.table.path in sample.whole)
+        label = "Writing a sample to rehearse on" if sample else "Rewriting pages"
+        with self._crew(label, sum(map(self.old.total_bytes, whole))) as crew:
+            writer = replace(self._rewriter(crew, destination, new), ledger=ledger)
+            if sample:
+                writer = SampleRewriter(**vars(writer), sample=sample)
             stages: dict[str, list[Task]] = {name: [] for name in ("", *EDITED_LAST)}
             for schema in self.old.schemas:
                 edits = CatalogEdits(
                     schema, self.old.directory.control, writer.ledger, self.geometry.block_size
                 )
-                for family in schema.families:
+                for family in filter(sample.includes, schema.families) if sample else schema.families:
                     stages[next(filter(family.is_catalog, EDITED_LAST), "")].append(
                         (family, edits.edit_for(family))
                     )
@@ -60,21 +72,25 @@ class Pass:
                         self.work_mem_bytes,
                     )
                 rewrite_all(crew, writer, tasks, self.work_mem_bytes)
-        return writer.ledger
 
     def suspects(self) -> list[Family]:
-        """The families in which something might not fit. Their column types acquit most, unread."""
+        """List the tables in which something may not fit. Column types rule out most without reading."""
         if self.seeks_lz4:
             return self.old.families
         if self.geometry.block_size >= self.old.directory.geometry.block_size:
             return []
         families = [family for family in self.old.families if family.table.is_heap]
-        guilty = {id(family) for family in families if may_have_unfit_rows(family, self.geometry)}
+        guilty = {
+            id(family)
+            for family in families
+            if may_have_unfit_rows(family, self.geometry) or self._may_overflow(family)
+        }
         indexes = [
             (family, index.relation)
             for family in families
             for index in family.indexes
-            if index.is_valid
+            if index.is_maintained
+            and index.relation.path not in self.deferred
             and index.relation.access_method == BTREE
             and may_have_unfit_entries(index, self.geometry)
         ]
@@ -88,6 +104,11 @@ class Pass:
             }
         return [family for family in families if id(family) in guilty]
 
+    def _may_overflow(self, family: Family) -> bool:
+        """Tell whether a relation may need more blocks than there are block numbers."""
+        largest = max(map(self.old.bytes_of, family.relations()))
+        return MOST_LIKELY_GROWTH * largest > MOST_BLOCKS * self.geometry.block_size
+
     def _crew(self, label: str, total_bytes: int) -> Crew:
         return Crew(
             thread_count(self.jobs), label, total_bytes, self.progress, self.old.directory.require_unchanged
@@ -95,7 +116,7 @@ class Pass:
 
     def _rewriter(self, crew: Crew, destination: Destination, new: Path | None) -> FamilyRewriter:
         shop = Workshop(self.old.directory, self.geometry, destination, crew.tick, self.seeks_lz4)
-        return FamilyRewriter(self.old, shop, new, Ledger())
+        return FamilyRewriter(self.old, shop, new, Ledger(), self.accepted, self.deferred)
 
 
 def _has_long_key(shop: Workshop, index: Relation) -> bool:

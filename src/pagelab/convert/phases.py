@@ -27,7 +27,7 @@ from pagelab.progress import Progress, silent
 from pagelab.units import MB, parse_block_size
 
 if TYPE_CHECKING:
-    from pagelab.convert.family import Ledger
+    from pagelab.convert.ledger import Ledger
     from pagelab.convert.pages import Pass
     from pagelab.convert.plan import Plan
 
@@ -43,7 +43,7 @@ def convert_cluster(
     """Write `new` from the stopped cluster `old`, which is only read. Raises `Blocked` with all blockers."""
     started = time.monotonic()
     request = make_request(old, new, options)
-    with _planned(request, progress, may_recover=False) as plan:
+    with _planned(request, progress) as plan:
         from pagelab.convert.checks import left_behind
         from pagelab.convert.config_search import installed_bindir
         from pagelab.convert.writing import write_cluster
@@ -67,17 +67,22 @@ def convert_cluster(
         config_file=plan.configuration.source,
         has_checksums=request.has_checksums,
         is_verified=request.verify,
+        unverified=in_order(ledger.unverified),
         seconds=time.monotonic() - started,
-        left_behind=left_behind(plan.old),
+        left_behind=left_behind(request.old),
     )
 
 
 def check_conversion(
     old: StrPath, new: StrPath | None = None, *, progress: Progress = silent, **options: Unpack[Options]
 ) -> Check:
-    """Do all of a conversion but the writing. Without `new`, the disk space is not checked."""
-    with _planned(make_request(old, new, options), progress, may_recover=True) as plan:
+    """Read every page, and rehearse the new server's steps on a sample. Only `new` is not written.
+
+    Raises `Blocked` if the catalogs are too damaged to be read. Without `new`, the disk space is not checked.
+    """
+    with _planned(make_request(old, new, options), progress) as plan:
         from pagelab.convert.checks import left_behind
+        from pagelab.convert.writing import rehearse
 
         started = time.monotonic()
         ledger = plan.survey()
@@ -86,8 +91,9 @@ def check_conversion(
             seconds += size.new_bytes / (
                 REBUILD_BYTES_PER_SECOND if size.is_rebuilt else WRITE_BYTES_PER_SECOND
             )
+        plan.blockers += rehearse(plan, ledger, progress)
         figures = _figures(plan.pages, ledger, plan.blockers, plan.warnings)
-        return Check(**figures, downtime_seconds=seconds, left_behind=left_behind(plan.old))
+        return Check(**figures, downtime_seconds=seconds, left_behind=left_behind(plan.request.old))
 
 
 def survey_sizes(
@@ -98,32 +104,46 @@ def survey_sizes(
     progress: Progress = silent,
 ) -> dict[int, Survey]:
     """What the data would be at each size. No build is needed, and so none is checked."""
-    from pagelab.convert.checks import cluster_findings
+    from pagelab.convert.checks import cluster_findings, sort_out
     from pagelab.convert.pages import Pass
     from pagelab.convert.schema import read_cluster
     from pagelab.storage.jit import announce_compilation
 
     cluster, surveys = find_cluster(directory), {}
-    require_stopped(cluster, may_recover=True)
+    require_stopped(cluster)
     with at_rest(cluster, progress) as source, announce_compilation(progress):
         old = read_cluster(source)
-        findings = cluster_findings(old, ACCEPTABLE)
+        findings = sort_out(cluster_findings(old, cluster), ACCEPTABLE)
         for size in map(parse_block_size, block_sizes):
-            pages = Pass(old, Geometry.of(size), checked_jobs(jobs), DEFAULT_WORK_MEM_BYTES, progress)
+            pages = Pass(
+                old,
+                Geometry.of(size),
+                checked_jobs(jobs),
+                DEFAULT_WORK_MEM_BYTES,
+                progress,
+                accepted=frozenset(ACCEPTABLE),
+            )
             surveys[size] = Survey(**_figures(pages, pages.survey(), *findings))
     return surveys
 
 
 @contextmanager
-def _planned(request: Request, progress: Progress, *, may_recover: bool) -> Iterator["Plan"]:
-    require_stopped(request.old, may_recover=may_recover)
+def _planned(request: Request, progress: Progress) -> Iterator["Plan"]:
+    require_stopped(request.old)
     require_new_place(request)
     with preparing_target(request, progress) as wait_for_target, at_rest(request.old, progress) as source:
         from pagelab.convert.plan import make_plan
+        from pagelab.storage.faults import DamagedCatalog
         from pagelab.storage.jit import announce_compilation
 
-        with announce_compilation(progress):
-            yield make_plan(request, source, wait_for_target, progress)
+        try:
+            with announce_compilation(progress):
+                yield make_plan(request, source, wait_for_target, progress)
+        except DamagedCatalog as error:
+            damage = Finding(
+                "damage", error.message, error.detail, error.hint, error.database, "pg_catalog", error.catalog
+            )
+            raise Blocked([damage]) from None
 
 
 def _figures(

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pagelab.account import server_account
-from pagelab.convert.request import Request
+from pagelab.convert.request import WAL_INSIDE, Request
 from pagelab.convert.results import Finding
-from pagelab.convert.staging import is_free, is_free_tablespace
+from pagelab.convert.staging import is_free, is_free_tablespace, is_free_wal_directory
 from pagelab.dispatch.launch import REACH_HINT
 from pagelab.errors import Refused, did_you_mean
 from pagelab.files import free_bytes, nearest_existing, require_makeable
@@ -27,6 +27,11 @@ class Places:
     new: Path | None
     version_directory: str
     tablespaces: dict[int, Path | None]  # None for one inside the data directory.
+    wal: Path | None
+
+    @property
+    def outside(self) -> list[Path]:
+        return [place for place in (*self.tablespaces.values(), self.wal) if place]
 
     def location_of(self, old: Path, relation_path: str) -> Path | None:
         top, oid, *_ = relation_path.removeprefix(f"{old}/").split("/")
@@ -53,7 +58,7 @@ def require_new_place(request: Request) -> None:
 def find_places(request: Request, old: "OldCluster", *, is_copy: bool) -> tuple[Places, list[Finding]]:
     """With the blockers among them. A recovered copy has its tablespaces inside it."""
     control, unused, blockers = request.control, dict(request.tablespaces), []
-    places = Places(request.new, f"PG_{control.major}_{control.format.catalog_version}", {})
+    places = Places(request.new, f"PG_{control.major}_{control.format.catalog_version}", {}, request.waldir)
     names = []
     for oid, raw_name in old.schemas[0].rows.select(
         "pg_tablespace", "oid", "spcname", least_oid=FIRST_USER_OID
@@ -73,7 +78,7 @@ def find_places(request: Request, old: "OldCluster", *, is_copy: bool) -> tuple[
                         "Choose another directory.",
                     )
                 )
-        elif link.is_symlink() and not is_copy:
+        elif link.is_symlink() and (request.new or not is_copy):
             detail = f'It is in "{link.resolve()}", where the two clusters would write the same files.'
             hint = f"Pass --tablespace {link.resolve()}=NEW_DIRECTORY."
             blockers.append(Finding("tablespace", f'tablespace "{name}" needs a new place', detail, hint))
@@ -83,7 +88,7 @@ def find_places(request: Request, old: "OldCluster", *, is_copy: bool) -> tuple[
             + f"Name its directory or its name. There are: {', '.join(names) or 'none'}."
         )
         raise Refused(f'the old cluster has no tablespace "{key}", or it is given twice', hint=hint)
-    return places, blockers
+    return places, [*blockers, *_wal_blockers(request, places)]
 
 
 def shortages(needs: Iterable[tuple[Path | None, int]]) -> Iterator[Finding]:
@@ -106,6 +111,31 @@ def shortages(needs: Iterable[tuple[Path | None, int]]) -> Iterator[Finding]:
                 detail,
                 "Free some, or choose another disk.",
             )
+
+
+def _wal_blockers(request: Request, places: Places) -> Iterator[Finding]:
+    old_wal, wal = request.old / "pg_wal", places.wal
+    if wal is None:
+        if old_wal.is_symlink() or os.path.ismount(old_wal):
+            yield Finding(
+                WAL_INSIDE,
+                "the old cluster keeps its WAL apart from its data",
+                f'It is in "{old_wal.resolve()}". Without --waldir, the new WAL shares the data\'s volume.',
+                f"Pass --waldir NEW_DIRECTORY, or --accept {WAL_INSIDE}.",
+            )
+        return
+    problem = _overlap(wal, request.old)
+    for other in filter(None, (places.new, *places.tablespaces.values())):
+        if wal.is_relative_to(other) or other.is_relative_to(wal):
+            problem = f'It overlaps "{other}".'
+    if not problem and not is_free_wal_directory(wal, places.new):
+        problem = "It is not an empty directory."
+    if problem:
+        yield Finding(
+            "wal-directory", f'the new WAL cannot go to "{wal}"', problem, "Choose another directory."
+        )
+    else:
+        _require_usable(wal, request.old)
 
 
 def _tablespace_problem(location: Path, places: Places, others: list[Path | None], old: Path) -> str:

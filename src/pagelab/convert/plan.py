@@ -5,24 +5,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pagelab.convert.block_units import BlockUnits
-from pagelab.convert.checks import cluster_findings
+from pagelab.convert.checks import cluster_findings, disabled_subscriptions, sort_out
+from pagelab.convert.commit_timestamps import logs_bytes
 from pagelab.convert.config_search import find_config_file
 from pagelab.convert.configuration import Configuration, Translation
-from pagelab.convert.family import Ledger
+from pagelab.convert.deferred import deferred_indexes
+from pagelab.convert.ledger import Ledger
 from pagelab.convert.other_files import find_other_files, unreadable
-from pagelab.convert.pages import Pass
+from pagelab.convert.pages import MOST_LIKELY_GROWTH, Pass
 from pagelab.convert.places import Places, find_places, shortages
 from pagelab.convert.probe import probing
 from pagelab.convert.request import Request
 from pagelab.convert.results import Finding
 from pagelab.convert.schema import OldCluster, read_cluster
 from pagelab.convert.target import Target
+from pagelab.convert.too_wide import unfit_declarations
 from pagelab.files import remove_tree
 from pagelab.geometry import Geometry
 from pagelab.progress import Progress, Step, silent
 from pagelab.units import MB
 
-_MOST_LIKELY_GROWTH = 3  # With this much room, a real run does not count its pages first.
 _MOST_EXPANSION = 50  # Of large objects, which lose their compression.
 _MAP_BLOCKS, _FILE_SLACK_BYTES = 5, 4096  # What a relation's other forks take, at least.
 _SKELETON_BYTES = 8 * MB
@@ -42,7 +44,7 @@ class Plan:
     warnings: list[Finding] = field(default_factory=list)
 
     def survey(self) -> Ledger:
-        """Of all pages."""
+        """Read every page and return the new sizes, without writing."""
         ledger = self.pages.survey()
         sizes = {path: size.new_bytes for path, size in ledger.sizes.items() if path}
         self.blockers += [*ledger.blockers, *shortages(self._needs(sizes))]
@@ -50,7 +52,7 @@ class Plan:
 
     def look_for_blockers(self) -> None:
         """Finds what `survey` would, but for damage, and reads only where a blocker is possible."""
-        sizes = {path: _MOST_LIKELY_GROWTH * size for path, size in self.old.sizes.items()}
+        sizes = {path: MOST_LIKELY_GROWTH * size for path, size in self.old.sizes.items()}
         for family in self.old.families:
             if family.is_catalog("pg_largeobject"):
                 sizes[str(family.table.path)] *= _MOST_EXPANSION
@@ -73,7 +75,11 @@ class Plan:
         largest_sort = max(map(old.bytes_of, sorted_tables), default=0)
         spilled = largest_sort if largest_sort > self.request.work_mem_bytes else 0
         yield self.places.new, sum(path.lstat().st_size for path in self.other_files)
-        yield self.places.new, spilled + 2 * self.request.control.wal_segment_bytes + _SKELETON_BYTES
+        yield (
+            self.places.new,
+            spilled + logs_bytes(old.directory.path, old.directory.control) + _SKELETON_BYTES,
+        )
+        yield self.places.wal or self.places.new, 2 * self.request.control.wal_segment_bytes
 
 
 def make_plan(
@@ -84,14 +90,16 @@ def make_plan(
     old = read_cluster(source)
     is_copy = source != request.old
     with old.directory.reading():
-        blockers, warnings = cluster_findings(old, request.accepted)
-        places, misplaced = find_places(request, old, is_copy=is_copy)
+        deferred = deferred_indexes(old, request.deferred_indexes)
+        places, found = find_places(request, old, is_copy=is_copy)
+        found += cluster_findings(old, request.old)
+        warnings = list(disabled_subscriptions(old))
         # initdb is still at work. Counting one small table meanwhile loads most of the kernels.
         warm_up = [family for family in old.schemas[0].families if family.is_catalog("pg_database")]
         Pass(old, old.directory.geometry, 1, request.work_mem_bytes, silent).survey(warm_up)
         progress(Step("Asking the new server"))
         target = wait_for_target()
-        other_files = find_other_files(request.old, target.empty_cluster)
+        other_files = find_other_files(request.old, old, target.empty_cluster)
         with probing(target) as probe:
             units = BlockUnits(request.control, probe.block_settings())
             config_file = request.config_file or find_config_file(request.old)
@@ -100,20 +108,29 @@ def make_plan(
                 if config_file
                 else None
             )
-            blockers += [*misplaced, *probe.blockers(old, configuration, verifies=request.verify)]
-            warnings += [*probe.warnings(old), *(configuration.warnings if configuration else ())]
+            found += probe.blockers(old, configuration, request)
+            warnings += [
+                *probe.warnings(old, configuration),
+                *(configuration.warnings if configuration else ()),
+            ]
             seeks_lz4 = not probe.has_lz4()
     remove_tree(target.empty_cluster)  # Before a sync would write it out.
     if configuration is None:
-        reason, hint = (
-            f'no configuration was found for "{request.old}"',
-            "Name its postgresql.conf with --config-file.",
-        )
-        (warnings if is_copy else blockers).append(Finding("configuration", reason, hint=hint))
+        reason = f'no configuration was found for "{request.old}"'
+        missing = Finding("configuration", reason, hint="Name its postgresql.conf with --config-file.")
+        (warnings if is_copy and request.new is None else found).append(missing)
     if is_copy:
-        detail = "The primary's replication slots, unlogged tables and tablespace directories are not in it."
-        warnings.append(Finding("copy", "this is a check of a backup or a standby", detail))
-    blockers += unreadable(other_files)
+        detail = (
+            "It lacks whatever the primary has written since, and the primary's replication slots and the "
+            "rows of its unlogged tables."
+        )
+        warnings.append(Finding("copy", "the old cluster is a base backup or a standby", detail))
     geometry = Geometry.of(target.control.format.block_size)
-    pages = Pass(old, geometry, request.jobs, request.work_mem_bytes, progress, seeks_lz4)
-    return Plan(request, old, target, places, units, configuration, pages, other_files, blockers, warnings)
+    found += [*unreadable(other_files), *unfit_declarations(old, geometry, deferred)]
+    blockers, accepted = sort_out(found, request.accepted)
+    pages = Pass(
+        old, geometry, request.jobs, request.work_mem_bytes, progress, seeks_lz4, request.accepted, deferred
+    )
+    return Plan(
+        request, old, target, places, units, configuration, pages, other_files, blockers, warnings + accepted
+    )

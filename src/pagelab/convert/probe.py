@@ -1,6 +1,5 @@
 """Asks the new server, on its empty cluster, whether it has all that the old cluster needs."""
 
-import functools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +11,13 @@ from psycopg import sql
 from pagelab.account import server_account
 from pagelab.conf import settings_text
 from pagelab.convert import needs
-from pagelab.convert.block_units import BlockSetting
+from pagelab.convert.block_units import WITHOUT_UNIT, BlockSetting
 from pagelab.convert.configuration import Configuration
+from pagelab.convert.dictionaries import dictionary_blockers
+from pagelab.convert.libraries import library_blockers
 from pagelab.convert.needs import ICU, LIBC, Locale
-from pagelab.convert.results import Finding, finding_on
+from pagelab.convert.request import Request
+from pagelab.convert.results import Finding, finding_on, sentence
 from pagelab.convert.schema import OldCluster
 from pagelab.convert.target import Target
 from pagelab.errors import ServerFailed
@@ -30,13 +32,6 @@ _IDLE = {
     "max_logical_replication_workers": 0,
     "shared_buffers": "4MB",
 }
-_PRELOADS = (
-    "shared_preload_libraries",
-    "session_preload_libraries",
-    "local_preload_libraries",
-    "archive_library",
-)
-_UNLOADABLE = re.compile("could not (access|load)|incompatible library")
 _BUILD_HINT = (
     "Install the library and its headers and build again, or name the option: --spec configure=--with-ldap"
 )
@@ -59,8 +54,10 @@ class Probe:
 
     def block_settings(self) -> dict[str, BlockSetting]:
         rows = self._connection.execute(
-            "SELECT name, unit, boot_val::int, min_val::int, max_val::int FROM pg_settings"
-            " WHERE unit ~ '^[0-9]+kB$' AND context <> 'internal'"
+            "SELECT name, coalesce(unit, current_setting('block_size')), boot_val::int, min_val::int,"
+            " max_val::int FROM pg_settings"
+            " WHERE unit ~ '^[0-9]+kB$' AND context <> 'internal' OR name = ANY (%s)",
+            [list(WITHOUT_UNIT)],
         )
         return {name: BlockSetting(parse_size(unit), *limits) for name, unit, *limits in rows}
 
@@ -68,13 +65,21 @@ class Probe:
         return not self._error("SET default_toast_compression = lz4")
 
     def blockers(
-        self, old: OldCluster, configuration: Configuration | None, *, verifies: bool
+        self, old: OldCluster, configuration: Configuration | None, request: Request
     ) -> Iterator[Finding]:
         settings = configuration.settings if configuration else {}
-        yield from self._libraries(old, settings, verifies)
+        yield from library_blockers(
+            self._server,
+            old,
+            configuration.settings_in(request.old) if configuration else {},
+            verifies=request.verify,
+        )
         for locale in set(needs.locales(old)):
             yield from self._locale(locale)
-        yield from self._dictionaries(old)
+        [[share]] = self._connection.execute(
+            "SELECT setting FROM pg_config WHERE name = 'SHAREDIR'"
+        ).fetchall()
+        yield from dictionary_blockers(old, request.old, Path(share))
         if self._error("SELECT '<a/>'::xml"):
             for table in needs.tables_with_xml(old):
                 yield finding_on(
@@ -84,7 +89,9 @@ class Probe:
             yield from self._authentication(configuration)
             yield from self._settings(settings)
 
-    def warnings(self, old: OldCluster) -> Iterator[Finding]:
+    def warnings(self, old: OldCluster, configuration: Configuration | None) -> Iterator[Finding]:
+        if configuration and (path := configuration.settings.get("extension_control_path")):
+            self._error("SELECT set_config('extension_control_path', %s, false)", path)
         available = {name for [name] in self._connection.execute("SELECT name FROM pg_available_extensions")}
         for schema in old.schemas:
             for name in set(needs.extensions(schema)) - available:
@@ -105,50 +112,6 @@ class Probe:
         except psycopg.Error as error:
             return error.diag.message_primary or str(error)
         return ""
-
-    def _libraries(self, old: OldCluster, settings: dict[str, str], verifies: bool) -> Iterator[Finding]:
-        users: list[tuple[str, str | None, str]] = [
-            (f'functions in database "{one.database}" need', one.database, one.file)
-            for schema in old.schemas
-            for one in needs.libraries(schema)
-        ]
-        for name in _PRELOADS:
-            place = "$libdir/plugins/" if name.startswith("local") else ""
-            listed = (file.strip('" ') for file in re.findall(r'\s*"[^"]*"|[^,]+', settings.get(name, "")))
-            users += [
-                (f"{name} names", None, file if "/" in file else place + file) for file in listed if file
-            ]
-        users += [("--verify needs", None, "$libdir/amcheck")] * verifies
-        load = functools.cache(functools.partial(self._load, settings.get("dynamic_library_path", "$libdir")))
-        for user, database, file in users:
-            if error := load(file):
-                hint = (
-                    "Build it for the new server with `pagelab extension install`, or remove what needs it."
-                )
-                reason = f'{user} the library "{file}", which the new build cannot load'
-                yield Finding("library", reason, _sentence(error), hint, database)
-
-    def _load(self, search_path: str, file: str) -> str:
-        """A library that is there may still object, or end the session, because it was not preloaded."""
-        try:
-            with self._server.connect() as connection:
-                connection.execute("SELECT set_config('dynamic_library_path', %s, false)", [search_path])
-                connection.execute(sql.SQL("LOAD {}").format(file))
-        except psycopg.Error as error:
-            said = " ".join(filter(None, (error.diag.message_primary, error.diag.message_detail)))
-            return said if _UNLOADABLE.match(said) else ""
-        return ""
-
-    def _dictionaries(self, old: OldCluster) -> Iterator[Finding]:
-        [[shared]] = self._connection.execute(
-            "SELECT setting FROM pg_config WHERE name = 'SHAREDIR'"
-        ).fetchall()
-        for schema in old.schemas:
-            for name, choices in needs.dictionary_files(schema):
-                if not any(Path(shared, "tsearch_data", file).exists() for file in choices):
-                    database, hint = schema.database.name, f"Copy it to {shared}/tsearch_data."
-                    reason = f'dictionary "{name}" in database "{database}" needs {" or ".join(choices)}'
-                    yield Finding("file", reason, "The new build lacks that file.", hint, database)
 
     def _locale(self, locale: Locale) -> Iterator[Finding]:
         if locale.provider == LIBC and self._error("SELECT set_config('lc_time', %s, true)", locale.name):
@@ -204,7 +167,7 @@ class Probe:
             if complaint := self._complaint({name: value}):
                 hint = "Change it in the old configuration, or use a build that has what it needs."
                 yield Finding(
-                    "setting", f"the new server refuses the setting {name}", _sentence(complaint), hint
+                    "setting", f"the new server refuses the setting {name}", sentence(complaint), hint
                 )
 
     def _complaint(self, settings: dict[str, str]) -> str:
@@ -228,7 +191,3 @@ class Probe:
             said = re.findall(r"(?:LOG|DETAIL|HINT): +(.*?)(?: in file .*)?$", error.detail, re.MULTILINE)
             return " ".join(said) or error.detail
         return ""
-
-
-def _sentence(text: str) -> str:
-    return text[:1].upper() + text[1:] + "." * (not text.endswith("."))

@@ -16,7 +16,13 @@ from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES, WAL_BLOC
 from pagelab.postgres.spec import Spec, parse_spec
 from pagelab.units import GB, MB, exact_size, parse_block_size, parse_size
 
-TID_COLUMNS, LOST_SLOTS = ACCEPTABLE = ("tid-columns", "lost-slots")
+TID_COLUMNS, LOST_SLOTS, POSSIBLE_LOSS, DECLARED_WIDTHS, WAL_INSIDE = ACCEPTABLE = (
+    "tid-columns",
+    "lost-slots",
+    "possible-loss",
+    "declared-widths",
+    "wal-inside",
+)
 DEFAULT_WORK_MEM_BYTES = 256 * MB
 STOCK_SIZES = (DEFAULT_BLOCK_SIZE, DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES)
 
@@ -31,6 +37,8 @@ class Options(TypedDict, total=False):
     bindir: StrPath | None
     config_file: StrPath | None
     tablespaces: Mapping[str, StrPath]
+    waldir: StrPath | None
+    defer_indexes: Iterable[str]
     accept: Iterable[str]
     data_checksums: bool
     verify: bool
@@ -48,6 +56,8 @@ class Request:
     wal_block_size: int | None
     config_file: Path | None
     tablespaces: dict[str, Path]
+    waldir: Path | None
+    deferred_indexes: tuple[str, ...]
     accepted: frozenset[str]
     has_checksums: bool
     verify: bool
@@ -74,6 +84,8 @@ def make_request(old: StrPath, new: StrPath | None, options: Options) -> Request
         wal_block_size=wal_block_size,
         config_file=None if config_file is None else Path(os.path.abspath(str(config_file))),
         tablespaces={name: Path(path).resolve() for name, path in options.get("tablespaces", {}).items()},
+        waldir=None if (waldir := options.get("waldir")) is None else Path(waldir).resolve(),
+        deferred_indexes=tuple(_listed(options.get("defer_indexes", ()))),
         accepted=_accepted(options.get("accept", ())),
         has_checksums=bool(control.checksum_version or options.get("data_checksums")),
         verify=options.get("verify", False),
@@ -119,12 +131,15 @@ def _target_spec(
     return parse_spec(needs.spec) if needs.lineage == STOCK_LINEAGE and is_still_stock else spec
 
 
+def _listed(words: Iterable[str]) -> Iterable[str]:
+    return [words] if isinstance(words, str) else words
+
+
 def _accepted(words: Iterable[str]) -> frozenset[str]:
-    listed = [words] if isinstance(words, str) else words
-    accepted = frozenset(word.strip() for one in listed for word in one.split(","))
+    accepted = frozenset(word.strip() for one in _listed(words) for word in one.split(","))
     for word in accepted.difference(ACCEPTABLE):
-        hint = did_you_mean(word, ACCEPTABLE) + f"Choose {' or '.join(ACCEPTABLE)}."
-        raise Refused(f'"{word}" is nothing that can be accepted', hint=hint)
+        hint = did_you_mean(word, ACCEPTABLE) + f"Choose among {', '.join(ACCEPTABLE)}."
+        raise Refused(f'invalid value "{word}" for --accept', hint=hint)
     return accepted
 
 

@@ -38,6 +38,11 @@ def finding_on(relation: Relation, kind: str, predicate: str, detail: str = "", 
     return Finding(kind, reason, detail, hint, database, relation.schema, relation.name)
 
 
+def sentence(text: str) -> str:
+    """Turn one of the server's messages into a sentence."""
+    return text[:1].upper() + text[1:].removesuffix(".") + "."
+
+
 def in_order(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Threads find them in any order, and a quick check may have found some already."""
     return tuple(sorted(set(findings), key=lambda one: (one.database or "", one.kind, one.reason)))
@@ -110,5 +115,6 @@ class Conversion(Survey):
     config_file: Path  # The one that was read.
     has_checksums: bool
     is_verified: bool
+    unverified: tuple[Finding, ...]  # What --verify could not check, or could check only in part.
     seconds: float
     left_behind: tuple[str, ...]

@@ -1,18 +1,21 @@
 """The old cluster's relations, grouped as they are rewritten: a table with its TOAST table and indexes."""
 
 import functools
+import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pagelab.errors import Refused
+from pagelab.storage import varlena
 from pagelab.storage.catalog_rows import CatalogRows, Column
 from pagelab.storage.cluster import Cluster
 from pagelab.storage.directory import DataDirectory
-from pagelab.storage.relation import FIRST_UNPINNED_OID, Database, Relation
+from pagelab.storage.relation import FIRST_UNPINNED_OID, FIRST_USER_OID, Database, Relation
 from pagelab.storage.rewrite.btree_format import MOST_KEY_COLUMNS
 from pagelab.storage.rewrite.btree_rewrite import Tree
+from pagelab.storage.rewrite.values import MOST_COLUMNS
 
 BTREE = "btree"
 BPCHAR = 1042
@@ -21,14 +24,22 @@ BPCHAR = 1042
 # integers, oid, tid, money, date, time, both timestamps, uuid, pg_lsn and xid8.
 _BYTEWISE_TYPES = frozenset((16, 17, 18, 20, 21, 23, 26, 27, 790, 1082, 1083, 1114, 1184, 2950, 3220, 5069))
 _COLLATED_TYPES = frozenset((19, 25))  # name and text: so too, if the collation is deterministic.
-_OID_VECTOR_HEADER_BYTES = 20
+_VECTOR_HEADER_BYTES = 20
 
 
 @dataclass(frozen=True)
 class Index:
     tree: Tree  # Its keys mean something only for a B-tree.
     is_valid: bool
-    key_types: tuple[int, ...]  # Of the operator classes.
+    enforces_constraint: bool  # It is unique, or serves an exclusion constraint.
+    runs_user_code: bool  # It has an expression, a predicate or an operator class that is not built in.
+    key_types: tuple[int, ...]  # The input types of its operator classes.
+    table_columns: Collection[int]  # The numbers of the table's columns that its entries may depend on.
+
+    @property
+    def is_maintained(self) -> bool:
+        """Writes maintain an index that is ready, and it enforces its constraint, even if it is invalid."""
+        return self.is_valid or self.relation.is_ready
 
     @property
     def relation(self) -> Relation:
@@ -59,6 +70,19 @@ class Schema:
     rows: CatalogRows
     relations: dict[int, Relation]
     families: list[Family] = field(default_factory=list)
+    indexes: dict[int, Index] = field(default_factory=dict)  # By OID, with partitioned and shared ones.
+    parents: dict[int, int] = field(default_factory=dict)  # Of each partition of a table or an index.
+    empty_tables: set[int] = field(default_factory=set)  # A partition is here only if all its siblings are.
+
+    def lineage(self, oid: int) -> list[int]:
+        """Return a relation's OID and those of the partitioned relations above it."""
+        return [oid, *self.lineage(self.parents[oid])] if oid in self.parents else [oid]
+
+    @functools.cached_property
+    def stored_settings(self) -> dict[tuple[int, int], dict[str, str]]:
+        """The settings of ALTER DATABASE and ALTER ROLE, by database and role. An OID of 0 stands for all."""
+        stored = self.rows.select("pg_db_role_setting", "setdatabase", "setrole", "setconfig")
+        return {(database, role): dict(_settings(config)) for database, role, config in stored}
 
 
 @dataclass(frozen=True)
@@ -78,6 +102,11 @@ class OldCluster:
     def total_bytes(self, family: Family) -> int:
         return sum(map(self.bytes_of, family.relations()))
 
+    def owner_of(self, table: Relation) -> Relation:
+        """Return the table that a TOAST table belongs to. Any other table is its own owner."""
+        owners = (one.table for one in self.families if one.toast and one.toast.table.path == table.path)
+        return next(owners, table)
+
 
 def read_cluster(path: Path) -> OldCluster:
     directory = DataDirectory(path, approximate=False)
@@ -92,6 +121,8 @@ def read_cluster(path: Path) -> OldCluster:
             str(one.path) for schema in schemas for family in schema.families for one in family.relations()
         )
         sizes = {path: directory.forks.find(path).blocks * directory.geometry.block_size for path in paths}
+    for schema in schemas:
+        schema.empty_tables = _empty_tables(schema, sizes)
     return OldCluster(directory, cluster.databases, schemas, sizes)
 
 
@@ -100,7 +131,11 @@ def _read_schema(cluster: Cluster, database: Database, *, with_shared: bool) -> 
     schema = Schema(database, CatalogRows(cluster, database), relations)
     indexes = defaultdict(list)
     for index in _read_indexes(schema):
+        schema.indexes[index.relation.oid] = index
         indexes[index.relation.table_oid].append(index)
+    for child, parent in schema.rows.select("pg_inherits", "inhrelid", "inhparent"):
+        if parent in relations and relations[parent].kind.startswith("partitioned"):
+            schema.parents[child] = parent
     families = {
         one.oid: Family(one, schema.rows.columns[one.oid], indexes[one.oid])
         for one in relations.values()
@@ -120,7 +155,8 @@ def _read_indexes(schema: Schema) -> Iterator[Index]:
     loose = {
         oid for oid, is_exact in rows.select("pg_collation", "oid", "collisdeterministic") if not is_exact
     }
-    names = ("indexrelid", "indisunique", "indisvalid", "indcollation", "indclass", "indpred")
+    flags = ("indisunique", "indisexclusion", "indisvalid")
+    names = ("indexrelid", *flags, "indkey", "indcollation", "indclass", "indexprs", "indpred")
 
     @functools.cache
     def keys_of(classes: bytes, collations: bytes) -> tuple[tuple[int, ...], list[bool]]:
@@ -131,13 +167,35 @@ def _read_indexes(schema: Schema) -> Iterator[Index]:
             for one, kind, collation in zip(_oids(classes), types, _oids(collations), strict=True)
         ]
 
-    for oid, is_unique, is_valid, collations, classes, predicate in rows.select("pg_index", *names):
-        if (relation := schema.relations.get(oid)) is None or relation.path is None:
+    for oid, is_unique, excludes, is_valid, keys, collations, classes, *expressions in rows.select(
+        "pg_index", *names
+    ):
+        if (relation := schema.relations.get(oid)) is None:
             continue
         types, bytewise = keys_of(classes, collations)
-        tree = Tree(relation, rows.columns[oid], bytewise, bool(is_unique), predicate is not None)
-        yield Index(tree, bool(is_valid), types)
+        key_columns = memoryview(keys[_VECTOR_HEADER_BYTES:]).cast("h").tolist()
+        yield Index(
+            Tree(relation, rows.columns[oid], bytewise, bool(is_unique)),
+            is_valid=bool(is_valid),
+            enforces_constraint=bool(is_unique or excludes),
+            runs_user_code=any(expressions) or max(_oids(classes)) >= FIRST_USER_OID,
+            key_types=types,
+            table_columns=range(1, MOST_COLUMNS + 1) if any(expressions) else key_columns,
+        )
+
+
+def _empty_tables(schema: Schema, sizes: dict[str, int]) -> set[int]:
+    kinds = ("table", "partitioned table")
+    tables = [one for one in schema.relations.values() if one.kind in kinds and not one.is_system]
+    filled = {schema.lineage(table.oid)[-1] for table in tables if table.path and sizes[table.path]}
+    return {table.oid for table in tables if schema.lineage(table.oid)[-1] not in filled}
+
+
+def _settings(stored: bytes | None) -> Iterator[tuple[str, str]]:
+    for setting in varlena.text_array(stored) if stored else ():
+        name, _, value = os.fsdecode(setting).partition("=")
+        yield name.lower(), value
 
 
 def _oids(vector: bytes) -> list[int]:
-    return memoryview(vector[_OID_VECTOR_HEADER_BYTES:]).cast("I").tolist()
+    return memoryview(vector[_VECTOR_HEADER_BYTES:]).cast("I").tolist()

@@ -1,21 +1,27 @@
 """All of the new data directory that is not a relation."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from pagelab.account import server_account
-from pagelab.control import Control, control_path
+from pagelab.control import control_path
 from pagelab.convert.catalog_edits import horizons
-from pagelab.convert.configuration import Configuration
+from pagelab.convert.commit_timestamps import copy_transaction_logs, has_commit_timestamps
 from pagelab.convert.schema import OldCluster
 from pagelab.convert.staging import Staging
 from pagelab.convert.target import Target
 from pagelab.ownership import Ownership
 from pagelab.postgres.processes import run_program
+from pagelab.storage.directory import DataDirectory
 from pagelab.storage.relation import FIRST_USER_OID
 from pagelab.units import MB
 
 _OIDS = 1 << 32
+_TIMELINE = 1
+# The old cluster may run on, or again after a rollback. Its WAL will never reach this far, so the two cannot
+# overwrite each other's files in an archive.
+_WAL_GAP_BYTES = 1 << 48
 _LOG_SEGMENT_PAGES = 32
 _TRANSACTIONS_IN_A_BYTE, _MULTIXACT_OFFSET_BYTES = 4, 4
 
@@ -41,8 +47,9 @@ def make_directories(staging: Staging, old: OldCluster, target: Target) -> None:
         ownership.write(staging.path / file.relative_to(source.path), file.read_bytes())
 
 
-def write_control(staging: Staging, old: Control, target: Target, last_value_ids: list[int]) -> None:
-    """The counters go on from the old cluster's, since applications store them. No history comes along."""
+def write_control(staging: Staging, source: DataDirectory, target: Target, last_value_ids: list[int]) -> None:
+    """The counters go on from the old cluster's, since applications store them."""
+    old = source.control
     ownership, block_size = staging.ownership, target.control.format.block_size
     ownership.write(staging.path / "PG_VERSION", f"{old.major}\n".encode())
     ownership.write(Path(control_path(staging.path)), target.control_file)
@@ -55,10 +62,8 @@ def write_control(staging: Staging, old: Control, target: Target, last_value_ids
     ):
         ownership.write(staging.path / log / f"{byte // segment_bytes:04X}", bytes(segment_bytes))
     used_oids = max(((last + 1 - old.next_oid) % _OIDS for last in last_value_ids), default=0)
-    # Beyond the old WAL, so that no position or file name comes twice. 1 is the timeline.
-    wal_file = "{:08X}{:08X}{:08X}".format(
-        1, *divmod(old.checkpoint_lsn // old.wal_segment_bytes + 2, _OIDS // old.wal_segment_bytes)
-    )
+    first_segment = (old.checkpoint_lsn + _WAL_GAP_BYTES) // old.wal_segment_bytes
+    wal_file = "{:08X}{:08X}{:08X}".format(_TIMELINE, *divmod(first_segment, _OIDS // old.wal_segment_bytes))
     options = {
         "next-transaction-id": xid,
         "oldest-transaction-id": xid,
@@ -68,6 +73,12 @@ def write_control(staging: Staging, old: Control, target: Target, last_value_ids
         "wal-segsize": old.wal_segment_bytes // MB,
         "next-wal-file": wal_file,
     }
+    if has_commit_timestamps(old):
+        copy_transaction_logs(source.path, old, staging.path, block_size, ownership)
+        options["oldest-transaction-id"] = old.oldest_xid
+        options["commit-timestamp-ids"] = (
+            f"{old.oldest_commit_timestamp_xid},{old.newest_commit_timestamp_xid}"
+        )
     if old.major >= 18:
         options["char-signedness"] = "signed" if old.char_is_signed else "unsigned"
     words = [f"--{name}={value}" for name, value in options.items()]
@@ -76,8 +87,8 @@ def write_control(staging: Staging, old: Control, target: Target, last_value_ids
     )
 
 
-def write_configuration(staging: Staging, configuration: Configuration) -> None:
-    for name, content in configuration.files.items():
+def write_configuration(staging: Staging, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
         staging.ownership.make_directory((staging.path / name).parent)
         (staging.path / name).unlink(missing_ok=True)
         staging.ownership.write(staging.path / name, content)

@@ -1,4 +1,4 @@
-"""Opens the old cluster: as it is, or, for a check of a backup or a standby, through a recovered copy."""
+"""Opens the old cluster: as it is, or through a recovered copy if it is a backup or a standby."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,8 +17,8 @@ from pagelab.scratch import place_for_servers, scratch_directory
 _PACKAGED = ("/usr/lib/postgresql/{}/bin", "/usr/pgsql-{}/bin")
 
 
-def require_stopped(old: Path, *, may_recover: bool) -> None:
-    for_check = " To check without an outage, give a base backup of it." * may_recover
+def require_stopped(old: Path) -> None:
+    for_check = " To check or rehearse without an outage, give a base backup of it."
     if (pid := server_pid(old)) is not None:
         detail, hint = f"Its process id is {pid}.", f"Stop it first.{for_check}"
         raise Refused(f'a server is running on "{old}"', detail=detail, hint=hint)
@@ -28,12 +28,6 @@ def require_stopped(old: Path, *, may_recover: bool) -> None:
             f'"{old}" was not shut down cleanly',
             detail=f'Its state is "{state}": it crashed, or is running out of our sight.',
             hint=f"Let its server recover it, then stop that with `pg_ctl stop -m fast`.{for_check}",
-        )
-    if needs_recovery(old) and not may_recover:
-        raise Refused(
-            f'"{old}" is a base backup or a standby',
-            detail="It may lack the latest changes, so it serves only for --check.",
-            hint="Convert the stopped primary; or start this one, promote it and stop it cleanly.",
         )
 
 
@@ -51,13 +45,17 @@ def at_rest(old: Path, progress: Progress) -> Iterator[Path]:
 
 
 def bindir_for(old: Path, progress: Progress = silent) -> Path:
-    """A PostgreSQL that can run the cluster as it is."""
+    """Find or build a PostgreSQL that can run the cluster as it is."""
+    control = read_control(old)
+    spec = ",".join([f"pg={control.major}", *format_pairs(control.format)])
+    return existing_bindir_for(old) or Path(ensure_build(spec, progress).bindir)
+
+
+def existing_bindir_for(old: Path) -> Path | None:
     with suppress(Refused):
         return Path(build_for(old).bindir)
     control = read_control(old)
-    for pattern in _PACKAGED if control.format.sizes == STOCK_SIZES else ():
-        if Path(pattern.format(control.major), "postgres").exists():
-            return Path(pattern.format(control.major))
-    return Path(
-        ensure_build(",".join([f"pg={control.major}", *format_pairs(control.format)]), progress).bindir
+    packaged = (
+        Path(pattern.format(control.major)) for pattern in _PACKAGED if control.format.sizes == STOCK_SIZES
     )
+    return next((bindir for bindir in packaged if (bindir / "postgres").exists()), None)

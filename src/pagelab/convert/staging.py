@@ -1,7 +1,8 @@
 """The new cluster is built under a hidden name, and gets its own only when it is whole and on disk.
 
 What a killed conversion leaves, the next one to the same place removes. It removes only what it can prove to
-be such a leftover: the hidden directory, and the tablespaces that it links to and that name it in return.
+be such a leftover: the hidden directory, and the tablespaces and WAL directory that it links to and that name
+it in return.
 """
 
 import fcntl
@@ -16,6 +17,7 @@ from pagelab.ownership import Ownership
 
 _SUFFIX = ".pagelab-partial"
 _MOVING = "moving"  # Lists what is being moved up into a directory that cannot be replaced.
+_WAL = "pg_wal"
 _LAST = "PG_VERSION"  # No server starts without it.
 
 
@@ -37,6 +39,12 @@ def is_free_tablespace(location: Path, version_directory: str, new: Path | None)
     return new is not None and (location, version_directory) in _claimed_tablespaces(new)
 
 
+def is_free_wal_directory(location: Path, new: Path | None) -> bool:
+    if not location.is_dir():
+        return not os.path.lexists(location)
+    return not _entries(location) or (new is not None and _claimed_wal_directory(new) == location)
+
+
 class Staging:
     def __init__(self, new: Path, ownership: Ownership) -> None:
         self.path = staging_directory(new)
@@ -46,6 +54,8 @@ class Staging:
     def publish(self) -> None:
         """Everything must have been synced."""
         claimed = _claimed_tablespaces(self._new)
+        if wal := _claimed_wal_directory(self._new):
+            claimed.append((wal, _WAL))
         if self.path.parent == self._new:
             names = sorted(os.listdir(self.path), key=lambda name: name == _LAST)
             (self.path / _MOVING).write_bytes(b"\0".join(map(os.fsencode, names)))
@@ -64,7 +74,11 @@ class Staging:
 
 @contextmanager
 def staged(
-    new: Path, ownership: Ownership, version_directory: str, tablespaces: Mapping[int, Path | None]
+    new: Path,
+    ownership: Ownership,
+    version_directory: str,
+    tablespaces: Mapping[int, Path | None],
+    wal: Path | None = None,
 ) -> Iterator[Staging]:
     staging = Staging(new, ownership)
     make_public_directory(staging.path.parent)
@@ -78,6 +92,8 @@ def staged(
                 if location is not None:
                     _take_tablespace(location, version_directory, link, staging)
                 ownership.make_directory(link / version_directory)
+            if wal is not None:
+                _take_wal_directory(wal, staging)
             yield staging
         finally:
             if staging.path.exists():
@@ -122,6 +138,19 @@ def _take_tablespace(location: Path, version_directory: str, link: Path, staging
         staging.ownership.claim(location, staging.ownership.directory_mode)
     if os.path.lexists(location / version_directory):
         raise Refused(f'"{location}" already holds {version_directory}', hint="Choose another directory.")
+    _link_and_claim(location, version_directory, link, staging)
+
+
+def _take_wal_directory(location: Path, staging: Staging) -> None:
+    make_public_directory(location.parent)
+    staging.ownership.make_directory(location)
+    if _entries(location):
+        raise Refused(f'"{location}" is not an empty directory', hint="Choose another for --waldir.")
+    staging.ownership.claim(location, staging.ownership.directory_mode)
+    _link_and_claim(location, _WAL, staging.path / _WAL, staging)
+
+
+def _link_and_claim(location: Path, version_directory: str, link: Path, staging: Staging) -> None:
     link.symlink_to(location)
     os.chown(link, staging.ownership.uid, staging.ownership.gid, follow_symlinks=False)
     staging.ownership.write(_claim_file(location, version_directory), os.fsencode(staging.path))
@@ -143,6 +172,22 @@ def _claimed_tablespaces(new: Path) -> list[tuple[Path, str]]:
     ]
 
 
+def _claimed_wal_directory(new: Path) -> Path | None:
+    staging = staging_directory(new)
+    link = (new if _WAL in _half_moved(new) and os.path.lexists(new / _WAL) else staging) / _WAL
+    claim = _claim_file(link, _WAL)
+    is_ours = link.is_symlink() and claim.exists() and claim.read_bytes() == os.fsencode(staging)
+    return link.readlink() if is_ours else None
+
+
+def _entries(directory: Path) -> list[Path]:
+    return [entry for entry in directory.iterdir() if entry.name != "lost+found"]
+
+
+def _remove(entry: Path) -> None:
+    remove_tree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+
+
 def _half_moved(new: Path) -> list[str]:
     staging = new / _SUFFIX
     if not (staging / _LAST).exists() or not (staging / _MOVING).exists():
@@ -155,11 +200,14 @@ def _clear(new: Path) -> None:
     for location, version_directory in _claimed_tablespaces(new):
         remove_tree(location / version_directory)
         _claim_file(location, version_directory).unlink()
+    if wal := _claimed_wal_directory(new):
+        for entry in sorted(_entries(wal), key=_claim_file(wal, _WAL).__eq__):  # The claim goes last.
+            _remove(entry)
     for name in _half_moved(new):
         with suppress(FileNotFoundError):
             os.rename(new / name, staging / name)
     for entry in staging.iterdir():
-        remove_tree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+        _remove(entry)
 
 
 def _sync_directory(path: Path) -> None:

@@ -1,15 +1,16 @@
-"""What column types alone say about lengths. Every answer errs on the long side."""
+"""What column types alone say about lengths. The functions named `may_...` err on the long side."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pagelab.convert.schema import BPCHAR, Family, Index
 from pagelab.geometry import ROW_HEADER_BYTES, Geometry
 from pagelab.storage.catalog_rows import Column
 from pagelab.storage.directory import NAME_BYTES
-from pagelab.storage.page import ALIGNMENT
+from pagelab.storage.page import ALIGNMENT, aligned
+from pagelab.storage.rewrite.btree_format import ENTRY_HEADER_BYTES
 from pagelab.storage.rewrite.values import POINTER_BYTES, VARLENA_HEADER_BYTES
-from pagelab.storage.rewrite.wide_rows import DROPPED, MOVABLE, role_of
+from pagelab.storage.rewrite.wide_rows import DROPPED, MOVABLE, STAYS, role_of
 
 _VARCHAR, _BIT, _VARBIT, _NUMERIC, _CSTRING = 1043, 1560, 1562, 1700, 2275
 _LONGEST_CHARACTER_BYTES = 4
@@ -40,6 +41,28 @@ def may_need_toast_table(family: Family, geometry: Geometry) -> bool:
         return False
     longest = _row_header_bytes(family) + _longest(one for one in family.columns if not one.is_dropped)
     return longest + _MOST_PADDING_BYTES > geometry.toast_threshold_bytes
+
+
+def declared_row_bytes(columns: Sequence[Column]) -> int:
+    """Return the least that a row takes if it has no null and every value is of its declared width."""
+    kept = (column for column in columns if role_of(column, has_toast_table=True) == STAYS)
+    return _packed(ROW_HEADER_BYTES, kept)
+
+
+def declared_entry_bytes(columns: Sequence[Column]) -> int:
+    """As `declared_row_bytes`, for an index entry whose values cannot be compressed."""
+    return aligned(_packed(ENTRY_HEADER_BYTES, columns))
+
+
+def _packed(length: int, columns: Iterable[Column]) -> int:
+    for column in columns:
+        if column.type_oid in (BPCHAR, _VARCHAR):
+            length += max(column.modifier, 0)  # A header, and one byte for each character.
+        elif column.type_oid in (_BIT, _VARBIT):
+            length += max(column.modifier, 0) // 8
+        elif column.length > 0:
+            length += -length % column.alignment + column.length
+    return length
 
 
 def _row_header_bytes(family: Family) -> int:

@@ -1,28 +1,52 @@
-"""Writes the new cluster from a plan without blockers."""
+"""Writes the new cluster from a plan without blockers, or a small scratch cluster to rehearse on."""
 
 import json
+import tempfile
+from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
 
 from pagelab.convert import skeleton
 from pagelab.convert.configuration import Configuration
-from pagelab.convert.family import Ledger
-from pagelab.convert.finish import Finisher
+from pagelab.convert.finish import finish_cluster, tables_to_alter
+from pagelab.convert.ledger import Ledger
 from pagelab.convert.other_files import copy_other_files
 from pagelab.convert.plan import Plan
+from pagelab.convert.results import Blocked, Finding
+from pagelab.convert.sample import TABLE_BYTES, Sample, choose_sample
 from pagelab.convert.staging import Staging, staged, synced_at_end
 from pagelab.dispatch.clusters import MARKER, marker_for, remember_cluster
 from pagelab.errors import PagelabError, from_os_error
 from pagelab.progress import Progress, Step
+from pagelab.scratch import scratch_directory
 from pagelab.storage.rewrite.destination import Files
+from pagelab.storage.rewrite.warm_up import compile_remaining_kernels
+
+# With one of these blockers a rehearsal would only fail for the same reason again, in less clear words.
+_KEEP_SERVER_FROM_WORKING = (
+    "feature",
+    "file",
+    "invalid-database",
+    "library",
+    "locale",
+    "prepared-transaction",
+    "setting",
+)
+_SYSTEM_SCHEMAS = ("information_schema", "pg_catalog", "pg_toast")
 
 
 def write_cluster(plan: Plan, new: Path, configuration: Configuration, progress: Progress) -> Ledger:
-    places, ownership = plan.places, skeleton.ownership_of(plan.request.old)
+    places, ownership, ledger = plan.places, skeleton.ownership_of(plan.request.old), Ledger()
     try:
-        with staged(new, ownership, places.version_directory, places.tablespaces) as staging:
-            with synced_at_end(staging, [place for place in places.tablespaces.values() if place]):
-                ledger = _fill(staging, plan, configuration, progress)
+        with staged(new, ownership, places.version_directory, places.tablespaces, places.wal) as staging:
+            with synced_at_end(staging, places.outside):
+                with closing(_fill(staging, plan, configuration, ledger, None, progress)) as blockers:
+                    if blocker := next(blockers, None):
+                        raise Blocked([blocker])
+                skeleton.write_configuration(staging, configuration.files)
+                if build := plan.target.install.build:
+                    marker = json.dumps(marker_for(build), indent=2) + "\n"
+                    ownership.write(staging.path / MARKER, marker.encode())
                 progress(Step("Syncing to disk"))
             plan.old.directory.require_unchanged()
             staging.publish()
@@ -38,33 +62,43 @@ def write_cluster(plan: Plan, new: Path, configuration: Configuration, progress:
     return ledger
 
 
-def _fill(staging: Staging, plan: Plan, configuration: Configuration, progress: Progress) -> Ledger:
+def rehearse(plan: Plan, survey: Ledger, progress: Progress) -> list[Finding]:
+    """Convert the catalogs and a sample of the rows, let the new server finish them, and list what fails."""
+    if any(one.kind in _KEEP_SERVER_FROM_WORKING or one.schema in _SYSTEM_SCHEMAS for one in plan.blockers):
+        return []
+    places, ownership = plan.places, skeleton.ownership_of(plan.request.old)
+    configuration = plan.configuration or Configuration(plan.request.old, plan.request.old)
+    altered = {table.path for schema in plan.old.schemas for table, _ in tables_to_alter(plan, schema)}
+    sample = choose_sample(plan.old, survey, altered, progress)
+    with (
+        scratch_directory(Path(tempfile.gettempdir())) as scratch,
+        staged(
+            scratch / "new", ownership, places.version_directory, dict.fromkeys(places.tablespaces)
+        ) as staging,
+    ):
+        compile_remaining_kernels(plan.old.directory, scratch)
+        return list(_fill(staging, plan, configuration, Ledger(), sample, progress))
+
+
+def _fill(
+    staging: Staging,
+    plan: Plan,
+    configuration: Configuration,
+    ledger: Ledger,
+    sample: Sample | None,
+    progress: Progress,
+) -> Generator[Finding, None, None]:
+    """Write all but the configuration, and yield a blocker for each step that the new server cannot do."""
     request, old, target = plan.request, plan.old, plan.target
     skeleton.make_directories(staging, old, target)
     # pg_resetwal syncs, which is quick only before the disk is busy.
-    skeleton.write_control(staging, request.control, target, [])
+    skeleton.write_control(staging, old.directory, target, [])
     with closing(Files(target.control.format, request.has_checksums, staging.ownership)) as files:
-        ledger = plan.pages.write(files, staging.path)
+        plan.pages.write(files, staging.path, ledger, sample)
         if ledger.last_value_ids:
-            skeleton.write_control(staging, request.control, target, ledger.last_value_ids)
-        finisher = Finisher(
-            target.install.bindir,
-            staging.path,
-            old.directory.geometry,
-            plan.pages.geometry,
-            plan.units,
-            configuration,
-            ledger,
-            request.work_mem_bytes,
-            request.verify,
-            progress,
-        )
-        finisher.finish(old.schemas, staging.ownership)
-    # Only now: the server above was not to see any of this.
-    copy_other_files(plan.other_files, request.old, staging.path, staging.ownership)
-    skeleton.write_configuration(staging, configuration)
-    if build := target.install.build:
-        staging.ownership.write(
-            staging.path / MARKER, json.dumps(marker_for(build), indent=2).encode() + b"\n"
-        )
-    return ledger
+            skeleton.write_control(staging, old.directory, target, ledger.last_value_ids)
+        # An index's functions may need an extension's files.
+        others = [one for one in plan.other_files if not sample or one.lstat().st_size <= TABLE_BYTES]
+        copy_other_files(others, request.old, staging.path, staging.ownership)
+        skeleton.write_configuration(staging, configuration.carried_files)
+        yield from finish_cluster(plan, configuration, staging, ledger, progress)

@@ -1,5 +1,6 @@
 """A recovered copy of a stopped cluster, a stopped standby or a base backup. The original is only read."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -46,6 +47,8 @@ def needs_recovery(directory: Path) -> bool:
 def settings_for_copies(control: Control) -> str:
     origins = "max_active_replication_origins" if control.major >= 18 else "max_replication_slots"
     fixed = {"allow_in_place_tablespaces": "on", "wal_level": "replica", "max_prepared_transactions": _ROOM}
+    if control.oldest_commit_timestamp_xid:  # A start without this setting would delete them.
+        fixed["track_commit_timestamp"] = "on"
     return settings_text(fixed | {origins: _ROOM} | wal_room(control))
 
 
@@ -71,7 +74,7 @@ def recover_copy(
     for name in ("postgresql.conf", "pg_hba.conf", "pg_ident.conf", "pg_replslot"):
         account.give(copy / name)
     with SingleUser(bindir, copy, "template1", {}) as server:
-        server.run(statement)
+        server.run(os.fsdecode(statement))
 
 
 def _refuse_tablespace_creation(copy: Path, bindir: Path) -> None:

@@ -4,9 +4,10 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -27,6 +28,9 @@ _PORT = 5432  # Only names the socket file; nothing listens on TCP.
 _POLL_SECONDS = 0.002
 _PATIENCE_SECONDS = 600
 _LONGEST_SOCKET_PARENT = 50  # The whole path must fit in 107 bytes.
+_PRIVATE_RULES = Path("s", "hba.conf")  # Within the server's scratch directory.
+_PRIVATE = {"listen_addresses": "", "port": _PORT, "logging_collector": "off", "log_destination": "stderr"}
+_ENVIRONMENT_LOCK = threading.Lock()
 
 
 def create_private_cluster(
@@ -42,6 +46,29 @@ def create_private_cluster(
 
 def setting_options(settings: Mapping[str, object]) -> list[str]:
     return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def without_private_settings(settings: dict[str, str]) -> dict[str, str]:
+    """Take out of a recorded command line what `Server` added to it, if `Server` made it."""
+    rules = Path(settings.get("hba_file", ""))
+    if settings.get("unix_socket_directories") != f'"{rules.parent}"' or not rules.match(str(_PRIVATE_RULES)):
+        return settings
+    added = (*_PRIVATE, "hba_file", "unix_socket_directories")
+    return {name: value for name, value in settings.items() if name not in added}
+
+
+@contextmanager
+def _hidden_libpq_variables() -> Iterator[None]:
+    """No connection option undoes PGSERVICE, so libpq must not see it. `os.environ` stays as it is."""
+    with _ENVIRONMENT_LOCK:
+        hidden = {name: value for name, value in os.environ.items() if name.startswith("PG")}
+        try:
+            for name in hidden:
+                os.unsetenv(name)
+            yield
+        finally:
+            for name, value in hidden.items():
+                os.putenv(name, value)
 
 
 class Server:
@@ -111,7 +138,13 @@ class Server:
         """In autocommit, with nothing taken from the caller's PG* variables."""
         import psycopg
 
-        return psycopg.connect(self.conninfo(database), autocommit=True, prepare_threshold=None)
+        with _hidden_libpq_variables():
+            return psycopg.connect(
+                self.conninfo(database),
+                connect_timeout=_PATIENCE_SECONDS,
+                autocommit=True,
+                prepare_threshold=None,
+            )
 
     def conninfo(self, database: str = "postgres") -> str:
         from psycopg.conninfo import make_conninfo
@@ -139,21 +172,14 @@ class Server:
         is_closed = self.account.is_borrowed and self.account.obstacle(temporary)
         usable = len(os.fsencode(temporary)) < _LONGEST_SOCKET_PARENT and not is_closed
         scratch = self._resources.enter_context(scratch_directory(Path(temporary if usable else "/tmp")))
-        self.socket_directory = scratch / "s"
+        self.socket_directory = scratch / _PRIVATE_RULES.parent
         self.socket_directory.mkdir(mode=0o700)
         self._log_path = self.socket_directory / "log"
-        rules = self.socket_directory / "hba.conf"
+        rules = scratch / _PRIVATE_RULES
         rules.write_text("local all all trust\nlocal replication all trust\n")
         self.account.give(rules)
         self.account.give(self.socket_directory)
-        private = {
-            "listen_addresses": "",
-            "port": _PORT,
-            "unix_socket_directories": f'"{self.socket_directory}"',
-            "hba_file": rules,
-            "logging_collector": "off",
-            "log_destination": "stderr",
-        }
+        private = _PRIVATE | {"unix_socket_directories": f'"{self.socket_directory}"', "hba_file": rules}
         own_address = {"PGHOST": str(self.socket_directory), "PGPORT": str(_PORT)}
         with self._log_path.open("ab") as log:
             self._process = subprocess.Popen(

@@ -59,7 +59,14 @@ def check_text(check: Check) -> str:
 
 def closing_text(done: Conversion, pagelab: Sequence[str]) -> str:
     warnings = _findings_text("warning", [one for one in done.warnings if one.kind != "rebuild"])
-    return "\n\n".join([_left_behind_text(done.left_behind), *warnings, _cutover_text(done, pagelab)])
+    return "\n\n".join(
+        [
+            _left_behind_text(done.left_behind),
+            *warnings,
+            *_unverified_text(done.unverified),
+            _cutover_text(done, pagelab),
+        ]
+    )
 
 
 def with_cutover(done: Conversion, pagelab: Sequence[str]) -> dict[str, object]:
@@ -81,6 +88,13 @@ def _findings_text(label: str, findings: Sequence[Finding]) -> list[str]:
     return paragraphs
 
 
+def _unverified_text(findings: Sequence[Finding]) -> list[str]:
+    lines = [f"{one.reason}. {one.detail}" for one in findings[:_MOST_OF_A_KIND]]
+    if rest := len(findings) - len(lines):
+        lines.append(f"{rest:,} more. --json lists them all.")
+    return ["\n  ".join(["What --verify could not check:", *lines])] if lines else []
+
+
 def _left_behind_text(losses: Sequence[str]) -> str:
     return "\n  ".join(["Not carried over:", *losses])
 
@@ -95,6 +109,7 @@ def _verdict_text(check: Check) -> str:
 
 def headline(done: Conversion) -> str:
     checked = ", and amcheck finds no fault" if done.is_verified else ""
+    checked += " in what it can check" if done.unverified else ""
     return (
         f"{done.new} is ready: PostgreSQL {done.version} with {exact_size(done.block_size)} blocks, "
         f"checksums {'on' if done.has_checksums else 'off'}. It took {format_seconds(done.seconds)}{checked}."
@@ -145,11 +160,14 @@ def _cutover_text(done: Conversion, pagelab: Sequence[str]) -> str:
     command = commands(done, pagelab)
     start_file = done.config_file.with_name("start.conf")
     how = f': write "manual" in {start_file}' if start_file.exists() else ""
+    has_subscriptions = any(one.kind == "subscriptions" for one in done.warnings)
+    caveat = " That holds until you enable a subscription." if has_subscriptions else ""
     unit = systemd_unit(done).replace("\n", "\n  ")
     return (
         f"Start it{'' if done.build else f', as user {done.owner}'}:\n  {command['start']}\n"
         f"Or have systemd do that, with this unit:\n  {unit}\n"
         f"It has the old cluster's port and socket, so keep that one from starting{how}.\n\n"
-        f"To roll back, stop it and start {done.old} as before; that is unchanged.\n  {command['stop']}\n"
+        f"To roll back, stop it and start {done.old} as before; that is unchanged.{caveat}\n"
+        f"  {command['stop']}\n"
         f"To keep what has been written since, convert back instead:\n  {command['convert_back']}"
     )

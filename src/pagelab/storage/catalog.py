@@ -5,6 +5,7 @@ pg_filenode.map gives the files of pg_database and pg_class, and pg_class gives 
 
 import struct
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -12,9 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from pagelab.control import crc32c
+from pagelab.errors import Corrupt
 from pagelab.storage import varlena
 from pagelab.storage.directory import DataDirectory
-from pagelab.storage.faults import Damage, DamagedBlock, damaged_file
+from pagelab.storage.faults import Damage, DamagedBlock, DamagedCatalog, damaged_file
 from pagelab.storage.names import ENCODINGS, decode_name
 from pagelab.storage.reader import HeapRules, PageReader
 from pagelab.storage.reading import read_file
@@ -24,7 +26,7 @@ from pagelab.storage.row import HEAP_HASNULL, LIVE, T_BITS, T_HOFF, T_INFOMASK
 _Parsed = TypeVar("_Parsed")
 
 _PG_TABLESPACE, _PG_CLASS, _PG_DATABASE, _PG_AM, _PG_INDEX, _PG_NAMESPACE = 1213, 1259, 1262, 2601, 2610, 2615
-_HEAP_HANDLER = 3
+_PG_CATALOG_SCHEMA, _BTREE_METHOD, _HEAP_HANDLER = 11, 403, 3
 _INVALID_DATABASE = -2  # As its connection limit.
 _MAP_MAGIC = 0x592717
 
@@ -57,7 +59,8 @@ _LAYOUTS = {
 _DATABASE_ROW = struct.Struct("<I64s4xI4xi8xI")  # oid, name, encoding, connection limit, tablespace
 _NAMED_ROW = struct.Struct("<I64s")
 _METHOD_ROW = struct.Struct("<I64sI")  # oid, name, handler
-_INDEX_ROW = struct.Struct("<II12x?")  # index, table, is ready
+_INDEX_ROW = struct.Struct("<II10x?x?")  # index, table, is valid, is ready
+_INDPRED_COLUMN = 20  # Counted from 0.
 
 
 class _ClassRow(NamedTuple):
@@ -75,6 +78,12 @@ class _ClassRow(NamedTuple):
     options: list[bytes]
 
 
+class _IndexRow(NamedTuple):
+    table: int
+    is_ready: bool
+    is_complete: bool  # It is valid and not partial.
+
+
 class Catalog:
     def __init__(self, directory: DataDirectory) -> None:
         self._directory = directory
@@ -84,7 +93,10 @@ class Catalog:
     def databases(self) -> list[Database]:
         path = self._global / str(self._shared_map[_PG_DATABASE])
         # Half-written changes can leave two live versions of a row.
-        by_oid = {database.oid: database for database in self._rows(path, _parse_database)}
+        with naming_catalog("pg_database", None):
+            by_oid = {database.oid: database for database in self._rows(path, _parse_database)}
+            if not any(database.is_valid for database in by_oid.values()):
+                raise damaged_file(path, "It lists no database.")
         return sorted(by_oid.values(), key=lambda database: database.name)
 
     def relations(self, database: Database) -> list[Relation]:
@@ -92,7 +104,8 @@ class Catalog:
         home = self._directory.directory_of(database.tablespace_oid, database.oid)
         mapped = self._read_map(home, _PG_CLASS) | self._shared_map
         class_path = home / str(mapped[_PG_CLASS])
-        classes = {row.oid: row for row in self._rows(class_path, self._parse_class)}
+        with naming_catalog("pg_class", database):
+            classes = {row.oid: row for row in self._rows(class_path, self._parse_class)}
 
         @cache
         def directory_in(tablespace: int) -> str:
@@ -104,21 +117,41 @@ class Catalog:
 
         def path_of(oid: int) -> str:
             if oid not in classes or not (filenode := classes[oid].filenode or mapped.get(oid)):
-                raise damaged_file(class_path, f"It is pg_class, and does not lead to relation {oid}.")
+                raise _lacks("pg_class", database, class_path, f"relation {oid}")
             return f"{directory_in(classes[oid].tablespace)}/{filenode}"
 
-        schemas = dict(self._columns(path_of(_PG_NAMESPACE), _NAMED_ROW))
-        tablespaces = dict(self._columns(path_of(_PG_TABLESPACE), _NAMED_ROW))
-        methods = {oid: rest for oid, *rest in self._columns(path_of(_PG_AM), _METHOD_ROW)}
-        indexes = list(self._columns(path_of(_PG_INDEX), _INDEX_ROW))
-        owners = {row.toast_table: row.oid for row in classes.values()} | {
-            i: table for i, table, _ in indexes
-        }
-        unready = {index for index, _, is_ready in indexes if not is_ready}
+        def read(name: str, oid: int, parse: Callable[[bytes], Any]) -> dict[int, Any]:
+            path = path_of(oid)
+            with naming_catalog(name, None if classes[oid].is_shared else database):
+                return dict(self._rows(path, parse))
+
+        schemas = read("pg_namespace", _PG_NAMESPACE, _parse_named)
+        tablespaces = read("pg_tablespace", _PG_TABLESPACE, _parse_named)
+        methods = read("pg_am", _PG_AM, _parse_method)
+        indexes = read("pg_index", _PG_INDEX, _parse_index)
+        owners = {row.toast_table: row.oid for row in classes.values()}
+        owners |= {oid: index.table for oid, index in indexes.items()}
+        if self._directory.is_exact:
+            references = (
+                ("pg_class", _PG_CLASS, "relation", classes, {*owners, *owners.values()}),
+                (
+                    "pg_index",
+                    _PG_INDEX,
+                    "index",
+                    indexes,
+                    {r.oid for r in classes.values() if r.kind == "index"},
+                ),
+                ("pg_am", _PG_AM, "access method", methods, {r.access_method for r in classes.values()}),
+                ("pg_namespace", _PG_NAMESPACE, "schema", schemas, {_PG_CATALOG_SCHEMA}),
+            )
+            for name, oid, subject, present, wanted in references:
+                if missing := wanted - present.keys() - {0}:
+                    raise _lacks(name, database, path_of(oid), f"{subject} {min(missing)}")
 
         def describe(row: _ClassRow) -> Relation:
             method, handler = methods.get(row.access_method, (None, None))
             tablespace = row.tablespace or database.tablespace_oid
+            index = indexes.get(row.oid)
             options = (decode_name(option, database.encoding).partition("=") for option in row.options)
             return Relation(
                 oid=row.oid,
@@ -134,8 +167,9 @@ class Catalog:
                 is_heap=handler == _HEAP_HANDLER or row.kind == "sequence",
                 is_system=row.oid < FIRST_USER_OID,
                 table_oid=owners.get(row.oid),
-                is_ready=row.oid not in unready,
+                is_ready=index is None or index.is_ready,
                 options=tuple((name, value) for name, _, value in options),
+                has_every_row=row.access_method == _BTREE_METHOD and bool(index and index.is_complete),
             )
 
         relations = [describe(row) for row in classes.values() if row.persistence != "temporary"]
@@ -158,9 +192,6 @@ class Catalog:
                 return mapped
         raise damaged_file(path, "It is cut short, or its CRC does not match.")
 
-    def _columns(self, path: str, layout: struct.Struct) -> Iterator[tuple[Any, ...]]:
-        return self._rows(path, lambda row: layout.unpack_from(row, row[T_HOFF]))
-
     def _rows(self, path: Path | str, parse: Callable[[bytes], _Parsed]) -> Iterator[_Parsed]:
         return parsed_rows(self._directory, str(path), parse)
 
@@ -177,6 +208,22 @@ class Catalog:
         return _ClassRow._make(
             [*columns, _PERSISTENCES[persistence.decode()], _KINDS[kind.decode()], options]
         )
+
+
+@contextmanager
+def naming_catalog(name: str, database: Database | None) -> Iterator[None]:
+    """Add the catalog's name to an error about its files."""
+    try:
+        yield
+    except DamagedCatalog:
+        raise
+    except Corrupt as error:
+        raise DamagedCatalog(name, database.name if database else None, error) from None
+
+
+def _lacks(catalog: str, database: Database, path: object, subject: str) -> DamagedCatalog:
+    detail = f"It has no row for {subject}, which other catalogs refer to."
+    return DamagedCatalog(catalog, database.name, Corrupt(f'rows are missing from "{path}"', detail=detail))
 
 
 def parsed_rows(
@@ -208,6 +255,20 @@ def _parse_database(row: bytes) -> Database:
     oid, name, encoding, connection_limit, tablespace = _DATABASE_ROW.unpack_from(row, row[T_HOFF])
     is_valid = connection_limit != _INVALID_DATABASE
     return Database(oid, decode_name(name), ENCODINGS[encoding][0], tablespace, is_valid)
+
+
+def _parse_named(row: bytes) -> tuple[Any, ...]:
+    return _NAMED_ROW.unpack_from(row, row[T_HOFF])
+
+
+def _parse_method(row: bytes) -> tuple[int, tuple[bytes, int]]:
+    oid, name, handler = _METHOD_ROW.unpack_from(row, row[T_HOFF])
+    return oid, (name, handler)
+
+
+def _parse_index(row: bytes) -> tuple[int, _IndexRow]:
+    oid, table, is_valid, is_ready = _INDEX_ROW.unpack_from(row, row[T_HOFF])
+    return oid, _IndexRow(table, is_ready, is_valid and is_ready and not has_value(row, _INDPRED_COLUMN))
 
 
 def has_value(row: bytes, column: int) -> bool:

@@ -2,13 +2,15 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from pagelab.storage import varlena
-from pagelab.storage.catalog import has_value, parsed_rows
+from pagelab.storage.catalog import has_value, naming_catalog, parsed_rows
 from pagelab.storage.cluster import Cluster
 from pagelab.storage.faults import damaged_file
+from pagelab.storage.lost_rows import LinePointers
+from pagelab.storage.reader import HeapRules, PageReader
 from pagelab.storage.relation import Database, Relation
 from pagelab.storage.row import T_HOFF
 
@@ -49,7 +51,12 @@ class CatalogRows:
         self._relations = relations = cluster.relations(database)
         self._catalogs = {one.name: one for one in relations if one.schema == "pg_catalog"}
         self._chunks: dict[int, dict[int, dict[int, bytes]]] = {}
-        self.columns = self._read_columns(_ATTRIBUTE_ROWS[cluster.control.major])
+        # Everything else is read by what these two say, so they must be known to be whole first.
+        for name in ("pg_class", "pg_attribute"):
+            with naming_catalog(name, database):
+                self._require_whole(self._catalogs[name], cluster.indexes(self._catalogs[name]))
+        with naming_catalog("pg_attribute", database):
+            self.columns = self._read_columns(_ATTRIBUTE_ROWS[cluster.control.major])
 
     def has_column(self, catalog: str, name: str) -> bool:
         return any(column.name == name.encode() for column in self.columns[self._catalogs[catalog].oid])
@@ -85,9 +92,18 @@ class CatalogRows:
             )
 
         is_simple = not rest and read == numbers
-        return parsed_rows(
-            self._directory, str(relation.path), parse_fixed if is_simple else parse, least_oid, oids
-        )
+        with naming_catalog(catalog, relation.database):
+            yield from parsed_rows(
+                self._directory, str(relation.path), parse_fixed if is_simple else parse, least_oid, oids
+            )
+
+    def _require_whole(self, catalog: Relation, indexes: Iterable[Relation]) -> None:
+        pointers, reader = LinePointers(self._directory, catalog), PageReader(self._directory)
+        for extent in self._directory.forks.find(str(catalog.path)).whole():
+            for batch in reader.sound_batches(extent, HeapRules()):
+                pointers.add(batch)
+        for index in indexes:
+            pointers.require_whole(pointers.loss_shown_by_whole(index, reader))
 
     def _read_columns(self, layout: struct.Struct) -> dict[int, list[Column]]:
         def parse(row: bytes) -> tuple[int, Column]:

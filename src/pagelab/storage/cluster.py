@@ -10,7 +10,6 @@ from pagelab.geometry import Geometry
 from pagelab.progress import Progress, silent
 from pagelab.storage.catalog import Catalog
 from pagelab.storage.directory import DataDirectory
-from pagelab.storage.faults import damaged_file
 from pagelab.storage.jit import announce_compilation
 from pagelab.storage.names import parse_sql_name
 from pagelab.storage.relation import Database, Relation
@@ -32,8 +31,6 @@ class Cluster:
         self.damage_hint: str = directory.damage_hint
         self.warnings: tuple[str, ...] = _warnings(directory)
         self.databases: tuple[Database, ...] = tuple(self._catalog.databases())
-        if not any(database.is_valid for database in self.databases):
-            raise damaged_file(self.path / "global", "Its pg_database lists no database.")
 
     def find_database(self, name: str) -> Database:
         for database in self.databases:

@@ -106,6 +106,17 @@ class DamagedBlock(Corrupt):
         self.damage = damage
 
 
+class DamagedCatalog(Corrupt):
+    """A system catalog cannot be read, or contradicts another. A shared catalog has no `database`."""
+
+    def __init__(self, catalog: str, database: str | None, cause: Corrupt) -> None:
+        place = "" if database is None else f' in database "{database}"'
+        super().__init__(
+            f"catalog {catalog}{place} is damaged: {cause.message}", detail=cause.detail, hint=RESTORE_HINT
+        )
+        self.catalog, self.database = catalog, database
+
+
 def damaged_file(path: object, detail: str) -> Corrupt:
     """For files that are not made of blocks."""
     return Corrupt(f'"{path}" is damaged', detail=detail, hint=RESTORE_HINT)

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pagelab.control import ClusterFormat
+from pagelab.geometry import PAGE_HEADER_BYTES
 from pagelab.storage.faults import Damage, DamagedBlock
-from pagelab.storage.reading import list_directory, worded_errors
+from pagelab.storage.reading import list_directory, open_read_only, worded_errors
 
 MAIN_FORK, FREE_SPACE_FORK, VISIBILITY_FORK, INIT_FORK = FORKS = ("", "_fsm", "_vm", "_init")
+MOST_BLOCKS = 2**32 - 1  # No fork can have more, since block numbers have 32 bits.
 
 _FILE_NAME = re.compile(r"([0-9]+(?:_[a-z]+)?)(?:\.([1-9][0-9]*))?")
-_MOST_BLOCKS = 2**32 - 1
 
 
 class Extent(NamedTuple):
@@ -94,18 +95,18 @@ class ForkFinder:
 
     def _add_segment(self, fork: Fork, number: int, size: int, *, is_last: bool) -> None:
         blocks, rest = divmod(min(size, self._segment_bytes), self._block_size)
-        first_block = number * self._segment_blocks
-        if first_block + blocks > _MOST_BLOCKS:
+        file, first_block = _segment_path(fork.path, number), number * self._segment_blocks
+        if first_block + blocks > MOST_BLOCKS:
             self._note(fork, number, 0, "The file lies beyond the last block that a relation can have.")
             return
         if size > self._segment_bytes:
             self._note(fork, number, blocks, "The file is longer than a segment.")
-        elif rest and self._is_at_rest:
+        elif rest and self._is_at_rest and not (is_last and _ends_in_unused_part(file, size, rest)):
             self._note(fork, number, blocks, f"The file is truncated: it ends {rest} bytes into the block.")
         elif size < self._segment_bytes and not is_last:
             self._note(fork, number, blocks, "The file is truncated: later segments hold data.")
         if blocks:
-            fork.extents.append(Extent(_segment_path(fork.path, number), first_block, blocks))
+            fork.extents.append(Extent(file, first_block, blocks))
 
     def _note(self, fork: Fork, number: int, block_in_file: int, reason: str) -> None:
         block = number * self._segment_blocks + block_in_file
@@ -123,6 +124,15 @@ class ForkFinder:
 
 def _segment_path(path: str, number: int) -> str:
     return f"{path}.{number}" if number else path
+
+
+def _ends_in_unused_part(path: str, size: int, rest: int) -> bool:
+    """A full disk leaves a part of an empty page at the end of a file, and the server ignores that part."""
+    if (descriptor := open_read_only(path)) is None:
+        return False
+    with open(descriptor, "rb") as file:
+        file.seek(size - rest + PAGE_HEADER_BYTES)
+        return not any(file.read())
 
 
 def _size(path: str) -> int:

@@ -1,19 +1,23 @@
 """What `pagelab inspect` reports of a cluster."""
 
+import functools
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pagelab.control import Control
 from pagelab.errors import Corrupt
 from pagelab.progress import Progress, Step, silent
+from pagelab.storage.catalog_rows import CatalogRows
 from pagelab.storage.cluster import Cluster
 from pagelab.storage.faults import Damage
 from pagelab.storage.heap import DEAD_ROWS, FREE_BYTES, LIVE_ROWS, PENDING_ROWS
+from pagelab.storage.lost_rows import proves_loss, weak_sign_of_loss
 from pagelab.storage.pool import thread_count
 from pagelab.storage.relation import Database, Relation
 from pagelab.storage.tally import Tally, tally_relations
+from pagelab.storage.value_sizes import count_unclaimed_values
 
 
 @dataclass(frozen=True)
@@ -83,13 +87,17 @@ def inspect_cluster(
     errors: dict[Database, str] = {}
     if relation is not None:
         chosen, whole = [cluster.find_relation(relation, database)], set()
+        witnesses = cluster.indexes(chosen[0]) if cluster.is_exact else ()
     else:
         named = cluster.databases if database is None else [cluster.find_database(database)]
         chosen = _stored_relations(cluster, [one for one in named if one.is_valid], errors, progress)
         whole = {one for one in named if one.is_valid and one not in errors}
+        witnesses = ()
     with cluster._directory.reading():
-        tallies = tally_relations(cluster._directory, chosen, threads, progress)
-    reports = _relation_reports(cluster, chosen, tallies)
+        read = [*chosen, *witnesses]
+        tallies = tally_relations(cluster._directory, read, threads, progress)
+        doubts = list(_weak_signs_of_loss(cluster, read, tallies))
+    reports = _relation_reports(cluster, chosen, tallies[: len(chosen)])
     by_database = defaultdict(list)
     for report in reports:
         by_database[report.database].append(report)
@@ -105,7 +113,7 @@ def inspect_cluster(
             for one in cluster.databases
         ),
         relations=reports,
-        warnings=(*cluster.warnings, *_warnings(cluster, chosen, tallies)),
+        warnings=(*cluster.warnings, *_warnings(cluster, chosen), *doubts),
     )
 
 
@@ -174,7 +182,7 @@ def _database_report(database: Database, own: Sequence[RelationReport]) -> Datab
     )
 
 
-def _warnings(cluster: Cluster, relations: Sequence[Relation], tallies: Sequence[Tally]) -> list[str]:
+def _warnings(cluster: Cluster, relations: Sequence[Relation]) -> list[str]:
     warnings = [
         f'Database "{database.name}" is half dropped and was not read. DROP DATABASE finishes the job.'
         for database in cluster.databases
@@ -183,17 +191,39 @@ def _warnings(cluster: Cluster, relations: Sequence[Relation], tallies: Sequence
     has_unlogged = any(relation.persistence == "unlogged" for relation in relations)
     if has_unlogged and not cluster.is_exact:
         warnings.append("Checkpoints do not write unlogged relations, and recovery empties them.")
-    for relation, tally in zip(relations, tallies, strict=True):
-        # relpages stays as it was when a crash empties an unlogged relation, or VACUUM FULL shrinks pg_class.
-        may_shrink = relation.persistence == "unlogged" or relation.qualified_name == "pg_catalog.pg_class"
-        if (
-            cluster.is_exact
-            and not may_shrink
-            and not tally.damage
-            and tally.blocks < relation.recorded_blocks
-        ):
-            warnings.append(
-                f'{relation.qualified_name} has {tally.blocks:,} blocks in "{relation.path}", but pg_class '
-                f"records {relation.recorded_blocks:,}. The file may have been cut short."
-            )
     return warnings
+
+
+def _weak_signs_of_loss(
+    cluster: Cluster, relations: Sequence[Relation], tallies: Sequence[Tally]
+) -> Iterator[str]:
+    catalog_rows = functools.cache(functools.partial(CatalogRows, cluster))
+    indexes: dict[Relation | None, list[tuple[Relation, Tally]]] = defaultdict(list)
+    for relation, tally in zip(relations, tallies, strict=True):
+        if relation.kind == "index":
+            indexes[cluster.table_of(relation)].append((relation, tally))
+
+    @functools.cache
+    def toast_tables(database: Database) -> dict[int | None, Relation]:
+        return {one.table_oid: one for one in cluster.relations(database) if one.kind == "toast table"}
+
+    def count_unclaimed(table: Relation) -> int:
+        toast_table = toast_tables(table.database).get(table.oid) if table.database else None
+        if not toast_table or not cluster._directory.forks.find(str(toast_table.path)).blocks:
+            return 0
+        try:
+            columns = catalog_rows(table.database).columns[table.oid]
+            return count_unclaimed_values(cluster._directory, table, columns, toast_table)
+        except Corrupt:
+            return 0  # The damaged relation is in the report.
+
+    for table, tally in zip(relations, tallies, strict=True):
+        if not tally.line_pointers or tally.damage:
+            continue
+        signs = [
+            one.lost_rows.reason for index, one in indexes[table] if one.lost_rows and not proves_loss(index)
+        ]
+        own = (index for index, _ in indexes[table])
+        sign = weak_sign_of_loss(tally.line_pointers, own, functools.partial(count_unclaimed, table))
+        for reason in filter(None, [*signs, sign]):
+            yield f"{table.qualified_name} may have lost rows. {reason}"

@@ -23,8 +23,8 @@ PD_SPECIAL = 16
 PD_PAGESIZE_VERSION = 18
 PD_PRUNE_XID = 20
 
-PD_ALL_VISIBLE = 0x4
-PAGE_FLAGS = {0x1: "has free lines", 0x2: "full", PD_ALL_VISIBLE: "all visible"}
+PD_HAS_FREE_LINES, PD_ALL_VISIBLE = 0x1, 0x4
+PAGE_FLAGS = {PD_HAS_FREE_LINES: "has free lines", 0x2: "full", PD_ALL_VISIBLE: "all visible"}
 LP_UNUSED, LP_NORMAL, LP_REDIRECT, LP_DEAD = range(4)
 ALIGNMENT = 8
 

@@ -56,10 +56,10 @@ class Batch(NamedTuple):
         starts = indexes * self.pages.shape[1] + lp_off(pointers)
         return starts, starts + lp_len(pointers)
 
-    def first_columns(self, starts: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Of rows that begin with an OID."""
+    def first_columns(self, starts: NDArray[np.int64], skipped: int = 0) -> NDArray[np.int64]:
+        """Return the OID or integer that each row begins with, or the one after `skipped` others."""
         content = self.pages.reshape(-1)
-        words = (starts + content[starts + T_HOFF]) // 4
+        words = (starts + content[starts + T_HOFF]) // 4 + skipped
         return content.view(np.uint32).take(words, mode="clip").astype(np.int64)
 
 

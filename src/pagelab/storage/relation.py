@@ -35,6 +35,7 @@ class Relation:
     table_oid: int | None  # What an index or a TOAST table belongs to.
     is_ready: bool  # False for an index that neither writes nor VACUUM maintain.
     options: tuple[tuple[str, str], ...]
+    has_every_row: bool  # True for a valid B-tree that is not partial.
 
     @property
     def qualified_name(self) -> str:

@@ -25,6 +25,7 @@ from pagelab.storage.rewrite.btree_format import (
 )
 from pagelab.storage.rewrite.btree_level import Level, add_entries, end_level, open_page
 from pagelab.storage.rewrite.btree_pivots import UNREADABLE
+from pagelab.storage.rewrite.destination import require_addressable
 from pagelab.storage.rewrite.items import Integers, item
 from pagelab.storage.rewrite.workshop import WRITE_BYTES, Workshop
 from pagelab.storage.tidstore.addresses import OFFSET_BITS
@@ -109,6 +110,7 @@ class TreeBuilder:
         level = self._levels[height]
         if not (closed := level.state[state.CLOSED]):
             return
+        require_addressable(self._next_block, self._shop.geometry)
         self._shop.destination.write_scattered(self._path, level.blocks[:closed], level.pages[:closed])
         if height + 1 == len(self._levels):
             no_bound, first_child = np.zeros(ENTRY_HEADER_BYTES, np.uint8), level.blocks[:1] << OFFSET_BITS

@@ -1,9 +1,12 @@
-"""Finds index entries that are too long for a smaller page."""
+"""Finds the B-tree entries that are too long for another block size."""
 
+from collections.abc import Sequence
+
+from pagelab.geometry import Geometry
 from pagelab.storage.catalog_rows import VARLENA, Column
 from pagelab.storage.jit import inline, kernel
 from pagelab.storage.page import item_fits, line_pointer, line_pointer_count, lp_len, lp_off
-from pagelab.storage.raw import Bytes, load_u16
+from pagelab.storage.raw import Bytes, load_u16, load_u32
 from pagelab.storage.rewrite.btree_format import (
     BT_IS_POSTING,
     BTP_DELETED,
@@ -17,12 +20,25 @@ from pagelab.storage.rewrite.btree_format import (
 )
 from pagelab.storage.rewrite.items import Integers, item_length, item_position, load_tid
 from pagelab.storage.rewrite.tid_map import GONE
-from pagelab.storage.rewrite.values import NULL, ROLE, VARLENA_HEADER_BYTES, content_of, is_compressed
+from pagelab.storage.rewrite.values import (
+    NULL,
+    ROLE,
+    SIZE_MASK,
+    VARLENA_HEADER_BYTES,
+    content_of,
+    is_compressed,
+)
 from pagelab.storage.tidstore.addresses import OFFSET_BITS
 
 
 def is_compressible(column: Column) -> bool:
     return column.length == VARLENA and column.storage in "mx"
+
+
+def may_expand_too_far(columns: Sequence[Column], old: Geometry, new: Geometry) -> bool:
+    """A larger block size compresses only longer values, so the same key can become too long for it."""
+    growth = sum(map(is_compressible, columns)) * new.index_compression_bytes
+    return new.block_size > old.block_size and old.max_index_entry_bytes + growth > new.max_index_entry_bytes
 
 
 @kernel
@@ -73,6 +89,38 @@ def drop_long_entries(
             first = first if hopeless else index
             hopeless += 1
     return hopeless, first
+
+
+@kernel
+def count_long_if_expanded(
+    data: Bytes,
+    keys: Integers,
+    tids: Integers,
+    most_bytes: int,
+    layout: Integers,
+    values: Integers,
+    no_longer_compressed: tuple[int, int],
+) -> tuple[int, int, int]:
+    """Count the live entries that the new server could not insert again. Add the first's index and length.
+
+    It would leave the values uncompressed whose full length is in the range `no_longer_compressed`.
+    """
+    count, first, first_length = 0, -1, 0
+    for index in range(len(keys)):
+        if tids[index] == GONE or not locate_entry_values(data, keys[index], layout, values):
+            continue
+        length = item_length(keys[index])
+        for column in range(len(layout)):
+            at = item_position(values[column])
+            if values[column] != NULL and layout[column, ROLE] and is_compressed(data, at):
+                full = (load_u32(data, at + VARLENA_HEADER_BYTES) & SIZE_MASK) + VARLENA_HEADER_BYTES
+                if no_longer_compressed[0] < full <= no_longer_compressed[1]:
+                    length += full - item_length(values[column])
+        if length > most_bytes:
+            if count == 0:
+                first, first_length = index, length
+            count += 1
+    return count, first, first_length
 
 
 @inline

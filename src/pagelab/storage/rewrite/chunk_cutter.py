@@ -23,12 +23,14 @@ from pagelab.storage.rewrite.chunk_records import (
 )
 from pagelab.storage.rewrite.items import Integers, item
 from pagelab.storage.rewrite.values import VARLENA_HEADER_BYTES
-from pagelab.storage.row import HEAP_HASVARWIDTH, T_HOFF, T_INFOMASK, T_INFOMASK2
+from pagelab.storage.row import HEAP_HASVARWIDTH, T_HOFF, T_INFOMASK, T_INFOMASK2, T_XMIN
+from pagelab.storage.transactions import FROZEN_XID
 
 # The cutter's state: the value being read, the chunk being filled, and the rows made so far.
 VALUE, EXPECTED, RECEIVED, NEXT_NUMBER, POINTER_BLOCK = range(5)
 CHUNK_VALUE, CHUNK_NUMBER, FILLED, ROWS, USED = range(5, 10)
-STATE_LENGTH = 10
+UNCLAIMED = 10  # The number of chunks that no row points at.
+STATE_LENGTH = 11
 NOTHING = -1
 
 # Why a call returned.
@@ -57,6 +59,8 @@ def cut_toast(
             if number == POINTER:
                 state[VALUE], state[EXPECTED], state[RECEIVED] = value, size, 0
                 state[NEXT_NUMBER], state[POINTER_BLOCK] = FIRST_CHUNK, load_u32(records, at + NOTE)
+            else:
+                state[UNCLAIMED] += 1
         elif number == POINTER:
             if size != state[EXPECTED]:
                 return INCOMPLETE, index
@@ -140,6 +144,7 @@ def end_chunk(state: Integers, chunk: Bytes, data: Bytes, rows: Integers) -> Non
         return
     row, length = state[USED], _BYTES_START + state[FILLED]
     fill_bytes(data, row, ROW_HEADER_BYTES, 0)
+    store_u32(data, row + T_XMIN, FROZEN_XID)
     store_u16(data, row + T_INFOMASK2, CHUNK_COLUMNS)
     store_u16(data, row + T_INFOMASK, HEAP_HASVARWIDTH)
     store_u8(data, row + T_HOFF, ROW_HEADER_BYTES)

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pagelab.errors import Corrupt, Refused
+from pagelab.errors import Corrupt
 from pagelab.geometry import ROW_HEADER_BYTES
 from pagelab.storage import faults
 from pagelab.storage.faults import RESTORE_HINT, fault
 from pagelab.storage.forks import Extent
+from pagelab.storage.lost_rows import LinePointers
 from pagelab.storage.raw import Bytes
 from pagelab.storage.relation import Relation
 from pagelab.storage.rewrite import chunk_cutter as cutter
 from pagelab.storage.rewrite.btree_builder import TreeBuilder
 from pagelab.storage.rewrite.btree_format import T_INFO
 from pagelab.storage.rewrite.chunk_records import CHUNK_KEY_BYTES, KEY, record_chunks
+from pagelab.storage.rewrite.destination import TooLarge
 from pagelab.storage.rewrite.heap_pages import list_addresses
 from pagelab.storage.rewrite.items import LENGTH_BITS, LENGTH_MASK, Integers
 from pagelab.storage.rewrite.new_heap import HeapSize, NewHeap
@@ -28,10 +30,6 @@ from pagelab.storage.sort import ExternalSort, Records
 _ENTRY_BYTES = 16  # A header, then the id and the number.
 
 
-class ObjectTooLong(Refused):
-    """A large object ends beyond the last chunk that a smaller size can number."""
-
-
 class Chunks:
     """Takes records from any thread, then writes the relation once."""
 
@@ -40,12 +38,15 @@ class Chunks:
     ) -> None:
         self.relation = relation
         self.value_ids = ValueIds(shop.source, relation)
+        self.line_pointers = LinePointers(shop.source, relation)
+        self.has_unclaimed_chunks = False
         self._shop = shop
         self._make_sort = functools.partial(
             ExternalSort, KEY, work_mem_bytes, directory=temporary, progress=lambda _: shop.tick(0)
         )
         self._sort: ExternalSort | None = None  # Most TOAST tables are empty, and need none.
         self._lock = threading.Lock()
+        self._read_bytes = 0
         self._is_toast = relation.kind == "toast table"
         old, new = shop.source.control, shop.geometry
         self._old_bytes = old.toast_chunk_bytes if self._is_toast else old.large_object_chunk_bytes
@@ -64,12 +65,17 @@ class Chunks:
             self._sort = self._sort or self._make_sort()
             self._sort.add(records)
 
-    def rewrite(self, path: str, indexes: list[TreeBuilder], runner: Runner) -> HeapSize:
-        """After the table that points here. Half of the progress is reading, and half is writing."""
-        jobs = (functools.partial(self._record_batch, one) for one in self._shop.batches_of(self.relation))
-        old_bytes = sum(runner(jobs))
+    def read(self, runner: Runner, only_values: Integers | None = None) -> None:
+        """Add the old chunks to the sort. This counts as half of the progress, and writing as the rest."""
+        extents = self._shop.batches_of(self.relation)
+        self._read_bytes = sum(
+            runner(functools.partial(self._record_batch, one, only_values) for one in extents)
+        )
+
+    def write(self, path: str, indexes: list[TreeBuilder]) -> HeapSize:
+        """Call this after `read`, and after the table that points here has been rewritten."""
         heap, size = NewHeap(self._shop, self.relation, path), HeapSize(0, 0)
-        for data, rows in self._new_rows(old_bytes / 2):
+        for data, rows in self._new_rows(self._read_bytes / 2):
             page_rows = heap.plan(rows)
             heap.write(data, rows, page_rows, size.blocks)
             tids = np.empty(len(rows), np.int64)
@@ -80,8 +86,12 @@ class Chunks:
         heap.finish()
         return size
 
-    def _record_batch(self, extent: Extent) -> int:
+    def _record_batch(self, extent: Extent, only_values: Integers | None) -> int:
         live = read_live_rows(self._shop, extent)
+        self.line_pointers.add(live.batch)
+        if only_values is not None:
+            values = live.batch.first_columns(live.rows >> LENGTH_BITS)
+            live = live._replace(rows=live.rows[np.isin(values, only_values)])
         records = np.empty(int((live.rows & LENGTH_MASK).sum()), np.uint8)
         bounds = np.empty(len(live.rows) + 1, np.int64)
         keeps_payload = self._shop.destination.keeps_pages
@@ -118,14 +128,15 @@ class Chunks:
             self._shop.tick(progress_bytes * len(batch) / total)
         if state[cutter.RECEIVED] != state[cutter.EXPECTED]:
             raise self._failure(cutter.INCOMPLETE, state)
+        self.has_unclaimed_chunks = bool(state[cutter.UNCLAIMED])
         cutter.end_chunk(state, chunk, data, rows)
         yield data, rows[: state[cutter.ROWS]]
 
-    def _failure(self, outcome: int, state: Integers) -> Corrupt | ObjectTooLong:
+    def _failure(self, outcome: int, state: Integers) -> Corrupt | TooLarge:
         value = state[cutter.VALUE]
         if outcome == cutter.TOO_LONG:
             end = cutter.LAST_CHUNK_NUMBER * self._new_bytes
-            return ObjectTooLong(
+            return TooLarge(
                 f"large object {value} is too long",
                 detail=f"At this block size it must end before byte {end:,}.",
                 hint="Truncate or unlink it, or choose a larger block size.",

@@ -8,17 +8,33 @@ from contextlib import suppress
 import numpy as np
 
 from pagelab.control import ClusterFormat
+from pagelab.errors import Refused
 from pagelab.geometry import Geometry
 from pagelab.ownership import Ownership
+from pagelab.storage import forks
 from pagelab.storage.checksum import PD_CHECKSUM, page_checksum
 from pagelab.storage.jit import kernel
 from pagelab.storage.raw import Bytes, store_u16
 from pagelab.storage.rewrite.items import Integers
+from pagelab.units import format_size
 
 _START_WRITEBACK = 2
 _EARLY_WRITEBACK_BYTES = 128 << 10  # Less than this is left to the final sync, which batches it better.
 _sync_file_range = ctypes.CDLL(None).sync_file_range
 _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+
+
+class TooLarge(Refused):
+    """A relation or a large object needs more blocks or chunks than the new block size can number."""
+
+
+def require_addressable(blocks: int, geometry: Geometry) -> None:
+    if blocks > forks.MOST_BLOCKS:
+        raise TooLarge(
+            "it needs more blocks than a relation can have",
+            detail=f"At this block size the limit is {format_size(forks.MOST_BLOCKS * geometry.block_size)}.",
+            hint="Partition the table, or choose a larger block size.",
+        )
 
 
 class Destination:

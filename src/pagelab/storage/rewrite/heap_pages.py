@@ -14,21 +14,19 @@ from pagelab.storage.page import (
     set_line_pointer,
     start_page,
 )
-from pagelab.storage.raw import Bytes, copy_bytes, store_u16, store_u32, store_u64
+from pagelab.storage.raw import Bytes, copy_bytes, store_u16, store_u64
 from pagelab.storage.rewrite.items import Integers, item_length, item_position, store_tid
 from pagelab.storage.row import (
     HEAP_XMAX_INVALID,
     HEAP_XMIN_FROZEN,
-    T_CID,
     T_CTID,
     T_INFOMASK,
     T_INFOMASK2,
-    T_XMIN,
+    T_XMAX,
     infomask,
     stored_columns,
 )
 from pagelab.storage.tidstore.addresses import OFFSET_BITS
-from pagelab.storage.transactions import FROZEN_XID
 
 RowCounts = NDArray[np.uint16]
 
@@ -83,8 +81,8 @@ def fill_pages(
 
 @inline
 def freeze(page: Bytes, row: int, tid: int) -> None:
-    store_u64(page, row + T_XMIN, FROZEN_XID)  # With an xmax of 0.
-    store_u32(page, row + T_CID, 0)
+    """As with VACUUM FREEZE, xmin keeps its number, which applications and commit timestamps go by."""
+    store_u64(page, row + T_XMAX, 0)  # This clears the command id too.
     store_tid(page, row + T_CTID, tid)
     store_u16(page, row + T_INFOMASK2, stored_columns(page, row))
     store_u16(

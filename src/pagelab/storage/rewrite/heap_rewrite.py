@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +12,13 @@ from pagelab.storage import faults
 from pagelab.storage.catalog_rows import Column
 from pagelab.storage.faults import fault
 from pagelab.storage.forks import Extent
+from pagelab.storage.lost_rows import LinePointers
 from pagelab.storage.raw import Bytes
 from pagelab.storage.relation import Relation
 from pagelab.storage.rewrite.chunk_records import HEADER_BYTES, name_values, record_pointers
 from pagelab.storage.rewrite.chunk_rewrite import Chunks
 from pagelab.storage.rewrite.heap_pages import RowCounts
-from pagelab.storage.rewrite.items import LENGTH_MASK, Integers
+from pagelab.storage.rewrite.items import LENGTH_BITS, LENGTH_MASK, Integers
 from pagelab.storage.rewrite.new_heap import HeapSize, NewHeap
 from pagelab.storage.rewrite.old_heap import LiveRows, read_live_rows, require_sound
 from pagelab.storage.rewrite.tid_map import Census, TidMap, digest_pages, record_starts
@@ -46,6 +47,7 @@ def more_unfit(before: Unfit | None, after: Unfit | None) -> Unfit | None:
 @dataclass
 class Oddities:
     unfit: Unfit | None = None
+    unfit_oids: list[int] = field(default_factory=list)  # In a catalog: the first column of each unfit row.
     moved_values: int = 0
     inline_rows: int = 0  # Above the new threshold, where the server would have compressed or toasted.
     inline_bytes: int = 0
@@ -53,6 +55,7 @@ class Oddities:
 
     def add(self, other: "Oddities") -> None:
         self.unfit = more_unfit(self.unfit, other.unfit)
+        self.unfit_oids += other.unfit_oids
         self.moved_values += other.moved_values
         self.inline_rows += other.inline_rows
         self.inline_bytes += other.inline_bytes
@@ -64,6 +67,7 @@ class RewrittenHeap(NamedTuple):
     oddities: Oddities
     tid_map: TidMap
     census: Census
+    line_pointers: LinePointers
 
 
 class _Part(NamedTuple):
@@ -87,7 +91,8 @@ class HeapRewrite:
     def run(self, runner: Runner) -> RewrittenHeap:
         heap, oddities, census, gone = NewHeap(self.shop, self.table, self.path), Oddities(), Census(), None
         page_rows, starts = [], []
-        for part in runner(self._jobs(heap)):
+        line_pointers = LinePointers(self.shop.source, self.table)
+        for part in runner(self._jobs(heap, line_pointers)):
             page_rows.append(part.page_rows)
             starts.append(part.starts)
             census = census.plus(part.rows, part.digest)
@@ -99,25 +104,28 @@ class HeapRewrite:
         tree = _nothing_gone() if gone is None else gone.freeze()
         tid_map = TidMap.of(starts, page_rows, tree)
         return RewrittenHeap(
-            HeapSize(sum(map(len, page_rows)), census.count_of_rows), oddities, tid_map, census
+            HeapSize(sum(map(len, page_rows)), census.count_of_rows), oddities, tid_map, census, line_pointers
         )
 
     @functools.cached_property
     def _layout(self) -> Integers:
         return layout_of(self.columns, lambda column: role_of(column, self.toast is not None))
 
-    def _jobs(self, heap: NewHeap) -> Iterator[Callable[[], _Part]]:
+    def _jobs(self, heap: NewHeap, line_pointers: LinePointers) -> Iterator[Callable[[], _Part]]:
         start: Future[int] = Future()
         start.set_result(0)
         for extent in self.shop.batches_of(self.table):
             end: Future[int] = Future()
-            yield functools.partial(self._rewrite_batch, heap, extent, start, end)
+            yield functools.partial(self._rewrite_batch, heap, line_pointers, extent, start, end)
             start = end
 
-    def _rewrite_batch(self, heap: NewHeap, extent: Extent, start: Future[int], end: Future[int]) -> _Part:
+    def _rewrite_batch(
+        self, heap: NewHeap, line_pointers: LinePointers, extent: Extent, start: Future[int], end: Future[int]
+    ) -> _Part:
         try:
             self.shop.tick(0)
             live = read_live_rows(self.shop, extent)
+            line_pointers.add(live.batch)
             oddities = self._prepare(live)
             page_rows = heap.plan(live.rows)
             first_block = start.result()
@@ -181,6 +189,8 @@ class HeapRewrite:
             oddities.unfit = Unfit(
                 len(unfit), live.address_of(unfit[0]), int(live.rows[unfit[0]] & LENGTH_MASK)
             )
+            if self.table.is_system:
+                oddities.unfit_oids = live.batch.first_columns(live.rows[unfit] >> LENGTH_BITS).tolist()
             blank_rows(live.data, live.rows, most_bytes)
 
     def _record_pointers(self, live: LiveRows) -> bool:

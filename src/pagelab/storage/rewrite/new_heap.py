@@ -7,6 +7,7 @@ import numpy as np
 from pagelab.storage.forks import FREE_SPACE_FORK, INIT_FORK, VISIBILITY_FORK
 from pagelab.storage.raw import Bytes
 from pagelab.storage.relation import Relation
+from pagelab.storage.rewrite.destination import require_addressable
 from pagelab.storage.rewrite.heap_pages import RowCounts, fill_pages, plan_pages
 from pagelab.storage.rewrite.items import Integers
 from pagelab.storage.rewrite.maps import free_space_pages, visibility_pages
@@ -33,6 +34,7 @@ class NewHeap:
 
     def write(self, data: Bytes, rows: Integers, page_rows: RowCounts, first_block: int) -> None:
         shop = self._shop
+        require_addressable(first_block + len(page_rows), shop.geometry)
         if not shop.destination.keeps_pages or not len(rows):
             return
         self._categories[first_block] = categories = np.empty(len(page_rows), np.uint8)

@@ -5,19 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from pagelab.storage.directory import DataDirectory
-from pagelab.storage.reader import HeapRules, PageReader
+from pagelab.storage.reader import PageReader
 from pagelab.storage.relation import FIRST_USER_OID, Relation
 from pagelab.storage.rewrite.items import Integers
+from pagelab.storage.value_sizes import live_batches
 
 _OIDS = 1 << 32
-_WINDOW = 1 << 25  # Of ids, a byte each. Each window costs one more reading of the TOAST table.
-_STEP = 1 << 16
+_WINDOW = 1 << 25  # The ids that are looked at together, at a byte each. Each window reads the table again.
+_STEP = 1 << 12
 
 
 class ValueIds:
     def __init__(self, source: DataDirectory, toast_table: Relation) -> None:
-        self._source, self._path = source, str(toast_table.path)
-        self._steps = self._unused()
+        # The generator must not refer to `self`: the cycle would keep its window until a garbage collection.
+        self._steps = _unused_ids(source, toast_table)
         self._ready = np.empty(0, np.int64)
         self.last: int | None = None
 
@@ -28,19 +29,14 @@ class ValueIds:
         self.last = int(ids[-1])
         return ids
 
-    def _unused(self) -> Iterator[Integers]:
-        for skipped in range(0, _OIDS, _WINDOW):
-            first = self._source.control.next_oid + skipped
-            is_used = np.zeros(_WINDOW, np.bool_)
-            for ids in self._used():
-                places = (ids - first) % _OIDS
-                is_used[places[places < _WINDOW]] = True
-            for start in range(0, _WINDOW, _STEP):
-                ids = (np.flatnonzero(~is_used[start : start + _STEP]) + first + start) % _OIDS
-                yield ids[ids >= FIRST_USER_OID]
 
-    def _used(self) -> Iterator[Integers]:
-        reader = PageReader(self._source)
-        for extent in self._source.forks.find(self._path).whole():
-            for batch in reader.sound_batches(extent, HeapRules()):
-                yield batch.first_columns(batch.live_spans()[0])
+def _unused_ids(source: DataDirectory, toast_table: Relation) -> Iterator[Integers]:
+    for skipped in range(0, _OIDS, _WINDOW):
+        first = source.control.next_oid + skipped
+        is_used = np.zeros(_WINDOW, np.bool_)
+        for batch in live_batches(source, PageReader(source), toast_table):
+            places = (batch.first_columns(batch.live_spans()[0]) - first) % _OIDS
+            is_used[places[places < _WINDOW]] = True
+        for start in range(0, _WINDOW, _STEP):
+            ids = (np.flatnonzero(~is_used[start : start + _STEP]) + first + start) % _OIDS
+            yield ids[ids >= FIRST_USER_OID]

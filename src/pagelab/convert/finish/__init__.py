@@ -1,0 +1,6 @@
+"""What only the new server can do: adjust the catalogs, try and rebuild indexes, and run amcheck."""
+
+from pagelab.convert.finish.catalogs import tables_to_alter
+from pagelab.convert.finish.steps import finish_cluster
+
+__all__ = ["finish_cluster", "tables_to_alter"]

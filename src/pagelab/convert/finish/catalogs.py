@@ -1,0 +1,68 @@
+"""The changes to definitions and stored settings that another block size calls for."""
+
+import os
+from collections.abc import Iterator
+
+from pagelab.convert.block_units import BlockUnits
+from pagelab.convert.finish.sessions import sql_name, transaction
+from pagelab.convert.plan import Plan
+from pagelab.convert.schema import Schema
+from pagelab.convert.widths import may_need_toast_table
+from pagelab.postgres.single_user import SingleUser, literal
+from pagelab.storage import varlena
+from pagelab.storage.relation import FIRST_USER_OID, Relation
+
+# Resetting this option changes nothing, since only views have it, but takes a lock strong enough to add a
+# TOAST table. SET STORAGE would too, but it also changes the columns of indexes, which breaks some GiST
+# operator classes.
+_ADDS_TOAST_TABLE = "security_barrier"
+
+
+def tables_to_alter(plan: Plan, schema: Schema) -> Iterator[tuple[Relation, list[str]]]:
+    """Yield each table that must be altered, with the options to reset."""
+    geometry = plan.pages.geometry
+    for family in schema.families if geometry.block_size < plan.old.directory.geometry.block_size else ():
+        options = [_ADDS_TOAST_TABLE] if may_need_toast_table(family, geometry) else []
+        if family.table.number_option("toast_tuple_target", 0) > geometry.max_row_bytes:
+            options.append("toast_tuple_target")
+        if options:
+            yield family.table, options
+
+
+def alter_table(server: SingleUser, table: Relation, options: list[str]) -> None:
+    """The server refuses to alter a partition that is half detached, so that mark is lifted meanwhile."""
+    with transaction(server, keeps=True):
+        partition = f"WHERE inhrelid = {table.oid}"
+        was_pending = server.run(
+            f"UPDATE pg_inherits SET inhdetachpending = false {partition} AND inhdetachpending RETURNING 1"
+        )
+        server.run(f"ALTER TABLE ONLY {sql_name(server, table)} RESET ({', '.join(options)})")
+        if was_pending:
+            server.run(f"UPDATE pg_inherits SET inhdetachpending = true {partition}")
+
+
+def adjust_function_settings(server: SingleUser, schema: Schema, units: BlockUnits) -> None:
+    for oid, stored in schema.rows.select("pg_proc", "oid", "proconfig", least_oid=FIRST_USER_OID):
+        for position, setting in _translated(stored, units):
+            server.run(f"UPDATE pg_proc SET proconfig[{position}] = {setting} WHERE oid = {oid}")
+
+
+def adjust_shared_catalogs(server: SingleUser, schema: Schema, units: BlockUnits) -> None:
+    for database, role, stored in schema.rows.select(
+        "pg_db_role_setting", "setdatabase", "setrole", "setconfig"
+    ):
+        for position, setting in _translated(stored, units):
+            server.run(
+                f"UPDATE pg_db_role_setting SET setconfig[{position}] = {setting}"
+                f" WHERE setdatabase = {database} AND setrole = {role}"
+            )
+    # A running subscription would move its slot on the publisher past what the old cluster has received.
+    server.run("UPDATE pg_subscription SET subenabled = false WHERE subenabled")
+
+
+def _translated(stored: bytes | None, units: BlockUnits) -> Iterator[tuple[int, str]]:
+    """Yield the position and the new SQL literal of each setting that is counted in blocks."""
+    for position, setting in enumerate(varlena.text_array(stored) if stored else (), 1):
+        name, _, value = os.fsdecode(setting).partition("=")
+        if (changed := units.translated(name, value)) != value:
+            yield position, literal(f"{name}={changed}")

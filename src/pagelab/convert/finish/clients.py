@@ -1,0 +1,82 @@
+"""Works out the settings that a database's clients saw, which an index's functions may depend on."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from pagelab.convert.schema import Schema
+from pagelab.postgres.single_user import SingleUser, identifier
+
+# The conversion chooses these itself. They say where the server writes, whom it talks to, how much it may use
+# and how long it may take, and none of them changes the value of an expression.
+_OWNED = re.compile(
+    r"(archive|autovacuum|checkpoint|debug|huge|ignore|log|primary|recovery|ssl|sync|syslog|trace|wal)\w*"
+    r"|(default_)?transaction_\w+|\w+_(buffers|timeout|auth_delay)|\w*work_mem|m(in|ax)_wal_\w+|temp_\w+"
+    r"|client_(encoding|min_messages)|default_table\w+|exit_on_error|io_method|lc_messages|restore_command|role"
+    r"|session_authorization|summarize_wal|track_commit_timestamp|zero_damaged_pages"
+)
+_DEFAULT_SEARCH_PATH = '"$user", public'
+_OWN_SCHEMA = re.compile(r'"\$user"|\$user')
+_ALL = 0  # In place of a database or a role.
+
+
+class Client(NamedTuple):
+    """What a session sets on top of the configuration files."""
+
+    search_path: str
+    settings: tuple[tuple[str, str], ...]
+
+
+def without_owned(settings: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in settings.items() if not _OWNED.fullmatch(name)}
+
+
+class Clients:
+    """The roles that can log in to one database, with their settings."""
+
+    def __init__(self, schema: Schema, configured: Mapping[str, str]) -> None:
+        self._database, self._stored = schema.database.oid, schema.stored_settings
+        self._names = {oid: _text(name) for oid, name in schema.rows.select("pg_authid", "oid", "rolname")}
+        self._schemas = {_text(name) for [name] in schema.rows.select("pg_namespace", "nspname")}
+        self._configured = {"search_path": _DEFAULT_SEARCH_PATH} | {
+            # The text search configuration is looked up through the client's search_path.
+            name: configured[name]
+            for name in ("search_path", "default_text_search_config")
+            if name in configured
+        }
+        self.anyone = self._of_role(_ALL)
+        self._special = {role for role in self._names if self._of_role(role) != self.anyone}
+
+    def writers_of(self, server: SingleUser, table_oid: int) -> dict[Client, str]:
+        """Return each kind of client that may have written the table's rows, with the name of one such role.
+
+        Every superuser may write, so one counts only if it owns the table or has settings of its own.
+        """
+        if not self._special:
+            return {self.anyone: ""}
+        rows = server.run(
+            f"SELECT r.oid, r.rolsuper, r.oid = c.relowner FROM pg_authid r, pg_class c"
+            f" WHERE c.oid = {table_oid} AND r.rolcanlogin AND (pg_has_role(r.oid, c.relowner, 'MEMBER')"
+            " OR has_any_column_privilege(r.oid, c.oid, 'INSERT, UPDATE')"
+            " OR has_any_column_privilege(r.oid, pg_partition_root(c.oid), 'INSERT, UPDATE'))"
+            " ORDER BY 3 DESC, 2, 1"
+        )
+        writers: dict[Client, str] = {}
+        for role, is_superuser, is_owner in rows:
+            if is_superuser == "f" or is_owner == "t" or int(role) in self._special:
+                writers.setdefault(self._of_role(int(role)), self._names[int(role)])
+        return writers or {self.anyone: ""}
+
+    def _of_role(self, role: int) -> Client:
+        settings = dict(self._configured)
+        for key in ((_ALL, _ALL), (self._database, _ALL), (_ALL, role), (self._database, role)):
+            settings |= self._stored.get(key, {})
+        name = self._names.get(role)
+        own_schema = identifier(name) if name and name in self._schemas else identifier("")
+        search_path = _OWN_SCHEMA.sub(lambda _: own_schema, settings.pop("search_path"))
+        return Client(search_path, tuple(sorted(without_owned(settings).items())))
+
+
+def _text(name: bytes) -> str:
+    return os.fsdecode(name.partition(b"\0")[0])

@@ -1,0 +1,174 @@
+"""Tries and rebuilds one database's indexes, each under the settings of the clients that wrote its table."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from pagelab.convert.finish import trials
+from pagelab.convert.finish.clients import Client, Clients
+from pagelab.convert.finish.failures import blocker_for
+from pagelab.convert.finish.sessions import Sessions, sql_name
+from pagelab.convert.finish.user_code import run_as_client
+from pagelab.convert.ledger import Ledger
+from pagelab.convert.plan import Plan
+from pagelab.convert.results import Finding, described, finding_on
+from pagelab.convert.schema import BTREE, Index, Schema
+from pagelab.convert.too_wide import TOO_WIDE, deferral_hint, does_not_fit
+from pagelab.postgres.single_user import SingleUser, StatementFailed
+from pagelab.progress import Progress, Step
+from pagelab.storage.relation import Relation
+from pagelab.storage.rewrite.btree_limits import is_compressible, may_expand_too_far
+
+_Result = TypeVar("_Result")
+
+_COMPARED_ROWS = 10_000
+_LIMIT_EXCEEDED = "54"
+
+
+@dataclass
+class IndexWork:
+    plan: Plan
+    schema: Schema
+    ledger: Ledger
+    sessions: Sessions
+    clients: Clients
+    progress: Progress
+    _passed: set[trials.Definition] = field(default_factory=set)
+
+    def run(self) -> Iterator[Finding]:
+        """Yield a blocker for each index that fails. The quick steps come first, for all indexes."""
+        chosen: list[tuple[Client, Index]] = []
+        for index in self.schema.indexes.values():
+            if self.ledger.is_rebuilt(index.relation):
+                client = self._choose_client(index)
+                if isinstance(client, Finding):
+                    yield client
+                    continue
+                chosen.append((client, index))
+            elif self._needs_made_up_rows(index):
+                chosen.append((self.clients.anyone, index))
+        chosen.sort(key=lambda pair: (pair[0] != self.clients.anyone, pair[0]))
+        for client, index in list(chosen):
+            if blocker := self._try(client, index):
+                chosen.remove((client, index))
+                yield blocker
+        for client, index in chosen:
+            if self.ledger.is_rebuilt(index.relation) and (blocker := self._rebuild(client, index)):
+                yield blocker
+
+    def writers_of(self, index: Index) -> dict[Client, str]:
+        if not index.runs_user_code:
+            return {self.clients.anyone: ""}
+        return self.clients.writers_of(self.sessions.current(self.clients.anyone), self._table(index).oid)
+
+    def as_client(
+        self, client: Client, index: Index, work: Callable[[SingleUser], _Result], *, keeps: bool = False
+    ) -> _Result:
+        server = self.sessions.of(client)
+        return run_as_client(server, client, index.relation, lambda: work(server), keeps=keeps)
+
+    def _table(self, index: Index) -> Relation:
+        return self.schema.relations[index.relation.table_oid or 0]
+
+    def _choose_client(self, index: Index) -> Client | Finding:
+        """Roles with different settings may all write a table. Any will do if they compute the same keys."""
+        writers = self.writers_of(index)
+        by_digest: dict[str, Client] = {}
+        for client in writers if len(writers) > 1 else ():
+            with suppress(StatementFailed):  # A role for which the functions fail has written no row.
+                by_digest.setdefault(
+                    self.as_client(client, index, functools.partial(self._digest, index)), client
+                )
+        if len(by_digest) <= 1:
+            return next(iter(by_digest.values()), next(iter(writers)))
+        roles = " and ".join(f'"{writers[client]}"' for client in by_digest.values())
+        return finding_on(
+            index.relation,
+            "rebuild",
+            "has keys that depend on who writes the table",
+            f"It must be rebuilt, and the settings of roles {roles} give different keys for the same rows.",
+            f"Give its functions a SET clause, or give those roles the same settings.{deferral_hint(index)}",
+        )
+
+    def _digest(self, index: Index, server: SingleUser) -> str:
+        definition = trials.read_definition(server, index.relation)
+        return trials.digest_of_keys(server, self._table(index), definition, _COMPARED_ROWS)
+
+    def _needs_made_up_rows(self, index: Index) -> bool:
+        relation, old, new = index.relation, self.plan.old.directory.geometry, self.plan.pages.geometry
+        is_left_out = (
+            relation.is_system or not index.is_maintained or relation.path in self.plan.pages.deferred
+        )
+        if is_left_out or old == new or relation.access_method == "hash":
+            return False
+        if relation.access_method != BTREE:
+            return True
+        return (
+            may_expand_too_far(index.tree.columns, old, new)
+            and relation.table_oid in self.schema.empty_tables
+        )
+
+    def _needs_widest_rows(self, index: Index) -> bool:
+        """A B-tree's entries were measured when it was carried over."""
+        grows = self.plan.pages.geometry.block_size > self.plan.old.directory.geometry.block_size
+        return (
+            grows
+            and self.ledger.is_rebuilt(index.relation)
+            and sum(map(is_compressible, index.tree.columns)) > 1
+        )
+
+    def _try(self, client: Client, index: Index) -> Finding | None:
+        table = self._table(index)
+        self.progress(Step(f"Trying {described(index.relation)}"))
+        try:
+            definition = trials.read_definition(self.sessions.of(client), index.relation)
+            if self._needs_made_up_rows(index) and definition not in self._passed:
+                self.as_client(
+                    client, index, lambda server: trials.try_made_up_rows(server, table, definition)
+                )
+                self._passed.add(definition)
+            if self._needs_widest_rows(index):
+                self.as_client(
+                    client, index, lambda server: trials.try_widest_rows(server, table, definition)
+                )
+        except StatementFailed as error:
+            return self._too_wide(index, error)
+        return None
+
+    def _rebuild(self, client: Client, index: Index) -> Finding | None:
+        self.progress(Step(f"Rebuilding {described(index.relation)}"))
+        try:
+            self.as_client(client, index, functools.partial(_reindex, index), keeps=True)
+        except StatementFailed as error:
+            if error.sqlstate.startswith(_LIMIT_EXCEEDED):
+                blocker = self._too_wide(index, error)
+            else:
+                hint = f"Make a REINDEX of it work on the old server, or drop it.{deferral_hint(index)}"
+                blocker = blocker_for(
+                    error, index.relation, "rebuild", "cannot be rebuilt by the new server", hint
+                )
+            if index.is_valid or index.enforces_constraint:
+                return blocker
+            # It serves no query and enforces nothing, and may be invalid because of this very error.
+            detail = f"It is left empty, and writes no longer maintain it. {error.detail}"
+            hint = "REINDEX it or drop it."
+            self.ledger.warnings.append(
+                finding_on(index.relation, "invalid-index", "is invalid", detail, hint)
+            )
+        return None
+
+    def _too_wide(self, index: Index, error: StatementFailed) -> Finding:
+        hint = f"Drop it, change its definition, or choose another block size.{deferral_hint(index)}"
+        return blocker_for(error, index.relation, TOO_WIDE, does_not_fit(self.plan.pages.geometry), hint)
+
+
+def _reindex(index: Index, server: SingleUser) -> None:
+    """REINDEX makes an index valid. One that was not stays so, and its table may hold duplicates."""
+    flags = f"UPDATE pg_index SET {{}} WHERE indexrelid = {index.relation.oid}"
+    if not index.is_valid:
+        server.run(flags.format("indisunique = false"))
+    server.run(f"REINDEX INDEX {sql_name(server, index.relation)}")
+    if not index.is_valid:
+        server.run(flags.format(f"indisvalid = false, indisunique = {index.tree.is_unique}"))

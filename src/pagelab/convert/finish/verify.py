@@ -1,0 +1,125 @@
+"""Has the new server run amcheck, through temporary functions in transactions that are rolled back."""
+
+import functools
+from collections.abc import Iterator
+
+from pagelab.convert.finish.failures import require_lasting
+from pagelab.convert.finish.indexes import IndexWork
+from pagelab.convert.finish.sessions import transaction
+from pagelab.convert.results import described, finding_on
+from pagelab.convert.schema import BPCHAR, BTREE, Family, Index
+from pagelab.errors import PagelabError
+from pagelab.postgres.single_user import SingleUser, StatementFailed, from_hex, hex_of
+from pagelab.progress import Step
+from pagelab.storage.relation import Relation
+
+_CREATE_FUNCTIONS = (
+    "CREATE FUNCTION pg_temp.check_heap(regclass, bool, bool, text, bigint, bigint,"
+    " OUT block bigint, OUT item int, OUT attribute int, OUT message text)"
+    " RETURNS SETOF record AS '$libdir/amcheck', 'verify_heapam' LANGUAGE C;"
+    " CREATE FUNCTION pg_temp.check_tree(regclass, bool, bool)"
+    " RETURNS void AS '$libdir/amcheck', 'bt_index_parent_check' LANGUAGE C STRICT"
+)
+_COMPLAINT = hex_of("format('Row (%s,%s): %s', block, item, message)")
+_CORRUPTION = ("XX001", "XX002")
+
+
+def verify_database(work: IndexWork) -> None:
+    """Raise an error at the first fault, and list in the ledger what could not be checked in full."""
+    families = [one for family in work.schema.families for one in _with_toast(family)]
+    families = [family for family in families if family.table.path in work.ledger.sizes]
+    indexes = [index for family in families for index in family.indexes if _is_checkable(work, index)]
+    plain = [(family.table, _heap_check(family.table)) for family in families if _is_plain_heap(work, family)]
+    plain += [
+        (one.relation, _tree_check(one, _can_find_rows(one))) for one in indexes if not one.runs_user_code
+    ]
+    others = [index for index in indexes if index.runs_user_code]
+    label, total = f'Verifying database "{work.schema.database.name}"', len(plain) + len(others)
+    server = work.sessions.of(work.clients.anyone)
+    with transaction(server, keeps=False):
+        server.run(f"{_CREATE_FUNCTIONS}; SAVEPOINT unlocked")
+        for done, (relation, statement) in enumerate(plain):
+            work.progress(Step(label, done, total))
+            try:
+                for [complaint] in server.run(f"{statement}; ROLLBACK TO unlocked"):
+                    raise _fault(relation, from_hex(complaint))
+            except StatementFailed as error:
+                require_lasting(error, f"verify {described(relation)}")
+                raise _fault(relation, error.detail) from None
+    for done, index in enumerate(others, len(plain)):
+        work.progress(Step(label, done, total))
+        _verify_with_user_code(work, index)
+    for index in indexes:
+        if not _can_find_rows(index):
+            _note(work, index.relation, "was checked for its structure only", "It has a char(n) key.")
+
+
+def _verify_with_user_code(work: IndexWork, index: Index) -> None:
+    """A session can change its own settings, so keys that no role's settings reproduce prove no fault."""
+
+    def check(server: SingleUser, finds_rows: bool) -> None:
+        server.run(f"{_CREATE_FUNCTIONS}; {_tree_check(index, finds_rows)}")
+
+    writers, errors = work.writers_of(index), []
+    for finds_rows in (True, False) if _can_find_rows(index) else (False,):
+        for client in writers:
+            try:
+                work.as_client(client, index, functools.partial(check, finds_rows=finds_rows))
+            except StatementFailed as error:
+                require_lasting(error, f"verify {described(index.relation)}")
+                errors.append(error)
+                continue
+            if errors and not finds_rows:
+                detail = f"Its keys cannot be computed again from any role's settings. {errors[0].detail}"
+                _note(work, index.relation, "was checked for its structure only", detail)
+            return
+    if errors[-1].sqlstate in _CORRUPTION:
+        raise _fault(index.relation, errors[-1].detail)
+    _note(work, index.relation, "was not checked", errors[-1].detail)
+
+
+def _with_toast(family: Family) -> Iterator[Family]:
+    yield family
+    if family.toast:
+        yield family.toast
+
+
+def _is_plain_heap(work: IndexWork, family: Family) -> bool:
+    if family.table.access_method in ("heap", None):
+        return True
+    _note(work, family.table, "was not checked", "amcheck refuses a heap under another name.")
+    return False
+
+
+def _is_checkable(work: IndexWork, index: Index) -> bool:
+    relation = index.relation
+    if not index.is_valid or (relation.path in work.ledger.unready and not work.ledger.is_rebuilt(relation)):
+        _note(work, relation, "was not checked", "It is not valid.")
+    elif relation.access_method != BTREE:
+        _note(work, relation, "was not checked", f"It is a {relation.access_method} index.")
+    else:
+        return True
+    return False
+
+
+def _can_find_rows(index: Index) -> bool:
+    """amcheck can miss rows in a sound index whose equal char(n) keys differ in trailing blanks."""
+    return BPCHAR not in index.key_types
+
+
+def _heap_check(table: Relation) -> str:
+    call = f"pg_temp.check_heap({table.oid}::oid, true, true, 'none', NULL, NULL)"
+    return f"SELECT {_COMPLAINT} FROM {call} LIMIT 1"
+
+
+def _tree_check(index: Index, finds_rows: bool) -> str:
+    return f"SELECT FROM pg_temp.check_tree({index.relation.oid}::oid, {finds_rows}, false)"
+
+
+def _note(work: IndexWork, relation: Relation, predicate: str, detail: str) -> None:
+    work.ledger.unverified.append(finding_on(relation, "unverified", predicate, detail))
+
+
+def _fault(relation: Relation, detail: str) -> PagelabError:
+    hint = "There is no new cluster. Run pg_amcheck on the old one: if that is sound, pagelab is at fault."
+    return PagelabError(f"amcheck finds fault with {described(relation)}", detail=detail, hint=hint)

@@ -1,0 +1,23 @@
+"""Compiles the kernels that only some data calls for, so that none has to be compiled during an outage."""
+
+from pathlib import Path
+
+import numpy as np
+
+from pagelab.storage.directory import DataDirectory
+from pagelab.storage.rewrite.btree_limits import longest_key_on
+from pagelab.storage.rewrite.chunk_records import HEADER_BYTES, KEY
+from pagelab.storage.sort import ExternalSort, Records
+from pagelab.storage.sort.sorter import MIN_WORK_MEM_BYTES
+
+_RUNS = 64  # Enough for more than one merge pass.
+
+
+def compile_remaining_kernels(source: DataDirectory, scratch: Path) -> None:
+    """A check calls most kernels by itself. It sorts less than a real run, though, and skips no page."""
+    longest_key_on(np.zeros((1, source.geometry.block_size), np.uint8))
+    data = np.zeros(_RUNS * MIN_WORK_MEM_BYTES // 2, np.uint8)
+    with ExternalSort(KEY, MIN_WORK_MEM_BYTES, directory=scratch) as sort:
+        sort.add(Records(data, np.arange(0, len(data) + 1, HEADER_BYTES)))
+        for _ in sort.batches():
+            pass
