@@ -3,13 +3,19 @@
 import hashlib
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import psycopg
+import pytest
+
+from pagelab import Refused, check_conversion, convert_cluster
 from pagelab.account import server_account
 from pagelab.postgres.processes import clean_environment, run_program
 from pagelab.postgres.server import Server
 from pagelab.scratch import scratch_directory
+from support import wait_until
 from support.histories import copy_cluster
 
 DEBIAN_15 = Path("/usr/lib/postgresql/15/bin")
@@ -102,3 +108,39 @@ def fingerprint(*directories):
         path: (path.lstat().st_mode, path.lstat().st_mtime_ns, path.is_file() and hash(path.read_bytes()))
         for path in files
     }
+
+
+def through_index(server, query, index, database="postgres", role=None):
+    """Answer a query as a client would, and make sure that the index gave the answer."""
+    with psycopg.connect(server.conninfo(database), user=role or server.superuser) as connection:
+        connection.execute("set enable_seqscan = off")
+        plan = "\n".join(line for [line] in connection.execute(f"explain {query}"))
+        assert index in plan, plan
+        return one(connection, query)
+
+
+def blockers_of(old, new, **options):
+    """The kind and relation of each blocker, after making sure that a check and a real run agree."""
+    found = check_conversion(old, new, **options).blockers
+    with pytest.raises(Refused) as refusal:
+        convert_cluster(old, new, **options)
+    assert set(refusal.value.blockers) <= set(found)
+    assert not new.exists()
+    return sorted((blocker.kind, blocker.relation) for blocker in found)
+
+
+def checked_and_converted(old, new, **options):
+    assert check_conversion(old, new, verify=True, **options).blockers == ()
+    return convert_cluster(old, new, verify=True, **options)
+
+
+def cancel_while_it_waits(server, statement, holder):
+    """Leave concurrent DDL half done. It waits for the transaction in which `holder` has run."""
+    with server.connect() as waiting, server.connect() as holding, server.connect() as watching:
+        holding.execute(f"begin isolation level repeatable read; {holder}")
+        with ThreadPoolExecutor(1) as pool:
+            outcome = pool.submit(waiting.execute, statement)
+            pid = waiting.info.backend_pid
+            wait_until(lambda: one(watching, "select pg_blocking_pids(%s)", pid))
+            watching.execute("select pg_cancel_backend(%s)", [pid])
+            assert isinstance(outcome.exception(), psycopg.errors.QueryCanceled)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from pagelab.errors import Refused
 from pagelab.storage import varlena
-from pagelab.storage.catalog_rows import CatalogRows, Column
+from pagelab.storage.catalog_rows import CatalogRows
 from pagelab.storage.cluster import Cluster
 from pagelab.storage.directory import DataDirectory
-from pagelab.storage.relation import FIRST_UNPINNED_OID, FIRST_USER_OID, Database, Relation
+from pagelab.storage.relation import FIRST_UNPINNED_OID, FIRST_USER_OID, Column, Database, Relation
 from pagelab.storage.rewrite.btree_format import MOST_KEY_COLUMNS
 from pagelab.storage.rewrite.btree_rewrite import Tree
 from pagelab.storage.rewrite.values import MOST_COLUMNS

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from pagelab.convert.schema import BPCHAR, Family, Index
 from pagelab.geometry import ROW_HEADER_BYTES, Geometry
-from pagelab.storage.catalog_rows import Column
 from pagelab.storage.directory import NAME_BYTES
 from pagelab.storage.page import ALIGNMENT, aligned
+from pagelab.storage.relation import Column
 from pagelab.storage.rewrite.btree_format import ENTRY_HEADER_BYTES
 from pagelab.storage.rewrite.values import POINTER_BYTES, VARLENA_HEADER_BYTES
 from pagelab.storage.rewrite.wide_rows import DROPPED, MOVABLE, STAYS, role_of

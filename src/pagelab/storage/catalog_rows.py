@@ -3,7 +3,7 @@
 import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from pagelab.storage import varlena
 from pagelab.storage.catalog import has_value, naming_catalog, parsed_rows
@@ -11,10 +11,8 @@ from pagelab.storage.cluster import Cluster
 from pagelab.storage.faults import damaged_file
 from pagelab.storage.lost_rows import LinePointers
 from pagelab.storage.reader import HeapRules, PageReader
-from pagelab.storage.relation import Database, Relation
+from pagelab.storage.relation import Column, Database, Relation
 from pagelab.storage.row import T_HOFF
-
-VARLENA, CSTRING = -1, -2  # As a column's length.
 
 _ALIGNMENTS = {b"c": 1, b"s": 2, b"i": 4, b"d": 8}
 _NUMBER_CODES = {1: "B", 2: "h", 4: "I", 8: "q"}
@@ -30,17 +28,6 @@ _ATTRIBUTE_ROWS = {
     17: _ATTRIBUTE_16,
     18: struct.Struct("<I64sIhhi3xcc6x?"),
 }
-
-
-class Column(NamedTuple):
-    number: int
-    name: bytes  # In the database's encoding.
-    type_oid: int
-    modifier: int
-    length: int
-    alignment: int
-    storage: str  # attstorage: plain, external, main or extended, as p, e, m or x.
-    is_dropped: bool
 
 
 class CatalogRows:

@@ -1,12 +1,14 @@
-"""Databases and relations, as the catalogs describe them."""
+"""Databases, relations and columns, as the catalogs describe them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pagelab.storage.names import quoted
 from pagelab.units import setting_number
 
 FIRST_UNPINNED_OID = 12000  # Catalogs lie below it; information_schema, which is none, above.
 FIRST_USER_OID = 16384
+VARLENA, CSTRING = -1, -2  # In place of a column's length.
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,17 @@ class Database:
     encoding: str
     tablespace_oid: int
     is_valid: bool  # False once a DROP DATABASE has been interrupted.
+
+
+class Column(NamedTuple):
+    number: int
+    name: bytes  # In the database's encoding.
+    type_oid: int
+    modifier: int
+    length: int
+    alignment: int
+    storage: str  # attstorage: plain, external, main or extended, as p, e, m or x.
+    is_dropped: bool
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from pagelab.storage.catalog_rows import VARLENA, Column
 from pagelab.storage.directory import DataDirectory
 from pagelab.storage.jit import kernel
 from pagelab.storage.raw import Bytes, load_u32
 from pagelab.storage.reader import Batch, HeapRules, PageReader
-from pagelab.storage.relation import Relation
+from pagelab.storage.relation import VARLENA, Column, Relation
 from pagelab.storage.rewrite.items import LENGTH_BITS, Integers, item_length, item_position
 from pagelab.storage.rewrite.values import (
     MOST_COLUMNS,

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from pagelab.geometry import Geometry
-from pagelab.storage.catalog_rows import VARLENA, Column
 from pagelab.storage.jit import inline, kernel
 from pagelab.storage.page import item_fits, line_pointer, line_pointer_count, lp_len, lp_off
 from pagelab.storage.raw import Bytes, load_u16, load_u32
+from pagelab.storage.relation import VARLENA, Column
 from pagelab.storage.rewrite.btree_format import (
     BT_IS_POSTING,
     BTP_DELETED,

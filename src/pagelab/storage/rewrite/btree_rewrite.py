@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pagelab.errors import Corrupt
-from pagelab.storage.catalog_rows import Column
-from pagelab.storage.relation import Relation
+from pagelab.storage.relation import Column, Relation
 from pagelab.storage.rewrite.btree_builder import REINDEX_HINT, TreeBuilder, TreeSize
 from pagelab.storage.rewrite.btree_limits import (
     count_long_if_expanded,

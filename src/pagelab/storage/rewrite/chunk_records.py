@@ -5,11 +5,11 @@ A row's pointer to a TOAST value becomes a record too, which sorts just before t
 """
 
 from pagelab.storage import faults
-from pagelab.storage.catalog_rows import VARLENA
 from pagelab.storage.compression import LZ4, SIZE_BITS
 from pagelab.storage.faults import NO_FAULT, fault
 from pagelab.storage.jit import inline, kernel
 from pagelab.storage.raw import Bytes, copy_bytes, load_i32, load_u32, store_u32
+from pagelab.storage.relation import VARLENA
 from pagelab.storage.rewrite.items import Integers, item, item_length, item_position
 from pagelab.storage.rewrite.values import (
     LENGTH,

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pagelab.storage import faults
-from pagelab.storage.catalog_rows import Column
 from pagelab.storage.faults import fault
 from pagelab.storage.forks import Extent
 from pagelab.storage.lost_rows import LinePointers
 from pagelab.storage.raw import Bytes
-from pagelab.storage.relation import Relation
+from pagelab.storage.relation import Column, Relation
 from pagelab.storage.rewrite.chunk_records import HEADER_BYTES, name_values, record_pointers
 from pagelab.storage.rewrite.chunk_rewrite import Chunks
 from pagelab.storage.rewrite.heap_pages import RowCounts

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pagelab.storage.catalog_rows import CSTRING, Column
 from pagelab.storage.compression import SIZE_BITS
 from pagelab.storage.jit import inline
 from pagelab.storage.raw import Bytes, load_u8, load_u32
+from pagelab.storage.relation import CSTRING, Column
 from pagelab.storage.rewrite.items import Integers, item, item_length, item_position
 from pagelab.storage.row import HEAP_HASNULL, T_BITS, header_length, infomask, stored_columns
 

@@ -4,7 +4,6 @@ A row is changed where it lies, in the reader's buffer. It keeps its place in th
 compressed or expanded.
 """
 
-from pagelab.storage.catalog_rows import VARLENA, Column
 from pagelab.storage.jit import inline, kernel
 from pagelab.storage.page import aligned
 from pagelab.storage.raw import (
@@ -17,6 +16,7 @@ from pagelab.storage.raw import (
     store_u16,
     store_u32,
 )
+from pagelab.storage.relation import VARLENA, Column
 from pagelab.storage.rewrite.chunk_records import WHOLE_VALUE, put_record
 from pagelab.storage.rewrite.items import Integers, item, item_length, item_position
 from pagelab.storage.rewrite.values import (
