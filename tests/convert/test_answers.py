@@ -153,7 +153,7 @@ def test_no_code_of_a_database_owner_runs_as_a_superuser(old_with, scratch, bind
     convert_cluster(old, scratch / "new", block_size="4k", verify=True)
     with serve(bindir("4k"), scratch / "new") as server:
         assert one_of(server, "select last_value from calls") == 1000
-        assert dump(server) == before
+        assert dump(server) == [line.replace(b"size TO '1000'", b"size TO '8000kB'") for line in before]
         assert through_index(server, "select count(*) from t where wrapper(v) = 'ABC'", "t_v") == 1
 
 

@@ -40,10 +40,11 @@ def sound(bindir, module_scratch):
     create_private_cluster(bindir("8k"), path := module_scratch / "sound", ["--wal-segsize=1"])
     with serve(bindir("8k"), path) as server, server.connect() as connection:
         for table, witness in WITNESSES.items():
-            connection.execute(f"create table {table} as {ROWS}")
+            connection.execute(f"create table {table} as {ROWS} limit 0; insert into {table} {ROWS}")
             connection.execute(witness.format(table))
         connection.execute(f"""
-            create table inverted as {ROWS}; create index on inverted using gin (a);
+            create table inverted (like keyed); insert into inverted {ROWS};
+            create index on inverted using gin (a);
             create table counted as {ROWS}; analyze counted;
             create table toasted (v text); alter table toasted alter v set storage external;
             insert into toasted select repeat('x', 3000) from generate_series(1, 2000);
@@ -87,11 +88,14 @@ def test_every_kind_of_evidence_is_used(old, file_of, scratch, harm):
     assert damaged_by_inspection(old, relation="keyed")[0] == ["keyed"]
 
 
-def test_a_missing_last_segment_and_a_short_toast_table(old, file_of, scratch):
+def test_a_missing_last_segment_and_a_short_toast_table(old, file_of, scratch, bindir):
     resegment(old, 64)
     max(file_of("keyed").parent.glob(f"{file_of('keyed').name}.*")).unlink()
     zero(file_of("toast"), 1)
-    assert blockers_of(old, scratch / "new", block_size="4k") == [("damage", "keyed"), ("damage", "toasted")]
+    assert blockers_of(old, scratch / "new", bindir=bindir("4k")) == [
+        ("damage", "keyed"),
+        ("damage", "toasted"),
+    ]
 
 
 def test_an_entry_for_an_unused_line_pointer_shows_a_lost_write(old, file_of, scratch, bindir):
