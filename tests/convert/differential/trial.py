@@ -1,0 +1,123 @@
+"""One seed, from the template cluster to the verdict."""
+
+import tempfile
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import psycopg
+
+import pagelab
+from differential.clusters import NotStarted, make_template, private_address, running
+from differential.damage import Evidence, Loss
+from differential.examination import examine, require_equal, require_sound, summarize
+from differential.model import Failure, Fault, Outcome
+from differential.refusals import (
+    SHORT_FILES,
+    check_and_convert,
+    require_index_to_blame,
+    require_loss_named,
+    unfit_indexes,
+)
+from differential.scenario import live_through, make_scenario
+from pagelab.scratch import scratch_directory
+from pagelab.units import parse_block_size
+from support.histories import copy_cluster
+
+# These take the place of the conversion, to show that the test raises no false alarm. "copy" compares the old
+# cluster with a plain copy. "replay" compares it with a cluster of the new size that had the same past.
+STAND_INS = ("copy", "replay")
+
+
+class Size(NamedTuple):
+    name: str
+    block_size: int
+    bindir: Path
+    template: Path
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome | None  # None if the seed failed.
+    note: str = ""
+    faults: tuple = ()  # Pairs of a fault and its description.
+
+
+def prepare_size(name, parent):
+    bindir = Path(pagelab.ensure_build(name).bindir)
+    return Size(name, parse_block_size(name), bindir, make_template(bindir, parent / name))
+
+
+def run_seed(seed, old_size, new_size, stand_in=None):
+    scenario = make_scenario(seed, old_size.block_size)
+    with scratch_directory(Path(tempfile.gettempdir())) as scratch:
+        try:
+            if stand_in:
+                return _try_stand_in(scenario, old_size, new_size, scratch, stand_in)
+            return _try_conversion(scenario, old_size, new_size, scratch)
+        except Failure as failure:
+            return Verdict(None, faults=failure.faults)
+        except Exception:
+            return Verdict(None, faults=((Fault.CRASH, traceback.format_exc()),))
+
+
+def _try_conversion(scenario, old_size, new_size, scratch):
+    old, new, witness = scratch / "old", scratch / "new", scratch / "witness"
+    harm = live_through(scenario, old_size, old)
+    loss = harm if isinstance(harm, Loss) else None
+    # A damaged index loses no rows, so the answers must be those from before. Otherwise the oracle is the
+    # old cluster as the conversion finds it.
+    if loss and loss.evidence is Evidence.REDUNDANT:
+        copy_cluster(old, witness)
+    if harm:
+        harm.inflict(old, old_size.block_size)
+    options = {"block_size": new_size.name, "verify": scenario.verifies, "jobs": 1 + scenario.seed % 2}
+    blockers = check_and_convert(old, new, **options)
+    if loss:
+        require_loss_named(loss, blockers)
+        if loss.evidence is Evidence.RELPAGES:
+            if remaining := check_and_convert(old, new, accept=[SHORT_FILES], **options):
+                raise Failure((Fault.WRONG_REFUSAL, f"{loss}, but accepting that leaves: {remaining[0]}"))
+        elif blockers:
+            return Verdict(Outcome.REFUSED_LOSS, str(loss))
+    elif blockers:
+        require_index_to_blame(scenario, blockers, new_size, scratch / "fresh")
+        return Verdict(Outcome.REFUSED_INDEX, blockers[0].reason)
+    if not witness.exists():
+        copy_cluster(old, witness)
+    # The new server gets none of the old command line: its configuration must hold those settings now.
+    summary = _compare(scenario, old_size, witness, new_size, new, new_options=[])
+    return Verdict(
+        Outcome.EQUAL_AFTER_LOSS if loss else Outcome.EQUAL, f"{summary}; {harm}" if harm else summary
+    )
+
+
+def _try_stand_in(scenario, old_size, new_size, scratch, stand_in):
+    """No pages are lost here, because neither stand-in could refuse that."""
+    old, new = scratch / "old", scratch / "new"
+    harm = live_through(scenario, old_size, old)
+    if stand_in == "copy":
+        new_size = old_size
+        copy_cluster(old, new)
+    elif unfit := unfit_indexes(scenario, new_size, scratch / "fresh"):
+        return Verdict(Outcome.REFUSED_INDEX, f"a fresh cluster cannot hold {', '.join(unfit)}")
+    else:
+        live_through(replace(scenario, twist=None), new_size, new)
+    if harm and not isinstance(harm, Loss):
+        harm.inflict(old, old_size.block_size)
+    options = scenario.settings.command_line(new)
+    return Verdict(Outcome.EQUAL, _compare(scenario, old_size, old, new_size, new, options))
+
+
+def _compare(scenario, old_size, witness, new_size, new, new_options):
+    options = [*scenario.settings.command_line(witness), *private_address(witness)]
+    with running(old_size.bindir, witness, options) as server:
+        wanted = examine(server, scenario.pieces)
+    require_sound(wanted)
+    try:
+        with running(new_size.bindir, new, [*new_options, *private_address(new)]) as server:
+            found = examine(server, scenario.pieces)
+    except (NotStarted, psycopg.OperationalError) as error:
+        raise Failure((Fault.FAILED_AFTER_CHECK, f"the new server does not work: {error}")) from error
+    require_equal(wanted, found)
+    return summarize(wanted)
