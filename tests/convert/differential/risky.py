@@ -81,7 +81,8 @@ def wide_definition(rng, block_size):
         f"create index {_INDEX} on risky using {definition}",
     ]
     writes = ["create table risky_part partition of risky default"] * is_partitioned
-    writes.append("insert into risky select n, ('w' || n)::tsvector from generate_series(1, 30) n")
+    # These are enough rows to split a page, and only the inner pages of a GiST index hold signatures.
+    writes.append("insert into risky select n, ('w' || n)::tsvector from generate_series(1, 900) n")
     return _wide_piece("wide definition", history, writes, condition)
 
 

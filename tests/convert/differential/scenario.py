@@ -1,7 +1,8 @@
 """Turns a seed into a scenario, and has a real server live through it."""
 
 import random
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from differential import damage, risky, specials
 from differential.clusters import SUPERUSER, copy_template, running
@@ -55,6 +56,18 @@ def make_scenario(seed, block_size):
         pieces.append(risky.search_path_index(stream("search_path")))
     has_command_line = settings.has_strict_rules or "command line" in pieces[0].traits
     return Scenario(seed, settings, pieces, twist, crashes, verifies, is_private and not has_command_line)
+
+
+def for_replay(scenario, block_size):
+    """Return the scenario with no toast_tuple_target that a server of this size would reject."""
+
+    def capped(entry):
+        if callable(entry):
+            return entry
+        return re.sub(r"(?<=toast_tuple_target = )\d+", lambda n: str(min(int(n[0]), block_size - 32)), entry)
+
+    pieces = [replace(piece, history=[capped(entry) for entry in piece.history]) for piece in scenario.pieces]
+    return replace(scenario, pieces=pieces)
 
 
 def live_through(scenario, size, directory):

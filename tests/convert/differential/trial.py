@@ -2,7 +2,6 @@
 
 import tempfile
 import traceback
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from differential.refusals import (
     require_loss_named,
     unfit_indexes,
 )
-from differential.scenario import live_through, make_scenario
+from differential.scenario import for_replay, live_through, make_scenario
 from pagelab.scratch import scratch_directory
 from pagelab.units import parse_block_size
 from support.histories import copy_cluster
@@ -102,7 +101,7 @@ def _try_stand_in(scenario, old_size, new_size, scratch, stand_in):
     elif unfit := unfit_indexes(scenario, new_size, scratch / "fresh"):
         return Verdict(Outcome.REFUSED_INDEX, f"a fresh cluster cannot hold {', '.join(unfit)}")
     else:
-        live_through(replace(scenario, twist=None), new_size, new)
+        live_through(for_replay(scenario, new_size.block_size), new_size, new)
     if harm and not isinstance(harm, Loss):
         harm.inflict(old, old_size.block_size)
     options = scenario.settings.command_line(new)
