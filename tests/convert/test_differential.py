@@ -54,11 +54,11 @@ def test_oracle_notices_faults_that_are_planted_in_the_new_cluster(sizes, monkey
             running(sizes["4k"].bindir, new, private_address(new)) as server,
             server.connect(SUPERUSER) as connection,
         ):
-            connection.execute("set default_text_search_config = french")
+            connection.execute("set timezone = 'UTC'")
             connection.execute("reindex index t1_index0")
             connection.execute("update pg_index set indisready = false where not indisvalid")
 
     monkeypatch.setattr(pagelab, "convert_cluster", convert_badly)
-    # In this seed t1_index0 reads that setting, and t2 has a unique index that is invalid but ready.
-    verdict = trial.run_seed(112, sizes["8k"], sizes["4k"])
+    # In this seed t1_index0 reads the time zone, and t2 has an index that is invalid but ready.
+    verdict = trial.run_seed(14, sizes["8k"], sizes["4k"])
     assert {fault for fault, _ in verdict.faults} == {Fault.WRONG_ANSWER, Fault.LOST_ENFORCEMENT}

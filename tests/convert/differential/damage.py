@@ -18,7 +18,7 @@ _TOAST_TABLE = "select reltoastrelid::regclass::text from pg_class where oid = '
 
 
 class Evidence(Enum):
-    STRONG = "an index, the visibility map or the missing file shows it"
+    STRONG = "the cluster holds proof of it"
     RELPAGES = "only relpages shows it"
     NONE = "nothing shows it"
     REDUNDANT = "the table still has every row"

@@ -8,9 +8,9 @@ from differential.damage import Evidence
 from differential.model import Failure, Fault, Write
 from differential.scenario import run_history
 
-DAMAGE, SHORT_FILES = "damage", "short-files"
-_INDEX_BLOCKERS = ("too-wide", "rebuild")
-_EXCUSED_BY = {Evidence.STRONG: (DAMAGE,), Evidence.RELPAGES: (SHORT_FILES,)}
+DAMAGE, POSSIBLE_LOSS = "damage", "possible-loss"
+_INDEX_BLOCKERS = ("too-wide", "rebuild", "declared-widths")
+_EXPECTED_KINDS = {Evidence.STRONG: (DAMAGE,), Evidence.RELPAGES: (POSSIBLE_LOSS,)}
 
 
 def check_and_convert(old, new, **options):
@@ -25,9 +25,7 @@ def check_and_convert(old, new, **options):
     except pagelab.PagelabError as error:
         fault = Fault.CHECK_DISAGREES if foreseen else Fault.FAILED_AFTER_CHECK
         met = _blockers_of(error, fault, f"the check found {_listed(foreseen)}, and the run failed")
-    # A real run stops at the first damage that it meets, and a check goes on.
-    stopped_early = any(one.kind == DAMAGE for one in met) and _identities(met) <= _identities(foreseen)
-    if _identities(met) != _identities(foreseen) and not stopped_early:
+    if not _agree(_identities(foreseen), _identities(met)):
         fault = Fault.CHECK_DISAGREES if foreseen else Fault.FAILED_AFTER_CHECK
         raise Failure((fault, f"the check found {_listed(foreseen)}, and the run {_listed(met)}"))
     if met and new.exists():
@@ -35,14 +33,17 @@ def check_and_convert(old, new, **options):
     return foreseen
 
 
-def require_loss_named(loss, blockers):
-    """Other relations may be blamed too, since they can suffer from the same loss."""
-    if not blockers:
-        if loss.evidence in _EXCUSED_BY:
-            raise Failure((Fault.HIDDEN_LOSS, f"{loss}, but the cluster was converted"))
-        return
-    kinds = _EXCUSED_BY.get(loss.evidence, (DAMAGE, SHORT_FILES))
-    if not any(one.kind in kinds and one.relation in loss.names for one in blockers):
+def require_loss_named(loss, blockers, *, is_accepted=False):
+    """Other relations may be blamed too, since they can suffer from the same loss.
+
+    `is_accepted` says that the run was told to accept a possible loss. That must not let a proven one pass.
+    """
+    kinds = _EXPECTED_KINDS.get(loss.evidence, (DAMAGE, POSSIBLE_LOSS))
+    if is_accepted and loss.evidence is Evidence.RELPAGES:
+        kinds = ()
+    if not blockers and kinds and loss.evidence in _EXPECTED_KINDS:
+        raise Failure((Fault.HIDDEN_LOSS, f"{loss}, but the cluster was converted"))
+    if blockers and not any(one.kind in kinds and one.relation in loss.names for one in blockers):
         raise Failure((Fault.WRONG_REFUSAL, f"{loss}, but the blockers are {_listed(blockers)}"))
 
 
@@ -77,6 +78,12 @@ def _fits(server, piece):
     except (psycopg.errors.ProgramLimitExceeded, psycopg.errors.InvalidParameterValue, psycopg.InternalError):
         return False
     return True
+
+
+def _agree(foreseen, met):
+    """A real run finds damage only as it writes. Any blocker can end it before it has met all the damage."""
+    is_damaged = any(kind == DAMAGE for kind, _, _ in foreseen)
+    return met == foreseen or (is_damaged and bool(met) and met <= foreseen)
 
 
 def _blockers_of(error, fault, circumstances):

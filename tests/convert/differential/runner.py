@@ -15,6 +15,7 @@ from pathlib import Path
 from differential.trial import STAND_INS, prepare_size, run_seed
 from pagelab import PagelabError
 from pagelab.geometry import BLOCK_SIZES
+from pagelab.postgres.processes import dies_with_us
 from pagelab.scratch import scratch_directory
 
 _SIZE_NAMES = [f"{size // 1024}k" for size in BLOCK_SIZES if size >= 4096]  # The tables need 4 kB.
@@ -31,8 +32,8 @@ def main():
             (seed, *(sizes[name] for name in pairs[seed % len(pairs)]), arguments.stand_in)
             for seed in arguments.seeds
         ]
-        # Ctrl-C does not reach the workers' own process groups, so they end their seeds and clean up.
-        with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), os.setpgrp) as pool:
+        context = multiprocessing.get_context("fork")
+        with ProcessPoolExecutor(arguments.jobs, context, _start_worker, [dies_with_us()]) as pool:
             for (seed, old, new, _), verdict in zip(tasks, pool.map(_run_task, tasks), strict=True):
                 faults = sorted({fault for fault, _ in verdict.faults})
                 label = verdict.outcome or f"FAILED: {', '.join(faults)}"
@@ -50,6 +51,11 @@ def main():
     if repeats:
         _say("\n".join(["\nTo repeat a failed seed:", *repeats]))
     return 1 if repeats else 0
+
+
+def _start_worker(die_with_parent):
+    die_with_parent()
+    os.setpgrp()  # Ctrl-C then does not reach the worker, which ends its seed and cleans up.
 
 
 def _run_task(task):

@@ -13,7 +13,7 @@ from differential.damage import Evidence, Loss
 from differential.examination import examine, require_equal, require_sound, summarize
 from differential.model import Failure, Fault, Outcome
 from differential.refusals import (
-    SHORT_FILES,
+    POSSIBLE_LOSS,
     check_and_convert,
     require_index_to_blame,
     require_loss_named,
@@ -74,10 +74,10 @@ def _try_conversion(scenario, old_size, new_size, scratch):
     blockers = check_and_convert(old, new, **options)
     if loss:
         require_loss_named(loss, blockers)
-        if loss.evidence is Evidence.RELPAGES:
-            if remaining := check_and_convert(old, new, accept=[SHORT_FILES], **options):
-                raise Failure((Fault.WRONG_REFUSAL, f"{loss}, but accepting that leaves: {remaining[0]}"))
-        elif blockers:
+        if any(one.kind == POSSIBLE_LOSS for one in blockers):
+            blockers = check_and_convert(old, new, accept=[POSSIBLE_LOSS], **options)
+            require_loss_named(loss, blockers, is_accepted=True)
+        if blockers:
             return Verdict(Outcome.REFUSED_LOSS, str(loss))
     elif blockers:
         require_index_to_blame(scenario, blockers, new_size, scratch / "fresh")
