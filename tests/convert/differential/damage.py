@@ -19,7 +19,7 @@ _TOAST_TABLE = "select reltoastrelid::regclass::text from pg_class where oid = '
 
 class Evidence(Enum):
     STRONG = "the cluster holds proof of it"
-    RELPAGES = "only relpages shows it"
+    WEAK = "only relpages or a GIN index suggests it"  # A crash can leave stale entries in GIN.
     NONE = "nothing shows it"
     REDUNDANT = "the table still has every row"
 
@@ -107,8 +107,7 @@ def choose_loss(rng, connection):
            where indrelid = %s::regclass""",
         relation,
     )
-    evidence = Evidence.STRONG if indexes else _evidence_without_index(connection, relation, manner, block)
-    return Loss(names, path, manner, block, evidence, indexes)
+    return Loss(names, path, manner, block, _evidence(connection, relation, manner, block, indexes), indexes)
 
 
 def choose_oddity(rng, connection):
@@ -120,10 +119,10 @@ def choose_oddity(rng, connection):
     )
 
 
-def _evidence_without_index(connection, relation, manner, block):
+def _evidence(connection, relation, manner, block, indexes):
     lost = "blkno >= %s" if manner == "truncated" else "blkno = %s"
     marked = f"select bool_or(all_visible) from pg_visibility_map(%s) where {lost}"
-    if manner == "removed" or one(connection, marked, relation, block):
+    if indexes not in ("", "gin") or manner == "removed" or one(connection, marked, relation, block):
         return Evidence.STRONG
     relpages = one(connection, "select relpages from pg_class where oid = %s::regclass", relation)
-    return Evidence.RELPAGES if manner == "truncated" and relpages > block else Evidence.NONE
+    return Evidence.WEAK if indexes or (manner == "truncated" and relpages > block) else Evidence.NONE

@@ -10,7 +10,7 @@ from differential.scenario import run_history
 
 DAMAGE, POSSIBLE_LOSS = "damage", "possible-loss"
 _INDEX_BLOCKERS = ("too-wide", "rebuild", "declared-widths")
-_EXPECTED_KINDS = {Evidence.STRONG: (DAMAGE,), Evidence.RELPAGES: (POSSIBLE_LOSS,)}
+_EXPECTED_KINDS = {Evidence.STRONG: (DAMAGE,), Evidence.WEAK: (POSSIBLE_LOSS,)}
 
 
 def check_and_convert(old, new, **options):
@@ -39,7 +39,7 @@ def require_loss_named(loss, blockers, *, is_accepted=False):
     `is_accepted` says that the run was told to accept a possible loss. That must not let a proven one pass.
     """
     kinds = _EXPECTED_KINDS.get(loss.evidence, (DAMAGE, POSSIBLE_LOSS))
-    if is_accepted and loss.evidence is Evidence.RELPAGES:
+    if is_accepted and loss.evidence is Evidence.WEAK:
         kinds = ()
     if not blockers and kinds and loss.evidence in _EXPECTED_KINDS:
         raise Failure((Fault.HIDDEN_LOSS, f"{loss}, but the cluster was converted"))
