@@ -35,7 +35,8 @@ def test_indexes_are_rebuilt_under_settings_from_every_level(old_with, scratch, 
         DAY,
         f"""create table d as select 'running dogs chevaux' body, at, bytea '\\001' v, pi() f
             from ({EVENINGS}) evenings""",
-        "create index d_doc on d using gin (doc(body)); create index d_local on d using gin (local_doc(body))",
+        "create index d_doc on d using gin (doc(body))",
+        "create index d_local on d using gin (local_doc(body))",
         "create index d_day on d using brin (day(at)); create index d_v on d using hash ((v::text))",
         "create index d_f on d using spgist ((f::text)); create index d_tree on d (day(at), (v::text))",
         bytea_output="escape",
@@ -134,15 +135,18 @@ def test_an_invalid_index_that_is_ready_goes_on_enforcing(old_with, scratch, bin
 def test_no_code_of_a_database_owner_runs_as_a_superuser(old_with, scratch, bindir):
     old = old_with(
         "create role mallory login; alter database postgres owner to mallory",
-        "create function wrapper(varchar) returns text immutable language plpgsql as 'begin return lower($1); end'",
+        """create function wrapper(varchar) returns text immutable language plpgsql
+           as 'begin return lower($1); end'""",
         "create table t (v varchar(400)); insert into t values ('Abc')",
         "set role mallory; create sequence calls; grant all on calls to public",
         """create function note() returns bool language sql as $$select case when rolsuper
            then pg_catalog.nextval('public.calls') > 0 else true end
            from pg_catalog.pg_roles where rolname = current_user$$""",
-        "create function same(oid, int) returns bool language sql as 'select public.note() and oideq($1, $2::oid)'",
+        """create function same(oid, int) returns bool language sql
+           as 'select public.note() and oideq($1, $2::oid)'""",
         "create operator = (function = same, leftarg = oid, rightarg = int)",
-        "create function lower(varchar) returns text language sql as 'select upper($1::text) where public.note()'",
+        """create function lower(varchar) returns text language sql
+           as 'select upper($1::text) where public.note()'""",
         "create function tuned() returns int language sql set effective_cache_size = 1000 as 'select 1'",
         "alter database postgres set search_path = public, pg_catalog; reset role",
         "alter function wrapper set search_path = public; create index t_v on t using hash (wrapper(v))",
@@ -165,7 +169,8 @@ def test_commit_timestamps_and_transaction_ids_are_kept(old_with, scratch, bindi
         synchronous_commit="off",
     )
     query = """select count(distinct xmin::text), string_agg(concat(xmin, pg_xact_commit_timestamp(xmin),
-               pg_xact_status(xmin::text::xid8)), ',' order by id), count(pg_xact_commit_timestamp(xmin)) from t"""
+               pg_xact_status(xmin::text::xid8)), ',' order by id),
+               count(pg_xact_commit_timestamp(xmin)) from t"""
     with (
         serving_copy(bindir("8k"), old, track_commit_timestamp="on") as server,
         server.connect() as connection,

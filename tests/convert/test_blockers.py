@@ -7,9 +7,9 @@ import shutil
 import struct
 
 import pytest
-from judging import DEBIAN_15, client, fingerprint, one, one_of, serve
+from judging import DEBIAN_15, blockers_of, client, fingerprint, one, one_of, serve
 
-from pagelab import PagelabError, Refused, check_conversion, convert_cluster
+from pagelab import Refused, check_conversion, convert_cluster
 from pagelab.account import server_account
 from pagelab.files import remove_tree
 from pagelab.postgres.processes import run_program
@@ -114,8 +114,7 @@ def test_a_rebuild_decides_on_keys_that_might_compress(old_with, scratch, bindir
         connection.execute(
             f"insert into t select left(n, 500), right(n, 500), substr(n, 999, 500) from {NOISE} s(n)"
         )
-    with pytest.raises(PagelabError, match=r'could not rebuild index "soft"(.|\n)*exceeds btree'):
-        convert_cluster(old, scratch / "failed", block_size="4k")
+    assert blockers_of(old, scratch / "failed", block_size="4k") == [("too-wide", "soft")]
     assert sorted(os.listdir(scratch)) == [".owner", "new", "old"]
 
 
@@ -201,7 +200,7 @@ def test_places_and_states_that_are_refused(old_with, scratch, bindir):
     assert sorted(os.listdir(scratch)) == [".owner", "full", "link", "old"]
 
 
-def test_a_base_backup_can_be_checked_but_not_converted(old_with, scratch, bindir):
+def test_a_base_backup_is_checked_without_being_changed(old_with, scratch, bindir):
     old = old_with("create table orders (note text primary key)")
     with serve(bindir("8k"), old) as server, server.connect() as connection:
         connection.execute(f"insert into orders values (left({NOISE}, 2000))")
@@ -210,8 +209,6 @@ def test_a_base_backup_can_be_checked_but_not_converted(old_with, scratch, bindi
     found = check_conversion(scratch / "backup", scratch / "new", block_size="4k")
     assert [one.relation for one in found.blockers] == ["orders_pkey"]
     assert fingerprint(scratch / "backup") == before
-    with pytest.raises(Refused, match="serves only for --check"):
-        convert_cluster(scratch / "backup", scratch / "new", block_size="8k")
 
 
 @pytest.mark.wide

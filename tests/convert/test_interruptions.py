@@ -48,13 +48,9 @@ def assert_whole(scratch, bindir):
     assert not list(scratch.rglob("*partial*"))
 
 
-@pytest.mark.parametrize(
-    "moments",
-    [["rename"], pytest.param(["Rewriting", "Rebuilding", "Syncing", "rename"], marks=pytest.mark.wide)],
-)
-def test_after_a_kill(old, scratch, bindir, moments):
+def test_after_a_kill(old, scratch, bindir):
     before = fingerprint(old, scratch / "space")
-    for moment in moments:
+    for moment in ("Rewriting", "Rebuilding", "Syncing", "rename"):
         arguments = [old, scratch / "new", scratch / "far", moment, str(signal.SIGKILL.value)]
         assert subprocess.run([sys.executable, "-c", KILLED_AT, *arguments]).returncode == -signal.SIGKILL
         assert not (scratch / "new").exists()

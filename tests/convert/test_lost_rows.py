@@ -1,4 +1,4 @@
-"""Rows that the old cluster has lost are found by `convert` and `inspect` alike, and a sound cluster passes."""
+"""`convert` and `inspect` both find the rows that a cluster has lost, and a sound cluster passes."""
 
 import json
 import os
@@ -48,7 +48,8 @@ def sound(bindir, module_scratch):
             create table counted as {ROWS}; analyze counted;
             create table toasted (v text); alter table toasted alter v set storage external;
             insert into toasted select repeat('x', 3000) from generate_series(1, 2000);
-            select lo_from_bytea(0, string_agg(sha256(g::text::bytea), '')) from generate_series(1, 9000) g""")
+            select lo_from_bytea(0, string_agg(sha256(g::text::bytea), ''))
+            from generate_series(1, 9000) g""")
         for number in range(200):
             connection.execute(f"create table filler_{number} ()")
         files = dict(connection.execute("select relname, pg_relation_filepath(oid) from pg_class").fetchall())

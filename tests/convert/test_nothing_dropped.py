@@ -59,7 +59,7 @@ def test_a_separate_wal_directory_needs_a_place_or_consent(old_with, scratch, bi
     killed = """if True:
         import os, sys, pagelab
         def die(step): getattr(step, "label", "").startswith("Syncing") and os._exit(9)
-        pagelab.convert_cluster(sys.argv[1], sys.argv[2], block_size="4k", waldir=sys.argv[3], progress=die)"""
+        pagelab.convert_cluster(*sys.argv[1:3], block_size="4k", waldir=sys.argv[3], progress=die)"""
     assert (
         subprocess.run([sys.executable, "-c", killed, old, scratch / "new", scratch / "new-wal"]).returncode
         == 9
@@ -115,7 +115,7 @@ def test_a_subscription_waits_so_that_the_way_back_loses_nothing(old_with, prist
         publishing.execute("create table t (id int); create publication p for table t")
         address = source.conninfo().replace("'", "''")
         subscribe = (
-            f"create subscription \"my feed\" connection '{address}' publication p with (copy_data = off)"
+            f"create subscription \"my feed\" connection '{address}' publication p with (slot_name = feed)"
         )
         old = old_with("create table t (id int)", subscribe, **workers)
         [warning] = [

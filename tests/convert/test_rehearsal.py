@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 from judging import (
-    DEBIAN_15,
     blockers_of,
     cancel_while_it_waits,
     checked_and_converted,
@@ -49,9 +48,10 @@ def test_tables_in_unusual_states_get_their_toast_tables(old_with, scratch, bind
         assert one(connection, "select inhdetachpending from pg_inherits")
         connection.execute("alter table parent detach partition leaving finalize")
         connection.execute(f"insert into leaving values (1, {WIDE_CHARACTERS})")
-        assert (
-            through_index(server, "select count(*) from t where a @> '{1}'", "Bitmap Index", "japanese") == 1
-        )
+        with server.connect("japanese") as japanese:
+            assert one(japanese, "select indisvalid from pg_index where indrelid = 't'::regclass")
+            japanese.execute("set enable_seqscan = off")
+            assert one(japanese, "select count(*) from t where a @> '{1}'") == 1
 
 
 def test_definitions_that_cannot_work_at_the_new_size_block_even_without_rows(old_with, scratch):
@@ -60,8 +60,8 @@ def test_definitions_that_cannot_work_at_the_new_size_block_even_without_rows(ol
         "create extension cube; create extension btree_gist",
         "create table parent (v tsvector) partition by list ((v is null))",
         "create index signed on parent using gist (v tsvector_ops (siglen = 2024))",
-        "create table bits (b bit(12000)); create index bits_b on bits using gist (b)",
-        "alter index bits_b set (fillfactor = 90); alter table bits alter b set storage plain",
+        "create table readings (id int)",
+        "create index bloom on readings using brin (id int4_bloom_ops (n_distinct_per_range = 5000))",
         "create table urls (u varchar(2000) unique, long varchar(4000) unique, short varchar(200) unique)",
         f"create table many ({columns})",
         "create table fine (v tsvector, r tstzrange, p point, j jsonb, t text, c cube)",
@@ -71,11 +71,11 @@ def test_definitions_that_cannot_work_at_the_new_size_block_even_without_rows(ol
     assert blockers_of(old, scratch / "new", block_size="4k") == [
         ("declared-widths", "many"),
         ("declared-widths", "urls_u_key"),
-        ("too-wide", "bits_b"),
+        ("too-wide", "bloom"),
         ("too-wide", "signed"),
     ]
     accepted = blockers_of(
-        old, scratch / "new", block_size="4k", accept="declared-widths", defer_indexes="bits_b"
+        old, scratch / "new", block_size="4k", accept="declared-widths", defer_indexes="bloom"
     )
     assert accepted == [("too-wide", "signed")]
 
@@ -85,9 +85,11 @@ def test_the_sample_of_a_large_table_has_its_widest_rows_and_longest_keys(old_wi
     old = old_with(
         "create table tags (id int, a text[]); create table notes (id int, v text)",
         f"""insert into tags select g, case g when 7777 then array[left({NOISE}, 1500)]
-            else array(select md5(n::text) from generate_series(1, case g % 500 when 0 then 300 else 1 end) n) end
+            else array(select md5(n::text)
+                       from generate_series(1, case g % 500 when 0 then 300 else 1 end) n) end
             from generate_series(1, 20000) g""",
-        f"insert into notes select g, left({NOISE}, case g when 7777 then 3000 else 9 end) from generate_series(1, 20000) g",
+        f"""insert into notes select g, left({NOISE}, case g when 7777 then 3000 else 9 end)
+            from generate_series(1, 20000) g""",
         "create index tags_a on tags using gin (a); create index notes_v on notes using brin ((v || v))",
     )
     assert blockers_of(old, scratch / "new", block_size="4k") == [
@@ -98,7 +100,8 @@ def test_the_sample_of_a_large_table_has_its_widest_rows_and_longest_keys(old_wi
 
 def test_a_deferred_index_is_left_for_later(old_with, scratch, bindir, pagelab):
     old = old_with(
-        f"create table t (id int primary key, v text); insert into t values (1, left({NOISE}, 2000)), (2, 'a')",
+        "create table t (id int primary key, v text)",
+        f"insert into t values (1, left({NOISE}, 2000)), (2, 'a')",
         "create index t_v on t (v); create schema s; create table s.t as table t",
         "create index t_v on s.t using hash (v)",
     )
@@ -147,26 +150,22 @@ def test_libraries_are_looked_for_where_the_new_server_will_look(old_with, scrat
         "alter database other set session_preload_libraries = absent",
         dynamic_library_path=f"{own}:$libdir",
     )
-    reasons = [one.reason for one in check_conversion(old, block_size="4k").blockers]
-    assert ["absent" in reason for reason in reasons] == [True]
-    with (
-        serve(bindir("8k"), old, dynamic_library_path=f"{own}:$libdir") as server,
-        server.connect() as connection,
-    ):
+    absent, incompatible = check_conversion(old, block_size="4k").blockers
+    assert 'session_preload_libraries in database "other" names the library "absent"' in absent.reason
+    assert (incompatible.kind, incompatible.detail[:20]) == ("library", "Incompatible library")
+
+    path = {"dynamic_library_path": f"{own}:$libdir"}
+    with serve(bindir("8k"), old, **path) as server, server.connect() as connection:
         connection.execute("drop database other")
+    shutil.copy(library["4k"], own / "mine.so")
     checked_and_converted(old, scratch / "new", block_size="4k")
-    shutil.copy(DEBIAN_15.with_name("lib") / "citext.so", own / "citext.so")
-    with (
-        serve(bindir("8k"), old, dynamic_library_path=f"{own}:$libdir") as server,
-        server.connect() as connection,
-    ):
-        connection.execute("update pg_proc set probin = '$libdir/citext' where proname = 'mine'")
-    [blocker] = check_conversion(old, block_size="4k").blockers
-    assert (blocker.kind, blocker.detail[:20]) == ("library", "Incompatible library")
+
+    shutil.copy(library["8k"], own / "amcheck.so")  # It hides the good one in $libdir.
+    assert blockers_of(old, scratch / "other", block_size="4k", verify=True) == [("library", None)]
 
 
 def test_a_wide_catalog_row_names_the_users_table(old_with, scratch):
-    values = ", ".join(f"'{number * 2654435761 % 2**32:x}{number * 40503:x}'" for number in range(190))
+    values = ", ".join(f"'{number * 2654435761 % 2**32:x}{number * 40503:x}'" for number in range(330))
     old = old_with(
         "create table parent (v text) partition by list (v)",
         f"create table listed partition of parent for values in ({values})",

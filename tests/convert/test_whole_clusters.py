@@ -27,10 +27,11 @@ from support.histories import churn
 # From, to, and whether the counters wrap around.
 ROUTES = [
     ("8k", "4k", True),
+    ("4k", "8k", False),
+    ("4k,pg=15", "8k,pg=15", True),
     *(
         pytest.param(route, marks=pytest.mark.wide, id=f"{route[0]}-{route[1]}")
         for route in [
-            ("4k", "8k", False),
             ("8k", "8k", False),
             ("8k", "32k", True),
             ("8k", "1k", False),

@@ -51,27 +51,28 @@ def choose_sample(
 ) -> Sample:
     """`altered` has the paths of the tables whose definitions the new server will change."""
     sample, spare_bytes = Sample(survey), _TOTAL_BYTES
-    blocked = {(one.database, one.schema, one.relation) for one in survey.blockers}
+    blockers = {(one.database, one.schema, one.relation): one.kind for one in survey.blockers}
     indexed = [family for family in old.families if _judged_indexes(family, survey)]
     table_bytes = min(TABLE_BYTES, _TOTAL_BYTES // max(len(indexed), 1))
     for schema in old.schemas:
         # An index's function may read any table of its database.
         needs_all = any(
-            index.runs_user_code for one in schema.families for index in _judged_indexes(one, survey)
+            one.runs_user_code and survey.is_rebuilt(one.relation) for one in schema.indexes.values()
         )
         for family in sorted(schema.families, key=old.total_bytes):
             table, size, indexes = family.table, old.total_bytes(family), _judged_indexes(family, survey)
-            names = {(schema.database.name, one.schema, one.name) for one in family.relations()}
+            kinds = [blockers.get((schema.database.name, one.schema, one.name)) for one in family.relations()]
+            is_spare = size <= min(TABLE_BYTES, spare_bytes) or table.kind == "sequence"
             if table.is_system and not family.is_catalog("pg_largeobject"):
                 sample.whole.add(table.path)
-            elif names & blocked or table.is_system or not table.is_heap:
+            elif kinds[0] or "damage" in kinds or table.is_system or not table.is_heap:
                 sample.blocks[table.path] = []
-            elif indexes and size <= table_bytes:
+            elif indexes and size <= table_bytes and not any(kinds):
                 sample.whole.add(table.path)
             elif indexes:
                 progress(Step(f'Choosing rows of "{table.name}"'))
                 sample.blocks[table.path] = _chosen_blocks(old, family, indexes, table_bytes)
-            elif needs_all and (size <= min(TABLE_BYTES, spare_bytes) or table.kind == "sequence"):
+            elif needs_all and is_spare and not any(kinds):
                 sample.whole.add(table.path)
                 spare_bytes -= size
             elif needs_all or table.path in altered:
@@ -86,7 +87,7 @@ def _judged_indexes(family: Family, survey: Ledger) -> list[Index]:
 def _chosen_blocks(old: OldCluster, family: Family, indexes: list[Index], table_bytes: int) -> list[int]:
     directory, reader = old.directory, PageReader(old.directory)
     total = old.bytes_of(family.table) // directory.geometry.block_size
-    wanted = max(total * table_bytes // old.total_bytes(family), 1)
+    wanted = max(min(total * table_bytes // old.total_bytes(family), total), 1)
     places = min(wanted, _SPREAD_PLACES)
     chosen = {total * place // places + step for place in range(places) for step in range(wanted // places)}
     measures = [(index, kind) for index in indexes for kind in (sizes.STORED_BYTES, sizes.EXPANDED_BYTES)]

@@ -32,7 +32,6 @@ _KEEP_SERVER_FROM_WORKING = (
     "prepared-transaction",
     "setting",
 )
-_SYSTEM_SCHEMAS = ("information_schema", "pg_catalog", "pg_toast")
 
 
 def write_cluster(plan: Plan, new: Path, configuration: Configuration, progress: Progress) -> Ledger:
@@ -64,7 +63,7 @@ def write_cluster(plan: Plan, new: Path, configuration: Configuration, progress:
 
 def rehearse(plan: Plan, survey: Ledger, progress: Progress) -> list[Finding]:
     """Convert the catalogs and a sample of the rows, let the new server finish them, and list what fails."""
-    if any(one.kind in _KEEP_SERVER_FROM_WORKING or one.schema in _SYSTEM_SCHEMAS for one in plan.blockers):
+    if any(blocker.kind in _KEEP_SERVER_FROM_WORKING for blocker in plan.blockers):
         return []
     places, ownership = plan.places, skeleton.ownership_of(plan.request.old)
     configuration = plan.configuration or Configuration(plan.request.old, plan.request.old)
@@ -77,7 +76,10 @@ def rehearse(plan: Plan, survey: Ledger, progress: Progress) -> list[Finding]:
         ) as staging,
     ):
         compile_remaining_kernels(plan.old.directory, scratch)
-        return list(_fill(staging, plan, configuration, Ledger(), sample, progress))
+        try:
+            return list(_fill(staging, plan, configuration, Ledger(), sample, progress))
+        except Blocked as blocked:  # The catalogs themselves cannot be converted.
+            return list(blocked.blockers)
 
 
 def _fill(
