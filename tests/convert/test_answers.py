@@ -41,6 +41,7 @@ def test_indexes_are_rebuilt_under_settings_from_every_level(old_with, scratch, 
         "create index d_f on d using spgist ((f::text)); create index d_tree on d (day(at), (v::text))",
         bytea_output="escape",
     )
+    (old / "postmaster.opts").write_text(f'postgres "-D" "{old}" "-c" "bytea_output=escape"\n')
     with (old / "postgresql.conf").open("a") as file:
         file.write("default_text_search_config = english\nstatement_timeout = 1\n")
     done = json.loads(
@@ -163,6 +164,7 @@ def test_no_code_of_a_database_owner_runs_as_a_superuser(old_with, scratch, bind
 
 def test_commit_timestamps_and_transaction_ids_are_kept(old_with, scratch, bindir):
     old = old_with(
+        "alter system set track_commit_timestamp = on",
         "create table t (id int)",
         "do $$begin for id in 1..30000 loop insert into t values (id); commit; end loop; end$$",
         track_commit_timestamp="on",

@@ -63,7 +63,8 @@ def test_a_debian_layout_becomes_self_contained(old_with, scratch, bindir, pagel
     shutil.rmtree(etc)
     assert "archive" in [one["kind"] for one in done["warnings"]]
     assert not (scratch / "archived").exists()
-    assert f"ExecStart={bindir('4k')}/postgres -D {new}\n" in done["systemd_unit"]
+    unit = dict(line.split("=", 1) for line in done["systemd_unit"].splitlines() if "=" in line)
+    assert output_of("env", unit["Environment"], *shlex.split(unit["ExecStart"]), "-Cblock_size") == "4096"
     assert [(new / name).read_text() for name in ("conf-files/server.key", "certificate.crt")] == [
         "secret",
         "mine",
@@ -108,7 +109,7 @@ def test_checksums_go_on_and_the_configuration_is_the_one_last_used(old_with, sc
     said = pagelab("convert", old, scratch / "new", "--data-checksums", "--bindir", bindir("4k")).stdout
     assert "4kB blocks, checksums on" in said
     assert "To roll back" in said
-    assert "postmaster.opts: -p 5\n" in said
+    assert "port = '5'\n" in (scratch / "new/postgresql.conf").read_text()
     assert (scratch / "new/postgresql.conf").read_text().startswith("work_mem = 77MB\n")
     assert (scratch / "new/pg_hba.conf").read_text() == (old / "pg_hba.conf").read_text()
     assert_checksums(bindir("4k"), scratch / "new")

@@ -146,6 +146,7 @@ def test_libraries_are_looked_for_where_the_new_server_will_look(old_with, scrat
     shutil.copy(library["8k"], own / "mine.so")
     old = old_with(
         "create function mine() returns int language c as '$libdir/mine', 'citext_eq'",
+        f"alter system set dynamic_library_path = '{own}:$libdir'",
         "create database other",
         "alter database other set session_preload_libraries = absent",
         dynamic_library_path=f"{own}:$libdir",
@@ -154,8 +155,7 @@ def test_libraries_are_looked_for_where_the_new_server_will_look(old_with, scrat
     assert 'session_preload_libraries in database "other" names the library "absent"' in absent.reason
     assert (incompatible.kind, incompatible.detail[:20]) == ("library", "Incompatible library")
 
-    path = {"dynamic_library_path": f"{own}:$libdir"}
-    with serve(bindir("8k"), old, **path) as server, server.connect() as connection:
+    with serve(bindir("8k"), old) as server, server.connect() as connection:
         connection.execute("drop database other")
     shutil.copy(library["4k"], own / "mine.so")
     checked_and_converted(old, scratch / "new", block_size="4k")

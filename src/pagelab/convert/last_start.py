@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pagelab.errors import Refused
-from pagelab.postgres.server import without_private_settings
+from pagelab.postgres.server import is_private_start
 from pagelab.storage.reading import read_file
 
 _OPTION_LETTERS = "B:bC:c:D:d:EeFf:h:ijk:lN:OPp:r:S:sTt:W:"
@@ -50,10 +50,11 @@ def last_start(old: Path) -> LastStart:
             hint="Start the old server in the usual way and stop it, which writes the file again.",
         ) from None
     given = dict(options)
-    # The options of pg_upgrade's own servers, such as fsync = off, were never meant for the cluster.
-    settings = {} if _PG_UPGRADE_MODE in given else dict(filter(None, (_setting(*one) for one in options)))
-    directory = Path(given["-D"]) if "-D" in given else None
-    return LastStart(Path(program), directory, without_private_settings(settings))
+    settings = dict(filter(None, (_setting(*option) for option in options)))
+    # What pg_upgrade and pagelab give their own servers, such as fsync = off, is not the cluster's.
+    if _PG_UPGRADE_MODE in given or is_private_start(settings):
+        settings = {name: value for name, value in settings.items() if name == "config_file"}
+    return LastStart(Path(program), Path(given["-D"]) if "-D" in given else None, settings)
 
 
 def _setting(option: str, value: str) -> tuple[str, str] | None:

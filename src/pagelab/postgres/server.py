@@ -48,13 +48,10 @@ def setting_options(settings: Mapping[str, object]) -> list[str]:
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
-def without_private_settings(settings: dict[str, str]) -> dict[str, str]:
-    """Take out of a recorded command line what `Server` added to it, if `Server` made it."""
+def is_private_start(settings: Mapping[str, str]) -> bool:
+    """Tell whether the settings of a recorded command line are those of a `Server`."""
     rules = Path(settings.get("hba_file", ""))
-    if settings.get("unix_socket_directories") != f'"{rules.parent}"' or not rules.match(str(_PRIVATE_RULES)):
-        return settings
-    added = (*_PRIVATE, "hba_file", "unix_socket_directories")
-    return {name: value for name, value in settings.items() if name not in added}
+    return rules.match(str(_PRIVATE_RULES)) and settings.get("unix_socket_directories") == f'"{rules.parent}"'
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 """A check or a conversion in words: sizes, findings, and how to start the new cluster or go back."""
 
 import shlex
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
+from pagelab.account import current_account
 from pagelab.convert.results import Check, Conversion, Finding, RelationSize, Survey
+from pagelab.home import home_directory
 from pagelab.postgres.initdb import start_command
 from pagelab.report.table import Table
 from pagelab.units import exact_size, format_seconds, format_size, short_size
@@ -140,13 +143,19 @@ def systemd_unit(done: Conversion) -> str:
         escaped = text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
         return text if shlex.quote(text) == text else f'"{escaped}"'
 
+    if done.build:  # pagelab chooses the build at each start, so that a minor update takes effect.
+        user, program = current_account().name, [sys.executable, "-m", "pagelab", "exec", "postgres"]
+        environment = [f"Environment={word(f'PAGELAB_HOME={home_directory()}').replace('$$', '$')}"]
+    else:
+        user, program, environment = done.owner, [str(done.bindir / "postgres")], []
     return "\n".join([
         "[Unit]",
-        f"Description=PostgreSQL {done.version} with {exact_size(done.block_size)} blocks",
+        f"Description=PostgreSQL with {exact_size(done.block_size)} blocks",
         "After=network.target",
         "[Service]",
-        f"User={done.owner}",
-        f"ExecStart={word(done.bindir / 'postgres')} -D {word(done.new)}",
+        f"User={user}",
+        *environment,
+        f"ExecStart={' '.join(map(word, program))} -D {word(done.new)}",
         "ExecReload=/bin/kill -HUP $MAINPID",
         "KillMode=mixed",
         "KillSignal=SIGINT",
