@@ -111,6 +111,14 @@ def test_accented_names_and_values_in_an_ascii_locale(lab, installed, pagelab):
     assert (result["workload"], result["variant"], result["on_variant"]["value"]) == ("größe", "è", 2)
 
 
+def test_the_callers_libpq_variables_do_not_reach_the_labs_connections(compare, monkeypatch):
+    monkeypatch.setenv("PGSERVICE", "undefined")
+    monkeypatch.setenv("PGCHANNELBINDING", "require")
+    files = {"setup.psql": "CREATE TABLE only_here ()", "q.sql": "SELECT 1", "p.pgbench": "SELECT 1"}
+    run = compare(files=files, setup="setup.psql", workloads=["q.sql", "p.pgbench"])
+    assert (len(run.results), run.failures) == (2, ())
+
+
 @pytest.mark.parametrize("command", ["report", "run", "workloads"])
 def test_an_argument_too_many_is_named(pagelab, command):
     said = pagelab(command, "A", "B", status=2).stderr

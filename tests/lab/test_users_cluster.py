@@ -94,6 +94,7 @@ def test_converted_rows_are_stored_as_a_new_write_would_store_them(compare, lab,
 
 def test_copies_inherit_the_settings_that_shape_queries_and_no_others(compare, lab, bindir):
     create_private_cluster(bindir("8k"), lab / "cluster")
+    (lab / "cluster/postmaster.opts").write_text(f'{bindir("8k")}/postgres "-c" "seq_page_cost=0.5"\n')
     (lab / "cluster/tuning.conf").write_text(
         "random_page_cost = 1.5\neffective_cache_size = 1000\nwork_mem = 7MB"
     )
@@ -110,6 +111,7 @@ def test_copies_inherit_the_settings_that_shape_queries_and_no_others(compare, l
     for side in (run.results[0].on_baseline, run.results[0].on_variant):
         names = ("random_page_cost", "effective_cache_size", "work_mem", "archive_command")
         assert (side.value, *map(side.settings.get, names)) == (16, "1.1", "8000kB", "9MB", None)
+        assert side.settings["seq_page_cost"] == "0.5"
     assert b"hunter2" not in (run.directory / "run.sqlite").read_bytes()
 
 

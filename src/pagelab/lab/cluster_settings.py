@@ -9,6 +9,7 @@ from pathlib import Path
 from pagelab.conf import read_settings
 from pagelab.control import read_format
 from pagelab.convert.config_search import find_config_file
+from pagelab.convert.last_start import last_start
 from pagelab.units import exact_size
 
 _MEANING = re.compile(
@@ -31,7 +32,7 @@ def settings_of_cluster(directory: Path) -> dict[str, str]:
     """Return all that its copies inherit. A number of blocks becomes a size, since theirs may differ."""
     config_file = find_config_file(directory)
     found = read_settings(config_file) if config_file else {}
-    found |= read_settings(directory / "postgresql.auto.conf")
+    found |= read_settings(directory / "postgresql.auto.conf") | last_start(directory).settings
     inherited = {}
     for name, value in found.items():
         if _COUNTED_IN_BLOCKS.fullmatch(name) and value.isdigit() and int(value):

@@ -104,7 +104,7 @@ def wait_until_alone(connection: Connection) -> None:
 
 def _bookkeeping(server: Server, database: str = "template1", options: str = _SECURE_OPTIONS) -> Connection:
     """Connect so that nothing the user loaded, such as an operator or a database's settings, takes effect."""
-    return psycopg.connect(server.conninfo(database), autocommit=True, options=options)
+    return server.connect(database, options)
 
 
 def _load(dataset: Dataset, server: Server, setup: Setup | None) -> Contents | None:

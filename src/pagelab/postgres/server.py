@@ -131,13 +131,14 @@ class Server:
         if self._process is not None:
             self._process.send_signal(signal.SIGQUIT if immediate else signal.SIGINT)
 
-    def connect(self, database: str = "postgres") -> Connection:
+    def connect(self, database: str = "postgres", options: str = "") -> Connection:
         """In autocommit, with nothing taken from the caller's PG* variables."""
         import psycopg
 
         with _hidden_libpq_variables():
             return psycopg.connect(
                 self.conninfo(database),
+                options=options,
                 connect_timeout=_PATIENCE_SECONDS,
                 autocommit=True,
                 prepare_threshold=None,

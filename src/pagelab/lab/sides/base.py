@@ -8,8 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from psycopg.conninfo import make_conninfo
-
 from pagelab.errors import ServerFailed
 from pagelab.lab.bookkeeping import own_query
 from pagelab.lab.settings import SUPERUSER, as_arguments
@@ -101,7 +99,7 @@ class Side(ABC):
         self.server.start()
 
     @cached_property
-    def conninfo(self) -> str:
+    def client_options(self) -> str:
         """ALTER DATABASE SET beats a server's own settings, so those that were asked for are sent again."""
         placement, stored = self.placement, []
         if placement.asked_settings:
@@ -110,8 +108,7 @@ class Side(ABC):
         options = [
             f"--{name}={placement.settings[name]}" for name in stored if name in placement.asked_settings
         ]
-        escaped = " ".join(re.sub(r"[\s\\]", r"\\\g<0>", option) for option in options)
-        return make_conninfo(self.server.conninfo(placement.database), options=escaped)
+        return " ".join(re.sub(r"[\s\\]", r"\\\g<0>", option) for option in options)
 
     def later_settings(self, connection: Connection) -> tuple[list[str], dict[str, str]]:
         """Return the settings that the workload has overridden, and those of the database and role."""

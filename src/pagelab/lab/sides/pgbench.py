@@ -39,7 +39,7 @@ class PgbenchSide(Side):
         self._prepare()
         load = [f"--client={self.workload.clients}", f"--jobs={max(self._threads, 1)}"]
         printed = self._run_pgbench(
-            [*load, "--log", "--log-prefix=latency"], seed, self.conninfo, nullcontext()
+            [*load, "--log", "--log-prefix=latency"], seed, self._conninfo, nullcontext()
         )
         latencies, ended = [], 0.0
         for log in self.server.socket_directory.glob("latency.*"):
@@ -81,9 +81,13 @@ class PgbenchSide(Side):
         with session.connection, closing(Relay(server_socket, sockets / f".s.PGSQL.{_RELAY_PORT}")) as relay:
             watch = TableWatch(session.connection)
             self._prepare()
-            through_relay = make_conninfo(self.conninfo, port=_RELAY_PORT)
+            through_relay = make_conninfo(self._conninfo, port=_RELAY_PORT)
             self._run_pgbench(["--client=1"], _SURVEY_SEED, through_relay, relay.serving())
             return relay.answers | session.answers(self.workload.check) | watch.answers(tables)
+
+    @property
+    def _conninfo(self) -> str:
+        return make_conninfo(self.server.conninfo(self.placement.database), options=self.client_options)
 
     def _prepare(self) -> None:
         if self.workload.before:

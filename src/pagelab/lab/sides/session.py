@@ -25,7 +25,7 @@ class StatementFailed(OperationFailed):
 
 class Session:
     def __init__(self, side: Side) -> None:
-        self.connection = psycopg.connect(side.conninfo, autocommit=True, prepare_threshold=None)
+        self.connection = side.server.connect(side.placement.database, side.client_options)
         self._placement, self._metric = side.placement, side.workload.metric
         self._pgconn = self.connection.pgconn
         self._readable = select.poll()
