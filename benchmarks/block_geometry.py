@@ -18,14 +18,15 @@ import harness
 import numpy as np
 from sample_tables import TABLES, sample_cluster, workspace
 
-from pagelab.report.table import Table
-from pagelab.storage import addressing, checksum, open_cluster
-from pagelab.storage.heap import scan_pages
-from pagelab.storage.jit import inline, kernel
-from pagelab.storage.page import check_pages
-from pagelab.storage.reader import HeapRules, PageReader
-from pagelab.storage.visibility_map import map_bits
-from pagelab.units import MB, format_number
+from pagelab.base.units import MB, format_number
+from pagelab.report.tables.table import Table
+from pagelab.storage import open_cluster
+from pagelab.storage.files.page_reader import HeapRules, PageReader
+from pagelab.storage.format import addressing, checksum
+from pagelab.storage.format.page import check_pages
+from pagelab.storage.format.visibility_map import map_bits
+from pagelab.storage.kernels.jit import inline, kernel
+from pagelab.storage.visibility.heap_scan import scan_pages
 
 LOOKUPS = 1 << 16
 CACHED_BYTES = 256 << 10  # So that no wait for memory hides the arithmetic.
@@ -47,7 +48,7 @@ DIVIDING = {
 
 def is_instruction(function):
     """Its Python body is only a model; what compiles is LLVM code."""
-    return function.__module__ == "pagelab.storage.raw" or function is checksum._fold_lanes
+    return function.__module__ == "pagelab.storage.kernels.raw" or function is checksum._fold_lanes
 
 
 @functools.cache

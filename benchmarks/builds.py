@@ -13,18 +13,18 @@ from pathlib import Path
 
 from harness import bindir, publish, seconds_of
 
-from pagelab.account import server_account
-from pagelab.cli.commands import COMMANDS
-from pagelab.control import read_format
-from pagelab.files import remove_tree
-from pagelab.postgres.recipe import make_recipe
-from pagelab.postgres.server import create_private_cluster
-from pagelab.postgres.shims import write_shims
-from pagelab.postgres.sources.releases import choose_release, release_tarball
-from pagelab.postgres.spec import parse_spec
+from pagelab.base.accounts import server_account
+from pagelab.base.files import remove_tree
+from pagelab.base.scratch import scratch_directory
+from pagelab.build.compile.recipe import make_recipe
+from pagelab.build.shims import write_shims
+from pagelab.build.sources.releases import choose_release, release_tarball
+from pagelab.build.spec import parse_spec
+from pagelab.cli.overview import COMMANDS
+from pagelab.pgdata.control import read_format
 from pagelab.progress import silent
-from pagelab.report.table import Table
-from pagelab.scratch import scratch_directory
+from pagelab.report.tables.table import Table
+from pagelab.server.private_server import create_private_cluster
 
 PAGELAB = Path(sys.executable).with_name("pagelab")
 COMPILED_SIZE = "16k"

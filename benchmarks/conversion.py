@@ -17,13 +17,13 @@ from pathlib import Path
 from harness import bindir, publish
 from sample_tables import SETTINGS, workspace
 
-from pagelab.account import server_account
-from pagelab.files import remove_tree, sync_filesystem, tree_bytes
-from pagelab.lab.tpch import load_tables
-from pagelab.postgres.processes import run_program
-from pagelab.postgres.server import Server, create_private_cluster
-from pagelab.report.table import Table
-from pagelab.units import format_size
+from pagelab.base.accounts import server_account
+from pagelab.base.files import remove_tree, sync_filesystem, tree_bytes
+from pagelab.base.processes import run_program
+from pagelab.base.units import format_size
+from pagelab.lab.study.tpch import load_tables
+from pagelab.report.tables.table import Table
+from pagelab.server.private_server import Server, create_private_cluster
 
 REPEATS = 5
 SMALL_TABLES = 10_000

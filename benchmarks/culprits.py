@@ -17,12 +17,12 @@ from pathlib import Path
 from harness import publish
 
 import pagelab
+from pagelab.base.scratch import scratch_directory
+from pagelab.build.compile.recipe import make_recipe
+from pagelab.build.spec import parse_spec
 from pagelab.errors import BuildFailed
-from pagelab.postgres.recipe import make_recipe
-from pagelab.postgres.spec import parse_spec
 from pagelab.progress import silent
-from pagelab.report.table import Table
-from pagelab.scratch import scratch_directory
+from pagelab.report.tables.table import Table
 
 WORKLOAD = "index-only-scan"
 FILE = "src/backend/executor/nodeIndexonlyscan.c"

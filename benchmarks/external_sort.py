@@ -17,11 +17,11 @@ from pathlib import Path
 import numpy as np
 from harness import bindir, publish
 
-from pagelab.postgres.server import Server, create_private_cluster
-from pagelab.report.table import Table
-from pagelab.scratch import scratch_directory
+from pagelab.base.scratch import scratch_directory
+from pagelab.base.units import MB
+from pagelab.report.tables.table import Table
+from pagelab.server.private_server import Server, create_private_cluster
 from pagelab.storage.sort import ExternalSort, IntegerKey, Records
-from pagelab.units import MB
 
 HEADER_BYTES = 16
 KEY_COLUMN = HEADER_BYTES // 8

@@ -7,8 +7,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from pagelab.postgres.builder import ensure_build
-from pagelab.report.table import to_markdown
+from pagelab.build.builder import ensure_build
+from pagelab.report.tables.table import to_markdown
 
 
 def bindir(spec):

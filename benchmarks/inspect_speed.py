@@ -11,9 +11,9 @@ from pathlib import Path
 import harness
 from sample_tables import TABLES, sample_cluster, workspace
 
-from pagelab.report.table import Table
+from pagelab.base.units import parse_size
+from pagelab.report.tables.table import Table
 from pagelab.storage import inspect_cluster, open_cluster
-from pagelab.units import parse_size
 
 
 def plain_read(files):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import harness
 
-from pagelab.files import make_public_directory
-from pagelab.postgres.server import Server, create_private_cluster
-from pagelab.scratch import scratch_directory
+from pagelab.base.files import make_public_directory
+from pagelab.base.scratch import scratch_directory
+from pagelab.server.private_server import Server, create_private_cluster
 
 SETTINGS = {"autovacuum": "off", "fsync": "off", "wal_level": "minimal", "max_wal_senders": 0}
 

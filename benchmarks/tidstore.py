@@ -13,11 +13,11 @@ import numpy as np
 from harness import publish
 from pyroaring import BitMap64
 
-from pagelab.report.table import Table
-from pagelab.storage.jit import inline, kernel
-from pagelab.storage.raw import load_u16, load_u32, store_u16, store_u32
+from pagelab.base.units import format_number
+from pagelab.report.tables.table import Table
+from pagelab.storage.kernels.jit import inline, kernel
+from pagelab.storage.kernels.raw import load_u16, load_u32, store_u16, store_u32
 from pagelab.storage.tidstore import TidStore, pack_tids, unpack_tids
-from pagelab.units import format_number
 
 PROBES = 1_000_000
 REPEATS = 3

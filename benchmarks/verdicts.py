@@ -19,14 +19,14 @@ from harness import bindir, publish, seconds_of
 from scipy.stats import ttest_ind
 
 import pagelab
-from pagelab.home import cache_directory
-from pagelab.lab.catalog import resolve_workloads
-from pagelab.lab.settings import QUIET
-from pagelab.lab.study import make_study
-from pagelab.postgres.server import Server, create_private_cluster
-from pagelab.postgres.spec import parse_spec
-from pagelab.report.table import Table
-from pagelab.scratch import scratch_directory
+from pagelab.base.home import cache_directory
+from pagelab.base.scratch import scratch_directory
+from pagelab.build.spec import parse_spec
+from pagelab.lab.study.model import make_study
+from pagelab.lab.study.settings import QUIET
+from pagelab.lab.study.workload_files import resolve_workloads
+from pagelab.report.tables.table import Table
+from pagelab.server.private_server import Server, create_private_cluster
 
 PATCHES = Path(__file__).with_name("patches").absolute()
 WORKLOAD = "index-only-scan"

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from pagelab.home import home_directory
-from pagelab.postgres.builder import ensure_build
-from pagelab.scratch import scratch_directory
+from pagelab.base.home import home_directory
+from pagelab.base.scratch import scratch_directory
+from pagelab.build.builder import ensure_build
 from support import PAGELAB, copy_build, is_running, wait_until
 
 

@@ -10,12 +10,9 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from pagelab.advice.advisor import advise as advise
-    from pagelab.advice.check import check_build as check_build
-    from pagelab.advice.probe import probe_storage as probe_storage
+    from pagelab.build.builder import ensure_build as ensure_build
     from pagelab.convert import check_conversion as check_conversion
     from pagelab.convert import convert_cluster as convert_cluster
-    from pagelab.dispatch.builds import list_builds as list_builds
-    from pagelab.dispatch.clusters import build_for as build_for
     from pagelab.errors import PagelabError as PagelabError
     from pagelab.errors import Refused as Refused
     from pagelab.lab.runner import bisect as bisect
@@ -23,13 +20,16 @@ if TYPE_CHECKING:
     from pagelab.lab.runner import read_run as read_run
     from pagelab.lab.runner import run_study as run_study
     from pagelab.lab.runner import series as series
-    from pagelab.postgres.builder import ensure_build as ensure_build
-    from pagelab.postgres.initdb import create_cluster as create_cluster
+    from pagelab.probe.inspection import probe_storage as probe_storage
     from pagelab.progress import Notice as Notice
     from pagelab.progress import Step as Step
+    from pagelab.registry.builds import list_builds as list_builds
+    from pagelab.registry.clusters import build_for as build_for
+    from pagelab.regress.check import check_build as check_build
     from pagelab.report.advice import format_advice as format_advice
-    from pagelab.report.comparison import format_run as format_run
-    from pagelab.report.picture_file import save_picture as save_picture
+    from pagelab.report.runs.comparison import format_run as format_run
+    from pagelab.report.runs.picture_file import save_picture as save_picture
+    from pagelab.server.initdb import create_cluster as create_cluster
 
 _MODULES = {
     "Notice": "progress",

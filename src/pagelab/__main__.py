@@ -3,10 +3,10 @@
 import os
 import sys
 
-from pagelab.dispatch.builds import Build
+from pagelab.dispatch.arguments import take_option
 from pagelab.dispatch.launch import initdb_arguments, launch
-from pagelab.dispatch.options import take_option
 from pagelab.errors import PagelabError, from_os_error
+from pagelab.registry.builds import Build
 
 _SIGINT, _SIGPIPE = 2, 13
 _KILLED_BY_SIGNAL = 128
@@ -37,7 +37,7 @@ def _run(arguments: list[str]) -> int:
             return _exec(words[0], words[1:], spec)
 
     if arguments in ([], ["--help"], ["-h"], ["help"]):
-        from pagelab.cli.commands import overview
+        from pagelab.cli.overview import overview
 
         sys.stdout.write(overview())
         return 0
@@ -55,7 +55,7 @@ def _exec(program: str, words: list[str], spec: str | None) -> int:
 
 
 def _find_build(spec: str) -> Build:
-    from pagelab.postgres.inventory import find_build
+    from pagelab.build.inventory import find_build
 
     return find_build(spec)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pagelab.units import format_seconds
+from pagelab.base.units import format_seconds
 
 
 class Step(NamedTuple):

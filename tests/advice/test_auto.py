@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import pagelab as library
-from pagelab.control import read_format
-from pagelab.home import cache_directory
+from pagelab.base.home import cache_directory
+from pagelab.pgdata.control import read_format
 
 OBJECTS = Path(cache_directory(), "objects")
 

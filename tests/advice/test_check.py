@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import pagelab as library
-from pagelab.advice.check.baseline import Entry, read_baseline, renew_baseline
-from pagelab.home import cache_directory
+from pagelab.base.home import cache_directory
+from pagelab.regress.baseline import Entry, read_baseline, renew_baseline
 from support import REPOSITORY, copy_build
 
 WRONG_ANSWER = f"4k,patch={Path(__file__).with_name('wrong-answer.patch')}"

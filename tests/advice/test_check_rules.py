@@ -2,9 +2,9 @@
 
 import pytest
 
-from pagelab.advice.check.results import crashes_in
-from pagelab.advice.check.sorting import Sorter
-from pagelab.advice.check.transcripts import Script, isolation_exchanges
+from pagelab.regress.classification import Sorter
+from pagelab.regress.suite_results import crashes_in
+from pagelab.regress.transcripts import Script, isolation_exchanges
 
 TOO_BIG = "ERROR:  row is too big: size 5000, maximum size 4064"
 ABORTED = "ERROR:  current transaction is aborted, commands ignored until end of transaction block"

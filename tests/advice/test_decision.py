@@ -7,8 +7,8 @@ import pytest
 from pagelab.advice.candidates import Sizes, parse_candidates
 from pagelab.advice.decision import decide
 from pagelab.errors import Refused
-from pagelab.lab.outcomes import Failure
-from pagelab.lab.statistics import estimate
+from pagelab.lab.analysis.result_types import Failure
+from pagelab.lab.analysis.statistics import estimate
 
 PRESENT = Sizes(8192, 8192)
 SIZES = {"8k": PRESENT, "4k": Sizes(4096, 8192), "32k": Sizes(32768, 8192), "8k, WAL 4k": Sizes(8192, 4096)}

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from machines import LVM_UUID, PCI, Machine
 
-from pagelab.account import server_account
+from pagelab.base.accounts import server_account
 from pagelab.report.probe import probe_tables
-from pagelab.report.table import to_text
+from pagelab.report.tables.table import to_text
 from support import IS_ROOT, output_of
 
 # One letter for each size from 1k to 32k: + safe, - unsafe, ? unknown.

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from pagelab.cli.commands import COMMANDS
+from pagelab.cli.overview import COMMANDS
 from support import output_of
 
 
@@ -32,10 +32,10 @@ def test_dispatch_imports_nothing_slow():
 
 def test_no_help_loads_a_heavy_library():
     code = (
-        "import sys; from pagelab.cli.app import run; from pagelab.cli.commands import COMMANDS\n"
+        "import sys; from pagelab.cli.app import run; from pagelab.cli.overview import COMMANDS\n"
         "for name in COMMANDS: run([name, '--help'])\n"
         "print(*sys.modules)"
     )
     loaded = set(output_of(sys.executable, "-c", code).split())
-    assert "pagelab.cli.convert" in loaded
+    assert "pagelab.cli.commands.convert" in loaded
     assert not loaded & {"jinja2", "numba", "numpy", "psycopg", "pydantic", "scipy"}

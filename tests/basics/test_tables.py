@@ -1,7 +1,7 @@
 import csv
 import io
 
-from pagelab.report.table import Table, to_csv, to_markdown, to_text
+from pagelab.report.tables.table import Table, to_csv, to_markdown, to_text
 
 TABLE = Table(["name", "n"], [["=cmd|<b>*x*\n\x1b[2J", "-1.5"], ["日本", "10"]], right_aligned=["n"])
 

@@ -1,8 +1,8 @@
 import pytest
 
+from pagelab.base.units import format_number, parse_block_size, parse_percent, parse_seconds, parse_size
+from pagelab.build.spec import Spec, parse_spec
 from pagelab.errors import Refused
-from pagelab.postgres.spec import Spec, parse_spec
-from pagelab.units import format_number, parse_block_size, parse_percent, parse_seconds, parse_size
 
 
 @pytest.mark.parametrize("text", ["4k", "4kB", "4 KiB", "4096", "4", " 4K ", 4096])

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from pagelab.dispatch.builds import list_builds
+from pagelab.build.builder import ensure_build
 from pagelab.errors import Refused
-from pagelab.postgres.builder import ensure_build
+from pagelab.registry.builds import list_builds
 from support import PAGELAB, is_running, output_of, wait_until
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from pagelab.dispatch.clusters import build_for
-from pagelab.postgres.builder import ensure_build
-from pagelab.postgres.extensions import inherit_extensions, install_extension
-from pagelab.postgres.installs import ensure_install
-from pagelab.postgres.inventory import find_build
-from pagelab.postgres.server import Server, create_private_cluster
-from pagelab.postgres.spec import parse_spec
+from pagelab.build.builder import ensure_build
+from pagelab.build.extensions.pgxs import inherit_extensions, install_extension
+from pagelab.build.installs import ensure_install
+from pagelab.build.inventory import find_build
+from pagelab.build.spec import parse_spec
 from pagelab.progress import silent
+from pagelab.registry.clusters import build_for
+from pagelab.server.private_server import Server, create_private_cluster
 from support import EXTENSION, copy_build, output_of
 
 # A level above the baseline that today's machines have, and a macro that is defined from there on.

@@ -7,16 +7,16 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from pagelab.dispatch.builds import list_builds
-from pagelab.in_use import holding
-from pagelab.postgres.builder import ensure_build
-from pagelab.postgres.extensions import inherit_extensions, install_extension
-from pagelab.postgres.installs import ensure_install
-from pagelab.postgres.inventory import find_build
-from pagelab.postgres.relink import Relinking, objects_directory
-from pagelab.postgres.server import Server, create_private_cluster
-from pagelab.postgres.spec import parse_spec
+from pagelab.base.in_use import holding
+from pagelab.build.builder import ensure_build
+from pagelab.build.compile.relink import Relinking, objects_directory
+from pagelab.build.extensions.pgxs import inherit_extensions, install_extension
+from pagelab.build.installs import ensure_install
+from pagelab.build.inventory import find_build
+from pagelab.build.spec import parse_spec
 from pagelab.progress import silent
+from pagelab.registry.builds import list_builds
+from pagelab.server.private_server import Server, create_private_cluster
 from support import EXTENSION, PAGELAB, REPOSITORY, copy_build, output_of, wait_until
 
 

@@ -5,9 +5,9 @@ import quopri
 
 import pytest
 
-from pagelab.dispatch.builds import list_builds
+from pagelab.build.builder import ensure_build
 from pagelab.errors import PagelabError, Refused
-from pagelab.postgres.builder import ensure_build
+from pagelab.registry.builds import list_builds
 from support import output_of
 
 DIFF = """--- a/src/backend/main.c

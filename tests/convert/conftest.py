@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from judging import serve
 
-from pagelab.postgres.server import create_private_cluster
-from pagelab.scratch import scratch_directory
+from pagelab.base.scratch import scratch_directory
+from pagelab.server.private_server import create_private_cluster
 from support.histories import copy_cluster
 
 

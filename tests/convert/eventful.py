@@ -10,9 +10,9 @@ import pytest
 from judging import dump, serve, serving_copy
 from psycopg import sql
 
-from pagelab.account import server_account
-from pagelab.control import read_control
-from pagelab.postgres.server import create_private_cluster
+from pagelab.base.accounts import server_account
+from pagelab.pgdata.control import read_control
+from pagelab.server.private_server import create_private_cluster
 from support.histories import ODD_NAMES, churn, move_counters_near_wraparound
 
 SCHEMA = """

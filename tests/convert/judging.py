@@ -11,10 +11,10 @@ import psycopg
 import pytest
 
 from pagelab import Refused, check_conversion, convert_cluster
-from pagelab.account import server_account
-from pagelab.postgres.processes import clean_environment, run_program
-from pagelab.postgres.server import Server
-from pagelab.scratch import scratch_directory
+from pagelab.base.accounts import server_account
+from pagelab.base.processes import clean_environment, run_program
+from pagelab.base.scratch import scratch_directory
+from pagelab.server.private_server import Server
 from support import wait_until
 from support.histories import copy_cluster
 

@@ -10,10 +10,10 @@ import pytest
 from judging import DEBIAN_15, blockers_of, client, fingerprint, one, one_of, serve
 
 from pagelab import Refused, check_conversion, convert_cluster
-from pagelab.account import server_account
-from pagelab.files import remove_tree
-from pagelab.postgres.processes import run_program
-from pagelab.postgres.server import create_private_cluster
+from pagelab.base.accounts import server_account
+from pagelab.base.files import remove_tree
+from pagelab.base.processes import run_program
+from pagelab.server.private_server import create_private_cluster
 from support import rewrite_control, wait_until
 from support.histories import copy_cluster
 

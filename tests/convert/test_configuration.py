@@ -9,10 +9,10 @@ import pytest
 from judging import DEBIAN_15, assert_checksums, fingerprint, one, one_of, serve
 
 from pagelab import convert_cluster
-from pagelab.account import server_account
-from pagelab.control import read_control
-from pagelab.postgres.processes import run_program
-from pagelab.postgres.server import create_private_cluster
+from pagelab.base.accounts import server_account
+from pagelab.base.processes import run_program
+from pagelab.pgdata.control import read_control
+from pagelab.server.private_server import create_private_cluster
 from support import output_of
 
 IN_BYTES = """select name, setting::bigint * pg_size_bytes(unit) from pg_settings

@@ -11,8 +11,8 @@ import pytest
 from judging import fingerprint, one_of, serve
 
 from pagelab import PagelabError, Refused, Step, convert_cluster
-from pagelab.account import server_account
-from pagelab.convert import staging
+from pagelab.base.accounts import server_account
+from pagelab.convert.new_cluster import staging
 
 KILLED_AT = """
 import os, signal, sys, pagelab

@@ -7,8 +7,9 @@ import pytest
 from judging import blockers_of, one, one_of, serve
 
 from pagelab import Refused, check_conversion, convert_cluster
-from pagelab.postgres.server import create_private_cluster
-from pagelab.storage import forks, inspect_cluster, open_cluster
+from pagelab.server.private_server import create_private_cluster
+from pagelab.storage import inspect_cluster, open_cluster
+from pagelab.storage.files import forks
 from support.histories import copy_cluster, resegment
 
 PAGE = 8192

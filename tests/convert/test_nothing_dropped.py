@@ -13,8 +13,8 @@ import pytest
 from judging import blockers_of, client, one_of, serve
 
 from pagelab import Refused, check_conversion, convert_cluster
-from pagelab.account import server_account
-from pagelab.postgres.processes import run_program
+from pagelab.base.accounts import server_account
+from pagelab.base.processes import run_program
 from support import PAGELAB, wait_until
 from support.histories import copy_cluster
 

@@ -8,12 +8,12 @@ import pytest
 from judging import assert_checksums, assert_sound, one, serve
 
 from pagelab import convert_cluster
-from pagelab.convert.pages import Pass
-from pagelab.convert.schema import read_cluster
+from pagelab.convert.old_cluster.schema import read_cluster
+from pagelab.convert.pages.page_pass import Pass
 from pagelab.geometry import Geometry
 from pagelab.progress import silent
-from pagelab.storage.compression import LZ4, PGLZ
-from pagelab.storage.varlena import expanded
+from pagelab.storage.format.compression import LZ4, PGLZ
+from pagelab.storage.format.varlena import expanded
 from support import rewrite_control
 from support.histories import resegment
 

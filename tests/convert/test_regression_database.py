@@ -7,9 +7,9 @@ from judging import assert_checksums, assert_same_dump, dump, serve, serving_cop
 from psycopg import sql
 
 from pagelab import check_conversion, convert_cluster
-from pagelab.postgres.regress import run_suite
-from pagelab.postgres.server import Server, create_private_cluster
-from pagelab.postgres.suites import ensure_suites
+from pagelab.regress.pg_regress import run_suite
+from pagelab.regress.suites import ensure_suites
+from pagelab.server.private_server import Server, create_private_cluster
 
 pytestmark = pytest.mark.wide
 

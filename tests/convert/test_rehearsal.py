@@ -17,9 +17,9 @@ from judging import (
 )
 
 from pagelab import Refused, check_conversion
-from pagelab.account import server_account
-from pagelab.convert import sample
-from pagelab.postgres.server import create_private_cluster
+from pagelab.base.accounts import server_account
+from pagelab.convert.pages import sample
+from pagelab.server.private_server import create_private_cluster
 from support import IS_ROOT, PAGELAB, output_of, wait_until
 from support.histories import copy_cluster
 

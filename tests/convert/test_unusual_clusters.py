@@ -7,9 +7,9 @@ import pytest
 from judging import assert_same_dump, dump, one, one_of, serve, serving_copy
 
 from pagelab import convert_cluster
-from pagelab.conf import settings_text
-from pagelab.control import read_format
-from pagelab.postgres.server import create_private_cluster
+from pagelab.pgdata.config_files import settings_text
+from pagelab.pgdata.control import read_format
+from pagelab.server.private_server import create_private_cluster
 from support import copy_build, output_of
 from support.histories import copy_cluster
 

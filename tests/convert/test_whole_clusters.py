@@ -20,8 +20,8 @@ from judging import (
 )
 
 import pagelab
-from pagelab.control import read_control
-from pagelab.scratch import scratch_directory
+from pagelab.base.scratch import scratch_directory
+from pagelab.pgdata.control import read_control
 from support.histories import churn
 
 # From, to, and whether the counters wrap around.

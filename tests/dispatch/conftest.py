@@ -1,6 +1,6 @@
 import pytest
 
-from pagelab.postgres.server import create_private_cluster
+from pagelab.server.private_server import create_private_cluster
 from support import output_of
 
 

@@ -4,12 +4,12 @@ import shlex
 
 import pytest
 
-from pagelab.control import read_control, read_format
-from pagelab.cpu import cpu_flags
-from pagelab.dispatch.clusters import MARKER, build_for, marker_for, newest_plain_build
-from pagelab.dispatch.locate import data_directories
+from pagelab.base.cpu import cpu_flags
+from pagelab.dispatch.data_directories import data_directories
 from pagelab.errors import Corrupt, Refused
-from pagelab.postgres.server import create_private_cluster
+from pagelab.pgdata.control import read_control, read_format
+from pagelab.registry.clusters import MARKER, build_for, marker_for, newest_plain_build
+from pagelab.server.private_server import create_private_cluster
 from support import copy_build, output_of, rewrite_control
 
 CONTROL_VERSION, CATALOG_VERSION, BLOCK_SIZE, SEGMENT_BLOCKS, WAL_BLOCK_SIZE = 8, 12, 216, 220, 224

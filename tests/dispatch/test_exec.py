@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from pagelab.account import server_account
+from pagelab.base.accounts import server_account
+from pagelab.build.inventory import find_build
 from pagelab.errors import ServerFailed
-from pagelab.pid_file import server_pid
-from pagelab.postgres.inventory import find_build
-from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.pgdata.pid_file import server_pid
+from pagelab.server.private_server import Server, create_private_cluster
 from support import IS_ROOT, copy_build, is_running, output_of, wait_until
 
 

@@ -8,7 +8,7 @@ import subprocess
 import psycopg
 import pytest
 
-from pagelab.account import server_account
+from pagelab.base.accounts import server_account
 from support import IS_ROOT, PAGELAB, copy_build, output_of
 
 

@@ -9,8 +9,8 @@ import pytest
 from pagelab.errors import Refused
 from pagelab.forecast import forecast_sort
 from pagelab.forecast.columns import minimal_tuple_bytes, parse_columns
-from pagelab.forecast.tapes import Runs, merge_inputs, written_bytes
-from pagelab.forecast.tuplesort import Ledger
+from pagelab.forecast.sort.tapes import Runs, merge_inputs, written_bytes
+from pagelab.forecast.sort.tuplesort import Ledger
 from pagelab.geometry import BLOCK_SIZES
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import pytest
 
-from pagelab.files import remove_tree
+from pagelab.base.files import remove_tree
 from pagelab.forecast import forecast_sort
-from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.server.private_server import Server, create_private_cluster
 
 WIDTHS = (24, 56, 64, 65, 72, 136, 500)
 BUDGETS_KB = (64, 100, 256, 1000, 2500)

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from pagelab.errors import Refused
-from pagelab.forecast import forecast_vacuum_of_rows, spread
-from pagelab.forecast.dead_stores import ArrayStore, DeadPages, TreeStore, relapses
-from pagelab.storage.vacuum_tree import VacuumTree
+from pagelab.forecast import forecast_vacuum_of_rows
+from pagelab.forecast.vacuum import spread
+from pagelab.forecast.vacuum.dead_stores import ArrayStore, DeadPages, TreeStore, relapses
+from pagelab.storage.tidstore.vacuum_memory import VacuumTree
 
 NODE_CLASSES = ((4, 40, 8), (16, 168, 8), (32, 296, 16), (64, 784, 32), (256, 2088, 128))  # Children, B, kB.
 

@@ -12,13 +12,13 @@ from functools import partial
 
 import pytest
 
-from pagelab.files import remove_tree
+from pagelab.base.files import remove_tree
+from pagelab.base.units import parse_size
 from pagelab.forecast import forecast_vacuum, forecast_vacuum_of_rows
-from pagelab.forecast.real_table import dead_pages
-from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.forecast.vacuum.real_table import dead_pages
+from pagelab.server.private_server import Server, create_private_cluster
 from pagelab.storage import open_cluster, scan_dead_items
-from pagelab.storage.vacuum_tree import VacuumTree
-from pagelab.units import parse_size
+from pagelab.storage.tidstore.vacuum_memory import VacuumTree
 
 SETTINGS = {"autovacuum": "off", "fsync": "off", "wal_level": "minimal", "max_wal_senders": 0, "jit": "off"}
 SHAPES = ("sparse", "dense", "clustered", "hot")

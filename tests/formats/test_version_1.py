@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 import pagelab
-from pagelab.lab.catalog import resolve_workloads
-from pagelab.lab.study import make_study, read_study
-from pagelab.postgres.recipe import lineage_of
-from pagelab.postgres.server import create_private_cluster
-from pagelab.postgres.sources.releases import choose_release
-from pagelab.postgres.spec import parse_spec
+from pagelab.build.compile.recipe import lineage_of
+from pagelab.build.sources.releases import choose_release
+from pagelab.build.spec import parse_spec
+from pagelab.lab.study.model import make_study, read_study
+from pagelab.lab.study.workload_files import resolve_workloads
 from pagelab.progress import silent
+from pagelab.server.private_server import create_private_cluster
 
 STORED = Path(__file__).with_name("v1")
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import pagelab as library
-from pagelab.home import cache_directory
-from pagelab.scratch import scratch_directory
+from pagelab.base.home import cache_directory
+from pagelab.base.scratch import scratch_directory
 from support.stand_in import COST, Repository
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import pagelab as library
+from pagelab.base.files import file_sha256
+from pagelab.base.processes import dies_with_us
 from pagelab.errors import Refused
-from pagelab.files import file_sha256
-from pagelab.postgres.processes import dies_with_us
-from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.server.private_server import Server, create_private_cluster
 from support import PAGELAB, output_of, wait_until
 
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from pagelab.lab.bisection.search import FIRST_ROUNDS, Rule, Stretch, Unusable, search
-from pagelab.lab.statistics import Ratios
+from pagelab.lab.analysis.statistics import Ratios
+from pagelab.lab.commits.search import FIRST_ROUNDS, Rule, Stretch, Unusable, search
 
 RULE = Rule(FIRST_ROUNDS, margin_percent=2, budget_seconds=math.inf)
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from pagelab.errors import Refused
-from pagelab.lab.sqltext import is_pgbench_script, split_statements
-from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.server.private_server import Server, create_private_cluster
+from pagelab.text.sql_scripts import is_pgbench_script, split_statements
 from support import output_of
 
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

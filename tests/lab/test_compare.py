@@ -8,7 +8,7 @@ import re
 import pytest
 
 import pagelab as library
-from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.server.private_server import Server, create_private_cluster
 from support import EXTENSION, output_of
 from support.stand_in import COST
 

@@ -9,10 +9,10 @@ from contextlib import closing
 import pytest
 
 import pagelab as library
-from pagelab.lab.changes import counter_changes
-from pagelab.lab.outcomes import Measured, Result
-from pagelab.lab.sides.base import Sample
-from pagelab.lab.transactions import Transactions, with_transactions
+from pagelab.lab.analysis.changes import counter_changes
+from pagelab.lab.analysis.result_types import Measured, Result
+from pagelab.lab.analysis.transactions import Transactions, with_transactions
+from pagelab.lab.load.side import Sample
 from support.stand_in import COST
 
 ITEMS = "CREATE TABLE items AS SELECT i AS id, 10 AS price, now() AS made FROM generate_series(1, 20) i;"

@@ -14,10 +14,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 import pagelab as library
-from pagelab.lab.outcomes import Axis, Cliff, Commit, Culprit, Host, MovedCounter, SeriesStep
-from pagelab.lab.profiling.profile import Division, Instruction, Profile, Stacks, Suspect
-from pagelab.report.html import Preface, to_html
-from pagelab.report.table import Styled, Table
+from pagelab.lab.analysis.result_types import Axis, Cliff, Commit, Culprit, Host, MovedCounter, SeriesStep
+from pagelab.lab.meters.profiling.profile import Division, Instruction, Profile, Stacks, Suspect
+from pagelab.report.runs.html import Preface, to_html
+from pagelab.report.tables.table import Styled, Table
 from support.browser import chromium, show
 
 MARKUP = "<img src=x onerror=alert(1)></script></svg></title>\"'&amp;{{7*7}}*é*|[a](b)"

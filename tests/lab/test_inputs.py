@@ -2,10 +2,10 @@ import pytest
 
 import pagelab as library
 from pagelab.errors import Refused
-from pagelab.lab.catalog import resolve_workloads
-from pagelab.lab.setup_file import open_setup_file
-from pagelab.lab.sqltext import is_pgbench_script, split_statements
-from pagelab.lab.study import make_study, read_study
+from pagelab.lab.data.setup_file import open_setup_file
+from pagelab.lab.study.model import make_study, read_study
+from pagelab.lab.study.workload_files import resolve_workloads
+from pagelab.text.sql_scripts import is_pgbench_script, split_statements
 
 
 @pytest.mark.parametrize(

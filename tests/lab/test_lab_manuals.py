@@ -1,8 +1,8 @@
 import re
 
 import pagelab as library
-from pagelab.lab.catalog import built_in_workloads, resolve_workloads
-from pagelab.lab.study import read_study
+from pagelab.lab.study.model import read_study
+from pagelab.lab.study.workload_files import built_in_workloads, resolve_workloads
 from support import REPOSITORY
 
 

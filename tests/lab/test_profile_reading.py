@@ -2,14 +2,14 @@
 
 import pytest
 
-from pagelab.lab.profiling.folded import export_folded
-from pagelab.lab.profiling.listings import is_division
-from pagelab.lab.profiling.profile import compare_profiles
-from pagelab.lab.profiling.samples import Attribution
-from pagelab.lab.profiling.sources import patched_file
-from pagelab.lab.sides.base import Timed
-from pagelab.postgres.recipe import make_recipe
-from pagelab.postgres.spec import parse_spec
+from pagelab.build.compile.recipe import make_recipe
+from pagelab.build.spec import parse_spec
+from pagelab.lab.load.side import Timed
+from pagelab.lab.meters.profiling.folded import export_folded
+from pagelab.lab.meters.profiling.listings import is_division
+from pagelab.lab.meters.profiling.profile import compare_profiles
+from pagelab.lab.meters.profiling.samples import Attribution
+from pagelab.lab.meters.profiling.sources import patched_file
 from pagelab.progress import silent
 
 SCRIPT = """\

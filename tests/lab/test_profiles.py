@@ -15,7 +15,7 @@ import pytest
 from selenium.webdriver import Keys
 
 import pagelab as library
-from pagelab.lab.profiling import passes
+from pagelab.lab.meters.profiling import passes
 from support import PAGELAB, REPOSITORY, is_running, output_of, wait_until
 from support.browser import chromium, show
 

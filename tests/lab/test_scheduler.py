@@ -15,10 +15,10 @@ import pytest
 from distributed import Client
 
 import pagelab as library
+from pagelab.base.processes import dies_with_us
 from pagelab.errors import PagelabError, Refused
-from pagelab.lab.remote.key import key_path, make_key, security
-from pagelab.lab.remote.scheduler import connect
-from pagelab.postgres.processes import dies_with_us
+from pagelab.lab.rounds.remote.key import key_path, make_key, security
+from pagelab.lab.rounds.remote.scheduler import connect
 from support import PAGELAB, is_running, output_of, wait_until
 
 # Each operation writes down its host and its backend, then waits while there is a file hold-HOST.

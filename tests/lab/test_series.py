@@ -3,10 +3,10 @@ import json
 import pytest
 
 import pagelab as library
+from pagelab.build.sources.patches import read_patches
+from pagelab.build.spec import parse_spec
 from pagelab.errors import Refused
-from pagelab.lab.series import unroll
-from pagelab.postgres.sources.patches import read_patches
-from pagelab.postgres.spec import parse_spec
+from pagelab.lab.study.patch_series import unroll
 
 OPTIONS = {"workloads": "cost.sql", "metric": "cost", "budget": "1ms"}
 

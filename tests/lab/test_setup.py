@@ -9,14 +9,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from pagelab.account import server_account
+from pagelab.base.accounts import server_account
 from pagelab.errors import Refused, ServerFailed
-from pagelab.lab.loading import Setup, load_dataset
-from pagelab.lab.settings import SUPERUSER
-from pagelab.lab.setup_file import open_setup_file
-from pagelab.lab.workload import Dataset
-from pagelab.postgres.copies import restore_copy
-from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.lab.data.loading import Setup, load_dataset
+from pagelab.lab.data.setup_file import open_setup_file
+from pagelab.lab.study.settings import SUPERUSER
+from pagelab.lab.study.workload import Dataset
+from pagelab.server.copies import restore_copy
+from pagelab.server.private_server import Server, create_private_cluster
 from support import output_of
 
 ROLES = """

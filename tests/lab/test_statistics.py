@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from pagelab.lab.statistics import estimate, paired_log_ratio
+from pagelab.lab.analysis.statistics import estimate, paired_log_ratio
 
 
 def simulate(rng, change_percent, rounds, round_spread=0.045, turns=8):

@@ -4,10 +4,10 @@ import re
 import pytest
 
 import pagelab as library
-from pagelab.lab.study import read_study
-from pagelab.lab.sweeps import Sweep
-from pagelab.lab.variants import parse_variants, with_series
-from pagelab.postgres.builder import check_buildable
+from pagelab.build.builder import check_buildable
+from pagelab.lab.study.model import read_study
+from pagelab.lab.study.sweeps import Sweep
+from pagelab.lab.study.variants import parse_variants, with_series
 from pagelab.progress import silent
 from support import REPOSITORY
 

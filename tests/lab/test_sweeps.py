@@ -9,13 +9,13 @@ import pytest
 
 import pagelab as library
 from pagelab.errors import Refused
-from pagelab.lab.axes import expand
-from pagelab.lab.cliffs import Trace, find_cliffs
-from pagelab.lab.command import command_for
-from pagelab.lab.outcomes import Axis, Measured, Result
-from pagelab.lab.study import make_study, read_study
-from pagelab.lab.sweeps import Sweep
-from pagelab.report.wording import cliff_causes
+from pagelab.lab.analysis.cliffs import Trace, find_cliffs
+from pagelab.lab.analysis.result_types import Axis, Measured, Result
+from pagelab.lab.study.model import make_study, read_study
+from pagelab.lab.study.repeat_command import command_for
+from pagelab.lab.study.sweep_values import expand
+from pagelab.lab.study.sweeps import Sweep
+from pagelab.report.runs.wording import cliff_causes
 
 # A larger geqo_effort sorts more rows. They spill at one point only, and the metric says so there.
 SPOT = '''

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.server.private_server import Server, create_private_cluster
 from support import output_of
 
 # Each of these is a better match than PostgreSQL's own, or comes earlier on the database's search_path.

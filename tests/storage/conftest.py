@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pagelab.scratch import scratch_directory
+from pagelab.base.scratch import scratch_directory
 from support.histories import make_sample
 
 # SPEC: whether it has checksums, and whether its counters wrap around.

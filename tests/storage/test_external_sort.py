@@ -14,7 +14,7 @@ import pytest
 
 from pagelab.errors import PagelabError, Refused
 from pagelab.progress import Step
-from pagelab.storage.jit import kernel
+from pagelab.storage.kernels.jit import kernel
 from pagelab.storage.sort import BytesKey, ExternalSort, IntegerKey, Records, SortSummary
 from pagelab.storage.sort.tape import read_file
 

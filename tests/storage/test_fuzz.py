@@ -9,9 +9,10 @@ import pytest
 
 from pagelab.errors import PagelabError
 from pagelab.report.page import item_table, page_text
-from pagelab.storage import faults, inspect_block, inspect_cluster, open_cluster
-from pagelab.storage.heap import COUNT_COLUMNS, scan_pages
-from pagelab.storage.page import check_pages
+from pagelab.storage import inspect_block, inspect_cluster, open_cluster
+from pagelab.storage.format import faults
+from pagelab.storage.format.page import check_pages
+from pagelab.storage.visibility.heap_scan import COUNT_COLUMNS, scan_pages
 
 EDGES = [0, 1, 2, 23, 24, 25, 0x7FFF, 0x8000, 0xFFFF]
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from pagelab.geometry import BLOCK_SIZES, MAP_COMMON_SHIFT, MAP_RECIPROCAL_SHIFT, Geometry
-from pagelab.storage.addressing import map_page_of, member_page_of
-from pagelab.storage.jit import kernel
-from pagelab.storage.visibility_map import count_map_bits
+from pagelab.storage.format.addressing import map_page_of, member_page_of
+from pagelab.storage.format.visibility_map import count_map_bits
+from pagelab.storage.kernels.jit import kernel
 
 every_size = pytest.mark.parametrize("geometry", [*map(Geometry.of, BLOCK_SIZES)], ids=BLOCK_SIZES)
 
@@ -85,5 +85,5 @@ def test_map_counts_match_a_naive_reading(geometry):
 
 
 def test_importing_is_cheap():
-    code = "import sys, pagelab.geometry, pagelab.storage, pagelab.cli.inspect; print('numpy' in sys.modules)"
+    code = "import sys, pagelab.geometry, pagelab.storage, pagelab.cli.commands.inspect; print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from pagelab.__main__ import main
-from pagelab.files import file_sha256
+from pagelab.base.files import file_sha256
 from pagelab.storage import open_cluster
 
 

@@ -7,7 +7,7 @@ from test_dead_items import addresses
 
 import pagelab.storage
 from pagelab.errors import Refused
-from pagelab.postgres.server import Server
+from pagelab.server.private_server import Server
 from pagelab.storage import inspect_block, inspect_cluster, open_cluster
 from support.histories import SETTINGS, Counts, dead_pointers, resegment, server_counts
 
@@ -90,8 +90,8 @@ def test_many_segments_and_many_jobs(sample_of, scratch, monkeypatch):
     sample = sample_of("4k")
     path = sample.copy(scratch / "d")
     resegment(path, 7)
-    monkeypatch.setattr("pagelab.storage.tally.JOB_BYTES", 5 * 4096)
-    monkeypatch.setattr("pagelab.storage.reader.BATCH_BYTES", 2 * 4096)
+    monkeypatch.setattr("pagelab.storage.inspect.relation_counts.JOB_BYTES", 5 * 4096)
+    monkeypatch.setattr("pagelab.storage.files.page_reader.BATCH_BYTES", 2 * 4096)
     cut, whole = open_cluster(path), open_cluster(sample.path)
     assert Path(cut.find_relation("churn").path + ".5").exists()
     assert (

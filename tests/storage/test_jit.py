@@ -13,14 +13,14 @@ import pagelab
 SCRIPT = """
 import numba
 from pagelab.storage.example import answer
-from pagelab.storage.jit import announce_compilation
+from pagelab.storage.kernels.jit import announce_compilation
 with announce_compilation(lambda event: print(event[0])):
     print(answer(1), answer(1.0), repr(numba.config.CACHE_DIR))
 """
-HELPER = "from pagelab.storage.jit import inline\n@inline\ndef step(): return {}\n"
+HELPER = "from pagelab.storage.kernels.jit import inline\n@inline\ndef step(): return {}\n"
 KERNEL = """
 from pagelab.storage.example_helper import step
-from pagelab.storage.jit import kernel
+from pagelab.storage.kernels.jit import kernel
 @kernel
 def answer(value): return value + step()
 """

@@ -5,9 +5,9 @@ import pytest
 from numba.core.errors import TypingError
 
 from pagelab.geometry import BLOCK_SIZES, Geometry
-from pagelab.storage import raw
-from pagelab.storage.checksum import page_checksum
-from pagelab.storage.jit import inline, kernel
+from pagelab.storage.format.checksum import page_checksum
+from pagelab.storage.kernels import raw
+from pagelab.storage.kernels.jit import inline, kernel
 
 
 @inline

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from pagelab.errors import Refused
-from pagelab.storage.jit import kernel
-from pagelab.storage.raw import load_i64
+from pagelab.storage.kernels.jit import kernel
+from pagelab.storage.kernels.raw import load_i64
 from pagelab.storage.tidstore import (
     TidStore,
     TidStoreFull,

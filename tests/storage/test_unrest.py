@@ -3,7 +3,7 @@
 import pytest
 
 from pagelab.errors import PagelabError, Refused
-from pagelab.postgres.server import Server
+from pagelab.server.private_server import Server
 from pagelab.storage import inspect_cluster, open_cluster, scan_dead_items
 from support.histories import SETTINGS, copy_cluster, patch_control
 

@@ -9,8 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-from pagelab.control import crc32c
-from pagelab.dispatch.builds import MANIFEST
+from pagelab.pgdata.control import crc32c
+from pagelab.registry.builds import MANIFEST
 
 PAGELAB = Path(sys.executable).with_name("pagelab")
 EXTENSION = Path(__file__).with_name("page_size_extension")

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import psycopg
 from psycopg import sql
 
-from pagelab.account import server_account
-from pagelab.control import crc32c, read_control
-from pagelab.postgres.processes import run_program
-from pagelab.postgres.server import Server, create_private_cluster
+from pagelab.base.accounts import server_account
+from pagelab.base.processes import run_program
+from pagelab.pgdata.control import crc32c, read_control
+from pagelab.server.private_server import Server, create_private_cluster
 
 SETTINGS = {
     "autovacuum": "off",

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from pagelab.advice.candidates import Sizes, parse_candidates
+from pagelab.advice.data_at_size import Outlook, outlook_of
 from pagelab.advice.decision import Decision, decide
-from pagelab.advice.limits import moved_limits
-from pagelab.advice.outlook import Outlook, outlook_of
-from pagelab.advice.probe import probe_storage
-from pagelab.advice.trial import Trial
+from pagelab.advice.query_trial import Trial
+from pagelab.base.units import KB, short_size
 from pagelab.convert import survey_sizes
 from pagelab.convert.request import find_cluster
 from pagelab.errors import Refused
 from pagelab.geometry import BLOCK_SIZES
-from pagelab.lab.outcomes import Run
-from pagelab.postgres.recovered import check_copyable
+from pagelab.lab.analysis.result_types import Run
+from pagelab.pgdata.page_limits import moved_limits
+from pagelab.probe.inspection import probe_storage
 from pagelab.progress import Progress, silent
-from pagelab.units import KB, short_size
+from pagelab.server.recovery import check_copyable
 
 _USUAL_BLOCK_SIZES = (4 * KB, 8 * KB, 32 * KB)
 _SMALL_WAL_BLOCK = 4 * KB

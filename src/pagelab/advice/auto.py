@@ -6,24 +6,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from pagelab.account import server_account
 from pagelab.advice.candidates import Sizes, parse_candidates
-from pagelab.advice.costs import require_space, time_notice
 from pagelab.advice.decision import decide
-from pagelab.advice.limits import moved_limits
-from pagelab.advice.probe import Probe, probe_storage
+from pagelab.advice.time_estimate import require_space, time_notice
+from pagelab.base.accounts import server_account
+from pagelab.base.files import nearest_existing
+from pagelab.base.home import cache_directory
+from pagelab.base.units import MB, short_size
+from pagelab.build.spec import Spec, parse_spec
 from pagelab.dispatch.launch import REACH_HINT
 from pagelab.errors import PagelabError, Refused
-from pagelab.files import nearest_existing
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
-from pagelab.home import cache_directory
 from pagelab.lab.experiment import run_experiment
-from pagelab.lab.store import new_run_name
-from pagelab.lab.study import make_study
-from pagelab.postgres.initdb import check_request
-from pagelab.postgres.spec import Spec, parse_spec
+from pagelab.lab.runs.store import new_run_name
+from pagelab.lab.study.model import make_study
+from pagelab.pgdata.page_limits import moved_limits
+from pagelab.probe.inspection import Probe, probe_storage
 from pagelab.progress import Notice, Progress, silent
-from pagelab.units import MB, short_size
+from pagelab.server.initdb import check_request
 
 Purpose = Literal["oltp", "analytics", "mixed"]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from pagelab.base.units import short_size
+from pagelab.build.spec import Spec, parse_spec
 from pagelab.errors import Refused
-from pagelab.postgres.spec import Spec, parse_spec
-from pagelab.units import short_size
 
 
 class Sizes(NamedTuple):

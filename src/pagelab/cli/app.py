@@ -7,7 +7,7 @@ import sys
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 from pagelab import __version__
-from pagelab.cli.commands import COMMANDS, SUMMARY
+from pagelab.cli.overview import COMMANDS, SUMMARY
 from pagelab.errors import Refused, did_you_mean
 
 
@@ -22,7 +22,7 @@ def make_app() -> App:
         suppress_keyboard_interrupt=False,
     )
     for position, (name, (target, summary)) in enumerate(COMMANDS.items()):
-        app.command(f"pagelab.cli.{target}", name=name, help=summary, sort_key=position)
+        app.command(f"pagelab.cli.commands.{target}", name=name, help=summary, sort_key=position)
     return app
 
 

@@ -8,8 +8,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Unpack
 
-from pagelab.account import StrPath, server_account
-from pagelab.convert.places import require_new_place
+from pagelab.base.accounts import StrPath, server_account
+from pagelab.base.units import MB, parse_block_size
+from pagelab.convert.old_cluster.opening import at_rest, require_stopped
+from pagelab.convert.preflight.locations import require_new_place
+from pagelab.convert.preflight.new_server import preparing_target
 from pagelab.convert.request import (
     ACCEPTABLE,
     DEFAULT_WORK_MEM_BYTES,
@@ -20,15 +23,12 @@ from pagelab.convert.request import (
     make_request,
 )
 from pagelab.convert.results import Blocked, Check, Conversion, Finding, Survey, in_order
-from pagelab.convert.source import at_rest, require_stopped
-from pagelab.convert.target import preparing_target
 from pagelab.geometry import Geometry
 from pagelab.progress import Progress, silent
-from pagelab.units import MB, parse_block_size
 
 if TYPE_CHECKING:
-    from pagelab.convert.ledger import Ledger
-    from pagelab.convert.pages import Pass
+    from pagelab.convert.pages.page_pass import Pass
+    from pagelab.convert.pages.relation_log import Ledger
     from pagelab.convert.plan import Plan
 
 # A check may not write, so it cannot measure these.
@@ -44,9 +44,9 @@ def convert_cluster(
     started = time.monotonic()
     request = make_request(old, new, options)
     with _planned(request, progress) as plan:
-        from pagelab.convert.checks import left_behind
-        from pagelab.convert.config_search import installed_bindir
-        from pagelab.convert.writing import write_cluster
+        from pagelab.convert.config.search import installed_bindir
+        from pagelab.convert.new_cluster.writing import write_cluster
+        from pagelab.convert.preflight.cluster_state import left_behind
 
         plan.look_for_blockers()
         if plan.blockers or plan.configuration is None or request.new is None:
@@ -81,8 +81,8 @@ def check_conversion(
     Raises `Blocked` if the catalogs are too damaged to be read. Without `new`, the disk space is not checked.
     """
     with _planned(make_request(old, new, options), progress) as plan:
-        from pagelab.convert.checks import left_behind
-        from pagelab.convert.writing import rehearse
+        from pagelab.convert.new_cluster.writing import rehearse
+        from pagelab.convert.preflight.cluster_state import left_behind
 
         started = time.monotonic()
         ledger = plan.survey()
@@ -104,10 +104,10 @@ def survey_sizes(
     progress: Progress = silent,
 ) -> dict[int, Survey]:
     """What the data would be at each size. No build is needed, and so none is checked."""
-    from pagelab.convert.checks import cluster_findings, sort_out
-    from pagelab.convert.pages import Pass
-    from pagelab.convert.schema import read_cluster
-    from pagelab.storage.jit import announce_compilation
+    from pagelab.convert.old_cluster.schema import read_cluster
+    from pagelab.convert.pages.page_pass import Pass
+    from pagelab.convert.preflight.cluster_state import cluster_findings, sort_out
+    from pagelab.storage.kernels.jit import announce_compilation
 
     cluster, surveys = find_cluster(directory), {}
     require_stopped(cluster)
@@ -133,8 +133,8 @@ def _planned(request: Request, progress: Progress) -> Iterator["Plan"]:
     require_new_place(request)
     with preparing_target(request, progress) as wait_for_target, at_rest(request.old, progress) as source:
         from pagelab.convert.plan import make_plan
-        from pagelab.storage.faults import DamagedCatalog
-        from pagelab.storage.jit import announce_compilation
+        from pagelab.storage.format.faults import DamagedCatalog
+        from pagelab.storage.kernels.jit import announce_compilation
 
         try:
             with announce_compilation(progress):

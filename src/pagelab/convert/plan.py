@@ -4,26 +4,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pagelab.convert.block_units import BlockUnits
-from pagelab.convert.checks import cluster_findings, disabled_subscriptions, sort_out
-from pagelab.convert.commit_timestamps import logs_bytes
-from pagelab.convert.config_search import find_config_file
-from pagelab.convert.configuration import Configuration, Translation
-from pagelab.convert.deferred import deferred_indexes
-from pagelab.convert.ledger import Ledger
-from pagelab.convert.other_files import find_other_files, unreadable
-from pagelab.convert.pages import MOST_LIKELY_GROWTH, Pass
-from pagelab.convert.places import Places, find_places, shortages
-from pagelab.convert.probe import probing
+from pagelab.base.files import remove_tree
+from pagelab.base.units import MB
+from pagelab.convert.config.block_units import BlockUnits
+from pagelab.convert.config.search import find_config_file
+from pagelab.convert.config.translation import Configuration, Translation
+from pagelab.convert.new_cluster.commit_timestamps import logs_bytes
+from pagelab.convert.new_cluster.other_files import find_other_files, unreadable
+from pagelab.convert.old_cluster.schema import OldCluster, read_cluster
+from pagelab.convert.pages.page_pass import MOST_LIKELY_GROWTH, Pass
+from pagelab.convert.pages.relation_log import Ledger
+from pagelab.convert.preflight.cluster_state import cluster_findings, disabled_subscriptions, sort_out
+from pagelab.convert.preflight.deferred_indexes import deferred_indexes
+from pagelab.convert.preflight.locations import Places, find_places, shortages
+from pagelab.convert.preflight.new_server import Target
+from pagelab.convert.preflight.server_features import probing
+from pagelab.convert.preflight.too_wide import unfit_declarations
 from pagelab.convert.request import Request
 from pagelab.convert.results import Finding
-from pagelab.convert.schema import OldCluster, read_cluster
-from pagelab.convert.target import Target
-from pagelab.convert.too_wide import unfit_declarations
-from pagelab.files import remove_tree
 from pagelab.geometry import Geometry
 from pagelab.progress import Progress, Step, silent
-from pagelab.units import MB
 
 _MOST_EXPANSION = 50  # Of large objects, which lose their compression.
 _MAP_BLOCKS, _FILE_SLACK_BYTES = 5, 4096  # What a relation's other forks take, at least.

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
 
-from pagelab.account import StrPath
-from pagelab.control import Control, read_control
-from pagelab.dispatch.builds import STOCK_LINEAGE
-from pagelab.dispatch.clusters import format_pairs, read_needs
-from pagelab.dispatch.locate import data_directory_behind
+from pagelab.base.accounts import StrPath
+from pagelab.base.units import GB, MB, exact_size, parse_block_size, parse_size
+from pagelab.build.spec import Spec, parse_spec
+from pagelab.dispatch.data_directories import data_directory_behind
 from pagelab.errors import Refused, did_you_mean
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES, WAL_BLOCK_SIZES
-from pagelab.postgres.spec import Spec, parse_spec
-from pagelab.units import GB, MB, exact_size, parse_block_size, parse_size
+from pagelab.pgdata.control import Control, read_control
+from pagelab.registry.builds import STOCK_LINEAGE
+from pagelab.registry.clusters import format_pairs, read_needs
 
 TID_COLUMNS, LOST_SLOTS, POSSIBLE_LOSS, DECLARED_WIDTHS, WAL_INSIDE = ACCEPTABLE = (
     "tid-columns",

@@ -5,15 +5,15 @@ import os
 from collections.abc import Callable
 from typing import NoReturn
 
-from pagelab.account import Account, current_account, server_account
-from pagelab.control import control_path
-from pagelab.dispatch.builds import Build
-from pagelab.dispatch.clusters import build_for, newest_plain_build, remember_cluster
-from pagelab.dispatch.guards import SizesDiffer, require_same_sizes, require_same_sizes_as_server
-from pagelab.dispatch.locate import data_directories
-from pagelab.dispatch.options import parse, split_words, take_option
+from pagelab.base.accounts import Account, current_account, server_account
+from pagelab.dispatch.arguments import parse, split_words, take_option
+from pagelab.dispatch.data_directories import data_directories
 from pagelab.dispatch.pg_ctl import action_of, build_for_signalling, restart_arguments
+from pagelab.dispatch.size_guards import SizesDiffer, require_same_sizes, require_same_sizes_as_server
 from pagelab.errors import Corrupt, PagelabError, Refused, did_you_mean, from_os_error
+from pagelab.pgdata.control import control_path
+from pagelab.registry.builds import Build
+from pagelab.registry.clusters import build_for, newest_plain_build, remember_cluster
 
 REACH_HINT = "Choose a place that this user can reach, such as a directory under /var/lib or /var/tmp."
 HOME_HINT = "Set PAGELAB_HOME to a place that this user can reach, or unset it to use /var/lib/pagelab."

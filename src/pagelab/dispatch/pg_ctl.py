@@ -3,11 +3,11 @@
 import os
 import sys
 
-from pagelab.control import control_path
-from pagelab.dispatch.builds import Build, list_builds
-from pagelab.dispatch.clusters import build_for
-from pagelab.dispatch.options import parse
+from pagelab.dispatch.arguments import parse
 from pagelab.errors import PagelabError, Refused
+from pagelab.pgdata.control import control_path
+from pagelab.registry.builds import Build, list_builds
+from pagelab.registry.clusters import build_for
 
 _NEED_ONLY_THE_PID_FILE = ("logrotate", "reload", "status", "stop")
 

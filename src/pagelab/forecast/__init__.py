@@ -6,13 +6,13 @@ The vacuum forecast is imported when it is first used: it needs Numba, and the s
 import importlib
 from typing import TYPE_CHECKING
 
-from pagelab.forecast.sort import PassThreshold, SortForecast, forecast_sort
+from pagelab.forecast.sort.forecast import PassThreshold, SortForecast, forecast_sort
 
 if TYPE_CHECKING:
-    from pagelab.forecast.dead_stores import StoreForecast
-    from pagelab.forecast.described_table import forecast_vacuum_of_rows
-    from pagelab.forecast.real_table import forecast_vacuum
-    from pagelab.forecast.vacuum import VacuumForecast
+    from pagelab.forecast.vacuum.dead_stores import StoreForecast
+    from pagelab.forecast.vacuum.described_table import forecast_vacuum_of_rows
+    from pagelab.forecast.vacuum.forecast import VacuumForecast
+    from pagelab.forecast.vacuum.real_table import forecast_vacuum
 
 __all__ = [
     "PassThreshold",

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pagelab.base.units import GB
 from pagelab.errors import Refused, did_you_mean
-from pagelab.forecast.rules import align, ceil_div
-from pagelab.units import GB
+from pagelab.forecast.limits import align, ceil_div
 
 MINIMAL_HEADER_BYTES = 15  # Before the null bitmap and the padding.
 MIN_TUPLE_BYTES = align(MINIMAL_HEADER_BYTES)

@@ -8,22 +8,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from pagelab.lab.bench import Bench
-from pagelab.lab.machine import Presence, describe_machine
-from pagelab.lab.measurement import Measurement, Plan
-from pagelab.lab.outcomes import Run, SeriesStep
-from pagelab.lab.preparation import Workspace, open_workspace
-from pagelab.lab.remote.coordinator import RemotePlayer
-from pagelab.lab.remote.scheduler import Scheduler
-from pagelab.lab.results import summarise
-from pagelab.lab.rounds import LocalPlayer
-from pagelab.lab.settings import Tuning
-from pagelab.lab.store import RunStore, open_run
-from pagelab.lab.study import Study
-from pagelab.lab.suspects import add_profiles, announce_missing_perf
-from pagelab.lab.sweeps import Sweep, forecast_counters
-from pagelab.lab.user_cluster import CONFIGURATION_NOTE
-from pagelab.lab.variants import (
+from pagelab.lab.analysis.result_types import Run, SeriesStep
+from pagelab.lab.analysis.run_summary import summarise
+from pagelab.lab.analysis.suspects import add_profiles, announce_missing_perf
+from pagelab.lab.data.user_cluster import CONFIGURATION_NOTE
+from pagelab.lab.rounds.loop import LocalPlayer
+from pagelab.lab.rounds.machine import Presence, describe_machine
+from pagelab.lab.rounds.measurement import Measurement, Plan
+from pagelab.lab.rounds.preparation import Workspace, open_workspace
+from pagelab.lab.rounds.remote.coordinator import RemotePlayer
+from pagelab.lab.rounds.remote.scheduler import Scheduler
+from pagelab.lab.rounds.servers import Bench
+from pagelab.lab.runs.store import RunStore, open_run
+from pagelab.lab.study.model import Study
+from pagelab.lab.study.settings import Tuning
+from pagelab.lab.study.sweeps import Sweep, forecast_counters
+from pagelab.lab.study.variants import (
     Variant,
     binary_warnings,
     describe_variant,
@@ -31,9 +31,9 @@ from pagelab.lab.variants import (
     prepare_variants,
     with_series,
 )
-from pagelab.lab.workload import Workload
-from pagelab.postgres.recovered import check_copyable
+from pagelab.lab.study.workload import Workload
 from pagelab.progress import Notice, Progress
+from pagelab.server.recovery import check_copyable
 
 
 class Experiment(NamedTuple):

@@ -5,19 +5,19 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from pagelab.dispatch.locate import data_directory_behind
+from pagelab.base.in_use import holding
+from pagelab.build.spec import parse_spec
+from pagelab.dispatch.data_directories import data_directory_behind
 from pagelab.errors import Refused
-from pagelab.in_use import holding
-from pagelab.lab.bisection.steps import pinned_history, run_bisection
-from pagelab.lab.bisection.summary import summarise_bisection
+from pagelab.lab.analysis.result_types import Run
+from pagelab.lab.analysis.run_summary import stored_study, summarise
+from pagelab.lab.commits.bisection import pinned_history, run_bisection
+from pagelab.lab.commits.summary import summarise_bisection
 from pagelab.lab.experiment import run_experiment
-from pagelab.lab.outcomes import Run
-from pagelab.lab.remote.scheduler import connect
-from pagelab.lab.results import stored_study, summarise
-from pagelab.lab.series import pinned_series
-from pagelab.lab.store import holds_run, new_run_name, open_run
-from pagelab.lab.study import Study, make_study, read_study
-from pagelab.postgres.spec import parse_spec
+from pagelab.lab.rounds.remote.scheduler import connect
+from pagelab.lab.runs.store import holds_run, new_run_name, open_run
+from pagelab.lab.study.model import Study, make_study, read_study
+from pagelab.lab.study.patch_series import pinned_series
 from pagelab.progress import Progress, silent
 
 RUNS_DIRECTORY = "pagelab-runs"

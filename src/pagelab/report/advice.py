@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from pagelab.advice.advisor import Advice
-from pagelab.advice.limits import moved_limits
-from pagelab.advice.outlook import Outlook
+from pagelab.advice.data_at_size import Outlook
+from pagelab.base.units import format_size, short_size
 from pagelab.convert.results import Finding, RelationSize
-from pagelab.report.comparison import run_tables
-from pagelab.report.table import Styled, Table, printable, to_json, to_markdown, to_text
-from pagelab.units import format_size, short_size
+from pagelab.pgdata.page_limits import moved_limits
+from pagelab.report.runs.comparison import run_tables
+from pagelab.report.tables.table import Styled, Table, printable, to_json, to_markdown, to_text
 
 Format = Literal["text", "markdown", "html", "json"]
 
@@ -34,7 +34,7 @@ def advice_tables(advice: Advice) -> list[Table]:
 
 
 def _as_html(advice: Advice) -> str:
-    from pagelab.report.html import Preface, to_html  # It loads Jinja.
+    from pagelab.report.runs.html import Preface, to_html  # It loads Jinja.
 
     chosen = advice.recommendation
     preface = Preface(

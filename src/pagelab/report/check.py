@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from pagelab.advice.check import Check
-from pagelab.advice.check.sorting import Difference, Rule
-from pagelab.report.table import Styled, Table
-from pagelab.units import exact_size
+from pagelab.base.units import exact_size
+from pagelab.regress.check import Check
+from pagelab.regress.classification import Difference, Rule
+from pagelab.report.tables.table import Styled, Table
 
 _MEANINGS: dict[Rule, str] = {
     "plan": "another plan",

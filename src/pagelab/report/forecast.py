@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from pagelab.base.units import KB, format_size, short_size
 from pagelab.forecast import SortForecast
-from pagelab.forecast.rules import setting_text
-from pagelab.report.table import Table
-from pagelab.units import KB, format_size, short_size
+from pagelab.forecast.limits import setting_text
+from pagelab.report.tables.table import Table
 
 if TYPE_CHECKING:
     from pagelab.forecast import VacuumForecast  # It loads the storage engine.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from pagelab.report.table import Styled, Table
-from pagelab.units import exact_size, format_size
+from pagelab.base.units import exact_size, format_size
+from pagelab.report.tables.table import Styled, Table
 
 if TYPE_CHECKING:
     from pagelab.storage import Inspection, RelationReport

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from pagelab.geometry import PAGE_HEADER_BYTES
-from pagelab.report.table import Table, printable
+from pagelab.report.tables.table import Table, printable
 
 if TYPE_CHECKING:
     from pagelab.storage import Item, PageReport

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from pagelab.advice.probe import Probe
-from pagelab.advice.probe.layers import Layer
-from pagelab.report.table import Styled, Table
-from pagelab.units import short_size
+from pagelab.base.units import short_size
+from pagelab.probe.inspection import Probe
+from pagelab.probe.layers import Layer
+from pagelab.report.tables.table import Styled, Table
 
 _STYLES = {"safe": "bold green", "unsafe": "red", "unknown": "yellow"}
 

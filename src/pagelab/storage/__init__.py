@@ -7,12 +7,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pagelab.storage.anatomy import Item, PageReport, inspect_block
-    from pagelab.storage.cluster import Cluster, open_cluster
-    from pagelab.storage.dead_items import DeadItems, scan_dead_items
-    from pagelab.storage.faults import Damage
-    from pagelab.storage.inspection import DatabaseReport, Inspection, RelationReport, inspect_cluster
-    from pagelab.storage.relation import Database, Relation
+    from pagelab.storage.catalog.cluster import Cluster, open_cluster
+    from pagelab.storage.catalog.relation import Database, Relation
+    from pagelab.storage.format.faults import Damage
+    from pagelab.storage.inspect.cluster_report import (
+        DatabaseReport,
+        Inspection,
+        RelationReport,
+        inspect_cluster,
+    )
+    from pagelab.storage.inspect.dead_items import DeadItems, scan_dead_items
+    from pagelab.storage.inspect.page_report import Item, PageReport, inspect_block
     from pagelab.storage.sort import BytesKey, ExternalSort, IntegerKey, Records, SortSummary
     from pagelab.storage.tidstore import (
         TidStore,

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import psycopg
 
-from pagelab.account import server_account
-from pagelab.conf import quote_value
-from pagelab.pid_file import read_pid_file
-from pagelab.postgres.processes import clean_environment, dies_with_us, last_lines
-from pagelab.postgres.server import create_private_cluster
+from pagelab.base.accounts import server_account
+from pagelab.base.processes import clean_environment, dies_with_us, last_lines
+from pagelab.pgdata.config_files import quote_value
+from pagelab.pgdata.pid_file import read_pid_file
+from pagelab.server.private_server import create_private_cluster
 from support import wait_until
 from support.histories import copy_cluster
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from differential.trial import STAND_INS, prepare_size, run_seed
 from pagelab import PagelabError
+from pagelab.base.processes import dies_with_us
+from pagelab.base.scratch import scratch_directory
 from pagelab.geometry import BLOCK_SIZES
-from pagelab.postgres.processes import dies_with_us
-from pagelab.scratch import scratch_directory
 
 _SIZE_NAMES = [f"{size // 1024}k" for size in BLOCK_SIZES if size >= 4096]  # The tables need 4 kB.
 

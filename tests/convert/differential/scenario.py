@@ -8,7 +8,7 @@ from differential import damage, risky, specials
 from differential.clusters import SUPERUSER, copy_template, running
 from differential.settings import SHADOWING_PATH, Settings, random_settings
 from differential.tables import random_table
-from pagelab.postgres.server import Server
+from pagelab.server.private_server import Server
 
 # A seed has at most one reason to be refused. These weights leave most seeds to be converted and compared.
 _TWISTS = {None: 46, "oddity": 15, "loss": 15, "wide index": 19, "search_path": 5}

@@ -6,8 +6,8 @@ from psycopg import sql
 
 from differential.clusters import DATABASE, OWNER, SUPERUSER, VISITOR, append, running
 from differential.model import Fault, Piece, Question
-from pagelab.account import server_account
-from pagelab.conf import quote_value
+from pagelab.base.accounts import server_account
+from pagelab.pgdata.config_files import quote_value
 
 # The values are spelled as the server shows them.
 _VALUES = {

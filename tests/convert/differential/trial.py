@@ -20,8 +20,8 @@ from differential.refusals import (
     unfit_indexes,
 )
 from differential.scenario import for_replay, live_through, make_scenario
-from pagelab.scratch import scratch_directory
-from pagelab.units import parse_block_size
+from pagelab.base.scratch import scratch_directory
+from pagelab.base.units import parse_block_size
 from support.histories import copy_cluster
 
 # These take the place of the conversion, to show that the test raises no false alarm. "copy" compares the old

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterator
 
-from pagelab.convert.block_units import BlockUnits
+from pagelab.convert.config.block_units import BlockUnits
 from pagelab.convert.finish.sessions import sql_name, transaction
+from pagelab.convert.old_cluster.schema import Schema
 from pagelab.convert.plan import Plan
-from pagelab.convert.schema import Schema
-from pagelab.convert.widths import may_need_toast_table
-from pagelab.postgres.single_user import SingleUser, literal
-from pagelab.storage import varlena
-from pagelab.storage.relation import FIRST_USER_OID, Relation
+from pagelab.convert.preflight.declared_widths import may_need_toast_table
+from pagelab.server.single_user import SingleUser, literal
+from pagelab.storage.catalog.relation import FIRST_USER_OID, Relation
+from pagelab.storage.format import varlena
 
 # Resetting this option changes nothing, since only views have it, but takes a lock strong enough to add a
 # TOAST table. SET STORAGE would too, but it also changes the columns of indexes, which breaks some GiST

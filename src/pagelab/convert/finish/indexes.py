@@ -11,15 +11,15 @@ from pagelab.convert.finish.clients import Client, Clients
 from pagelab.convert.finish.failures import blocker_for
 from pagelab.convert.finish.sessions import Sessions, sql_name
 from pagelab.convert.finish.user_code import run_as_client
-from pagelab.convert.ledger import Ledger
+from pagelab.convert.old_cluster.schema import BTREE, Index, Schema
+from pagelab.convert.pages.relation_log import Ledger
 from pagelab.convert.plan import Plan
+from pagelab.convert.preflight.too_wide import TOO_WIDE, deferral_hint, does_not_fit
 from pagelab.convert.results import Finding, described, finding_on
-from pagelab.convert.schema import BTREE, Index, Schema
-from pagelab.convert.too_wide import TOO_WIDE, deferral_hint, does_not_fit
-from pagelab.postgres.single_user import SingleUser, StatementFailed
 from pagelab.progress import Progress, Step
-from pagelab.storage.relation import Relation
-from pagelab.storage.rewrite.btree_limits import is_compressible, may_expand_too_far
+from pagelab.server.single_user import SingleUser, StatementFailed
+from pagelab.storage.catalog.relation import Relation
+from pagelab.storage.rewrite.btree.entry_limits import is_compressible, may_expand_too_far
 
 _Result = TypeVar("_Result")
 

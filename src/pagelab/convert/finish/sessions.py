@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pagelab.convert.finish.clients import Client
-from pagelab.convert.needs import SESSION_PRELOADS, preloaded_files
-from pagelab.postgres.single_user import SingleUser, StatementFailed, from_hex, hex_of, identifier, literal
-from pagelab.storage.names import encode_name
-from pagelab.storage.relation import Database, Relation
+from pagelab.convert.preflight.requirements import SESSION_PRELOADS, preloaded_files
+from pagelab.server.single_user import SingleUser, StatementFailed, from_hex, hex_of, identifier, literal
+from pagelab.storage.catalog.names import encode_name
+from pagelab.storage.catalog.relation import Database, Relation
 
 
 class Sessions(ExitStack):

@@ -3,24 +3,24 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from pagelab.conf import settings_text
-from pagelab.convert.commit_timestamps import has_commit_timestamps
-from pagelab.convert.configuration import Configuration
+from pagelab.base.units import KB
+from pagelab.convert.config.translation import Configuration
 from pagelab.convert.finish import catalogs
 from pagelab.convert.finish.clients import Clients, without_owned
 from pagelab.convert.finish.failures import FinishingFailed, blocker_for, require_lasting
 from pagelab.convert.finish.indexes import IndexWork
 from pagelab.convert.finish.sessions import Sessions
 from pagelab.convert.finish.verify import verify_database
-from pagelab.convert.ledger import Ledger
+from pagelab.convert.new_cluster.commit_timestamps import has_commit_timestamps
+from pagelab.convert.new_cluster.staging import Staging
+from pagelab.convert.old_cluster.schema import Schema
+from pagelab.convert.pages.relation_log import Ledger
 from pagelab.convert.plan import Plan
 from pagelab.convert.results import Finding
-from pagelab.convert.schema import Schema
-from pagelab.convert.staging import Staging
 from pagelab.errors import ServerFailed
-from pagelab.postgres.single_user import StatementFailed, wal_room
+from pagelab.pgdata.config_files import settings_text
 from pagelab.progress import Progress, Step
-from pagelab.units import KB
+from pagelab.server.single_user import StatementFailed, wal_room
 
 _Steps = Callable[[IndexWork], Iterable[Finding]]
 

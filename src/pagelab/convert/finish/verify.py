@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pagelab.convert.finish.failures import require_lasting
 from pagelab.convert.finish.indexes import IndexWork
 from pagelab.convert.finish.sessions import transaction
+from pagelab.convert.old_cluster.schema import BPCHAR, BTREE, Family, Index
 from pagelab.convert.results import described, finding_on
-from pagelab.convert.schema import BPCHAR, BTREE, Family, Index
 from pagelab.errors import PagelabError
-from pagelab.postgres.single_user import SingleUser, StatementFailed, from_hex, hex_of
 from pagelab.progress import Step
-from pagelab.storage.relation import Relation
+from pagelab.server.single_user import SingleUser, StatementFailed, from_hex, hex_of
+from pagelab.storage.catalog.relation import Relation
 
 _CREATE_FUNCTIONS = (
     "CREATE FUNCTION pg_temp.check_heap(regclass, bool, bool, text, bigint, bigint,"

@@ -7,16 +7,16 @@ from contextlib import suppress
 
 import numpy as np
 
-from pagelab.control import ClusterFormat
+from pagelab.base.ownership import Ownership
+from pagelab.base.units import format_size
 from pagelab.errors import Refused
 from pagelab.geometry import Geometry
-from pagelab.ownership import Ownership
-from pagelab.storage import forks
-from pagelab.storage.checksum import PD_CHECKSUM, page_checksum
-from pagelab.storage.jit import kernel
-from pagelab.storage.raw import Bytes, store_u16
-from pagelab.storage.rewrite.items import Integers
-from pagelab.units import format_size
+from pagelab.pgdata.control import ClusterFormat
+from pagelab.storage.files import forks
+from pagelab.storage.format.checksum import PD_CHECKSUM, page_checksum
+from pagelab.storage.format.items import Integers
+from pagelab.storage.kernels.jit import kernel
+from pagelab.storage.kernels.raw import Bytes, store_u16
 
 _START_WRITEBACK = 2
 _EARLY_WRITEBACK_BYTES = 128 << 10  # Less than this is left to the final sync, which batches it better.

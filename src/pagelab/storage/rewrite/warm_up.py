@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pagelab.storage.directory import DataDirectory
-from pagelab.storage.rewrite.btree_limits import longest_key_on
-from pagelab.storage.rewrite.chunk_records import HEADER_BYTES, KEY
+from pagelab.storage.files.data_directory import DataDirectory
+from pagelab.storage.rewrite.btree.entry_limits import longest_key_on
+from pagelab.storage.rewrite.toast.chunk_records import HEADER_BYTES, KEY
 from pagelab.storage.sort import ExternalSort, Records
 from pagelab.storage.sort.sorter import MIN_WORK_MEM_BYTES
 

@@ -9,8 +9,8 @@ import dataclasses
 import operator
 
 from pagelab.errors import Refused
-from pagelab.storage.jit import inline
-from pagelab.storage.raw import Bytes, compare_bytes, load_i64, load_u16, swap_bytes
+from pagelab.storage.kernels.jit import inline
+from pagelab.storage.kernels.raw import Bytes, compare_bytes, load_i64, load_u16, swap_bytes
 
 SLACK_BYTES = 16
 MAX_RECORD_BYTES = (1 << 24) - 1

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pagelab.storage.jit import inline, kernel
-from pagelab.storage.raw import Bytes, choose, copy_bytes, prefetch
+from pagelab.base.units import KB
+from pagelab.storage.kernels.jit import inline, kernel
+from pagelab.storage.kernels.raw import Bytes, choose, copy_bytes, prefetch
 from pagelab.storage.sort.arena import MAX_FRAME_HEADER_BYTES, gather_frames, read_frame, write_frame
 from pagelab.storage.sort.keys import SIGN_BIT, KeyLayout, compare_byte_keys, key_continues, key_word
 from pagelab.storage.sort.records import Integers
 from pagelab.storage.sort.tape import Run, Tape, read_file
-from pagelab.units import KB
 
 _MIN_BUFFER_BYTES = 4 * KB
 _MAX_BUFFER_BYTES = 128 * KB  # More would only push the buffers out of the CPU's cache.

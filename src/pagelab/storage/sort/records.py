@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pagelab.errors import Refused
-from pagelab.storage.jit import kernel
-from pagelab.storage.raw import Buffer, Bytes
+from pagelab.storage.kernels.jit import kernel
+from pagelab.storage.kernels.raw import Buffer, Bytes
 from pagelab.storage.sort.keys import KeyLayout, holds_key
 
 Integers = NDArray[np.int64]

@@ -15,10 +15,11 @@ from typing import Self
 
 import numpy as np
 
+from pagelab.base.units import KB, exact_size, parse_size
 from pagelab.errors import Refused
 from pagelab.progress import Progress, Step, silent
-from pagelab.storage.jit import announce_compilation
-from pagelab.storage.raw import Bytes
+from pagelab.storage.kernels.jit import announce_compilation
+from pagelab.storage.kernels.raw import Bytes
 from pagelab.storage.sort.arena import (
     ENTRY_BYTES,
     MAX_ARENA_BYTES,
@@ -32,7 +33,6 @@ from pagelab.storage.sort.merge import Merge, comfortable_bytes, merge_order
 from pagelab.storage.sort.radix import sort_entries
 from pagelab.storage.sort.records import Integers, Records, checked
 from pagelab.storage.sort.tape import Run, Tape
-from pagelab.units import KB, exact_size, parse_size
 
 MIN_WORK_MEM_BYTES = 64 * KB
 _STAGING_SHARE = 16

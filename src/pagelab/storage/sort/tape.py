@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 
 from pagelab.errors import PagelabError, Refused
-from pagelab.storage.raw import I32, I64, Buffer, Bytes, call_function, instruction, pointer, span
+from pagelab.storage.kernels.raw import I32, I64, Buffer, Bytes, call_function, instruction, pointer, span
 
 _PUNCH_HOLE_KEEPING_SIZE = 0x03
 

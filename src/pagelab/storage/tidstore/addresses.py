@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pagelab.errors import Refused
-from pagelab.storage.jit import kernel
+from pagelab.storage.kernels.jit import kernel
 
 Integers = NDArray[np.int64]
 

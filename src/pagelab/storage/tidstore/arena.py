@@ -4,8 +4,8 @@ Pieces refer to each other by position in the array, so it means the same at any
 process. A freed piece waits on a list for the next request of its size class.
 """
 
-from pagelab.storage.jit import inline, kernel
-from pagelab.storage.raw import Bytes, fill_bytes, load_i64, store_u64
+from pagelab.storage.kernels.jit import inline, kernel
+from pagelab.storage.kernels.raw import Bytes, fill_bytes, load_i64, store_u64
 from pagelab.storage.tidstore.addresses import MAX_OFFSET
 
 WORD = 8

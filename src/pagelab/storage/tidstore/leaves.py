@@ -8,8 +8,8 @@
 Every function takes NOTHING as a block without offsets.
 """
 
-from pagelab.storage.jit import inline
-from pagelab.storage.raw import Bytes, load_i64, popcount, store_u64, trailing_zeros
+from pagelab.storage.kernels.jit import inline
+from pagelab.storage.kernels.raw import Bytes, load_i64, popcount, store_u64, trailing_zeros
 from pagelab.storage.tidstore.addresses import MAX_OFFSET, Integers
 from pagelab.storage.tidstore.arena import NOTHING, WORD, allocate, release
 

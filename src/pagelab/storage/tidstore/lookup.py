@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pagelab.storage.jit import inline, kernel
-from pagelab.storage.raw import Bytes, load_i64, prefetch, trailing_zeros
+from pagelab.storage.kernels.jit import inline, kernel
+from pagelab.storage.kernels.raw import Bytes, load_i64, prefetch, trailing_zeros
 from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK, Integers
 from pagelab.storage.tidstore.arena import IS_RANKED, MEMBERS, NOTHING, ROOT, ROOT_SHIFT
 from pagelab.storage.tidstore.leaves import count_below, expand, has_offset, is_bitmap, word_at

@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import numpy as np
 
+from pagelab.base.units import MB, format_size
 from pagelab.errors import PagelabError, Refused
-from pagelab.storage.raw import Bytes
-from pagelab.units import MB, format_size
+from pagelab.storage.kernels.raw import Bytes
 
 _HUGE_PAGES_FROM_BYTES = 4 * MB
 _LABEL = "pagelab-tidstore-"

@@ -14,8 +14,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from pagelab.storage.jit import inline
-from pagelab.storage.raw import (
+from pagelab.storage.kernels.jit import inline
+from pagelab.storage.kernels.raw import (
     I8,
     I32,
     I64,

@@ -9,8 +9,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pagelab.base.units import KB, exact_size, parse_size
 from pagelab.errors import PagelabError, Refused
-from pagelab.storage.raw import Bytes, load_i64, store_u64
+from pagelab.storage.kernels.raw import Bytes, load_i64, store_u64
 from pagelab.storage.tidstore import arena, lookup, update
 from pagelab.storage.tidstore.addresses import (
     MAX_BLOCK,
@@ -23,7 +24,6 @@ from pagelab.storage.tidstore.addresses import (
     require_storable,
 )
 from pagelab.storage.tidstore.memory import PrivateMemory, SharedMemory
-from pagelab.units import KB, exact_size, parse_size
 
 MIN_LIMIT_BYTES = 4 * KB  # Holds any one block, so a loop that fills and clears always advances.
 _FIRST_BYTES = 64 * KB

@@ -1,0 +1,113 @@
+"""Measure the user's own queries on converted copies of their cluster."""
+
+import contextlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pagelab.advice.candidates import Sizes
+from pagelab.advice.data_at_size import Outlook
+from pagelab.advice.time_estimate import require_space, time_notice
+from pagelab.base.files import tree_bytes
+from pagelab.base.home import cache_directory
+from pagelab.base.units import GB, MB, exact_size, parse_percent, parse_size
+from pagelab.build.spec import parse_spec
+from pagelab.errors import Refused
+from pagelab.lab.analysis.result_types import Run
+from pagelab.lab.runner import compare
+from pagelab.lab.study.model import make_study
+from pagelab.lab.study.settings import SMALLEST_DIRECT_IO_BLOCK
+from pagelab.lab.study.workload_files import resolve_workloads
+from pagelab.pgdata.control import Control
+from pagelab.progress import Notice, Progress
+from pagelab.registry.clusters import format_pairs
+
+DEFAULT_BUDGET = "2min"
+
+_FIRST_MAJOR_WITH_DIRECT_IO = 16
+_LEAST_MEMORY_BYTES = MB
+_COPIES = 2  # Of each variant: one as converted, and one to work on.
+_CONVERSION_BYTES_PER_SECOND = GB / 10
+_START_SECONDS = 10
+_WRITING = re.compile(r"(?i)\b(insert|update|delete|merge|copy|call|do|refresh|create)\b")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A request to measure. Making one refuses whatever can be refused before the cluster is read."""
+
+    directory: Path
+    control: Control
+    options: dict[str, Any]  # Keys of a study.
+    memory: str | None
+    writes: bool
+
+    @classmethod
+    def plan(cls, directory: Path, control: Control, options: dict[str, Any], memory: str | None) -> "Trial":
+        options = options | {"from_cluster": directory}
+        if not options.get("rounds"):
+            options["budget"] = options.get("budget") or DEFAULT_BUDGET
+        study = make_study({"variants": ["", ""], **options}, "this advice")
+        with contextlib.chdir(study.directory):
+            workloads = resolve_workloads(study)
+        if foreign := next((each for each in workloads if not each.dataset.cluster), None):
+            raise Refused(
+                f'workload "{foreign.label}" brings its own data, so it says nothing of this cluster',
+                hint="Give your own queries: --workload FILE.sql. `pagelab compare` runs the built-in ones.",
+            )
+        writes = any(_WRITING.search(" ".join((*each.run, each.builtin))) for each in workloads)
+        trial = cls(directory, control, options, memory, writes)
+        trial._memory_bytes(0)
+        return trial
+
+    def run(
+        self,
+        sizes: Sequence[Sizes],
+        outlooks: Mapping[int, Outlook],
+        out: str | Path | None,
+        progress: Progress,
+    ) -> tuple[Run, str]:
+        """The first size is the baseline. Returns the run, and a sentence on the memory that it had."""
+        present = outlooks[sizes[0].block_size].total_bytes
+        wal_bytes = tree_bytes(self.directory / "pg_wal")
+        copied = sum(outlooks[each.block_size].total_bytes + wal_bytes for each in sizes)
+        hint = "Free some, point PAGELAB_CACHE at a larger disk, or name fewer sizes with --candidate."
+        require_space(
+            Path(cache_directory()), _COPIES * copied + max(tree_bytes(self.directory), present), hint
+        )
+
+        settings, remark = self._pressure(present, sizes)
+        options: dict[str, Any] = self.options | {"set": settings | dict(self.options.get("set") or {})}
+        variants = [each.variant(sizes[0]) for each in sizes]
+        study = make_study({"variants": variants, **options})
+        build = [f"pg={self.control.major}", *format_pairs(self.control.format), study.base]
+        loading = len(sizes) * _START_SECONDS + copied / _CONVERSION_BYTES_PER_SECOND
+        progress(Notice(time_notice([parse_spec(*build, each) for each in variants], loading, study.budget)))
+        return compare(*variants, out=out, progress=progress, **options), remark
+
+    def _memory_bytes(self, data_bytes: int) -> int | None:
+        if self.memory is None:
+            return None
+        if self.memory.strip().endswith("%"):
+            return max(round(data_bytes * parse_percent(self.memory) / 100 / MB) * MB, _LEAST_MEMORY_BYTES)
+        if (size := parse_size(self.memory)) < _LEAST_MEMORY_BYTES:
+            raise Refused(f'--memory "{self.memory}" is less than 1MB', hint="Write it like 256MB or 10%.")
+        return size // MB * MB
+
+    def _pressure(self, data_bytes: int, sizes: Sequence[Sizes]) -> tuple[dict[str, str], str]:
+        memory = self._memory_bytes(data_bytes)
+        if memory is None:
+            return (
+                {},
+                "The copies were read through the kernel's cache. If your data exceeds memory, add --memory.",
+            )
+        settings = dict.fromkeys(("shared_buffers", "effective_cache_size"), exact_size(memory))
+        remark = f"Each server had {exact_size(memory)} of cache for {data_bytes / MB:,.0f}MB of data"
+        if (
+            self.control.major < _FIRST_MAJOR_WITH_DIRECT_IO
+            or min(sizes).block_size < SMALLEST_DIRECT_IO_BLOCK
+        ):
+            return settings, f"{remark}, and the kernel's too: direct I/O needs PostgreSQL 16 and 4k or more."
+        return settings | {"debug_io_direct": "data"}, f"{remark}, and direct I/O."

@@ -1,0 +1,43 @@
+"""What a measurement will take, said before it starts."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from pagelab.base.files import free_bytes
+from pagelab.base.units import format_seconds, format_size
+from pagelab.build.inventory import matching_builds
+from pagelab.build.spec import Spec
+from pagelab.errors import Refused
+
+_BUILD_CORE_SECONDS = 540
+_CONFIGURE_SECONDS = 30
+
+
+def time_notice(specs: Sequence[Spec], loading_seconds: float, budget_seconds: float | None) -> str:
+    """`budget_seconds` is None if the rounds are counted instead."""
+    missing = sum(not matching_builds(spec) for spec in specs)
+    building = missing * (_CONFIGURE_SECONDS + _BUILD_CORE_SECONDS / len(os.sched_getaffinity(0)))
+    parts = {
+        f"for {missing} {'build' if missing == 1 else 'builds'} of PostgreSQL, once": building,
+        "to prepare the data": loading_seconds,
+        "of measuring": budget_seconds or 0,
+    }
+    listed = ", ".join(f"{_about(seconds)} {what}" for what, seconds in parts.items() if seconds)
+    rounds = "" if budget_seconds else ", and then the rounds"
+    return f"This takes about {_about(sum(parts.values()))}{rounds}: {listed}."
+
+
+def require_space(place: Path, needed_bytes: int, hint: str) -> None:
+    if needed_bytes > (free := free_bytes(place)):
+        raise Refused(
+            "there is too little disk space to measure",
+            detail=f'The copies take about {format_size(needed_bytes)}, and "{place}" has '
+            f"{format_size(free)} free.",
+            hint=hint,
+        )
+
+
+def _about(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    return f"{minutes} min" if minutes > 1 else format_seconds(max(round(seconds), 1))

@@ -1,0 +1,1 @@
+"""Turns a SPEC into an installed PostgreSQL, and keeps the installed builds in order."""

@@ -1,0 +1,139 @@
+"""Get the build that a SPEC names, making it if it is not there yet."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+from pagelab.base.files import digest_of
+from pagelab.base.home import home_directory
+from pagelab.base.in_use import hold, holding
+from pagelab.base.scratch import locked
+from pagelab.build.compile.compiler import compile_recipe
+from pagelab.build.compile.make import work_directory
+from pagelab.build.compile.publish import build_with_key, describe, move_home
+from pagelab.build.compile.recipe import Recipe, lineage_of, make_recipe
+from pagelab.build.compile.relink import has_objects
+from pagelab.build.compile.toolchain import MissingTools, describe_losses
+from pagelab.build.extensions.pgxs import COMPILATION_VERSION, add_extension, extended_lineage, extensions_of
+from pagelab.build.inventory import matching_builds
+from pagelab.build.spec import Spec, parse_spec
+from pagelab.build.stock import install_stock, stock_key
+from pagelab.errors import Refused
+from pagelab.progress import Notice, Progress, silent
+from pagelab.registry.builds import MANIFEST, Build, list_builds
+
+
+@holding()
+def ensure_build(spec: str | Spec, progress: Progress = silent, *, update: bool = False) -> Build:
+    """With `update`, look for a newer minor release first."""
+    spec = (parse_spec(spec) if isinstance(spec, str) else spec).build_only()
+    if spec.bindir or (spec.stock and (spec.extensions or spec.make)):
+        raise Refused(
+            f'"{spec}" is not a build that pagelab keeps',
+            hint="Use this SPEC with `pagelab compare`, or run that install's programs directly.",
+        )
+    if spec.stock:
+        key = stock_key(spec.stock)
+        return _once(key, progress, lambda: install_stock(spec, key, progress))
+    if spec.extensions or spec.make:
+        return _with_extensions(spec, progress, update)
+    try:
+        recipe = make_recipe(spec, progress, update=update)
+    except MissingTools:
+        # A production machine can use its builds long after the compiler has gone.
+        if not update and (existing := matching_builds(spec)):
+            return existing[0]
+        raise
+    return _once(recipe.key, progress, lambda: _compile(recipe, progress))
+
+
+def named_or_built(text: str, progress: Progress) -> Build:
+    """The build of this name, or else of this SPEC."""
+    return next((build for build in list_builds() if build.name == text), None) or ensure_build(
+        text, progress
+    )
+
+
+def check_buildable(specs: Iterable[Spec], progress: Progress) -> None:
+    """Refuse a bad source or patch now, and not after the builds that come before it."""
+    for spec in specs:
+        extensions_of(spec)
+        if spec.patches or spec.source:
+            recipe = make_recipe(spec, progress)
+            if build_with_key(recipe.key) is None:
+                with work_directory() as work:
+                    recipe.prepare_tree(work / "postgresql", silent)
+
+
+def ensure_objects(build: Build, spec: Spec, progress: Progress) -> bool:
+    """Whether the build's server can be relinked. Objects that were pruned are made again."""
+    if build.objects and not has_objects(build.objects):
+        with _build_lock(build.objects, progress), work_directory() as work:
+            try:
+                recipe = make_recipe(spec, progress)
+            except MissingTools:
+                return False
+            if recipe.key == build.objects and not has_objects(build.objects):
+                compile_recipe(recipe, work, progress)
+    return has_objects(build.objects) and all(map(shutil.which, ("ld", spec.cc or "cc")))
+
+
+def _once(key: str, progress: Progress, make: Callable[[], Build]) -> Build:
+    if build := build_with_key(key):
+        return build
+    with _build_lock(key, progress):
+        return build_with_key(key) or make()
+
+
+def _build_lock(key: str, progress: Progress) -> AbstractContextManager[int]:
+    waiting = Notice("Another pagelab is making the same build; waiting for it.")
+    return locked(Path(home_directory()) / "locks" / key, lambda: progress(waiting))
+
+
+def _compile(recipe: Recipe, progress: Progress) -> Build:
+    with work_directory() as work:
+        staged = describe(
+            compile_recipe(recipe, work, progress),
+            key=recipe.key,
+            lineage=lineage_of(recipe.spec, recipe.source, recipe.patches),
+            spec=str(recipe.spec),
+            cpu=recipe.spec.cpu,
+            cpu_flags=recipe.cpu_flags,
+            source=recipe.source.description,
+            patches=[f"{patch.name} ({patch.digest})" for patch in recipe.patches],
+            compiler=recipe.toolchain.version,
+            objects=recipe.key if has_objects(recipe.key) else "",
+        )
+        for loss in describe_losses(staged.features):
+            progress(Notice(loss))
+        return move_home(staged, progress)
+
+
+def _with_extensions(spec: Spec, progress: Progress, update: bool) -> Build:
+    """A copy of the build without them, so that the original stays as it is."""
+    extensions = extensions_of(spec)
+    identities = [extension.identity for extension in extensions]
+    base = ensure_build(spec.without_extensions(), progress, update=update)
+    hold(Path(base.directory))
+    key = digest_of([base.key, identities, COMPILATION_VERSION])
+
+    def make() -> Build:
+        with work_directory() as work:
+            shutil.copytree(
+                base.directory, work / "pgsql", symlinks=True, ignore=shutil.ignore_patterns(MANIFEST)
+            )
+            staged = base._replace(
+                directory=str(work / "pgsql"),
+                key=key,
+                lineage=extended_lineage(base.lineage, identities),
+                spec=str(replace(spec, pg=spec.pg or ("" if spec.source else str(base.major)))),
+                built_at=time.time(),
+            )
+            for extension in extensions:
+                add_extension(staged, extension, progress)
+            return move_home(staged, progress)
+
+    return _once(key, progress, make)

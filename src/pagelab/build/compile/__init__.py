@@ -1,0 +1,1 @@
+"""Compiles one source tree: the recipe, the compiler, make, and publishing the result."""

@@ -1,0 +1,104 @@
+"""Run configure and make with a log, and stop all of their processes when we stop."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pagelab.base.files import make_public_directory
+from pagelab.base.home import cache_directory
+from pagelab.base.in_use import hold
+from pagelab.base.processes import dies_with_us
+from pagelab.base.scratch import scratch_directory, work_place
+from pagelab.errors import BuildFailed
+
+# Installed programs and libraries find libpq relative to themselves, so an install can be copied anywhere.
+RELATIVE_RPATH = "rpathdir=$$ORIGIN/../lib"
+
+_ERROR_LINE = re.compile(r"\berror:|\bError:|undefined reference|\*\*\* |\bld: ")
+_LINES_AFTER_ERROR = 10
+_LONGEST_LINE = 240
+
+
+def make_command(*arguments: str) -> list[str]:
+    return ["make", f"-j{len(os.sched_getaffinity(0))}", *arguments]
+
+
+def suits_make(path: Path) -> bool:
+    """Makefiles break on spaces, quotes and the like."""
+    return re.fullmatch(r"[\w/.+-]+", str(path.resolve()), re.ASCII) is not None
+
+
+@contextmanager
+def work_directory() -> Iterator[Path]:
+    choices = (work_place(), Path(tempfile.gettempdir()), Path("/tmp"))
+    with scratch_directory(next(filter(suits_make, choices))) as scratch:
+        yield scratch.resolve()
+
+
+class BuildLog:
+    """Runs the commands of one build, and keeps all that they print."""
+
+    def __init__(self, name: str, subject: str, environment: dict[str, str]) -> None:
+        self.path = Path(cache_directory(), "logs", f"{name}.log")
+        hold(self.path)
+        make_public_directory(self.path.parent)
+        self.path.write_text("")
+        self.environment = environment
+        self._subject = subject
+
+    def run(
+        self, command: list[str], directory: Path, on_line: Callable[[str], None] = lambda _: None
+    ) -> None:
+        lines = []
+        with (
+            self.path.open("a", buffering=1, errors="replace") as log,
+            self._start(command, directory) as process,
+        ):
+            assert process.stdout is not None
+            try:
+                log.write(f"$ {shlex.join(command)}\n")
+                for line in process.stdout:
+                    log.write(line)
+                    lines.append(line.rstrip())
+                    on_line(line)
+            except BaseException:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise
+        if process.returncode != 0:
+            raise BuildFailed(
+                f"{self._subject} did not build: {Path(command[0]).name} failed",
+                detail="\n" + _first_error(lines),
+                hint=f'The whole log is "{self.path}". Nothing was installed.',
+            )
+
+    def _start(self, command: list[str], directory: Path) -> subprocess.Popen[str]:
+        # If we are killed, make gets SIGTERM, and its children die on writing to the closed pipe.
+        return subprocess.Popen(
+            command,
+            cwd=directory,
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            umask=0o022,
+            start_new_session=True,
+            preexec_fn=dies_with_us(signal.SIGTERM),
+        )
+
+
+def _first_error(lines: list[str]) -> str:
+    """Parallel make buries the cause under the commands that were still running."""
+    messages = [line for line in lines if len(line) < _LONGEST_LINE or _ERROR_LINE.search(line)]
+    messages = [line for line in messages if not re.match(r"make(\[\d+\]: (Enter|Leav|Nothing)| -C)", line)]
+    last_screen = max(len(messages) - _LINES_AFTER_ERROR, 0)
+    first = next((number for number, line in enumerate(messages) if _ERROR_LINE.search(line)), last_screen)
+    return "\n".join(messages[max(first - 1, 0) : first + _LINES_AFTER_ERROR])

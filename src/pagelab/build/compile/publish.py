@@ -1,0 +1,64 @@
+"""Make an installed tree a build: described by its own headers, on disk, and only then visible."""
+
+import re
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from pagelab.base.files import make_public_directory, remove_tree, sync_filesystem, write_json
+from pagelab.base.units import short_size
+from pagelab.build.compile.recipe import version_numbers
+from pagelab.build.compile.toolchain import FEATURES
+from pagelab.build.extensions.pgxs import inherit_extensions
+from pagelab.pgdata.control import ClusterFormat
+from pagelab.progress import Progress
+from pagelab.registry.builds import MANIFEST, Build, builds_directory, list_builds
+
+_HEADERS = ("pg_config.h", "catalog/catversion.h", "catalog/pg_control.h")
+
+
+def build_with_key(key: str) -> Build | None:
+    return next((build for build in list_builds() if build.key == key), None)
+
+
+def describe(install: Path, **known: Any) -> Build:
+    """A build as it stands in `install`. The sizes come from its headers, since a patch may change them."""
+    server = next(install.glob("include/**/server/pg_config.h")).parent
+    text = "".join((server / header).read_text(errors="replace") for header in _HEADERS)
+    macros = dict(re.findall(r'(?m)^#define\s+(\w+)[ \t]+"?([^\s"]+)', text))
+    block_size = int(macros["BLCKSZ"])
+    major, minor = version_numbers(macros["PG_VERSION"])
+    return Build(
+        directory=str(install),
+        version=macros["PG_VERSION"],
+        major=major,
+        minor=minor,
+        format=ClusterFormat(
+            control_version=int(macros["PG_CONTROL_VERSION"]),
+            catalog_version=int(macros["CATALOG_VERSION_NO"]),
+            block_size=block_size,
+            wal_block_size=int(macros["XLOG_BLCKSZ"]),
+            segment_bytes=int(macros["RELSEG_SIZE"]) * block_size,
+        ),
+        features=[feature.name for feature in FEATURES if feature.macro in macros],
+        built_at=time.time(),
+        **known,
+    )
+
+
+def move_home(staged: Build, progress: Progress) -> Build:
+    """The caller holds the lock on this build's key."""
+    inherit_extensions(staged, progress)
+    version = re.sub(r"[^\w.]", "_", staged.version)
+    name = f"{version}-{short_size(staged.format.block_size)}-{staged.key}"
+    directory = make_public_directory(Path(builds_directory())) / name
+    remove_tree(directory)  # What a killed attempt left.
+    shutil.move(staged.directory, directory)
+    return publish(staged._replace(directory=str(directory)))
+
+
+def publish(build: Build) -> Build:
+    sync_filesystem(Path(build.directory))
+    write_json(Path(build.directory) / MANIFEST, build.manifest())
+    return build

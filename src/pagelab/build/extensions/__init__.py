@@ -1,0 +1,1 @@
+"""Builds extensions for a build of PostgreSQL."""

@@ -1,0 +1,121 @@
+"""A PostgreSQL that can be run, whether pagelab built it or the user brought it."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from pagelab.base.accounts import current_account, server_account
+from pagelab.base.files import digest_of, file_sha256
+from pagelab.base.home import cache_directory
+from pagelab.base.in_use import hold
+from pagelab.base.processes import run_program
+from pagelab.base.scratch import locked, scratch_directory
+from pagelab.build.builder import ensure_build
+from pagelab.build.compile.make import work_directory
+from pagelab.build.compile.toolchain import default_compiler
+from pagelab.build.extensions.pgxs import (
+    COMPILATION_VERSION,
+    Extension,
+    compile_extension,
+    extensions_of,
+    overlay,
+)
+from pagelab.build.spec import Spec
+from pagelab.dispatch.launch import HOME_HINT
+from pagelab.errors import Refused
+from pagelab.progress import Progress
+from pagelab.registry.builds import Build
+
+
+@dataclass(frozen=True)
+class Install:
+    bindir: Path
+    identity: str  # Changes when the server or one of its libraries does.
+    version: str
+    build: Build | None  # None for the user's own install.
+
+    @property
+    def major(self) -> int:
+        return int(re.split(r"\D", self.version)[0])
+
+    def configured(self, option: str) -> str:
+        """What pg_config says; empty if the install has none."""
+        return _pg_config(self.bindir, option) if (self.bindir / "pg_config").exists() else ""
+
+
+def ensure_install(spec: Spec, progress: Progress) -> Install:
+    """Ready to run on this machine, as the user that servers run as."""
+    build = None
+    if spec.bindir:
+        bindir = find_bindir(spec.bindir)
+        hold(bindir)  # It may be that of a build.
+    else:
+        build = ensure_build(spec.without_extensions() if spec.stock else spec, progress)
+        hold(Path(build.directory))
+        build.require_runnable()
+        bindir = Path(build.bindir)
+    server_account().require_reach(
+        bindir, "the programs in", HOME_HINT if build else "Copy the install to /opt."
+    )
+    if (spec.bindir or spec.stock) and (extensions := extensions_of(spec)):
+        bindir = _mirror_with_extensions(bindir, extensions, progress)
+    printed = run_program([bindir / "postgres", "--version"], current_account())
+    if not (version := re.search(r"\(PostgreSQL\) (\d\S*)", printed)):
+        raise Refused(
+            f'"{bindir}/postgres" is not PostgreSQL', hint="Give bindir= an install's bin directory."
+        )
+    return Install(bindir, _identity(bindir), version[1], build)
+
+
+def find_bindir(location: str) -> Path:
+    for bindir in (Path(location), Path(location, "bin")):
+        if all(os.access(bindir / program, os.X_OK) for program in ("postgres", "initdb")):
+            return (bindir / "postgres").resolve().parent
+    raise Refused(
+        f'"{location}" has no postgres and initdb',
+        hint="Give bindir= what `pg_config --bindir` prints, such as /usr/lib/postgresql/15/bin.",
+    )
+
+
+def find_pgxs(bindir: Path) -> Path:
+    if (bindir / "pg_config").exists() and (pgxs := Path(_pg_config(bindir, "--pgxs"))).is_file():
+        return pgxs
+    raise Refused(f'the install in "{bindir}" has no PGXS', hint="Install its server development package.")
+
+
+def _pg_config(bindir: Path, option: str) -> str:
+    return run_program([bindir / "pg_config", option], current_account()).strip()
+
+
+def _identity(bindir: Path) -> str:
+    libraries = sorted((bindir.parent / "lib").glob("*.so")) if bindir != Path("/usr/bin") else []
+    stamps = [(path.name, path.lstat().st_size, path.lstat().st_mtime_ns) for path in libraries]
+    return digest_of([file_sha256(bindir / "postgres"), stamps])
+
+
+def _mirror_with_extensions(bindir: Path, extensions: list[Extension], progress: Progress) -> Path:
+    """The user's install is never written to. A copy works, since PostgreSQL is relocatable."""
+    find_pgxs(bindir)
+    key = digest_of(
+        [_identity(bindir), [extension.identity for extension in extensions], COMPILATION_VERSION]
+    )
+    mirror = Path(cache_directory(), "mirrors", key)
+    with locked(mirror.with_suffix(".lock")):
+        if not mirror.exists():
+            with scratch_directory(mirror.parent) as scratch:
+                for option in ("--bindir", "--pkglibdir", "--sharedir"):
+                    part = _pg_config(bindir, option)
+                    shutil.copytree(
+                        part, f"{scratch}/root{part}", ignore_dangling_symlinks=True, dirs_exist_ok=True
+                    )
+                for extension in extensions:
+                    with work_directory() as work:
+                        variables = (f"CC={default_compiler()}", "with_llvm=no", *extension.variables)
+                        files = compile_extension(
+                            extension._replace(variables=variables), bindir, work, progress
+                        )
+                        overlay(files, scratch / "root")
+                (scratch / "root").rename(mirror)
+    return Path(f"{mirror}{bindir}")

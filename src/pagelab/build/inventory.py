@@ -1,0 +1,135 @@
+"""Find, copy and remove the builds that exist. Nothing here compiles."""
+
+import os
+import shlex
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from pagelab.base.files import make_public_directory, remove_tree, sync_filesystem
+from pagelab.base.home import home_directory
+from pagelab.base.in_use import claimed, hold, holding
+from pagelab.base.scratch import scratch_directory
+from pagelab.build.compile.recipe import lineage_of
+from pagelab.build.compile.relink import objects_directory
+from pagelab.build.extensions.pgxs import extended_lineage, extensions_of
+from pagelab.build.running import programs_running
+from pagelab.build.sources.patches import read_patches
+from pagelab.build.sources.trees import user_source
+from pagelab.build.spec import Spec, parse_spec
+from pagelab.errors import PagelabError, Refused
+from pagelab.pgdata.control import control_path
+from pagelab.progress import silent
+from pagelab.registry.builds import KEPT_EXTENSIONS, MANIFEST, Build, list_builds
+from pagelab.registry.clusters import known_clusters, read_needs
+
+
+def find_build(spec: str) -> Build:
+    """The most preferred existing build for a SPEC, or the build with this name."""
+    return _named_or_matching(spec)[0]
+
+
+def matching_builds(spec: Spec) -> list[Build]:
+    """The builds of this SPEC at any minor and toolchain that it leaves open, the most preferred first."""
+    if spec.stock or spec.bindir:
+        return [build for build in list_builds() if build.spec == str(spec.build_only())]
+    source = user_source(spec.source, silent) if spec.source else None
+    patches = [patch for location in spec.patches for patch in read_patches(location)]
+    extensions = [extension.identity for extension in extensions_of(spec)]
+    lineage = extended_lineage(lineage_of(spec, source, patches), extensions)
+    sizes = (spec.block_size, spec.wal_block_size, spec.segment_bytes)
+    return [
+        build
+        for build in list_builds()
+        if (build.lineage, build.cpu) == (lineage, spec.cpu)
+        and build.format.sizes == sizes
+        and spec.pg in ("", str(build.major), build.version)
+    ]
+
+
+def remove_build(spec: str) -> Build:
+    """Refused if a known cluster would lose its server, or a running program its files."""
+    build, *others = _named_or_matching(spec)
+    if others:
+        names = ", ".join(match.name for match in (build, *others))
+        raise Refused(f'"{spec}" names several builds', detail=f"{names}.", hint="Give the name of one.")
+    for directory in known_clusters():
+        if os.path.exists(control_path(directory)):
+            try:
+                read_needs(directory)
+            except PagelabError as error:
+                detail = f"So it is not known whether that cluster needs build {build.name}."
+                raise Refused(
+                    error.message, detail=detail, hint="Mend or delete the cluster first."
+                ) from None
+    if clusters := clusters_that_need(build):
+        raise Refused(
+            f"build {build.name} is needed",
+            detail="No other build can run: " + ", ".join(f'"{cluster}"' for cluster in clusters) + ".",
+            hint="Delete those clusters first, or add a newer build for them. Nothing was removed.",
+        )
+    if processes := [str(pid) for pid in programs_running(build)]:
+        raise Refused(
+            f"build {build.name} is in use",
+            detail=f"Its programs are running as process {', '.join(processes[:5])}.",
+            hint="Stop them first. Nothing was removed.",
+        )
+    with claimed(Path(build.directory)) as is_unused:
+        if not is_unused:
+            raise Refused(
+                f"build {build.name} is in use",
+                detail="Another pagelab is working with it.",
+                hint="Wait for that to end. Nothing was removed.",
+            )
+        Path(build.directory, MANIFEST).unlink()
+    remove_tree(Path(build.directory))
+    if build.objects and all(other.objects != build.objects for other in list_builds()):
+        remove_tree(objects_directory(build.objects))
+    return build
+
+
+def clusters_that_need(build: Build) -> list[str]:
+    others = [
+        other for other in list_builds() if other != build and set(build.extensions) <= set(other.extensions)
+    ]
+    clusters = []
+    for directory in known_clusters():
+        with suppress(PagelabError):  # The directory holds no cluster any more.
+            needs = read_needs(directory)
+            if needs.are_met_by(build) and not any(map(needs.are_met_by, others)):
+                clusters.append(directory)
+    return clusters
+
+
+@holding()
+def export_build(build: Build, prefix: str | Path) -> Path:
+    """Copy a build to where it needs nothing of pagelab's. Returns its bin directory."""
+    hold(Path(build.directory))
+    target = Path(prefix).resolve()
+    if build.is_stock:
+        raise Refused("a stock release cannot be moved", hint="Install it there with a conda client instead.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise Refused(f'"{prefix}" is not empty', hint="Choose a new directory. Nothing was changed.")
+    with scratch_directory(target if target.exists() else make_public_directory(target.parent)) as scratch:
+        copy = scratch / "pgsql"
+        shutil.copytree(
+            build.directory, copy, symlinks=True, ignore=shutil.ignore_patterns(MANIFEST, KEPT_EXTENSIONS)
+        )
+        sync_filesystem(copy)
+        if not target.exists():
+            copy.rename(target)
+        else:  # It may be a mount point. The programs come last, so they never run without their files.
+            for part in sorted(copy.iterdir(), key=lambda path: path.name == "bin"):
+                part.rename(target / part.name)
+    return target / "bin"
+
+
+def _named_or_matching(text: str) -> list[Build]:
+    if named := [build for build in list_builds() if text in (build.name, build.key)]:
+        return named
+    if matches := matching_builds(parse_spec(text)):
+        return matches
+    raise Refused(
+        f'there is no build of "{text}" in "{home_directory()}"',
+        hint=f"See `pagelab builds list`, or make it: pagelab builds add {shlex.quote(text)}",
+    )

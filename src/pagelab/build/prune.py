@@ -1,0 +1,45 @@
+"""Empty the cache of all that can be made again and that no running pagelab is using."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from pagelab.base.files import tree_bytes
+from pagelab.base.home import cache_directory
+from pagelab.base.in_use import PRUNABLE, claimed
+from pagelab.base.scratch import scratch_directory, work_place
+
+# `initdb --block-size auto` leaves its measurements among the logs, and they cannot be made again.
+_MEASUREMENTS = "auto-*"
+
+
+class Pruned(NamedTuple):
+    freed_bytes: int
+    in_use: list[Path]
+
+
+def prune_cache() -> Pruned:
+    in_use = []
+    with scratch_directory(work_place()) as trash:
+        for part in (Path(cache_directory(), name) for name in PRUNABLE):
+            if not part.exists():
+                continue
+            measurements = set(part.glob(_MEASUREMENTS))
+            if not measurements and _discard(part, trash):
+                continue
+            if part.name in ("ccache", "conda") or part.is_symlink():  # Their entries are not ours to judge.
+                in_use.append(part)
+                continue
+            in_use += [
+                entry for entry in sorted(set(part.iterdir()) - measurements) if not _discard(entry, trash)
+            ]
+        return Pruned(tree_bytes(trash), [path for path in in_use if not path.name.endswith("lock")])
+
+
+def _discard(path: Path, trash: Path) -> bool:
+    """Move it away unless it is in use. A rename leaves no half of a tree behind if we are interrupted."""
+    with claimed(path) as is_unused:
+        if is_unused and path.exists():
+            shutil.move(path, tempfile.mkdtemp(dir=trash))
+        return is_unused

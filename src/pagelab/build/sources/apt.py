@@ -1,0 +1,105 @@
+"""Upstream's tarball, out of Debian's source package. apt checks the signatures, with private state."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+from functools import cached_property
+from pathlib import Path
+
+from pagelab.base.processes import clean_environment, dies_with_us, last_lines
+from pagelab.build.spec import MAJORS
+from pagelab.errors import PagelabError
+from pagelab.progress import Progress, Step
+
+# A Debian release carries one major, so the others come from its neighbours.
+_DEBIAN_SUITES = ("sid", "trixie", "bookworm")
+_DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+
+# The machine's hooks would touch its own caches.
+_PRIVATE_CONFIGURATION = """
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+#clear APT::Default-Release;
+Dir::Etc::SourceList "./sources.list";
+Dir::Etc::SourceParts "./none";
+Dir::State::Lists "./lists";
+Dir::Cache "./cache";
+"""
+
+
+class DebianSources:
+    description = "Debian's source package"
+
+    def __init__(self, scratch: Path, progress: Progress) -> None:
+        self._directory = scratch / "apt"
+        self._progress = progress
+
+    @property
+    def versions(self) -> list[str]:
+        return list(self._package_versions)
+
+    def fetch(self, version: str) -> Path:
+        self._progress(Step(f"Fetching PostgreSQL {version} with apt"))
+        package = f"postgresql-{version.partition('.')[0]}"
+        wanted = f"{package}={self._package_versions[version]}"
+        done = self._private("apt-get", "source", "--download-only", "--only-source", wanted)
+        tarballs = list(self._directory.glob(f"{package}_{version}.orig.tar.*[!c]"))  # Not the .asc.
+        if done.returncode != 0 or not tarballs:
+            raise PagelabError(f"cannot fetch {wanted}: {last_lines(done.stderr, 2)}")
+        return tarballs[0]
+
+    @cached_property
+    def _package_versions(self) -> dict[str, str]:
+        """Debian's version for each upstream one."""
+        if not shutil.which("apt-get"):
+            raise PagelabError("this system has no apt-get")
+        self._progress(Step("Reading apt's source lists"))
+        for name in ("lists/partial", "cache", "none"):
+            (self._directory / name).mkdir(parents=True, exist_ok=True)
+        (self._directory / "apt.conf").write_text(_PRIVATE_CONFIGURATION)
+        (self._directory / "sources.list").write_text("".join(self._source_lines()))
+        # One suite that is not served must not spoil the others.
+        update = self._private("apt-get", "update")
+        shown = self._private(
+            "apt-cache", "showsrc", "--only-source", *(f"postgresql-{major}" for major in MAJORS)
+        )
+        found = re.findall(r"(?m)^Version: ((\d+\.\d+)-\S+)$", shown.stdout)
+        if not found:
+            raise PagelabError(f"apt lists no source of PostgreSQL. {last_lines(update.stderr, 2)}")
+        return {upstream: debian for debian, upstream in found}
+
+    def _source_lines(self) -> list[str]:
+        release = platform.freedesktop_os_release()
+        codename = release.get("UBUNTU_CODENAME") or release.get("VERSION_CODENAME", "")
+        own_suites = (codename, "stable", "testing", "unstable", "sid")
+        uris = self._run("apt-get", "update", "--print-uris").stdout
+        configured = re.findall(r"(?m)^'(\S+)/dists/([^/]+)/InRelease'", uris)
+        archives = [
+            (uri, suite) for uri, suite in configured if suite.removesuffix("-security") in own_suites
+        ]
+        archives += [(uri, suite) for uri, suite in configured if suite == f"{codename}-updates"]
+        options = ""
+        if release["ID"] == "debian" and _DEBIAN_KEYRING.exists():
+            options = f"[signed-by={_DEBIAN_KEYRING}] "
+            mirrors = [uri for uri, suite in archives if suite in own_suites]
+            mirror = [uri for uri in mirrors if uri.endswith("/debian")][:1] or mirrors[:1]
+            archives += [(uri, suite) for uri in mirror for suite in _DEBIAN_SUITES]
+        return [f"deb-src {options}{uri} {suite} main\n" for uri, suite in dict.fromkeys(archives)]
+
+    def _private(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return self._run(program, "-c", os.fspath(self._directory / "apt.conf"), *arguments)
+
+    def _run(self, *command: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            command,
+            cwd=self._directory,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=clean_environment(),
+            preexec_fn=dies_with_us(),
+        )

@@ -1,0 +1,142 @@
+"""Settle which release a SPEC means, and get its tarball.
+
+The answer is remembered in the home, so that a command means the same tomorrow and needs no network.
+`pagelab builds add --update` asks again.
+"""
+
+import os
+from pathlib import Path
+from typing import Protocol
+
+from pagelab.base.files import make_public_directory, write_json
+from pagelab.base.home import cache_directory, home_directory
+from pagelab.base.in_use import hold
+from pagelab.base.scratch import locked, scratch_directory
+from pagelab.build.spec import MAJORS
+from pagelab.errors import PagelabError, Refused
+from pagelab.progress import Notice, Progress
+from pagelab.registry.builds import read_record
+
+_RECORD_VERSION = 1
+_NEWEST = "newest"
+
+
+class Way(Protocol):
+    description: str
+
+    @property
+    def versions(self) -> list[str]: ...
+
+    def fetch(self, version: str) -> Path: ...
+
+
+def choose_release(wanted: str, progress: Progress, *, update: bool = False) -> str:
+    """`wanted` is a version, a major, or empty for the newest major that can be had."""
+    if "." in wanted:
+        return wanted
+    if not update and (version := _remembered().get(wanted or _NEWEST)):
+        return version
+    with locked(_directory() / "lock"):
+        majors = [wanted] if wanted else [str(major) for major in MAJORS]
+        version = _fetch_newest(majors, progress, accepts_older=not update)
+        chosen = _remembered()
+        major = version.partition(".")[0]
+        version = chosen[major] = max(version, chosen.get(major, version), key=_as_numbers)
+        if not wanted or chosen.get(_NEWEST, "").startswith(f"{major}."):
+            chosen[_NEWEST] = version
+        make_public_directory(_record_path().parent)
+        write_json(_record_path(), {"format_version": _RECORD_VERSION, **chosen})
+    if not wanted:
+        progress(Notice(f"Using PostgreSQL {version}, the newest release that can be had."))
+    return version
+
+
+def release_tarball(version: str, progress: Progress) -> Path:
+    hold(_tarball_path(version))
+    with locked(_directory() / "lock"):
+        if not _tarball_path(version).exists():
+            _fetch_newest([version], progress)
+    return _tarball_path(version)
+
+
+def _fetch_newest(wanted: list[str], progress: Progress, *, accepts_older: bool = True) -> str:
+    """With `accepts_older`, an older release may stand in for one that is listed but cannot be fetched."""
+    failures: list[str] = []
+    newest_seen: list[int] = []
+    with scratch_directory(_directory()) as scratch:
+        ways = _ways(scratch, progress)
+        for prefix in wanted:
+            for way in list(ways):
+                try:
+                    offered = {version for version in way.versions if f"{version}.".startswith(f"{prefix}.")}
+                except PagelabError as error:
+                    failures.append(f"{way.description}: {error.message}")
+                    ways.remove(way)
+                    continue
+                if offered and not accepts_older:
+                    newest_seen = max(newest_seen, *map(_as_numbers, offered))
+                    offered = {version for version in offered if _as_numbers(version) == newest_seen}
+                if not offered:
+                    failures.append(
+                        f"{way.description}: {'.'.join(map(str, newest_seen)) or prefix} is not on offer"
+                    )
+                elif version := _fetch_one(way, offered, failures, progress):
+                    return version
+    raise PagelabError(
+        f"cannot get the source of PostgreSQL {' or '.join(wanted)}",
+        detail="\n".join(failures),
+        hint="Check the network and PAGELAB_SOURCES, or put source=TARBALL in the SPEC.",
+    )
+
+
+def _fetch_one(way: Way, offered: set[str], failures: list[str], progress: Progress) -> str | None:
+    # An index can be ahead of its mirror, so the minor before the newest is worth a try.
+    for version in sorted(offered, key=_as_numbers, reverse=True)[:2]:
+        hold(_tarball_path(version))
+        try:
+            if not _tarball_path(version).exists():
+                way.fetch(version).rename(_tarball_path(version))
+                progress(Notice(f"Got PostgreSQL {version} from {way.description}."))
+        except PagelabError as error:
+            failures.append(f"{way.description}: {error.message}")
+            progress(Notice(f"Could not get PostgreSQL {version} from {failures[-1]}"))
+        else:
+            return version
+    return None
+
+
+def _ways(scratch: Path, progress: Progress) -> list[Way]:
+    # Imported late: a cached build needs neither, and urllib is slow to load.
+    from pagelab.build.sources.apt import DebianSources
+    from pagelab.build.sources.download import OfficialReleases
+
+    known: dict[str, Way] = {
+        "download": OfficialReleases(scratch, progress),
+        "apt": DebianSources(scratch, progress),
+    }
+    names = (os.environ.get("PAGELAB_SOURCES") or ",".join(known)).replace(",", " ").split()
+    if unknown := [name for name in names if name not in known]:
+        raise Refused(
+            f'PAGELAB_SOURCES names the unknown way "{unknown[0]}"', hint="Use download, apt or both."
+        )
+    return [known[name] for name in names]
+
+
+def _remembered() -> dict[str, str]:
+    return read_record(str(_record_path()), _RECORD_VERSION, "Delete it; it will be made again.") or {}
+
+
+def _as_numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]
+
+
+def _record_path() -> Path:
+    return Path(home_directory()) / "releases.json"
+
+
+def _tarball_path(version: str) -> Path:
+    return _directory() / f"postgresql-{version}.tarball"
+
+
+def _directory() -> Path:
+    return Path(cache_directory()) / "sources"

@@ -1,0 +1,173 @@
+"""A source tree, known by its content before it is copied. The user's own files are only ever read."""
+
+import functools
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pagelab.base.files import digest_of, file_sha256
+from pagelab.base.home import cache_directory
+from pagelab.base.processes import dies_with_us, last_lines
+from pagelab.base.scratch import locked, scratch_directory
+from pagelab.build.compile.toolchain import require_tools
+from pagelab.build.sources.releases import release_tarball
+from pagelab.build.sources.working_tree import source_files
+from pagelab.build.spec import split_revision
+from pagelab.errors import PagelabError, Refused
+from pagelab.progress import Progress, Step
+
+_SOURCE_HINT = "Give source= a tarball, a directory or REPO@REV of PostgreSQL."
+
+
+@dataclass(frozen=True)
+class Source:
+    identity: str
+    description: str
+    copy_to: Callable[[Path], object]
+    read: Callable[[str], bytes]  # One file, without the cost of a copy.
+
+
+def release_source(version: str, progress: Progress) -> Source:
+    name = f"release {version}"
+    return _tarball_source(name, name, lambda: release_tarball(version, progress), progress)
+
+
+def user_source(text: str, progress: Progress) -> Source:
+    location, revision = split_revision(text)
+    if revision:
+        return _git_source(location, revision, progress)
+    path = Path(location)
+    if path.is_dir():
+        return directory_source(path)
+    if not path.is_file():
+        raise Refused(f'there is no source at "{text}"', hint=_SOURCE_HINT)
+    checksum = file_sha256(path)
+    return _tarball_source(checksum, f"{path.name}, SHA-256 {checksum}", lambda: path, progress)
+
+
+def directory_source(directory: Path) -> Source:
+    """A working tree as it stands, uncommitted changes included."""
+    names = _source_files(directory)
+    identity = _content_digest(directory, names)
+
+    def copy_to(tree: Path) -> None:
+        tree.mkdir()
+        for name in names:
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(directory / name, tree / name)
+        if _content_digest(tree, names) != identity:
+            raise PagelabError(f'"{directory}" changed while it was read', hint="Run the command again.")
+
+    return Source(
+        identity, f"{directory}, content {identity}", copy_to, lambda name: (directory / name).read_bytes()
+    )
+
+
+def tree_version(tree: Path, description: str) -> str:
+    """Such as 18.6 or 19devel."""
+    configure = tree / "configure"
+    text = configure.read_text(errors="replace") if configure.is_file() else ""
+    match = re.search(r"(?m)^PACKAGE_VERSION='(\d+[\w.]*)'", text)
+    if not match or not (tree / "src/include/pg_config_manual.h").exists():
+        raise Refused(f"{description} is not PostgreSQL's source", hint=_SOURCE_HINT)
+    return match[1]
+
+
+def _source_files(directory: Path) -> list[str]:
+    def listed(*options: str) -> list[str]:
+        return git_output(directory, "ls-files", "-z", *options).split("\0")[:-1]
+
+    if (directory / ".git").exists() and shutil.which("git"):
+        untracked = listed("--others", "--exclude-standard")
+        # Until the Makefile or configure is added, git's index says nothing about what is source.
+        is_added = not {"configure", "Makefile"}.intersection(untracked) or "configure" in listed("configure")
+        return source_files(directory, listed("--cached"), untracked, trusts_index=is_added)
+    return source_files(directory, [], ["."], trusts_index=False)
+
+
+def _content_digest(directory: Path, names: list[str]) -> str:
+    digest = hashlib.sha256()
+    for name in names:
+        digest.update(os.fsencode(name) + b"\0" + file_sha256(directory / name).encode())
+    return digest.hexdigest()[:16]
+
+
+def _tarball_source(identity: str, description: str, fetch: Callable[[], Path], progress: Progress) -> Source:
+    unpacked = functools.cache(lambda: _unpacked(fetch(), progress))
+    return Source(
+        identity,
+        description,
+        lambda tree: shutil.copytree(unpacked(), tree, symlinks=True),
+        lambda name: (unpacked() / name).read_bytes(),
+    )
+
+
+def _unpacked(tarball: Path, progress: Progress) -> Path:
+    sources = Path(cache_directory()) / "sources"
+    unpacked = sources / file_sha256(tarball)[:16]
+    progress(Step("Unpacking the source"))
+    with locked(unpacked.with_suffix(".lock")):
+        if not unpacked.exists():
+            with tarball.open("rb") as file:
+                require_tools(
+                    "tar", *(["bzip2"] if file.read(3) == b"BZh" else []), purpose="unpack the source"
+                )
+            with scratch_directory(sources) as scratch:
+                _extract(tarball, scratch / "all")
+                inside = list((scratch / "all").iterdir())
+                (inside[0] if len(inside) == 1 and inside[0].is_dir() else scratch / "all").rename(unpacked)
+    return unpacked
+
+
+def _extract(tarball: Path, directory: Path) -> None:
+    directory.mkdir()
+    _output(["tar", "--no-same-owner", "-xf", tarball], directory, f'cannot unpack "{tarball}"')
+
+
+def _git_source(location: str, revision: str, progress: Progress) -> Source:
+    require_tools("git", "tar", purpose="read a git revision")
+    repository = Path(location)
+    if repository.is_dir():
+        commit = git_output(
+            repository, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"
+        ).strip()
+    elif repository.is_absolute():
+        raise Refused(f'there is no repository at "{location}"', hint=_SOURCE_HINT)
+    else:
+        repository = Path(cache_directory()) / "sources" / f"{digest_of(location)}.git"
+        progress(Step(f"Fetching {revision}"))
+        with locked(repository.with_suffix(".lock")):
+            repository.mkdir(exist_ok=True)
+            git_output(repository, "init", "--bare", "--quiet")
+            git_output(repository, "fetch", "--quiet", "--depth=1", "--", location, revision)
+            commit = git_output(repository, "rev-parse", "FETCH_HEAD^{commit}").strip()
+
+    def copy_to(tree: Path) -> None:
+        archive = tree.with_name("source.tar")
+        git_output(repository, "archive", f"--output={archive}", commit)
+        _extract(archive, tree)
+        archive.unlink()
+
+    def read(name: str) -> bytes:
+        return os.fsencode(git_output(repository, "cat-file", "blob", f"{commit}:{name}"))
+
+    identity = git_output(repository, "rev-parse", f"{commit}^{{tree}}").strip()
+    return Source(identity, f"commit {commit}", copy_to, read)
+
+
+def git_output(repository: Path, *arguments: str) -> str:
+    return _output(["git", *arguments], repository, f'`git {" ".join(arguments)}` failed in "{repository}"')
+
+
+def _output(command: list[str | Path], directory: Path, failure: str) -> str:
+    done = subprocess.run(
+        command, cwd=directory, stdin=subprocess.DEVNULL, capture_output=True, preexec_fn=dies_with_us()
+    )
+    if done.returncode != 0:
+        raise Refused(failure, detail=last_lines(done.stderr.decode(errors="replace"), 4), hint=_SOURCE_HINT)
+    return os.fsdecode(done.stdout)

@@ -1,0 +1,73 @@
+"""Ready-made releases from conda-forge, for comparisons that need no compiler."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from pagelab.base.files import digest_of, make_public_directory, remove_tree
+from pagelab.base.home import cache_directory
+from pagelab.base.in_use import hold
+from pagelab.base.processes import dies_with_us, last_lines
+from pagelab.build.compile.publish import describe, publish
+from pagelab.build.spec import Spec
+from pagelab.errors import PagelabError, Refused
+from pagelab.progress import Notice, Progress
+from pagelab.registry.builds import STOCK_LINEAGE, Build, builds_directory
+
+
+def stock_key(release: str) -> str:
+    return digest_of([STOCK_LINEAGE, release])
+
+
+def install_stock(spec: Spec, key: str, progress: Progress) -> Build:
+    """Conda packages record their prefix, so they are installed in place; the manifest still comes last."""
+    if find_spec("rattler") is None:
+        raise Refused("stock= needs the py-rattler package", hint='Install pagelab with its "stock" extra.')
+    directory = make_public_directory(Path(builds_directory())) / f"stock-{spec.stock}-{key}"
+    remove_tree(directory)
+    hold(Path(cache_directory(), "conda"))
+    progress(Notice(f"Fetching PostgreSQL {spec.stock} from conda-forge. This happens once."))
+    # In a process of its own: the installer's threads would outlive the call, and it cannot be interrupted.
+    done = subprocess.run(
+        [sys.executable, "-m", __name__, spec.stock, directory],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        umask=0o022,
+        preexec_fn=dies_with_us(),
+    )
+    if done.returncode != 0:
+        remove_tree(directory)
+        raise PagelabError(
+            f"cannot get PostgreSQL {spec.stock} from conda-forge",
+            detail=last_lines(done.stderr, 3),
+            hint="Check the network and the release number.",
+        )
+    unknown: dict[str, object] = {"cpu": "", "cpu_flags": [], "patches": [], "objects": ""}
+    origin = {"source": "conda-forge", "compiler": "conda-forge's"}
+    return publish(describe(directory, key=key, lineage=STOCK_LINEAGE, spec=str(spec), **origin, **unknown))
+
+
+async def _install(release: str, directory: Path) -> None:
+    import rattler
+
+    cache = Path(cache_directory()) / "conda"
+    records = await rattler.solve(
+        ["conda-forge"],
+        [f"postgresql {release}.*"],
+        gateway=rattler.Gateway(cache_dir=cache / "index"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(records, directory, cache_dir=cache / "packages", show_progress=False)
+
+
+if __name__ == "__main__":
+    import asyncio
+
+    try:
+        asyncio.run(_install(sys.argv[1], Path(sys.argv[2])))
+    except Exception as error:  # The installer has no common base class for its errors.
+        sys.exit(str(error))
+    os._exit(0)  # Its threads can crash the interpreter's own shutdown.

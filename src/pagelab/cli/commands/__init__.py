@@ -1,0 +1,1 @@
+"""One module for each command. It parses the arguments, calls the library and shows the result."""

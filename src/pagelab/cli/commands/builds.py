@@ -1,0 +1,226 @@
+"""`pagelab builds`."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from cyclopts import App
+
+from pagelab.base.home import cache_directory, home_directory
+from pagelab.base.in_use import is_held
+from pagelab.base.units import format_size
+from pagelab.build.builder import ensure_build, named_or_built
+from pagelab.build.compile.toolchain import FEATURES
+from pagelab.build.inventory import clusters_that_need, export_build, find_build, remove_build
+from pagelab.build.prune import prune_cache
+from pagelab.build.running import RunningServer, servers_running
+from pagelab.build.spec import parse_spec
+from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, show_text
+from pagelab.errors import PagelabError
+from pagelab.registry.builds import Build, list_builds
+from pagelab.report.tables.table import Table
+
+app = App(
+    name="builds",
+    help="List, add, check, copy and remove builds of PostgreSQL. A SPEC names one: 4k, or 32k,pg=15.",
+)
+
+
+@app.command(name="list")
+def list_(*, json: JsonFlag = False) -> None:
+    """Show the builds, the clusters that need them, and the servers that run on them."""
+    builds = list_builds()
+    if json:
+        show_json({"home": home_directory(), "builds": [_as_json(build) for build in builds]})
+    elif not builds:
+        show_text(f"There is no build in {home_directory()}. Make one: pagelab builds add 4k")
+    else:
+        servers = {build.name: servers_running(build) for build in builds}
+        rows = [
+            [
+                build.name,
+                _kind(build),
+                str(len(clusters_that_need(build))),
+                str(len(servers[build.name])),
+                build.spec,
+            ]
+            for build in builds
+        ]
+        notes = [note for build in builds for note in _notes(build, builds, servers[build.name])]
+        columns = ["build", "kind", "needed by", "running", "spec"]
+        show_table(Table(columns, rows, ["needed by", "running"], f"Builds in {home_directory()}", notes))
+
+
+@app.command
+def add(spec: str, /, *, update: bool = False, json: JsonFlag = False) -> None:
+    """Make a build, unless it is there already.
+
+    Parameters
+    ----------
+    update
+        Look for a newer minor release first. Clusters use it from their next start or restart.
+    """
+    with progress_display() as progress:
+        build = ensure_build(spec, progress, update=update)
+    if json:
+        show_json(_as_json(build))
+    else:
+        show_text(f"PostgreSQL {build.version} is ready in {build.bindir}")
+
+
+@app.command
+def path(spec: str, /, *, json: JsonFlag = False) -> None:
+    """Print the bin directory of an existing build."""
+    build = find_build(spec)
+    if json:
+        show_json(_as_json(build))
+    else:
+        show_text(build.bindir)
+
+
+@app.command
+def install(spec: str, /, *, prefix: Path) -> None:
+    """Copy a build to where it needs nothing of pagelab's, for production.
+
+    Parameters
+    ----------
+    prefix
+        A new or empty directory.
+    """
+    with progress_display() as progress:
+        build = named_or_built(spec, progress)
+        bindir = export_build(build, prefix)
+    show_text(f"PostgreSQL {build.version} is installed in {bindir}")
+
+
+@app.command
+def check(
+    spec: str,
+    /,
+    *,
+    isolation: bool = False,
+    contrib: bool = False,
+    only: list[str] | None = None,
+    baseline: Path | None = None,
+    accept: bool = False,
+    timeout: str | None = None,
+    explained: bool = False,
+    json: JsonFlag = False,
+) -> int:
+    """Is this build sound? Run PostgreSQL's tests, and sort the differences by their cause.
+
+    Parameters
+    ----------
+    spec
+        A SPEC, or a name from `builds list`.
+    isolation
+        Run the isolation tests too.
+    contrib
+        Run the tests of each contrib module too.
+    only
+        Run just this test or module. Repeatable.
+    baseline
+        A file of unexplained differences that you have accepted.
+    accept
+        Write this run's unexplained differences to that file.
+    timeout
+        The time limit for one group of tests; 10min by default.
+    explained
+        Show the diffs that a rule explains, too.
+    """
+    from pagelab.regress.check import check_build  # The other commands need no database driver.
+    from pagelab.report.check import check_details, check_table
+
+    with progress_display() as progress:
+        checked = check_build(
+            spec,
+            isolation=isolation,
+            contrib=contrib,
+            only=only or (),
+            baseline=baseline,
+            accept=accept,
+            timeout=timeout,
+            progress=progress,
+        )
+    if json:
+        show_json(checked)
+    else:
+        for detail in check_details(checked, explained=explained):
+            show_text(detail + "\n")
+        show_table(check_table(checked))
+    return 0 if checked.is_sound else PagelabError.exit_status
+
+
+@app.command
+def remove(spec: str, /) -> None:
+    """Delete a build that no known cluster needs. Takes a SPEC, or a name from `builds list`."""
+    show_text(f"Removed {remove_build(spec).name}.")
+
+
+@app.command
+def prune() -> None:
+    """Delete the sources, objects, kernels and loaded data that are not in use. Builds stay."""
+    pruned = prune_cache()
+    show_text(f"Freed {format_size(pruned.freed_bytes)} in {cache_directory()}.")
+    if pruned.in_use:
+        names = ", ".join(str(path.relative_to(cache_directory())) for path in pruned.in_use)
+        show_text(f"Left what a running pagelab is using: {names}.")
+
+
+def _kind(build: Build) -> str:
+    return "plain" if build.is_plain else "stock" if build.is_stock else "special"
+
+
+def _notes(build: Build, builds: list[Build], servers: list[RunningServer]) -> list[str]:
+    lacking = ", ".join(feature.name for feature in FEATURES if feature.name not in build.features)
+    facts = (
+        lacking and f"has no {lacking}",
+        build.extensions and f"has the extensions {', '.join(build.extensions)}",
+        not build.runs_here and "needs another processor",
+        is_held(Path(build.directory)) and "is in use by a running pagelab",
+        _missed_update(build, builds),
+        *(_describe_server(build, server) for server in servers),
+    )
+    return [f"{build.name} {fact}." for fact in facts if fact]
+
+
+def _describe_server(build: Build, server: RunningServer) -> str:
+    cluster = f'"{server.directory}"' if server.directory else "a server"
+    is_behind = server.restarts_on not in (None, build.name)
+    return (
+        f"is running {cluster} as process {server.pid}"
+        + f"; a restart moves it to {server.restarts_on}" * is_behind
+    )
+
+
+def _missed_update(build: Build, builds: list[Build]) -> str:
+    """An update makes one build, which leaves the clusters of other sizes on the older minor."""
+    releases = [
+        other for other in builds if other.major == build.major and other.source.startswith("release ")
+    ]
+    if build not in releases or releases[0].minor == build.minor or not clusters_that_need(build):
+        return ""
+    spec = replace(parse_spec(build.spec), pg=releases[0].version)
+    return f"is older than {releases[0].version}; to update its clusters, add {shlex.quote(str(spec))}"
+
+
+def _as_json(build: Build) -> dict[str, object]:
+    names = (
+        "name",
+        "spec",
+        "version",
+        "bindir",
+        "cpu",
+        "features",
+        "extensions",
+        "source",
+        "patches",
+        "compiler",
+    )
+    return {
+        **{name: getattr(build, name) for name in names},
+        **build.format._asdict(),
+        "plain": build.is_plain,
+        "needed_by": clusters_that_need(build),
+        "running": [server._asdict() for server in servers_running(build)],
+    }

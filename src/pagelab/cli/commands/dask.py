@@ -1,0 +1,60 @@
+"""`pagelab dask`."""
+
+import shlex
+import sys
+
+from cyclopts import App
+
+from pagelab.cli.show import progress_display, show_text
+from pagelab.lab.rounds.remote.key import key_path, make_key
+
+app = App(
+    name="dask", help="Set up machines that play the rounds of --scheduler, closed to all others by TLS."
+)
+
+
+@app.command
+def key() -> None:
+    """Make the key that the scheduler, its workers and your machine share, unless it is there already."""
+    state = "Made a key in" if make_key() else "There is already a key in"
+    copy = shlex.join(["scp", str(key_path()), "HOST:.pagelab-dask.pem"])
+    show_text(f"{state} {key_path()}. Copy it to the scheduler and to each host:\n\n  {copy}")
+
+
+@app.command
+def scheduler(*, host: str = "127.0.0.1", port: int = 8786) -> None:
+    """Run the scheduler until it is interrupted.
+
+    Parameters
+    ----------
+    host
+        The address at which the other machines reach this one; by default only this machine can.
+    port
+        8786 by default; 0 takes any free one.
+    """
+    from pagelab.lab.rounds.remote.nodes import run_scheduler
+
+    def announce(address: str) -> None:
+        show_text(f"The scheduler is at {address}. On each host, run:\n\n  pagelab dask worker {address}")
+        sys.stdout.flush()
+
+    run_scheduler(host, port, announce)
+
+
+@app.command
+def worker(address: str, /, *, host: str | None = None, port: int = 0) -> None:
+    """Play rounds on this machine until the scheduler ends.
+
+    Parameters
+    ----------
+    address
+        The scheduler's, like tls://10.0.0.1:8786.
+    host
+        The address at which the scheduler reaches this machine; by default the one that leads to it.
+    port
+        Where the worker listens; by default any free port.
+    """
+    from pagelab.lab.rounds.remote.nodes import run_worker
+
+    with progress_display() as progress:
+        run_worker(address, host, port, progress)

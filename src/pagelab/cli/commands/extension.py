@@ -1,0 +1,37 @@
+"""`pagelab extension`."""
+
+import re
+from pathlib import Path
+
+from cyclopts import App
+
+from pagelab.build.builder import named_or_built
+from pagelab.build.extensions.cpu_flags import check_variable
+from pagelab.build.extensions.pgxs import extension_source, install_extension
+from pagelab.cli.show import progress_display, show_text
+
+app = App(name="extension", help="Build an extension for each build.")
+
+
+@app.command
+def install(source_directory: Path, /, *specs: str, make: list[str] | None = None) -> None:
+    """Build a PGXS extension and install it. Later minor releases of the same builds get it too.
+
+    Parameters
+    ----------
+    source_directory
+        The extension's source. It is copied, never changed.
+    specs
+        The builds to install into; by default all that pagelab compiled. A word with a name in capitals,
+        such as OPTFLAGS=-O3, is a variable for make.
+    make
+        A variable for make, of any name, as with_llvm=no. Repeatable.
+    """
+    capitalised = [word for word in specs if re.match(r"[A-Z][A-Za-z\d_]*\+?=", word)]
+    # Bad input is refused now, and not after a build.
+    variables = [check_variable(word) for word in (*capitalised, *(make or ()))]
+    extension_source(source_directory)
+    with progress_display() as progress:
+        named = [named_or_built(spec, progress) for spec in specs if spec not in capitalised]
+        builds = install_extension(source_directory, named, progress, variables)
+    show_text("\n".join(f"Installed into {build.name}." for build in builds))

@@ -1,0 +1,190 @@
+"""`pagelab forecast`: the answer before the long run."""
+
+import re
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import App, Group, Parameter
+
+import pagelab.forecast
+from pagelab.base.units import KB, parse_block_size, parse_size
+from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, show_tables
+from pagelab.errors import Refused
+from pagelab.forecast import forecast_sort
+from pagelab.forecast.limits import NEWEST_MAJOR
+from pagelab.forecast.sort.tuplesort import Allocator
+from pagelab.geometry import DEFAULT_BLOCK_SIZE
+from pagelab.report.forecast import sort_tables, vacuum_table
+
+app = App(name="forecast", help="Predict what a sort or a vacuum will do with its memory.")
+
+TupleBytes = Annotated[
+    int | None, Parameter(help="Width of a row as a minimal tuple: 16 plus the data, so 64 for six bigints.")
+]
+Columns = Annotated[
+    str | None, Parameter(help='Width of a row as column types, like "2*bigint, text(20), numeric(12,2)".')
+]
+
+_REAL = Group("From a cluster", sort_key=1)
+_DESCRIBED = Group("Without a cluster", sort_key=2)
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9, "t": 10**12}
+
+
+@app.command
+def sort(
+    *,
+    rows: Annotated[str, Parameter(help="Rows to sort, like 140247142, 20M or 3e9.")],
+    tuple_bytes: TupleBytes = None,
+    columns: Columns = None,
+    work_mem: Annotated[str, Parameter(help="The setting; a bare number is kB. Default: 4MB.")] = "4MB",
+    pg: Annotated[int, Parameter(help=f"Major version. Default: {NEWEST_MAJOR}.")] = NEWEST_MAJOR,
+    block_size: Annotated[str, Parameter(help="The server's block size. Default: 8k.")] = "8k",
+    allocator: Annotated[
+        Allocator | None, Parameter(help="Default: the version's own. A sort under LIMIT uses aset.")
+    ] = None,
+    random_access: Annotated[
+        bool, Parameter(help="The result must be readable again, as for a scroll cursor.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Runs, merge passes and temporary bytes of a serial sort, and the work_mem that changes them."""
+    forecast = forecast_sort(
+        _parse_count(rows),
+        tuple_bytes=tuple_bytes,
+        columns=columns,
+        work_mem_kb=_parse_setting_kb(work_mem),
+        major=pg,
+        block_size=parse_block_size(block_size),
+        allocator=allocator,
+        random_access=random_access,
+    )
+    if json:
+        show_json(forecast)
+    else:
+        show_tables(sort_tables(forecast))
+
+
+@app.command
+def vacuum(
+    directory: Annotated[Path | None, Parameter(help="The data directory of a stopped cluster.")] = None,
+    /,
+    *,
+    database: Annotated[
+        str | None, Parameter(group=_REAL, help="Needed only if several have a table of that name.")
+    ] = None,
+    relation: Annotated[
+        str | None, Parameter(group=_REAL, help="The table, with or without its schema.")
+    ] = None,
+    approximate: Annotated[
+        bool, Parameter(group=_REAL, help="Accept a running or crashed cluster, as of its last checkpoint.")
+    ] = False,
+    rows: Annotated[
+        str | None, Parameter(group=_DESCRIBED, help="Rows in the table, the dead included, like 5M.")
+    ] = None,
+    dead_share: Annotated[str | None, Parameter(group=_DESCRIBED, help="Like 0.2 or 20%.")] = None,
+    spread: Annotated[
+        Literal["even", "clustered"] | None,
+        Parameter(group=_DESCRIBED, help="Where the dead rows lie. Default: even."),
+    ] = None,
+    rows_per_page: Annotated[int | None, Parameter(group=_DESCRIBED, help="In place of a width.")] = None,
+    tuple_bytes: Annotated[TupleBytes, Parameter(group=_DESCRIBED)] = None,
+    columns: Annotated[Columns, Parameter(group=_DESCRIBED)] = None,
+    block_size: Annotated[str | None, Parameter(group=_DESCRIBED, help="Default: 8k.")] = None,
+    maintenance_work_mem: Annotated[
+        str, Parameter(help="The setting; a bare number is kB. Default: 64MB.")
+    ] = "64MB",
+    pg: Annotated[
+        int | None, Parameter(help=f"Major version. Default: the cluster's, or {NEWEST_MAJOR}.")
+    ] = None,
+    index_cleanup: Annotated[
+        Literal["auto", "on", "off"] | None,
+        Parameter(help="VACUUM's INDEX_CLEANUP. Default: the table's vacuum_index_cleanup, or auto."),
+    ] = None,
+    parallel: Annotated[
+        Literal["auto", "on", "off"],
+        Parameter(
+            help="Use off for autovacuum. Default: auto, which is on for two indexes of 512kB or more."
+        ),
+    ] = "auto",
+    json: JsonFlag = False,
+) -> None:
+    """Index passes of a VACUUM, from a table's real pages or from --rows and --dead-share."""
+    setting_kb = _parse_setting_kb(maintenance_work_mem)
+    with progress_display() as progress:
+        if directory is not None and relation is not None:
+            _refuse_given(
+                "with a cluster, whose pages are read instead",
+                rows=rows,
+                dead_share=dead_share,
+                spread=spread,
+                rows_per_page=rows_per_page,
+                tuple_bytes=tuple_bytes,
+                columns=columns,
+                block_size=block_size,
+            )
+            forecast = pagelab.forecast.forecast_vacuum(
+                directory,
+                relation,
+                database=database,
+                maintenance_work_mem_kb=setting_kb,
+                major=pg,
+                approximate=approximate,
+                index_cleanup=index_cleanup,
+                parallel=parallel,
+                progress=progress,
+            )
+        elif directory is None and rows is not None and dead_share is not None:
+            _refuse_given(
+                "without a cluster", database=database, relation=relation, approximate=approximate or None
+            )
+            forecast = pagelab.forecast.forecast_vacuum_of_rows(
+                _parse_count(rows),
+                _parse_share(dead_share),
+                rows_per_page=rows_per_page,
+                tuple_bytes=tuple_bytes,
+                columns=columns,
+                spread=spread or "even",
+                maintenance_work_mem_kb=setting_kb,
+                major=NEWEST_MAJOR if pg is None else pg,
+                block_size=DEFAULT_BLOCK_SIZE if block_size is None else parse_block_size(block_size),
+                index_cleanup=index_cleanup or "auto",
+                parallel=parallel,
+                progress=progress,
+            )
+        else:
+            raise Refused(
+                "there is no table to forecast",
+                hint="Give a data directory and --relation, or else --rows and --dead-share.",
+            )
+    if json:
+        show_json(forecast)
+    else:
+        show_table(vacuum_table(forecast))
+
+
+def _refuse_given(circumstance: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise Refused(f"--{name.replace('_', '-')} has no use {circumstance}", hint="Leave it out.")
+
+
+def _parse_count(text: str) -> int:
+    digits = r"(?:\d{1,3}(?:[,_]\d{3}){1,6}|\d{1,20})(?:\.\d{1,12})?(?:e\+?\d{1,2})?"
+    if match := re.fullmatch(rf"\s*({digits})\s*([kmgbt]?)\s*", text.lower()):
+        count = Fraction(re.sub("[,_]", "", match[1])) * _MULTIPLES[match[2]]
+        if count.denominator == 1:
+            return int(count)
+    raise Refused(f'"{text}" is not a number of rows', hint="Write it like 5000000, 5M or 5e6.")
+
+
+def _parse_share(text: str) -> Fraction:
+    if match := re.fullmatch(
+        r"\s*((?:\d{1,12}\.?\d{0,12}|\.\d{1,12})(?:e-\d{1,2})?)\s*(%?)\s*", text.lower()
+    ):
+        return Fraction(match[1]) / (100 if match[2] else 1)
+    raise Refused(f'"{text}" is not a share', hint="Write it like 0.2 or 20%.")
+
+
+def _parse_setting_kb(text: str) -> int:
+    return round(parse_size(text, bare_unit=KB) / KB)

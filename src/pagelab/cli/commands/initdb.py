@@ -1,0 +1,153 @@
+"""`pagelab initdb`, which also serves the drop-in initdb."""
+
+import shlex
+import textwrap
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from pagelab.base.units import exact_size, short_size
+from pagelab.build.spec import parse_spec
+from pagelab.cli.show import JsonFlag, own_command, progress_display, show_json, show_text
+from pagelab.dispatch.arguments import parse
+from pagelab.dispatch.data_directories import named_or_pgdata
+from pagelab.errors import Refused
+from pagelab.progress import Notice
+from pagelab.report.tables.table import MAIL_WIDTH
+from pagelab.server.initdb import Cluster, create_cluster, start_command
+
+
+def initdb(
+    *arguments: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    block_size: str | None = None,
+    wal_block_size: str | None = None,
+    pg: str | None = None,
+    spec: str = "",
+    port: int | None = None,
+    start: bool = False,
+    tune_for: Literal["oltp", "analytics", "mixed"] | None = None,
+    candidate: list[str] | None = None,
+    budget: str | None = None,
+    margin: str | None = None,
+    json: JsonFlag = False,
+    drop_in: Annotated[bool, Parameter(show=False)] = False,
+) -> None:
+    """Make a cluster with the block size you choose. PostgreSQL is built on first use.
+
+    Parameters
+    ----------
+    arguments
+        The data directory, and any of initdb's own options.
+    block_size
+        1k, 2k, 4k, 8k (the default), 16k or 32k. Or auto, to measure on this filesystem and choose.
+    wal_block_size
+        1k to 64k; 8k by default.
+    pg
+        A major or an exact release; by default the newest that can be had.
+    spec
+        Anything else about the build and its settings, as in cpu=x86-64-v3,set.work_mem=64MB.
+    port
+        The server's port; with --start, the first free one from 5432 by default.
+    start
+        Start the server, and say how to connect and how to stop it.
+    tune_for
+        With auto, what the cluster is for; mixed by default.
+    candidate
+        With auto, a size to weigh against 8k, as 16k or wal-block=4k. Repeatable.
+    budget
+        With auto, measure for about this long; 1min by default.
+    margin
+        With auto, the least gain that is worth leaving 8k; 2% by default.
+    """
+    directory, options = _split_directory(list(arguments))
+    is_auto = (block_size or "").strip().lower() == "auto"
+    tuning = {"tune-for": tune_for, "candidate": candidate, "budget": budget, "margin": margin}
+    if not is_auto and (unused := next((name for name, value in tuning.items() if value), None)):
+        raise Refused(
+            f"--{unused} is for choosing a block size", hint="Add --block-size auto, or leave it out."
+        )
+    block_size = None if is_auto else block_size
+    given = {"block": block_size, "wal-block": wal_block_size, "pg": pg, "set.port": port}
+    parsed = parse_spec(spec, *(f"{key}={value}" for key, value in given.items() if value is not None))
+    choice = None
+    with progress_display() as progress:
+        if is_auto:
+            from pagelab.advice.auto import choose_block_size, with_choice  # The lab is slow to import.
+
+            choice = choose_block_size(
+                directory,
+                parsed,
+                options,
+                tune_for=tune_for or "mixed",
+                candidates=candidate or (),
+                budget=budget,
+                margin=margin,
+                progress=progress,
+            )
+            parsed = with_choice(parsed, choice)
+            progress(Notice(f"Chose {short_size(choice.block_size)}. {choice.reasons[0]}"))
+        cluster = create_cluster(directory, parsed, options, start=start, progress=progress)
+    if json:
+        show_json(_as_json(cluster) | {"choice": choice})
+    else:
+        if choice:
+            reasons = [textwrap.fill(reason, MAIL_WIDTH, subsequent_indent="  ") for reason in choice.reasons]
+            show_text(
+                "\n".join([*reasons, f"The measurements: pagelab report {shlex.quote(str(choice.run))}", ""])
+            )
+        show_text(cluster.initdb_output * drop_in + _summary(cluster))
+
+
+def _split_directory(words: list[str]) -> tuple[str, list[str]]:
+    arguments = parse("initdb", words)
+    directory = named_or_pgdata(arguments)
+    if not directory or len(arguments.positionals) + bool(arguments.values("D", "pgdata")) > 1:
+        raise Refused(
+            "initdb takes one data directory",
+            detail=f"It was given {shlex.join(words)}." if words else "",
+            hint="For example: pagelab initdb /var/tmp/demo --block-size 4k",
+        )
+    # Found by elimination, since an option's value can equal the directory's name.
+    for position in range(len(words)):
+        rest = words[:position] + words[position + 1 :]
+        if arguments.positionals and parse("initdb", rest) == (arguments.options, []):
+            return directory, [word for word in rest if word != "--"]
+    return directory, words
+
+
+def _commands(cluster: Cluster) -> dict[str, str]:
+    pagelab = own_command()
+    pg_ctl = [*pagelab, "exec", "pg_ctl"]
+    commands = {"start": start_command(pg_ctl, cluster.directory)}
+    if cluster.port is not None:
+        build = [] if cluster.build.is_plain else ["--build", cluster.build.name]
+        address = ["-h", str(cluster.socket_directory), "-p", str(cluster.port), "-U", cluster.superuser]
+        commands = {
+            "connect": [*pagelab, "exec", *build, "psql", *address, "postgres"],
+            "stop": [*pg_ctl, "-D", str(cluster.directory), "stop"],
+        }
+    return {name: shlex.join(command) for name, command in commands.items()}
+
+
+def _summary(cluster: Cluster) -> str:
+    build = cluster.build
+    state = "is running" if cluster.port is not None else "is ready"
+    headline = (
+        f"PostgreSQL {build.version} with {exact_size(build.format.block_size)} blocks {state} "
+        f"in {cluster.directory}, as user {cluster.owner}."
+    )
+    lines = [f"  {name.capitalize() + ':':9}{command}" for name, command in _commands(cluster).items()]
+    return "\n".join([headline, "", *lines])
+
+
+def _as_json(cluster: Cluster) -> dict[str, object]:
+    names = ("directory", "owner", "superuser", "port", "socket_directory")
+    build = cluster.build
+    return {
+        **{name: getattr(cluster, name) for name in names},
+        "version": build.version,
+        "block_size": build.format.block_size,
+        "build": build.name,
+        "bindir": build.bindir,
+        "commands": _commands(cluster),
+    }

@@ -1,0 +1,31 @@
+"""The list of commands, and the overview that `pagelab --help` prints without loading any library."""
+
+SUMMARY = "PostgreSQL at any block size, and a lab that proves what a change costs."
+
+# Name: where it lives under pagelab.cli.commands, and its line in --help.
+COMMANDS = {
+    "initdb": ("initdb:initdb", "Make a cluster with the block size you choose."),
+    "exec": ("shims:exec_help", "Run pg_ctl, psql or another program from the build a cluster needs."),
+    "shims": ("shims:shims", "Write drop-in initdb, postgres, pg_ctl... for PATH."),
+    "builds": ("builds:app", "List, add, check, copy and remove builds of PostgreSQL."),
+    "extension": ("extension:app", "Build an extension for each build."),
+    "convert": ("convert:convert", "Move a stopped cluster to another block size, or check whether it can."),
+    "compare": ("compare:compare", "Measure whether a patch, build or setting is slower, and by how much."),
+    "series": ("compare:series", "Measure what each patch of a series costs or gains."),
+    "bisect": ("compare:bisect", "Find the commits that made a workload slower."),
+    "run": ("compare:run", "Run a study file, or finish an interrupted run."),
+    "report": ("compare:report", "Show a stored run again."),
+    "dask": ("dask:app", "Set up other machines to play the rounds of a comparison."),
+    "workloads": ("workloads:workloads", "List the built-in workloads, or print one to copy."),
+    "inspect": ("inspect:inspect", "Read a stopped cluster: rows, free space, checksums, one page."),
+    "advise": ("advise:advise", "Find out which block size suits a cluster's data and queries."),
+    "probe": ("probe:probe", "Find out whether a page write can be torn on this storage."),
+    "forecast": ("forecast:app", "Predict what a sort or a vacuum will do with its memory."),
+}
+
+
+def overview() -> str:
+    width = max(map(len, COMMANDS))
+    lines = [f"  {name:{width}}  {summary}" for name, (_, summary) in COMMANDS.items()]
+    closing = "`pagelab COMMAND --help` says more, and `pagelab --version` which pagelab this is."
+    return "\n".join(["Usage: pagelab COMMAND", "", SUMMARY, "", *lines, "", closing, ""])

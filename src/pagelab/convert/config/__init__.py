@@ -1,0 +1,1 @@
+"""Finds the old cluster's configuration, and translates it for the new one."""

@@ -1,0 +1,1 @@
+"""Opens the old cluster, and reads its relations and its recorded command line."""

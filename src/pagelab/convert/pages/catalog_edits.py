@@ -1,0 +1,85 @@
+"""What changes in catalog rows on their way: sizes, freezing horizons, and which indexes are ready."""
+
+import struct
+from collections.abc import Iterator
+
+from pagelab.convert.new_cluster.commit_timestamps import has_commit_timestamps
+from pagelab.convert.old_cluster.schema import Family, Schema
+from pagelab.convert.pages.relation_log import Ledger
+from pagelab.pgdata.control import Control
+from pagelab.storage.format.heap_tuple import T_HOFF
+from pagelab.storage.format.items import LENGTH_BITS, Integers
+from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.rewrite.heap.rewrite import RowEdit
+
+# In this order, after all else in their database, since they describe it.
+EDITED_LAST = ("pg_index", "pg_class")
+
+_UINT, _FLOAT = struct.Struct("<I"), struct.Struct("<f")
+
+
+def horizons(control: Control) -> tuple[int, int]:
+    """The next transaction and multixact. Every row is frozen, so nothing older is left anywhere."""
+    return control.next_full_xid & 0xFFFFFFFF, max(control.next_multi, 1)
+
+
+class CatalogEdits:
+    def __init__(self, schema: Schema, control: Control, ledger: Ledger, block_size: int) -> None:
+        self._schema, self._ledger, self._block_size = schema, ledger, block_size
+        xid, multixact = horizons(control)
+        # VACUUM would discard all commit timestamps from before an advanced horizon.
+        self._horizons = None if has_commit_timestamps(control) else xid, multixact
+
+    def edit_for(self, family: Family) -> RowEdit | None:
+        edits = {"pg_class": self._classes, "pg_database": self._databases, "pg_index": self._indexes}
+        return edits.get(family.table.name) if family.table.schema == "pg_catalog" else None
+
+    def _positions(self, catalog: str, *names: str) -> list[int]:
+        rows = self._schema.rows
+        return [rows.position(catalog, name) for name in names if rows.has_column(catalog, name)]
+
+    def _classes(self, data: Bytes, rows: Integers) -> None:
+        pages_at, rows_at, *marked_at = self._positions(
+            "pg_class", "relpages", "reltuples", "relallvisible", "relallfrozen"
+        )
+        horizons_at = self._positions("pg_class", "relfrozenxid", "relminmxid")
+        content = data.data
+        for at, oid in _starts(data, rows):
+            self._advance(content, at, horizons_at)
+            relation = self._schema.relations.get(oid)
+            size = relation and self._ledger.sizes.get(relation.path)
+            if not relation or not size or size.is_rebuilt:
+                continue
+            blocks = size.new_bytes // self._block_size
+            _UINT.pack_into(content, at + pages_at, blocks)
+            # Until a table has been counted, the planner does not believe that it is empty. Keep that so.
+            if size.rows or _FLOAT.unpack_from(content, at + rows_at)[0] >= 0:
+                _FLOAT.pack_into(content, at + rows_at, size.rows)
+            for position in marked_at if relation.kind not in ("index", "sequence") else ():
+                _UINT.pack_into(content, at + position, blocks)
+
+    def _databases(self, data: Bytes, rows: Integers) -> None:
+        horizons_at = self._positions("pg_database", "datfrozenxid", "datminmxid")
+        for at, _ in _starts(data, rows):
+            self._advance(data.data, at, horizons_at)
+
+    def _indexes(self, data: Bytes, rows: Integers) -> None:
+        """Nothing may read or write an empty stand-in. REINDEX makes it valid and ready again."""
+        flags_at = self._positions("pg_index", "indisvalid", "indisready")
+        for at, oid in _starts(data, rows):
+            index = self._schema.relations.get(oid)
+            for position in flags_at if index and index.path in self._ledger.unready else ():
+                data[at + position] = False
+
+    def _advance(self, content: memoryview, at: int, positions: list[int]) -> None:
+        if _UINT.unpack_from(content, at + positions[0])[0]:
+            for position, horizon in zip(positions, self._horizons, strict=True):
+                if horizon is not None:
+                    _UINT.pack_into(content, at + position, horizon)
+
+
+def _starts(data: Bytes, rows: Integers) -> Iterator[tuple[int, int]]:
+    """Where each row's values start, and the OID that is the first of them."""
+    headers = rows >> LENGTH_BITS
+    starts = headers + data[headers + T_HOFF]
+    return zip(starts.tolist(), data.view("<u4")[starts // _UINT.size].tolist(), strict=True)

@@ -1,0 +1,185 @@
+"""Chooses the rows for a rehearsal, and writes tables that hold only those.
+
+A small table goes in whole. Of a large one, the sample takes pages from all over it, the pages of its widest
+rows, and the pages of the rows that have the longest entries in its old indexes.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pagelab.base.units import MB
+from pagelab.convert.old_cluster.schema import BTREE, Family, Index, OldCluster
+from pagelab.convert.pages.relation_log import Ledger
+from pagelab.convert.pages.table_rewriter import FamilyRewriter
+from pagelab.progress import Progress, Step
+from pagelab.storage.catalog.relation import Relation
+from pagelab.storage.files.forks import Extent
+from pagelab.storage.files.page_reader import PageReader
+from pagelab.storage.format.items import Integers
+from pagelab.storage.inspect import value_sizes as sizes
+from pagelab.storage.inspect.index_entries import can_list_entries, read_entries
+from pagelab.storage.rewrite.context import Runner, Workshop
+from pagelab.storage.rewrite.heap.rewrite import HeapRewrite, RewrittenHeap, RowEdit
+from pagelab.storage.rewrite.toast.chunk_records import VALUE_ID
+from pagelab.storage.rewrite.toast.rewrite import Chunks
+from pagelab.storage.sort import Records
+from pagelab.storage.tidstore.addresses import OFFSET_BITS
+
+TABLE_BYTES = 16 * MB
+_TOTAL_BYTES = 256 * MB  # Of the tables whose indexes are rebuilt, and again of all others.
+_WIDEST_ROWS = 16
+_SPREAD_PLACES = 64
+
+
+@dataclass
+class Sample:
+    """Tables go by their path. One that is in neither collection is left out, files and all."""
+
+    survey: Ledger
+    whole: set[str | None] = field(default_factory=set)
+    blocks: dict[str | None, list[int]] = field(default_factory=dict)
+
+    def includes(self, family: Family) -> bool:
+        return family.table.path in self.whole or family.table.path in self.blocks
+
+
+def choose_sample(
+    old: OldCluster, survey: Ledger, altered: Collection[str | None], progress: Progress
+) -> Sample:
+    """`altered` has the paths of the tables whose definitions the new server will change."""
+    sample, spare_bytes = Sample(survey), _TOTAL_BYTES
+    blockers = {(one.database, one.schema, one.relation): one.kind for one in survey.blockers}
+    indexed = [family for family in old.families if _judged_indexes(family, survey)]
+    table_bytes = min(TABLE_BYTES, _TOTAL_BYTES // max(len(indexed), 1))
+    for schema in old.schemas:
+        # An index's function may read any table of its database.
+        needs_all = any(
+            one.runs_user_code and survey.is_rebuilt(one.relation) for one in schema.indexes.values()
+        )
+        for family in sorted(schema.families, key=old.total_bytes):
+            table, size, indexes = family.table, old.total_bytes(family), _judged_indexes(family, survey)
+            kinds = [blockers.get((schema.database.name, one.schema, one.name)) for one in family.relations()]
+            is_spare = size <= min(TABLE_BYTES, spare_bytes) or table.kind == "sequence"
+            if table.is_system and not family.is_catalog("pg_largeobject"):
+                sample.whole.add(table.path)
+            elif kinds[0] or "damage" in kinds or table.is_system or not table.is_heap:
+                sample.blocks[table.path] = []
+            elif indexes and size <= table_bytes and not any(kinds):
+                sample.whole.add(table.path)
+            elif indexes:
+                progress(Step(f'Choosing rows of "{table.name}"'))
+                sample.blocks[table.path] = _chosen_blocks(old, family, indexes, table_bytes)
+            elif needs_all and is_spare and not any(kinds):
+                sample.whole.add(table.path)
+                spare_bytes -= size
+            elif needs_all or table.path in altered:
+                sample.blocks[table.path] = []
+    return sample
+
+
+def _judged_indexes(family: Family, survey: Ledger) -> list[Index]:
+    return [index for index in family.indexes if survey.is_rebuilt(index.relation)]
+
+
+def _chosen_blocks(old: OldCluster, family: Family, indexes: list[Index], table_bytes: int) -> list[int]:
+    directory, reader = old.directory, PageReader(old.directory)
+    total = old.bytes_of(family.table) // directory.geometry.block_size
+    wanted = max(min(total * table_bytes // old.total_bytes(family), total), 1)
+    places = min(wanted, _SPREAD_PLACES)
+    chosen = {total * place // places + step for place in range(places) for step in range(wanted // places)}
+    measures = [(index, kind) for index in indexes for kind in (sizes.STORED_BYTES, sizes.EXPANDED_BYTES)]
+    widest = [_Largest() for _ in measures]
+    for batch in sizes.live_batches(directory, reader, family.table):
+        for largest, (index, kind) in zip(widest, measures, strict=True):
+            found = sizes.value_sizes(batch, family.columns, index.table_columns)
+            largest.add(found[:, kind], found[:, sizes.BLOCK])
+    for index in indexes:
+        widest.append(longest := _Largest())
+        for entries in (
+            read_entries(directory, reader, index.relation) if can_list_entries(index.relation) else ()
+        ):
+            longest.add(entries.key_lengths, entries.tids >> OFFSET_BITS)
+    chosen.update(block for largest in widest for block in largest.blocks.tolist())
+    return sorted(block for block in chosen if block < total)
+
+
+class _Largest:
+    """Keeps the blocks of the largest items that it has been shown."""
+
+    def __init__(self) -> None:
+        self._sizes, self.blocks = np.empty((2, 0), np.int64)
+
+    def add(self, item_sizes: Integers, blocks: Integers) -> None:
+        item_sizes, blocks = np.concatenate([self._sizes, item_sizes]), np.concatenate([self.blocks, blocks])
+        if len(blocks) > _WIDEST_ROWS:
+            kept = np.argpartition(item_sizes, -_WIDEST_ROWS)[-_WIDEST_ROWS:]
+            item_sizes, blocks = item_sizes[kept], blocks[kept]
+        self._sizes, self.blocks = item_sizes, blocks
+
+
+@dataclass(frozen=True)
+class SampleRewriter(FamilyRewriter):
+    sample: Sample
+
+    def rewrite_table(
+        self, family: Family, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
+    ) -> RewrittenHeap | None:
+        table = family.table
+        if table.path in self.sample.whole:
+            return super().rewrite_table(family, runner, work_mem_bytes, edit)
+        shop = _SampledWorkshop(
+            self.shop.source,
+            self.shop.geometry,
+            self.shop.destination,
+            self.shop.tick,
+            blocks={table.path: self.sample.blocks[table.path]},
+        )
+        with ExitStack() as sorts:
+            toast = None
+            if family.toast:
+                chunks = _SampledChunks(self.shop, family.toast.table, work_mem_bytes, str(self.new))
+                toast = sorts.enter_context(closing(chunks))
+            heap = HeapRewrite(shop, table, family.columns, self._path(table), toast).run(runner)
+            self._record(table, *heap.size)
+            if family.toast and toast:
+                toast.read_wanted(runner)
+                self._write_chunks(family.toast, toast)
+        for index in family.indexes:
+            if self.sample.survey.is_rebuilt(index.relation):
+                self._leave_to_server(index, "")
+            elif table.is_system and index.relation.access_method == BTREE:
+                self._record_size(index, index.tree.builder(shop, self._path(index.relation), True).finish())
+            else:
+                self._write_placeholder(index)
+        return None
+
+
+@dataclass(frozen=True)
+class _SampledWorkshop(Workshop):
+    blocks: Mapping[str | None, list[int]] = field(default_factory=dict)
+
+    def batches_of(self, relation: Relation) -> Iterator[Extent]:
+        fork = self.source.forks.find(str(relation.path))
+        return filter(None, map(fork.extent_of, self.blocks[relation.path]))
+
+
+class _SampledChunks(Chunks):
+    """Keeps only the TOAST values that the sampled rows point at."""
+
+    _wanted: tuple[Integers, ...] = ()
+    _is_reading = False
+
+    def add(self, records: Records) -> None:
+        if not self._is_reading:
+            places = records.bounds[:-1, None] + VALUE_ID + np.arange(4)
+            with self._lock:
+                self._wanted += (records.data[places].view("<u4").ravel().astype(np.int64),)
+        super().add(records)
+
+    def read_wanted(self, runner: Runner) -> None:
+        self._is_reading = True
+        if self._wanted:
+            self.read(runner, np.concatenate(self._wanted))

@@ -1,0 +1,239 @@
+"""Rewrites one table with its TOAST table and indexes, and records what came of each relation."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pagelab.convert.old_cluster.schema import BTREE, Family, Index, OldCluster
+from pagelab.convert.pages.relation_log import Ledger
+from pagelab.convert.preflight.too_wide import TOO_WIDE, unfit_entries, unfit_rows
+from pagelab.convert.request import POSSIBLE_LOSS
+from pagelab.convert.results import Blocked, Finding, RelationSize, finding_on
+from pagelab.errors import Corrupt
+from pagelab.storage.catalog.relation import Relation
+from pagelab.storage.files.forks import INIT_FORK
+from pagelab.storage.inspect.index_entries import can_list_entries
+from pagelab.storage.inspect.lost_rows import LinePointers, RowsLost, proves_loss, weak_sign_of_loss
+from pagelab.storage.inspect.value_sizes import count_unclaimed_values
+from pagelab.storage.rewrite.btree.entry_limits import is_compressible
+from pagelab.storage.rewrite.btree.new_tree import TreeSize
+from pagelab.storage.rewrite.btree.old_tree import OldTree
+from pagelab.storage.rewrite.btree.rewrite import RewrittenTree, rewrite_tree
+from pagelab.storage.rewrite.context import Runner, Workshop
+from pagelab.storage.rewrite.destination import TooLarge
+from pagelab.storage.rewrite.heap.rewrite import HeapRewrite, RewrittenHeap, RowEdit
+from pagelab.storage.rewrite.heap.sequence import rewrite_sequence
+from pagelab.storage.rewrite.toast.rewrite import Chunks
+
+_LONGEST_SHORT_VALUE = 130  # With a full header, the longest value that an index stores with a short one.
+
+
+@dataclass(frozen=True)
+class FamilyRewriter:
+    old: OldCluster
+    shop: Workshop
+    new: Path | None  # None when nothing is written.
+    ledger: Ledger
+    accepted: frozenset[str]
+    deferred: frozenset[str | None]  # The paths of the indexes that --defer-index names.
+
+    def rewrite_table(
+        self, family: Family, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
+    ) -> RewrittenHeap | None:
+        """Rewrite a table and its TOAST table. Return what its indexes need, unless they are done too."""
+        table = family.table
+        with self._blaming(table), ExitStack() as sorts:
+
+            def chunks_of(owner: Family) -> Chunks:
+                temporary = None if self.new is None else str(self.new)
+                return sorts.enter_context(closing(Chunks(self.shop, owner.table, work_mem_bytes, temporary)))
+
+            if table.kind == "sequence":
+                rewrite_sequence(self.shop, table, self._path(table))
+                self._record(table, blocks=1, rows=1)
+            elif family.is_catalog("pg_largeobject") and self.shop.geometry != self.shop.source.geometry:
+                self._rewrite_chunks(family, chunks_of(family), runner)
+            elif table.is_heap:
+                toast = chunks_of(family.toast) if family.toast else None
+                rewrite = HeapRewrite(self.shop, table, family.columns, self._path(table), toast, edit)
+                heap = rewrite.run(runner)
+                self._record_heap(family, heap)
+                if family.toast and toast:
+                    self._rewrite_chunks(family.toast, toast, runner)
+                self._look_for_lost_rows(family, heap.line_pointers, toast)
+                return heap
+        return None
+
+    def rewrite_index(self, index: Index, heap: RewrittenHeap) -> None:
+        relation = index.relation
+        with self._blaming(relation):
+            if not index.is_maintained or relation.path in self.deferred:
+                self._leave_empty(index)
+            elif relation.access_method != BTREE:
+                self._leave_to_server(index, f"It is a {relation.access_method} index.")
+            elif not (old := OldTree(self.shop, relation)).orders_by_address:
+                self._leave_to_server(index, "It was built before PostgreSQL 12.")
+            else:
+                self._record_tree(index, rewrite_tree(self.shop, index.tree, old, self._path(relation), heap))
+                return
+            self._hold_against_table(relation, heap.line_pointers)
+            self.shop.tick(self.old.bytes_of(relation))
+
+    def _path(self, relation: Relation) -> str:
+        return f"{self.new}{str(relation.path).removeprefix(str(self.shop.source.path))}"
+
+    def _rewrite_chunks(self, family: Family, chunks: Chunks, runner: Runner) -> None:
+        chunks.read(runner)
+        pointers = chunks.line_pointers
+        pointers.require_whole(pointers.loss_shown_by_visibility_map(self.shop.buffers.reader))
+        for index in family.indexes:
+            self._hold_against_table(index.relation, pointers)
+        self._write_chunks(family, chunks)
+
+    def _write_chunks(self, family: Family, chunks: Chunks) -> None:
+        maintained = [index for index in family.indexes if index.is_maintained]
+        builders = [index.tree.builder(self.shop, self._path(index.relation), True) for index in maintained]
+        self._record(family.table, *chunks.write(self._path(family.table), builders))
+        for index, builder in zip(maintained, builders, strict=True):
+            self._record_size(index, builder.finish())
+        for index in family.indexes:
+            self.shop.tick(self.old.bytes_of(index.relation))
+            if not index.is_maintained:
+                self._leave_empty(index)
+        if chunks.value_ids.last is not None:
+            self.ledger.last_value_ids.append(chunks.value_ids.last)
+
+    def _look_for_lost_rows(self, family: Family, pointers: LinePointers, toast: Chunks | None) -> None:
+        """Use the evidence that does not come from an index."""
+
+        def count_unclaimed() -> int:
+            if not toast or not toast.has_unclaimed_chunks:
+                return 0
+            # The values of dropped columns may have become unclaimed only just now, so count again.
+            return count_unclaimed_values(self.shop.source, family.table, family.columns, toast.relation)
+
+        pointers.require_whole(pointers.loss_shown_by_visibility_map(self.shop.buffers.reader))
+        if sign := weak_sign_of_loss(pointers, (one.relation for one in family.indexes), count_unclaimed):
+            self._suspect_loss(family.table, sign)
+
+    def _hold_against_table(self, index: Relation, pointers: LinePointers) -> None:
+        """Read an index that is not carried over, only for what it says about its table."""
+        has_entries = self.old.bytes_of(index) > self.shop.source.geometry.block_size
+        if index.is_ready and can_list_entries(index) and (has_entries or index.access_method != BTREE):
+            damage = pointers.loss_shown_by_whole(index, self.shop.buffers.reader)
+            if proves_loss(index):
+                pointers.require_whole(damage)
+            elif damage:
+                self._suspect_loss(pointers.table, damage.reason)
+
+    def _suspect_loss(self, table: Relation, sign: str) -> None:
+        hint = f"Compare it with a backup. If no row is missing, pass --accept {POSSIBLE_LOSS}."
+        finding = finding_on(table, POSSIBLE_LOSS, "may have lost rows", sign, hint)
+        if POSSIBLE_LOSS in self.accepted:
+            self.ledger.warnings.append(replace(finding, hint=""))
+        else:
+            self._block(finding)
+
+    def _record_heap(self, family: Family, heap: RewrittenHeap) -> None:
+        table, found = family.table, heap.oddities
+        counts = {name: getattr(found, name) for name in ("moved_values", "inline_rows", "inline_bytes")}
+        self._record(table, *heap.size, **counts)
+        if found.unfit:
+            self._block(*unfit_rows(self.old, family, found, self.shop.geometry))
+        if found.has_lz4 and self.shop.seeks_lz4:
+            hint = "Install the lz4 library and its headers, and build again."
+            self._block(
+                finding_on(table, "feature", "has values in lz4, which the new build lacks", hint=hint)
+            )
+
+    def _record_tree(self, index: Index, tree: RewrittenTree) -> None:
+        geometry = self.shop.geometry
+        self._record_size(index, tree.size)
+        if tree.unfit:
+            self._block(unfit_entries(index, tree.unfit, geometry))
+        elif tree.unfit_if_inserted:
+            self._block(unfit_entries(index, tree.unfit_if_inserted, geometry, once_expanded=True))
+        elif not tree.is_complete:
+            self._leave_to_server(index, "Some entries fit only if the server can compress them.")
+        elif (
+            index.is_valid
+            and geometry.index_compression_bytes < min(_LONGEST_SHORT_VALUE, tree.longest_key)
+            and geometry.block_size < self.shop.source.geometry.block_size
+            and any(map(is_compressible, index.tree.columns))
+        ):
+            self._leave_to_server(
+                index, "At this size the server compresses short keys, and amcheck expects that."
+            )
+
+    def _leave_to_server(self, index: Index, why: str) -> None:
+        self._write_placeholder(index)
+        self.ledger.warnings.append(
+            finding_on(index.relation, "rebuild", "is rebuilt by the new server", why)
+        )
+        blocks = -(-self.old.bytes_of(index.relation) // self.shop.geometry.block_size)
+        self._record(index.relation, blocks, 0, is_rebuilt=True)
+
+    def _leave_empty(self, index: Index) -> None:
+        self._record(index.relation, self._write_placeholder(index), 0)
+        if index.relation.path in self.deferred:
+            kind, predicate, hint = "deferred-index", "is deferred", "REINDEX it in the new cluster."
+            detail = "It is invalid and empty: queries do not use it, and writes do not maintain it."
+        else:
+            kind, predicate, hint = "invalid-index", "is invalid", "REINDEX it or drop it."
+            detail = "As before, queries do not use it and writes do not maintain it. It is left empty."
+        self.ledger.warnings.append(finding_on(index.relation, kind, predicate, detail, hint))
+
+    def _write_placeholder(self, index: Index) -> int:
+        """Write an empty stand-in for the index, and return its number of blocks."""
+        relation, path, destination = index.relation, self._path(index.relation), self.shop.destination
+        self.ledger.unready.add(relation.path)
+        destination.remove(path)
+        if relation.access_method == BTREE:
+            return index.tree.builder(self.shop, path, False).finish().blocks
+        for fork in ["", INIT_FORK] if relation.persistence == "unlogged" else [""]:
+            destination.write(path + fork, 0, self.shop.buffers.new_pages[:0])
+        return 0
+
+    def _record_size(self, index: Index, size: TreeSize) -> None:
+        self._record(index.relation, size.blocks, size.entries, depth=size.depth)
+
+    def _record(self, relation: Relation, blocks: int, rows: int, **more: Any) -> None:
+        self.ledger.sizes[relation.path] = RelationSize(
+            relation.database.name if relation.database else None,
+            relation.schema,
+            relation.name,
+            relation.kind,
+            relation.access_method,
+            relation.is_system,
+            self.old.bytes_of(relation),
+            blocks * self.shop.geometry.block_size,
+            rows,
+            **more,
+        )
+
+    def _block(self, *blockers: Finding) -> None:
+        """A real run stops here, and a check goes on to find the others."""
+        self.ledger.blockers += blockers
+        if self.new is not None:
+            self.shop.source.require_unchanged()
+            raise Blocked(blockers)
+
+    @contextmanager
+    def _blaming(self, relation: Relation) -> Iterator[None]:
+        try:
+            yield
+        except RowsLost as error:
+            self._block(damage_in(self.old.owner_of(error.table), error))
+        except Corrupt as error:
+            self._block(damage_in(relation, error))
+        except TooLarge as error:
+            self._block(
+                finding_on(relation, TOO_WIDE, f"does not fit: {error.message}", error.detail, error.hint)
+            )
+
+
+def damage_in(relation: Relation, error: Corrupt) -> Finding:
+    hint = "REINDEX it in the old cluster." if relation.kind == "index" else error.hint
+    return finding_on(relation, "damage", f"is damaged: {error.message}", error.detail, hint)

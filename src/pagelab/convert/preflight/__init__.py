@@ -1,0 +1,1 @@
+"""Finds the blockers that can be known before a page is written."""

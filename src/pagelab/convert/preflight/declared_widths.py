@@ -1,0 +1,87 @@
+"""What column types alone say about lengths. The functions named `may_...` err on the long side."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from pagelab.convert.old_cluster.schema import BPCHAR, Family, Index
+from pagelab.geometry import ROW_HEADER_BYTES, Geometry
+from pagelab.storage.catalog.relation import Column
+from pagelab.storage.files.data_directory import NAME_BYTES
+from pagelab.storage.format.btree import ENTRY_HEADER_BYTES
+from pagelab.storage.format.page import ALIGNMENT, aligned
+from pagelab.storage.format.tuple_values import POINTER_BYTES, VARLENA_HEADER_BYTES
+from pagelab.storage.rewrite.heap.wide_rows import DROPPED, MOVABLE, STAYS, role_of
+
+_VARCHAR, _BIT, _VARBIT, _NUMERIC, _CSTRING = 1043, 1560, 1562, 1700, 2275
+_LONGEST_CHARACTER_BYTES = 4
+_MOST_PADDING_BYTES = ALIGNMENT - 1
+_LONGEST_HEADER_BYTES = 16  # Of an index entry, a numeric or a bit string.
+
+
+def may_have_unfit_rows(family: Family, geometry: Geometry) -> bool:
+    roles = [role_of(column, family.toast is not None) for column in family.columns]
+    kept = (
+        column for column, role in zip(family.columns, roles, strict=True) if role not in (DROPPED, MOVABLE)
+    )
+    pointers = roles.count(MOVABLE) * (POINTER_BYTES + _MOST_PADDING_BYTES)
+    return _row_header_bytes(family) + _longest(kept) + pointers > geometry.max_row_bytes
+
+
+def may_have_unfit_entries(index: Index, geometry: Geometry) -> bool:
+    return (
+        _LONGEST_HEADER_BYTES + _longest(index.tree.columns) + _MOST_PADDING_BYTES
+        > geometry.max_index_entry_bytes
+    )
+
+
+def may_need_toast_table(family: Family, geometry: Geometry) -> bool:
+    """Whether it has none, and the server might now give it one."""
+    roles = (role_of(column, has_toast_table=True) for column in family.columns)
+    if family.toast or family.table.is_system or MOVABLE not in roles:
+        return False
+    longest = _row_header_bytes(family) + _longest(one for one in family.columns if not one.is_dropped)
+    return longest + _MOST_PADDING_BYTES > geometry.toast_threshold_bytes
+
+
+def declared_row_bytes(columns: Sequence[Column]) -> int:
+    """Return the least that a row takes if it has no null and every value is of its declared width."""
+    kept = (column for column in columns if role_of(column, has_toast_table=True) == STAYS)
+    return _packed(ROW_HEADER_BYTES, kept)
+
+
+def declared_entry_bytes(columns: Sequence[Column]) -> int:
+    """As `declared_row_bytes`, for an index entry whose values cannot be compressed."""
+    return aligned(_packed(ENTRY_HEADER_BYTES, columns))
+
+
+def _packed(length: int, columns: Iterable[Column]) -> int:
+    for column in columns:
+        if column.type_oid in (BPCHAR, _VARCHAR):
+            length += max(column.modifier, 0)  # A header, and one byte for each character.
+        elif column.type_oid in (_BIT, _VARBIT):
+            length += max(column.modifier, 0) // 8
+        elif column.length > 0:
+            length += -length % column.alignment + column.length
+    return length
+
+
+def _row_header_bytes(family: Family) -> int:
+    return ROW_HEADER_BYTES + len(family.columns) // 8 + 8
+
+
+def _longest(columns: Iterable[Column]) -> float:
+    return sum(column.alignment - 1 + _longest_value(column) for column in columns)
+
+
+def _longest_value(column: Column) -> float:
+    if column.length > 0:
+        return column.length
+    if column.type_oid == _CSTRING:  # How an index stores a name.
+        return NAME_BYTES
+    if column.modifier < 0:
+        return math.inf
+    if column.type_oid in (BPCHAR, _VARCHAR):
+        return VARLENA_HEADER_BYTES + (column.modifier - VARLENA_HEADER_BYTES) * _LONGEST_CHARACTER_BYTES
+    if column.type_oid == _NUMERIC:
+        return _LONGEST_HEADER_BYTES + (column.modifier >> 16) // 2
+    return _LONGEST_HEADER_BYTES + column.modifier // 8 if column.type_oid in (_BIT, _VARBIT) else math.inf

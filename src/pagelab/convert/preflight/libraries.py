@@ -1,0 +1,68 @@
+"""Asks the new server whether it can load each library that a function or a setting names."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+
+import psycopg
+from psycopg import sql
+
+from pagelab.convert.old_cluster.schema import OldCluster
+from pagelab.convert.preflight import requirements as needs
+from pagelab.convert.results import Finding, sentence
+from pagelab.server.private_server import Server
+
+_PATH = "dynamic_library_path"
+_ALL = 0  # In place of a database or a role.
+_MISSING, _UNLOADABLE = "could not access", re.compile("could not (access|load)|incompatible library")
+_HINT = "Build it for the new server with `pagelab extension install`, or remove what needs it."
+
+
+def library_blockers(
+    server: Server, old: OldCluster, settings: Mapping[str, str], *, verifies: bool
+) -> Iterator[Finding]:
+    stored, configured = old.schemas[0].stored_settings, settings.get(_PATH, "$libdir")
+    load = functools.cache(functools.partial(_load, server))
+
+    def check(user: str, database: str | None, file: str, paths: list[str]) -> Iterator[Finding]:
+        """It is enough that one role's path leads to the library, but none may lead to a wrong one."""
+        errors = [load(path, file) for path in paths]
+        wrong = [error for error in errors if error and (all(errors) or not error.startswith(_MISSING))]
+        if wrong:
+            reason = f'{user} the library "{file}", which the new build cannot load'
+            yield Finding("library", reason, sentence(wrong[0]), _HINT, database)
+
+    for setting in needs.PRELOADS:
+        for file in needs.preloaded_files(setting, settings.get(setting, "")):
+            yield from check(f"{setting} names", None, file, [configured])
+    for schema in old.schemas:
+        name, oid = schema.database.name, schema.database.oid
+        own = {key: one for key, one in stored.items() if key[0] in (_ALL, oid)}
+        usual = (own.get((_ALL, _ALL), {}) | own.get((oid, _ALL), {})).get(_PATH, configured)
+        paths = [usual, *(one[_PATH] for (_, role), one in own.items() if role != _ALL and _PATH in one)]
+        functions = [(f'functions in database "{name}" need', one.file) for one in needs.libraries(schema)]
+        for user, file in [*functions, ("--verify needs", "$libdir/amcheck")] if verifies else functions:
+            # From 18 on, a function's library is looked for on the path even if it is said to be in $libdir.
+            is_searched = old.directory.control.major >= 18 and file.count("/") == 1
+            searched = file.removeprefix("$libdir/") if is_searched else file
+            yield from check(user, None if user.startswith("--") else name, searched, paths)
+        for (database, role), one in own.items():
+            place = f' in database "{name}"' if database else ""
+            source = f"ALTER {'DATABASE' if database and not role else 'ROLE'} ... SET"
+            for setting in needs.SESSION_PRELOADS:
+                for file in needs.preloaded_files(setting, one.get(setting, "")):
+                    yield from check(
+                        f"{source} {setting}{place} names", name if database else None, file, paths
+                    )
+
+
+def _load(server: Server, search_path: str, file: str) -> str:
+    """A library that is there may still object, or end the session, because it was not preloaded."""
+    try:
+        with server.connect() as connection:
+            connection.execute("SELECT set_config('dynamic_library_path', %s, false)", [search_path])
+            connection.execute(sql.SQL("LOAD {}").format(file))
+    except psycopg.Error as error:
+        said = " ".join(filter(None, (error.diag.message_primary, error.diag.message_detail)))
+        return said if _UNLOADABLE.match(said) else ""
+    return ""

@@ -1,0 +1,97 @@
+"""The PostgreSQL that will run the new cluster, with an empty cluster of its own to put questions to."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pagelab.base.accounts import server_account
+from pagelab.base.scratch import scratch_directory
+from pagelab.base.units import exact_size
+from pagelab.build.installs import Install, ensure_install
+from pagelab.convert.request import Request
+from pagelab.errors import Refused
+from pagelab.pgdata.control import Control, control_path, read_control
+from pagelab.progress import Progress
+from pagelab.registry.builds import list_builds
+from pagelab.server.private_server import create_private_cluster
+
+
+@dataclass(frozen=True)
+class Target:
+    install: Install
+    empty_cluster: Path
+    control: Control
+    control_file: bytes  # As initdb left it.
+    directories: list[Path]  # Relative, and without those of databases.
+
+
+@contextmanager
+def preparing_target(request: Request, progress: Progress) -> Iterator[Callable[[], Target]]:
+    """Yields a function that waits for it. initdb runs meanwhile, on a core that would be idle."""
+    install = ensure_install(request.spec, progress)
+    if install.build is None:
+        kept = (build for build in list_builds() if Path(build.bindir).resolve() == install.bindir)
+        install = replace(install, build=next(kept, None))
+    if install.major != request.control.major:
+        raise Refused(
+            f'"{install.bindir}" has PostgreSQL {install.version}, and not {request.control.major}',
+            hint="A conversion keeps the major version. Run pg_upgrade before or after it.",
+        )
+    server_account(request.old).require_reach(install.bindir, "the programs in", "Move them to where it can.")
+    checksums = (
+        ["--data-checksums"] if request.has_checksums else ["--no-data-checksums"] * (install.major >= 18)
+    )
+    with scratch_directory(Path(tempfile.gettempdir())) as scratch, ThreadPoolExecutor(1) as pool:
+        empty = scratch / "empty"
+        made = pool.submit(create_private_cluster, install.bindir, empty, ["--wal-segsize=1", *checksums])
+
+        @functools.cache
+        def target() -> Target:
+            made.result()
+            inside = [Path(directory).relative_to(empty) for directory, _, _ in os.walk(empty)]
+            directories = [directory for directory in inside if directory.parent != Path("base")]
+            found = Target(
+                install, empty, read_control(empty), Path(control_path(empty)).read_bytes(), directories
+            )
+            _require_match(request, found)
+            return found
+
+        yield target
+
+
+def _require_match(request: Request, target: Target) -> None:
+    old, new = request.control, target.control
+    sizes = {
+        "block size": (request.block_size, new.format.block_size),
+        "WAL block size": (request.wal_block_size, new.format.wal_block_size),
+    }
+    others = {
+        "catalog version": (old.format.catalog_version, new.format.catalog_version),
+        "alignment": (old.max_align, new.max_align),
+        "NAMEDATALEN": (old.name_bytes, new.name_bytes),
+        "INDEX_MAX_KEYS": (old.index_max_keys, new.index_max_keys),
+        "float8 passing": (old.float8_by_value, new.float8_by_value),
+    }
+    differences = [
+        *(
+            f"Its {name} is {exact_size(has)}, not {exact_size(asked)}."
+            for name, (asked, has) in sizes.items()
+            if asked not in (None, has)
+        ),
+        *(
+            f"Its {name} is {has}, and the cluster's {needed}."
+            for name, (needed, has) in others.items()
+            if needed != has
+        ),
+    ]
+    if differences:
+        raise Refused(
+            f'the PostgreSQL in "{target.install.bindir}" cannot run the new cluster',
+            detail=" ".join(differences),
+            hint="Name another, or leave the choice to pagelab.",
+        )

@@ -1,0 +1,111 @@
+"""What the old cluster's databases need of a server: libraries, locales and types."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pagelab.convert.old_cluster.schema import OldCluster, Schema
+from pagelab.storage.catalog.names import decode_name
+from pagelab.storage.catalog.relation import FIRST_UNPINNED_OID, FIRST_USER_OID, Relation
+
+LIBC, ICU = "c", "i"
+SESSION_PRELOADS = ("session_preload_libraries", "local_preload_libraries")
+PRELOADS = ("shared_preload_libraries", *SESSION_PRELOADS, "archive_library")
+
+_C_LANGUAGE, _PG_COLLATION = 13, 3456
+_PLUGINS = "$libdir/plugins/"
+_XML_TYPES = (142, 143)
+_DICTIONARY_SUFFIXES = {
+    "afffile": ["affix"],
+    "dictfile": ["dict", "ths"],
+    "rules": ["rules"],
+    "stopwords": ["stop"],
+    "synonyms": ["syn"],
+}
+
+
+class Library(NamedTuple):
+    database: str
+    file: str
+
+
+class Locale(NamedTuple):
+    database: str
+    user: str  # The collation or the database, in words.
+    provider: str
+    name: str
+    version: str | None  # Of the order that indexes were built in; None if this use sets no order.
+
+
+def libraries(schema: Schema) -> set[Library]:
+    functions = schema.rows.select("pg_proc", "prolang", "probin", least_oid=FIRST_USER_OID)
+    return {
+        Library(schema.database.name, os.fsdecode(file))
+        for language, file in functions
+        if language == _C_LANGUAGE and file
+    }
+
+
+def preloaded_files(setting: str, value: str) -> list[str]:
+    """List the libraries that a preload setting names, as LOAD takes them."""
+    files = [file for listed in re.findall(r'\s*"[^"]*"|[^,]+', value) if (file := listed.strip('" '))]
+    if setting != "local_preload_libraries":
+        return files
+    # Any user may set this one, so the server takes only what an administrator has put among the plugins.
+    names = (file.removeprefix(_PLUGINS) for file in files)
+    return [_PLUGINS + name for name in names if "/" not in name]
+
+
+def extensions(schema: Schema) -> list[str]:
+    return [decode_name(name) for [name] in schema.rows.select("pg_extension", "extname")]
+
+
+def dictionary_files(schema: Schema) -> Iterator[tuple[str, list[str]]]:
+    """Each file of a text search dictionary, by the names that it may have."""
+    for name, options in schema.rows.select("pg_ts_dict", "dictname", "dictinitoption"):
+        for option, file in re.findall(r"(\w+) = '(\w+)'", decode_name(options or b"")):
+            if suffixes := _DICTIONARY_SUFFIXES.get(option.lower()):
+                yield decode_name(name, schema.database.encoding), [f"{file}.{one}" for one in suffixes]
+
+
+def tables_with_xml(old: OldCluster) -> Iterator[Relation]:
+    for family in old.families:
+        if any(column.type_oid in _XML_TYPES and not column.is_dropped for column in family.columns):
+            yield family.table
+
+
+def locales(old: OldCluster) -> Iterator[Locale]:
+    rows = old.schemas[0].rows
+    own = "datlocale" if rows.has_column("pg_database", "datlocale") else "daticulocale"
+    for name, provider, *locale in rows.select(
+        "pg_database", "datname", "datlocprovider", "datcollate", "datctype", own, "datcollversion"
+    ):
+        yield from _uses(decode_name(name), f'database "{decode_name(name)}"', chr(provider), *locale)
+    for schema in old.schemas:
+        yield from _collations(schema)
+
+
+def _collations(schema: Schema) -> Iterator[Locale]:
+    """initdb imports hundreds. Only those that something depends on matter."""
+    rows, database = schema.rows, schema.database
+    used = {
+        oid for catalog, oid in rows.select("pg_depend", "refclassid", "refobjid") if catalog == _PG_COLLATION
+    }
+    used |= {oid for [oid] in rows.select("pg_attribute", "attcollation", least_oid=FIRST_UNPINNED_OID)}
+    own = "colllocale" if rows.has_column("pg_collation", "colllocale") else "colliculocale"
+    for name, provider, *locale in rows.select(
+        "pg_collation", "collname", "collprovider", "collcollate", "collctype", own, "collversion", oids=used
+    ):
+        user = f'collation "{decode_name(name, database.encoding)}" in database "{database.name}"'
+        yield from _uses(database.name, user, chr(provider), *locale)
+
+
+def _uses(database: str, user: str, provider: str, *stored: bytes | None) -> Iterator[Locale]:
+    collate, ctype, own, version = (None if text is None else decode_name(text) for text in stored)
+    if own and provider == ICU:
+        yield Locale(database, user, ICU, own, version)
+    if collate:
+        yield Locale(database, user, LIBC, collate, version if provider == LIBC else None)
+    if ctype and ctype != collate:
+        yield Locale(database, user, LIBC, ctype, None)

@@ -1,0 +1,98 @@
+"""Words the blockers about rows and index entries that do not fit the new block size."""
+
+from collections.abc import Collection, Iterator
+
+from pagelab.base.units import exact_size
+from pagelab.convert.old_cluster.schema import BTREE, Family, Index, OldCluster
+from pagelab.convert.preflight.declared_widths import declared_entry_bytes, declared_row_bytes
+from pagelab.convert.request import DECLARED_WIDTHS
+from pagelab.convert.results import Finding, finding_on
+from pagelab.geometry import Geometry
+from pagelab.storage.catalog.relation import Relation
+from pagelab.storage.rewrite.btree.entry_limits import is_compressible
+from pagelab.storage.rewrite.heap.rewrite import Oddities, Unfit
+
+TOO_WIDE = "too-wide"
+
+# These catalogs have no TOAST table in some or all majors, and each row starts with a relation's OID.
+_WIDE_CATALOG_VALUES = {
+    "pg_class": "its privileges, options or partition bound",
+    "pg_attribute": "a column's privileges, options or default for old rows",
+    "pg_index": "its expressions or predicate",
+}
+
+
+def unfit_rows(old: OldCluster, family: Family, found: Oddities, geometry: Geometry) -> Iterator[Finding]:
+    table, limit = family.table, geometry.max_row_bytes
+    assert found.unfit
+    if table.is_system and table.name in _WIDE_CATALOG_VALUES:
+        relations = next(schema.relations for schema in old.schemas if schema.database == table.database)
+        detail = f"Its row in {table.name} is longer than the limit of {limit:,} bytes."
+        hint = f"Shorten {_WIDE_CATALOG_VALUES[table.name]}, or choose a larger block size."
+        for oid in sorted(set(found.unfit_oids)):
+            yield finding_on(relations.get(oid, table), TOO_WIDE, does_not_fit(geometry), detail, hint)
+        return
+    detail = _measured("Row", found.unfit, limit)
+    hint = "Split or shorten the rows, or choose a larger block size."
+    if table.is_system:
+        detail += f" It describes the object with OID {found.unfit_oids[0]}."
+    elif not family.toast and any(map(is_compressible, family.columns)):
+        hint = "Give it a TOAST table, by adding a text column and dropping it again. " + hint
+    yield finding_on(table, TOO_WIDE, does_not_fit(geometry), detail, hint)
+
+
+def unfit_entries(index: Index, unfit: Unfit, geometry: Geometry, *, once_expanded: bool = False) -> Finding:
+    detail = _measured("The entry for row", unfit, geometry.max_index_entry_bytes)
+    if once_expanded:
+        detail += " Larger blocks no longer compress these keys, so the same row could not be inserted again."
+    size = "smaller" if once_expanded else "larger"
+    hint = f"Index a hash or a prefix of the column, or choose a {size} block size.{deferral_hint(index)}"
+    return finding_on(index.relation, TOO_WIDE, does_not_fit(geometry), detail, hint)
+
+
+def unfit_declarations(
+    old: OldCluster, geometry: Geometry, deferred: Collection[str | None]
+) -> Iterator[Finding]:
+    """Judge the tables that have no row yet by their columns' declared widths."""
+    before = old.directory.geometry
+    for schema in old.schemas if geometry.block_size < before.block_size else ():
+        empty = schema.empty_tables - schema.parents.keys()  # A partitioned table speaks for its partitions.
+        for table in map(schema.relations.__getitem__, empty):
+            size = declared_row_bytes(schema.rows.columns[table.oid])
+            if geometry.max_row_bytes < size <= before.max_row_bytes:
+                yield _declared(table, "A row", size, geometry.max_row_bytes, geometry)
+        for index in schema.indexes.values():
+            is_kept = index.is_maintained and index.relation.path not in deferred
+            if is_kept and index.relation.table_oid in empty and index.relation.access_method == BTREE:
+                size = declared_entry_bytes(index.tree.columns)
+                if geometry.max_index_entry_bytes < size <= before.max_index_entry_bytes:
+                    yield _declared(
+                        index.relation, "An entry", size, geometry.max_index_entry_bytes, geometry
+                    )
+
+
+def does_not_fit(geometry: Geometry) -> str:
+    return f"does not fit {exact_size(geometry.block_size)} blocks"
+
+
+def deferral_hint(index: Index) -> str:
+    if index.enforces_constraint or index.relation.is_system or not index.relation.path:
+        return ""
+    return f" To convert without it, pass --defer-index {index.relation.qualified_name}."
+
+
+def _measured(subject: str, unfit: Unfit, limit: int) -> str:
+    block, offset = unfit.address
+    others = f" {unfit.number:,} in all are too long." if unfit.number > 1 else ""
+    return f"{subject} ({block},{offset}) takes {unfit.length:,} bytes; the limit is {limit:,}.{others}"
+
+
+def _declared(relation: Relation, subject: str, size: int, limit: int, geometry: Geometry) -> Finding:
+    return finding_on(
+        relation,
+        DECLARED_WIDTHS,
+        f"{does_not_fit(geometry)} at its declared width",
+        f"{subject} of that width takes {size:,} bytes; the limit is {limit:,}. "
+        "The table is empty, so no row shows how wide its values are in practice.",
+        f"Narrow the columns, or pass --accept {DECLARED_WIDTHS} if the values will be shorter.",
+    )

@@ -1,0 +1,1 @@
+"""Predicts what a sort will do with its work_mem."""

@@ -1,0 +1,167 @@
+"""What a serial sort will do with its work_mem."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+from pagelab.base.units import KB, format_size
+from pagelab.errors import Refused
+from pagelab.forecast.columns import row_width
+from pagelab.forecast.limits import (
+    MAX_SETTING_KB,
+    NEWEST_MAJOR,
+    check_block_size,
+    check_major,
+    check_setting,
+    least,
+)
+from pagelab.forecast.sort import tuplesort
+from pagelab.forecast.sort.tapes import Runs, merge_inputs, written_bytes
+from pagelab.forecast.sort.tuplesort import MAX_RUNS, MAX_SLOTS, MIN_WORK_MEM_KB, Allocator, Ledger
+from pagelab.geometry import DEFAULT_BLOCK_SIZE
+
+DEFAULT_WORK_MEM_KB = 4096
+_MAX_ROWS = 10**15
+
+
+@dataclass(frozen=True)
+class PassThreshold:
+    """From this work_mem up to the next threshold, the sort takes this many merge passes."""
+
+    work_mem_kb: int
+    merge_passes: int
+
+
+@dataclass(frozen=True)
+class SortForecast:
+    """A sort that stays in memory has no runs and no merge passes. See docs/forecast.md for each field."""
+
+    major: int
+    block_size: int
+    allocator: Allocator
+    rows: int
+    tuple_bytes: int
+    work_mem_kb: int
+    random_access: bool
+    charged_bytes_per_tuple: int
+    runs: int
+    tuples_in_first_run: int
+    tuples_per_run: int
+    merge_order: int
+    merge_passes: int
+    memory_bytes: int | None
+    temp_bytes: int
+    temp_bytes_written: int
+    in_memory_work_mem_kb: int | None
+    thresholds: tuple[PassThreshold, ...]
+    warnings: tuple[str, ...]
+
+
+def forecast_sort(
+    rows: int,
+    *,
+    tuple_bytes: int | None = None,
+    columns: str | None = None,
+    work_mem_kb: int = DEFAULT_WORK_MEM_KB,
+    major: int = NEWEST_MAJOR,
+    block_size: int = DEFAULT_BLOCK_SIZE,
+    allocator: Allocator | None = None,
+    random_access: bool = False,
+) -> SortForecast:
+    """Give the width of a row as the minimal tuple's `tuple_bytes`, or as `columns` like "int, text(20)"."""
+    _check(rows, work_mem_kb, major, block_size, allocator)
+    tuple_bytes, types = row_width(tuple_bytes, columns)
+    allocator = allocator or tuplesort.usual_allocator(major)
+    if tuplesort.sorts_bare_values(major, types):
+        cost = tuplesort.value_cost(major, allocator, types[0])
+    else:
+        cost = tuplesort.tuple_cost(major, allocator, tuple_bytes)
+
+    def ledger_at(setting_kb: int) -> Ledger:
+        return Ledger(major, block_size, cost.charge_bytes, setting_kb * KB)
+
+    ledger = ledger_at(work_mem_kb)
+    runs = _runs(rows, ledger)
+    written = written_bytes(
+        runs, ledger.merge_order, cost.tape_bytes, block_size, random_access=random_access
+    )
+    thresholds = tuple(_thresholds(rows, ledger_at))
+    uncharged_bytes = types[0].size_bytes if not cost.charge_bytes and not types[0].by_value else 0
+    return SortForecast(
+        major=major,
+        block_size=block_size,
+        allocator=allocator,
+        rows=rows,
+        tuple_bytes=tuple_bytes,
+        work_mem_kb=work_mem_kb,
+        random_access=random_access,
+        charged_bytes_per_tuple=cost.charge_bytes,
+        runs=runs.number,
+        tuples_in_first_run=ledger.first_run,
+        tuples_per_run=ledger.later_runs,
+        merge_order=ledger.merge_order,
+        merge_passes=_merge_passes(rows, ledger),
+        memory_bytes=None if runs.number else ledger.bytes_in_memory(rows),
+        temp_bytes=max(written, default=0),  # A pass writes into the blocks that it has read.
+        temp_bytes_written=sum(written),
+        in_memory_work_mem_kb=next((at.work_mem_kb for at in thresholds if not at.merge_passes), None),
+        thresholds=thresholds,
+        warnings=tuple(_warnings(rows, ledger, allocator, uncharged_bytes)),
+    )
+
+
+def _check(rows: int, work_mem_kb: int, major: int, block_size: int, allocator: str | None) -> None:
+    check_major(major)
+    check_block_size(block_size)
+    check_setting("work_mem", work_mem_kb, MIN_WORK_MEM_KB, major)
+    if not 0 <= rows <= _MAX_ROWS:
+        raise Refused(f"cannot forecast a sort of {rows:,} rows", hint=f"Choose from 0 to {_MAX_ROWS:,}.")
+    if allocator is not None and allocator not in get_args(Allocator):
+        raise Refused(
+            f'there is no allocator "{allocator}"', hint=f"Choose one of {', '.join(get_args(Allocator))}."
+        )
+
+
+def _runs(rows: int, ledger: Ledger) -> Runs:
+    return Runs.cut(rows, ledger.first_run, ledger.later_runs)
+
+
+def _merge_passes(rows: int, ledger: Ledger) -> int:
+    return len(merge_inputs(_runs(rows, ledger), ledger.merge_order))
+
+
+def _thresholds(rows: int, ledger_at: Callable[[int], Ledger]) -> Iterator[PassThreshold]:
+    """More memory never adds a pass, except at the one setting where the tape buffers start to be charged."""
+
+    def passes_at(setting_kb: int) -> int:
+        return _merge_passes(rows, ledger_at(setting_kb))
+
+    def following(at: PassThreshold, high_kb: int) -> int | None:
+        return least(at.work_mem_kb, high_kb, lambda kb: passes_at(kb) < at.merge_passes)
+
+    charged_kb = least(MIN_WORK_MEM_KB, MAX_SETTING_KB, lambda kb: ledger_at(kb).tape_buffer_bytes > 0)
+    assert charged_kb is not None  # The array stops growing long before the largest setting.
+    previous_passes = None
+    for low_kb, high_kb in ((MIN_WORK_MEM_KB, charged_kb - 1), (charged_kb, MAX_SETTING_KB)):
+        setting_kb = low_kb if low_kb <= high_kb else None
+        while setting_kb is not None:
+            threshold = PassThreshold(setting_kb, passes_at(setting_kb))
+            if threshold.merge_passes != previous_passes:
+                yield threshold
+            previous_passes = threshold.merge_passes
+            setting_kb = following(threshold, high_kb)
+
+
+def _warnings(rows: int, ledger: Ledger, allocator: Allocator, uncharged_bytes: int) -> Iterator[str]:
+    if allocator not in ("aset", tuplesort.usual_allocator(ledger.major)):
+        yield f"PostgreSQL {ledger.major} never sorts with {allocator}: this is what a patch would do."
+    if uncharged_bytes:
+        held_bytes = min(rows, ledger.first_run) * uncharged_bytes
+        yield (
+            f"PostgreSQL {ledger.major} does not count the values of this single column against work_mem. "
+            f"They take another {format_size(held_bytes)} or more."
+        )
+    if rows >= MAX_SLOTS:
+        yield f"No work_mem keeps it in memory: the sort holds fewer than {MAX_SLOTS:,} tuples at once."
+    if _runs(rows, ledger).number > MAX_RUNS:
+        yield f"The sort will fail: PostgreSQL allows {MAX_RUNS:,} runs."

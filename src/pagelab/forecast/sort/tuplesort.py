@@ -1,0 +1,118 @@
+"""How PostgreSQL's sort spends work_mem while it takes in rows.
+
+It keeps its own ledger, which is not what the process really allocates: one array of slots, a charge for
+each tuple, and a buffer for each tape once it spills. Every tuple here costs the same, so the ledger can
+jump from one growth of the array to the next.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from pagelab.forecast.columns import Column
+from pagelab.forecast.limits import align
+
+Allocator = Literal["aset", "generation", "bump"]
+
+MIN_WORK_MEM_KB = 64
+MAX_RUNS = MAX_SLOTS = (1 << 31) - 1
+
+_SLOT_BYTES = 24
+_FIRST_SLOTS = 1024
+_MIN_MERGE_ORDER, _MAX_MERGE_ORDER = 6, 500
+_BLOCKS_PER_MERGE_INPUT = 34
+_LARGEST_ROUNDED_ASET_CHUNK = 8192
+_LENGTH_WORD_BYTES = 4
+_UNWRITTEN_HEADER_BYTES = 10
+_DATUM_BYTES = 8
+
+
+class RowCost(NamedTuple):
+    charge_bytes: int
+    tape_bytes: int
+
+
+def usual_allocator(major: int) -> Allocator:
+    """Of a sort without LIMIT. With one, every release uses aset."""
+    return "bump" if major >= 17 else "generation"
+
+
+def sorts_bare_values(major: int, columns: Sequence[Column]) -> bool:
+    """A single column is sorted without a tuple around it."""
+    return len(columns) == 1 and (columns[0].by_value or major >= 16)
+
+
+def tuple_cost(major: int, allocator: Allocator, tuple_bytes: int) -> RowCost:
+    written = tuple_bytes - _UNWRITTEN_HEADER_BYTES
+    return RowCost(_chunk_bytes(major, allocator, tuple_bytes), _LENGTH_WORD_BYTES + written)
+
+
+def value_cost(major: int, allocator: Allocator, column: Column) -> RowCost:
+    if column.by_value:  # It lives in its slot.
+        return RowCost(0, _LENGTH_WORD_BYTES + _DATUM_BYTES)
+    # From 17 on the copy is made but never entered in the ledger.
+    charge = 0 if major >= 17 else _chunk_bytes(major, allocator, column.size_bytes)
+    return RowCost(charge, _LENGTH_WORD_BYTES + column.size_bytes)
+
+
+class Ledger(NamedTuple):
+    major: int
+    block_size: int
+    charge_bytes: int
+    budget_bytes: int
+
+    @property
+    def merge_order(self) -> int:
+        affordable = self.budget_bytes // (_BLOCKS_PER_MERGE_INPUT * self.block_size)
+        return min(max(affordable, _MIN_MERGE_ORDER), _MAX_MERGE_ORDER)
+
+    @property
+    def first_run(self) -> int:
+        """This many rows spill; one fewer stays in memory."""
+        return self._tuples_until_full(self._slots(), 0)
+
+    @property
+    def later_runs(self) -> int:
+        return self._tuples_until_full(self._slots(), self.tape_buffer_bytes)
+
+    @property
+    def tape_buffer_bytes(self) -> int:
+        """They go uncharged if they would leave no room for tuples."""
+        buffers = self.merge_order * self.block_size
+        return buffers if buffers + self._array_bytes(self._slots()) < self.budget_bytes else 0
+
+    def bytes_in_memory(self, rows: int) -> int:
+        return self._array_bytes(self._slots(rows)) + rows * self.charge_bytes
+
+    def _slots(self, rows: int = MAX_SLOTS) -> int:
+        """The size of the array after `rows`. It grows as its last slot is about to be taken."""
+        slots = _FIRST_SLOTS
+        while slots <= rows:
+            used = self._array_bytes(slots) + slots * self.charge_bytes
+            available = self.budget_bytes - used
+            if used <= available and slots < MAX_SLOTS // 2:
+                slots *= 2
+                continue
+            # The last step takes what is left, in floating point as the server does.
+            wanted = MAX_SLOTS if used <= available else int(slots * (self.budget_bytes / used))
+            wanted = min(wanted, MAX_SLOTS)
+            return wanted if 0 < (wanted - slots) * _SLOT_BYTES <= available else slots
+        return slots
+
+    def _tuples_until_full(self, slots: int, reserved_bytes: int) -> int:
+        """The tuple that overdraws the budget still belongs to the run."""
+        if not self.charge_bytes:
+            return slots
+        room = self.budget_bytes - self._array_bytes(slots) - reserved_bytes
+        return min(slots, room // self.charge_bytes + 1)
+
+    def _array_bytes(self, slots: int) -> int:
+        return _chunk_bytes(self.major, "aset", slots * _SLOT_BYTES)
+
+
+def _chunk_bytes(major: int, allocator: Allocator, size: int) -> int:
+    if allocator == "bump":
+        return align(size)
+    header = {"aset": 16, "generation": 24}[allocator] if major == 15 else 8
+    if allocator == "aset" and size <= _LARGEST_ROUNDED_ASET_CHUNK:
+        return header + align(1 << (size - 1).bit_length())
+    return header + align(size)

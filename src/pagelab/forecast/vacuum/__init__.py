@@ -1,0 +1,1 @@
+"""Predicts how many times a VACUUM will read a table's indexes."""

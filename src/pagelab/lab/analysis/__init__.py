@@ -1,0 +1,1 @@
+"""Turns the samples of a run into confidence intervals and verdicts."""

@@ -1,0 +1,59 @@
+"""Which counters and latencies changed beside the time. Each such change is exact or has an interval."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+
+from pagelab.lab.analysis.result_types import Change
+from pagelab.lab.analysis.statistics import estimate
+
+Figures = Mapping[str, float]
+
+_LEAST_CHANGE = 0.03
+_EXACT_WITHIN = 0.005  # Changes are shown in whole percent.
+_SIZES = ("table_bytes", "index_bytes", "toast_bytes")
+_WHOLES = {"wal_image_bytes": ("wal_bytes",), **dict.fromkeys(_SIZES, _SIZES)}
+
+
+def notable_counters(old: Figures, new: Figures) -> list[str]:
+    """Leave out a change in a small part of a whole, such as the one page of an empty TOAST index."""
+    return [
+        name
+        for name in old
+        if name in new
+        and "." not in name  # Those are the parts of a counter, by resource manager.
+        and abs(new[name] - old[name])
+        > _LEAST_CHANGE * sum(old.get(part, 0) for part in _WHOLES.get(name, [name]))
+    ]
+
+
+def is_repeated(name: str, counts: Sequence[Figures]) -> bool:
+    """Say whether every count of one side gave the same figure."""
+    values = [each.get(name, 0) for each in counts]
+    return max(values) - min(values) <= _EXACT_WITHIN * max(values)
+
+
+def counter_changes(old: Sequence[Figures], new: Sequence[Figures], comparisons: int) -> Iterator[Change]:
+    """`old` and `new` hold each count of a side. Some counters move with timing, as in group commit."""
+    names = notable_counters(mean_counters(old), mean_counters(new))
+    for name in names:
+        before, after = ([each.get(name, 0) for each in side] for side in (old, new))
+        if is_repeated(name, old) and is_repeated(name, new):
+            yield Change(name, 100 * (sum(after) / sum(before) - 1) if sum(before) else None)
+        elif all(before + after):
+            yield from certain_change(name, before, after, comparisons * len(names))
+
+
+def mean_counters(counts: Sequence[Figures]) -> dict[str, float]:
+    names = dict.fromkeys(name for each in counts for name in each)
+    return {name: statistics.mean(each.get(name, 0) for each in counts) for name in names}
+
+
+def certain_change(
+    name: str, old: Sequence[float], new: Sequence[float], comparisons: int
+) -> Iterator[Change]:
+    """Yield the change between paired measurements, if its interval excludes zero."""
+    ratios = [math.log(after / before) for before, after in zip(old, new, strict=True)]
+    found = estimate(ratios, comparisons, 100 * _LEAST_CHANGE, keep_outliers=True)
+    if found.verdict in ("slower", "faster"):
+        yield Change(name, found.change, found.low, found.high)

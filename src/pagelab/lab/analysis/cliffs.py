@@ -1,0 +1,115 @@
+"""Find where a sweep jumps, and which counters jump with it.
+
+Neighbouring points are measured in the same rounds, so each round gives one number for the step between them.
+A step is a cliff if it is certain, large, and not merely the slope that the rest of its line has.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from pagelab.lab.analysis.result_types import Axis, Cliff, MovedCounter, Result
+from pagelab.lab.analysis.statistics import estimate
+
+Kind = Literal["change", "time"]
+
+# A time is compared with one taken seconds away, and a change with its own pair, so it needs a larger step.
+_LEAST_JUMP_PERCENT: dict[Kind, float] = {"change": 5, "time": 10}
+_LEAST_COUNTER_MOVE = 0.03
+# Those that count whole passes over the data explain most.
+_TELLING_COUNTERS = (
+    "merge_passes",
+    "index_passes",
+    "sort_runs",
+    "temp_bytes",
+    "toast_bytes",
+    "wal_bytes",
+    "wal_records",
+    "buffers",
+    "table_bytes",
+    "index_bytes",
+)
+
+
+class Trace(NamedTuple):
+    """A result with its numbers for each round, as logarithms."""
+
+    result: Result
+    ratios: list[float]
+    baseline_times: list[float]
+
+
+class _Line(NamedTuple):
+    axis: str
+    kind: Kind
+    traces: list[Trace]  # In the order of the axis.
+
+
+def find_cliffs(traces: list[Trace], axes: Sequence[Axis], margin_percent: float) -> tuple[Cliff, ...]:
+    """All the steps of a run are tested as one family, apart from its verdicts."""
+    lines = [line for axis in axes for line in _lines(traces, axis, axes)]
+    steps = sum(len(line.traces) - 1 for line in lines)
+    return tuple(cliff for line in lines for cliff in _cliffs_of(line, steps, margin_percent))
+
+
+def _lines(traces: list[Trace], axis: Axis, axes: Sequence[Axis]) -> Iterator[_Line]:
+    groups: dict[tuple[str, ...], list[Trace]] = {}
+    for trace in sorted(traces, key=lambda trace: axis.values.index(trace.result.point[axis.name])):
+        result = trace.result
+        if not result.is_forecast_point or axis.name == "work_mem":  # Those lie on lines of that axis alone.
+            others = (result.point[other.name] for other in axes if other is not axis)
+            groups.setdefault((result.label, result.baseline, result.variant, *others), []).append(trace)
+    first = traces[0].result if traces else None
+    for (_, baseline, variant, *_), line in groups.items():
+        yield _Line(axis.name, "change", line)
+        # A parameter changes the work, and the time is then bound to move.
+        if axis.is_setting and first and (baseline, variant) == (first.baseline, first.variant):
+            yield _Line(axis.name, "time", line)
+
+
+def _cliffs_of(line: _Line, comparisons: int, margin_percent: float) -> Iterator[Cliff]:
+    least = max(_LEAST_JUMP_PERCENT[line.kind], margin_percent)
+    neighbours = list(itertools.pairwise(line.traces))
+    jumps = [estimate(_steps(*pair, line.kind), comparisons, least) for pair in neighbours]
+    sizes = [math.log1p(jump.change / 100) for jump in jumps]
+    for position, ((before, *_), (after, *_)) in enumerate(neighbours):
+        slope = statistics.median(sizes[:position] + sizes[position + 1 :] or [0])
+        jump = jumps[position]
+        if jump.verdict in ("slower", "faster") and abs(sizes[position] - slope) > abs(slope):
+            sides = [(before.on_baseline, after.on_baseline)]
+            sides.append((before.on_variant, after.on_variant) if line.kind == "change" else sides[0])
+            counts = [side.counters for pair in sides for side in pair]
+            yield Cliff(
+                workload=before.workload,
+                case=before.case,
+                variant=before.variant if line.kind == "change" else before.baseline,
+                baseline=before.baseline,
+                axis=line.axis,
+                before=before.point,
+                after=after.point,
+                kind=line.kind,
+                jump_percent=jump.change,
+                low_percent=jump.low,
+                high_percent=jump.high,
+                counters=tuple(_moved_counters(counts, line.kind)),
+                plan_changed=any(old.plan != new.plan for old, new in sides),
+            )
+
+
+def _steps(before: Trace, after: Trace, kind: Kind) -> list[float]:
+    old, new = (trace.ratios if kind == "change" else trace.baseline_times for trace in (before, after))
+    return [later - earlier for earlier, later in zip(old, new, strict=True)]
+
+
+def _moved_counters(counts: list[dict[str, float]], kind: Kind) -> Iterator[MovedCounter]:
+    """What moves alike on both sides cannot explain a jump in the change between them."""
+    for name in _TELLING_COUNTERS:
+        old, new, before, after = (each.get(name) for each in counts)
+        if before is not None and after is not None:
+            moved = MovedCounter(name, old, new, before, after)
+            on_baseline = 0 if old is None or new is None else math.log1p(new) - math.log1p(old)
+            on_variant = math.log1p(after) - math.log1p(before)
+            if abs(on_variant - on_baseline if kind == "change" else on_baseline) > _LEAST_COUNTER_MOVE:
+                yield moved

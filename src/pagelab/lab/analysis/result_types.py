@@ -1,0 +1,178 @@
+"""What a run says, as frozen values. Their fields are the JSON keys of docs/compare.md."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pagelab.lab.analysis.statistics import Verdict
+from pagelab.lab.meters.profiling.profile import Profile, Suspect
+from pagelab.lab.study.workload import Point, label_of
+
+
+@dataclass(frozen=True)
+class OfWorkload:
+    workload: str
+    case: str
+
+    @property
+    def label(self) -> str:
+        return label_of(self.workload, self.case)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One side of a result. `value` and the counters are for one operation, or one pgbench transaction."""
+
+    value: float
+    counters: dict[str, float]
+    load: dict[
+        str, float
+    ]  # For pgbench: the rate, latency percentiles, and attempted and failed transactions.
+    plan: str
+    settings: dict[str, str]
+    forecast: dict[str, float] = field(default_factory=dict)  # Some of the counters, as predicted.
+
+
+@dataclass(frozen=True)
+class Change:
+    """A counter or a latency that differs between the sides. It has no interval if it is exact."""
+
+    name: str
+    change_percent: float | None  # None if the baseline's figure is zero.
+    low_percent: float | None = None
+    high_percent: float | None = None
+
+
+@dataclass(frozen=True)
+class Result(OfWorkload):
+    variant: str
+    baseline: str
+    point: Point
+    change_percent: float
+    low_percent: float
+    high_percent: float
+    verdict: Verdict
+    rounds: int
+    seconds_needed: float | None  # For an unsure verdict, about the budget that would settle it.
+    unit: str  # "seconds", or the name of the workload's own metric.
+    on_baseline: Measured
+    on_variant: Measured
+    counted_over: int  # The operations or transactions, right after a checkpoint, that the counters are from.
+    warnings: tuple[str, ...]
+    is_forecast_point: bool = False
+    suspects: tuple[Suspect, ...] = ()
+    profile: Profile | None = None
+    changes: tuple[Change, ...] = ()
+    fails_more: str = ""  # The side whose extra failed transactions make the verdict unsure.
+
+    @property
+    def full_label(self) -> str:
+        return label_of(self.workload, self.case, self.point)
+
+
+@dataclass(frozen=True)
+class Failure(OfWorkload):
+    variant: str
+    cause: str
+    log: str
+    point: Point = field(default_factory=dict)
+
+    @property
+    def full_label(self) -> str:
+        return label_of(self.workload, self.case, self.point)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One sweep. Its values include those that the forecast added for any workload."""
+
+    name: str
+    values: tuple[str, ...]
+    positions: tuple[float, ...]  # Ascending, one for each value; empty if the values are words.
+    unit: Literal["bytes", "seconds", ""]
+    is_setting: bool
+
+
+@dataclass(frozen=True)
+class MovedCounter:
+    name: str
+    baseline_before: float | None  # None if its release does not count this.
+    baseline_after: float | None
+    variant_before: float
+    variant_after: float
+
+
+@dataclass(frozen=True)
+class Cliff(OfWorkload):
+    """A jump between neighbouring points: of the variant's change, or of the baseline's own time."""
+
+    variant: str
+    baseline: str
+    axis: str
+    before: Point
+    after: Point
+    kind: Literal["change", "time"]
+    jump_percent: float
+    low_percent: float
+    high_percent: float
+    counters: tuple[MovedCounter, ...]  # The most telling first.
+    plan_changed: bool
+
+
+@dataclass(frozen=True)
+class SeriesStep:
+    variant: str
+    previous: str
+    title: str
+
+
+@dataclass(frozen=True)
+class Commit:
+    commit: str
+    subject: str
+    state: Literal["measured", "skipped", "untested"]
+    reason: str  # Why it was skipped.
+
+
+@dataclass(frozen=True)
+class Culprit(OfWorkload):
+    commit: str
+    subject: str
+    parent: str  # The nearest commit before it that could be measured.
+    change_percent: float
+    low_percent: float
+    high_percent: float
+    rounds: int
+    or_skipped: tuple[str, ...]  # Those between the two. Any of them may be the cause instead.
+    run: Path  # Of the confirmation.
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    rounds: int
+    environment: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    format_version: int
+    directory: Path
+    is_complete: bool
+    rounds: int
+    seconds: float
+    margin_percent: float
+    results: tuple[Result, ...]
+    failures: tuple[Failure, ...]
+    warnings: tuple[str, ...]
+    variants: tuple[dict[str, Any], ...]
+    environment: dict[str, Any]
+    study: dict[str, Any]
+    command: str = ""
+    sweeps: tuple[Axis, ...] = ()
+    cliffs: tuple[Cliff, ...] = ()
+    series: tuple[SeriesStep, ...] = ()
+    commits: tuple[Commit, ...] = ()
+    culprits: tuple[Culprit, ...] = ()
+    hosts: tuple[Host, ...] = ()
+    suspects: tuple[Suspect, ...] = ()  # Those of the profiled result that slowed most.

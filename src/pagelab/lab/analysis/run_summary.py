@@ -1,0 +1,213 @@
+"""What a stored run says. This is all computed from its raw samples, each time it is read."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from pagelab.errors import Refused
+from pagelab.lab.analysis.changes import counter_changes, mean_counters
+from pagelab.lab.analysis.cliffs import Trace, find_cliffs
+from pagelab.lab.analysis.result_types import Axis, Failure, Host, Measured, Result, Run, SeriesStep
+from pagelab.lab.analysis.statistics import Ratios, estimate, paired_log_ratio
+from pagelab.lab.analysis.transactions import Transactions, seconds_per_transaction, with_transactions
+from pagelab.lab.load.side import Sample
+from pagelab.lab.meters.profiling.profile import Suspect, compare_profiles
+from pagelab.lab.runs.store import RUN_VERSION, Round, RunStore
+from pagelab.lab.study.model import make_study
+from pagelab.lab.study.repeat_command import command_for
+
+_LEAST_ROUNDS_FOR_AN_INTERVAL = 2
+
+
+def stored_study(store: RunStore) -> dict[str, Any]:
+    study: dict[str, Any] | None = store.get("study")
+    if study is None:
+        raise Refused(f'the run in "{store.directory}" was stopped before it began', hint="Start it again.")
+    return study
+
+
+def profile_fact(label: str) -> str:
+    return f"profile of {label}"
+
+
+def bare_run(store: RunStore) -> Run:
+    """What every kind of run has, without any result."""
+    study = stored_study(store) | {"seed": store.get("seed")}
+    round_seconds = store.round_seconds()
+    return Run(
+        format_version=RUN_VERSION,
+        directory=store.directory,
+        is_complete=store.get("is_complete", False),
+        rounds=len(round_seconds),
+        seconds=sum(round_seconds),
+        margin_percent=study["margin"],
+        results=(),
+        failures=(),
+        warnings=(*store.get("warnings", {}).values(), *store.get("profile_warnings", ())),
+        variants=tuple(store.get("variants", ())),
+        environment=store.get("environment"),
+        study=study,
+        command=command_for(make_study(study)),
+    )
+
+
+def summarise(store: RunStore) -> Run:
+    run, reader = bare_run(store), _Reader(store)
+    traces = list(reader.traces())
+    results = tuple(trace.result for trace in traces)
+    axes = tuple(
+        Axis(**axis | {"values": tuple(axis["values"]), "positions": tuple(axis["positions"])})
+        for axis in store.get("sweeps", ())
+    )
+    hosts = tuple(
+        Host(name, rounds, store.get("hosts")[name]) for name, rounds in store.rounds_by_host().items()
+    )
+    unfinished = f"This run is unfinished after {run.rounds} rounds; `pagelab run` on it goes on."
+    return replace(
+        run,
+        results=results,
+        failures=tuple(reader.failures()),
+        warnings=(*run.warnings, *host_warnings(hosts), *([] if run.is_complete else [unfinished])),
+        sweeps=axes,
+        cliffs=find_cliffs(traces, axes, run.margin_percent),
+        series=reader.series,
+        hosts=hosts,
+        suspects=chief_suspects(results),
+    )
+
+
+def ratios_so_far(store: RunStore) -> dict[str, Ratios]:
+    """Of the second variant to the first, for each workload that has not failed."""
+    failed = store.get("failures", {})
+    return {
+        label: _ratios(store.rounds_of(label), 0, 1, workload["kind"] == "pgbench")
+        for label, workload in store.get("workloads").items()
+        if label not in failed
+    }
+
+
+def chief_suspects(results: tuple[Result, ...]) -> tuple[Suspect, ...]:
+    profiled = [result for result in results if result.profile]
+    return max(profiled, key=lambda result: result.change_percent).suspects if profiled else ()
+
+
+def host_warnings(hosts: tuple[Host, ...]) -> list[str]:
+    processors = sorted({host.environment["cpu"] for host in hosts})
+    mixed = f"The hosts have different processors ({'; '.join(processors)}), so each change is an average."
+    return [mixed] if len(processors) > 1 else []
+
+
+class _Reader:
+    def __init__(self, store: RunStore) -> None:
+        self._store = store
+        self._workloads, self._failed = store.get("workloads"), store.get("failures", {})
+        self._surveys, self._tunings = store.get("surveys"), store.get("tunings")
+        self._forecasts = store.get("forecasts", {})
+        self._labels = [variant["label"] for variant in store.get("variants")]
+        self._margin_percent = store.get("study")["margin"]
+        self._round_seconds = statistics.fmean(store.round_seconds() or [0])
+        self.series = tuple(SeriesStep(**step) for step in store.get("series", ()))
+
+    def failures(self) -> Iterator[Failure]:
+        for label, workload in self._workloads.items():
+            if failed := self._failed.get(label):
+                yield Failure(workload["name"], workload["case"], **failed, point=workload.get("point", {}))
+
+    def traces(self) -> Iterator[Trace]:
+        measured = [label for label in self._workloads if label not in self._failed]
+        pairs = list(self._pairs())
+        # A step of a bisection says itself how many it is one of.
+        comparisons = self._store.get("comparisons", len(measured) * len(pairs))
+        for label in measured:
+            rounds = self._store.rounds_of(label)
+            profiled = self._store.get(profile_fact(label))
+            for pair in pairs if len(rounds) >= _LEAST_ROUNDS_FOR_AN_INTERVAL else ():
+                trace = self._trace(label, rounds, *pair, comparisons)
+                if profiled and set(pair) <= set(profiled["positions"]):
+                    profile = compare_profiles(profiled["recorded"], *pair)
+                    trace = trace._replace(
+                        result=replace(trace.result, suspects=profile.suspects, profile=profile)
+                    )
+                yield trace
+
+    def _pairs(self) -> Iterator[tuple[int, int]]:
+        """Each variant with the baseline, and a step of a series also with the step before it."""
+        previous = {step.variant: self._labels.index(step.previous) for step in self.series}
+        for position, label in enumerate(self._labels[1:], 1):
+            for baseline in dict.fromkeys([previous.get(label, 0), 0]):
+                yield baseline, position
+
+    def _trace(self, label: str, rounds: list[Round], baseline: int, variant: int, comparisons: int) -> Trace:
+        workload, survey, tuning = self._workloads[label], self._surveys[label], self._tunings[label]
+        is_throughput = workload["kind"] == "pgbench"
+        ratios = _ratios(rounds, baseline, variant, is_throughput).by_round
+        found = estimate(ratios, comparisons, self._margin_percent, keep_outliers=is_throughput)
+        typical = seconds_per_transaction if is_throughput else _median
+
+        def counts(side: int) -> list[dict[str, float]]:
+            return [
+                survey["observations"][side]["counters"],
+                *(each[side] for each in survey.get("recounts", ())),
+            ]
+
+        def measured(side: int) -> Measured:
+            seen = survey["observations"][side]
+            return Measured(
+                value=typical([sample for sides in rounds for sample in sides[side]]),
+                counters=mean_counters(counts(side)),
+                load={},
+                plan=seen["plan"],
+                settings=tuning["effective"][side] | seen.get("database_settings", {}),
+                forecast=self._forecasts[label][side] if self._forecasts else {},
+            )
+
+        # The first release counted only once, which is not exact where several clients compete.
+        is_counted = workload["clients"] == 1 or "recounts" in survey
+        result = Result(
+            workload=workload["name"],
+            case=workload["case"],
+            variant=self._labels[variant],
+            baseline=self._labels[baseline],
+            point=workload.get("point", {}),
+            change_percent=found.change,
+            low_percent=found.low,
+            high_percent=found.high,
+            verdict=found.verdict,
+            rounds=len(rounds),
+            seconds_needed=found.rounds_needed and found.rounds_needed * self._round_seconds,
+            unit=workload["metric"] or "seconds",
+            on_baseline=measured(baseline),
+            on_variant=measured(variant),
+            counted_over=workload["clients"] * workload["transactions"] if is_throughput else 1,
+            warnings=(*tuning["warnings"], *survey["warnings"]),
+            is_forecast_point=workload.get("is_forecast_point", False),
+            changes=tuple(
+                counter_changes(counts(baseline), counts(variant), comparisons) if is_counted else ()
+            ),
+        )
+        if is_throughput:
+            old, new = (
+                Transactions([sides[side] for sides in rounds], result.counted_over)
+                for side in (baseline, variant)
+            )
+            result = with_transactions(result, old, new, comparisons, self._margin_percent)
+        return Trace(result, ratios, [math.log(typical(sides[baseline])) for sides in rounds])
+
+
+def _ratios(rounds: list[Round], baseline: int, variant: int, is_throughput: bool) -> Ratios:
+    ratio = _throughput_log_ratio if is_throughput else _operation_log_ratio
+    return Ratios([ratio(sides[baseline], sides[variant]) for sides in rounds], is_throughput)
+
+
+def _operation_log_ratio(baseline: list[Sample], variant: list[Sample]) -> float:
+    return paired_log_ratio([sample.value for sample in baseline], [sample.value for sample in variant])
+
+
+def _throughput_log_ratio(baseline: list[Sample], variant: list[Sample]) -> float:
+    return math.log(seconds_per_transaction(variant) / seconds_per_transaction(baseline))
+
+
+def _median(samples: list[Sample]) -> float:
+    return statistics.median(sample.value for sample in samples)

@@ -1,0 +1,67 @@
+"""Decide which results of a finished run to profile, and keep their profiles with it."""
+
+from collections.abc import Sequence
+
+from pagelab.lab.analysis.result_types import Result
+from pagelab.lab.analysis.run_summary import profile_fact, summarise
+from pagelab.lab.meters.profiling.folded import export_folded
+from pagelab.lab.meters.profiling.passes import record_profiles
+from pagelab.lab.meters.profiling.perf import PerfUnavailable, check_perf
+from pagelab.lab.rounds.preparation import Workspace
+from pagelab.lab.rounds.servers import Bench, WorkloadFailed
+from pagelab.lab.rounds.survey import stored_survey
+from pagelab.lab.runs.store import RunStore
+from pagelab.lab.study.workload import Workload
+from pagelab.progress import Notice, Progress
+
+
+def announce_missing_perf(progress: Progress) -> None:
+    """Before the builds and the rounds, so that there is time to install it."""
+    try:
+        check_perf()
+    except PerfUnavailable as error:
+        progress(Notice(str(error)))
+
+
+def add_profiles(
+    store: RunStore, bench: Bench, workspace: Workspace, workloads: list[Workload], progress: Progress
+) -> None:
+    """Those that are missing. Whatever goes wrong here is a warning, and the verdicts stand."""
+    labels = [variant.label for variant in bench.variants]
+    chosen = worth_profiling(summarise(store).results)
+    warnings = []
+    for workload in workloads:
+        label = workload.label
+        sides = {
+            side for each in chosen if each.full_label == label for side in (each.baseline, each.variant)
+        }
+        if not sides or store.get(profile_fact(label)):
+            continue
+        positions = sorted(map(labels.index, sides))
+        try:
+            job = workspace.load(bench.variants, workload, store.get("tunings")[label]["given"])
+            recorded = record_profiles(
+                bench, job, stored_survey(store.get("surveys")[label]), positions, progress
+            )
+        except PerfUnavailable as error:
+            warnings.append(str(error))
+            break
+        except WorkloadFailed as failure:
+            warnings.append(f'{label} has no profile, as it failed on "{failure.variant}": {failure.cause}')
+        else:
+            export_folded(recorded, store.directory, label)
+            store.put(**{profile_fact(label): {"positions": positions, "recorded": recorded}})
+    store.put(profile_warnings=warnings)
+
+
+def worth_profiling(results: Sequence[Result]) -> list[Result]:
+    """All that may have changed, or else the one that moved most. Of a sweep, one point for each pair."""
+    ranked = sorted(
+        results,
+        key=lambda each: (each.verdict in ("slower", "faster"), abs(each.change_percent)),
+        reverse=True,
+    )
+    chosen: dict[tuple[str, str, str], Result] = {}
+    for result in [each for each in ranked if each.verdict != "same"] or ranked[:1]:
+        chosen.setdefault((result.label, result.baseline, result.variant), result)
+    return list(chosen.values())

@@ -1,1 +1,0 @@
-"""Find the commits that made a workload slower."""

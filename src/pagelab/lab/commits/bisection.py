@@ -1,0 +1,208 @@
+"""A bisection on real commits. Each comparison is a run of its own, under steps/.
+
+The search depends on nothing but those runs. So it resumes by starting over and finding them finished.
+"""
+
+import contextlib
+import math
+from dataclasses import asdict
+from pathlib import Path
+
+from pagelab.base.files import digest_of, free_bytes
+from pagelab.base.home import cache_directory, home_directory
+from pagelab.base.units import GB
+from pagelab.build.sources.history import Revision, find_commit, is_ancestor, revisions
+from pagelab.errors import BuildFailed, PagelabError, Refused, ServerFailed
+from pagelab.lab.analysis.result_types import Run
+from pagelab.lab.analysis.run_summary import ratios_so_far
+from pagelab.lab.analysis.statistics import Estimate
+from pagelab.lab.commits.search import FIRST_ROUNDS, Findings, Purpose, Rule, Stretch, Unusable, search
+from pagelab.lab.commits.summary import read_step, step_directory, summarise_bisection
+from pagelab.lab.experiment import opening_facts, run_experiment, set_up
+from pagelab.lab.rounds.preparation import open_workspace
+from pagelab.lab.rounds.remote.scheduler import Scheduler
+from pagelab.lab.runs.store import RunStore, holds_run, open_run
+from pagelab.lab.study.model import MAX_ROUNDS, History, Study
+from pagelab.lab.study.workload_files import resolve_workloads
+from pagelab.progress import Notice, Progress, Step
+
+DEFAULT_BUDGET_SECONDS = 300  # For each comparison.
+_ROOM_FOR_A_BUILD_BYTES = 1 * GB
+_FAULTS_OF_A_COMMIT = (BuildFailed, Refused, ServerFailed)
+
+
+def pinned_history(history: History) -> History:
+    repository = Path(history.repository).expanduser().absolute()
+    good, bad = (find_commit(repository, name) for name in (history.good, history.bad))
+    if good == bad or not is_ancestor(repository, good, bad):
+        raise Refused(
+            f'"{history.good}" is not an ancestor of "{history.bad}"',
+            hint="Give the older, faster commit first. For two branches, start from their `git merge-base`.",
+        )
+    return History(repository=str(repository), good=good, bad=bad)
+
+
+def run_bisection(study: Study, directory: Path, scheduler: Scheduler | None, progress: Progress) -> Run:
+    with contextlib.chdir(study.directory):
+        commits, workloads = _Commits(study, progress), resolve_workloads(study)
+        if not holds_run(directory):  # What is refused leaves nothing behind.
+            commits.check_ends()
+        with open_run(directory, writing=True) as store:
+            with open_workspace() as workspace:
+                inputs = {
+                    "workloads": {each.label: asdict(each) for each in workloads},
+                    "commits": [each._asdict() for each in commits.chain],
+                }
+                _record(store, inputs | workspace.data_digests(workloads), opening_facts(study, workspace))
+            budget = math.inf if study.rounds else study.budget or DEFAULT_BUDGET_SECONDS
+            findings = search(
+                Stretch(0, len(commits.chain) - 1, tuple(each.label for each in workloads)),
+                _Steps(commits, store, scheduler, progress),
+                Rule(study.rounds or FIRST_ROUNDS, study.margin, budget),
+            )
+            store.put(warnings=_doubts(findings, commits.chain), is_complete=True)
+            return summarise_bisection(store)
+
+
+def _record(store: RunStore, inputs: dict[str, object], opening: dict[str, object]) -> None:
+    if store.has_begun():
+        store.require_same(**inputs)
+        store.put(study=opening["study"])
+    else:
+        store.clear()
+        store.put(**inputs, **opening)
+
+
+def _doubts(findings: Findings, chain: list[Revision]) -> dict[str, str]:
+    texts = (
+        f"From {chain[old].short} to {chain[new].short}, {label} changed by {found.change:+.1f}% and perhaps "
+        f"by {found.high:+.1f}%, when the rounds ran out. That stretch was not searched."
+        for (old, new, (label,)), found in findings.doubts
+    )
+    return {text: text for text in texts}
+
+
+class _Commits:
+    """The range, and whether a commit of it builds and starts."""
+
+    def __init__(self, study: Study, progress: Progress) -> None:
+        assert study.bisect is not None
+        self._study, self._progress = study, progress
+        self._repository, good, bad = Path(study.bisect.repository), study.bisect.good, study.bisect.bad
+        after = revisions(self._repository, f"{good}..{bad}")
+        # If the good commit came in by a merge, the first parents before that merge do not have it.
+        while not is_ancestor(self._repository, good, after[0].commit):
+            del after[0]
+        self.chain = [*revisions(self._repository, "--max-count=1", good), *after]
+        self._usable: set[int] = set()
+        if self.chain[0].tree == self.chain[-1].tree:
+            raise Refused("the good and the bad commit have the same files", hint="Check the two names.")
+
+    def study_of(self, *positions: int, **changes: object) -> Study:
+        chosen = [self.chain[position] for position in positions]
+        variants = tuple(f"source={self._repository}@{each.commit},name={each.short}" for each in chosen)
+        plain = {"variants": variants, "bisect": None, "profile": False}
+        return self._study.model_copy(update=plain | changes)
+
+    @property
+    def wants_profiles(self) -> bool:
+        return self._study.profile
+
+    def check(self, position: int) -> None:
+        """It gets a cluster of its own, so its catalog version does not matter."""
+        if position not in self._usable:
+            revision = self.chain[position]
+            self._progress(Notice(f"Trying {revision.short} {revision.subject}"))
+            with open_workspace() as workspace:
+                set_up(self.study_of(position), workspace, self._progress)
+            self._usable.add(position)
+
+    def check_ends(self) -> None:
+        for name, position in (("good", 0), ("bad", len(self.chain) - 1)):
+            try:
+                self.check(position)
+            except _FAULTS_OF_A_COMMIT as error:
+                message = f"at the {name} commit, {self.chain[position].short}, {error.message}"
+                raise type(error)(message, detail=error.detail, hint=error.hint) from None
+
+
+class _Steps:
+    def __init__(
+        self, commits: _Commits, store: RunStore, scheduler: Scheduler | None, progress: Progress
+    ) -> None:
+        self._commits, self._store, self._scheduler, self._progress = commits, store, scheduler, progress
+
+    def compare(
+        self, stretch: Stretch, rule: Rule, purpose: Purpose, middle: int | None
+    ) -> dict[str, Estimate]:
+        chain = self._commits.chain
+        old, new = chain[stretch.old], chain[stretch.new]
+        if middle is not None and chain[middle].commit in self._store.get("skipped", {}):
+            raise Unusable
+        if old.tree == new.tree:
+            return {}
+        name = f"{purpose}-{old.short}-{new.short}"
+        is_new = name not in self._store.get("steps", {})
+        wants_profiles = purpose == "confirm" and self._commits.wants_profiles
+        if is_new and middle is not None:
+            self._check(middle)
+        if is_new or wants_profiles:
+            self._measure(name, stretch, rule, wants_profiles)
+            self._store.add_entry("steps", name, {"purpose": purpose, "old": old.commit, "new": new.commit})
+        run = read_step(self._store, name)
+        for failure in run.failures:
+            if middle is not None and failure.variant == chain[middle].short:
+                raise self._skip(middle, f"{failure.label} failed: {failure.cause}")
+        for result in run.results:
+            self._progress(
+                Notice(
+                    f"{old.short}..{new.short}, {result.label}: {result.change_percent:+.1f}% "
+                    f"({result.low_percent:+.1f} to {result.high_percent:+.1f}) in {result.rounds} rounds"
+                )
+            )
+        return {
+            each.label: Estimate(each.change_percent, each.low_percent, each.high_percent, each.verdict, None)
+            for each in run.results
+        }
+
+    def _measure(self, name: str, stretch: Stretch, rule: Rule, wants_profiles: bool) -> None:
+        def plan(step: RunStore) -> int:
+            self._store.put(has_steps=True)
+            step.put(comparisons=rule.comparisons)
+            return rule.rounds_wanted(ratios_so_far(step).values(), step.round_seconds())
+
+        def progress(event: Step | Notice) -> None:
+            self._progress(
+                event._replace(label=f"{name}: {event.label}") if isinstance(event, Step) else event
+            )
+
+        study = self._commits.study_of(
+            stretch.old,
+            stretch.new,
+            rounds=min(rule.first_rounds << (rule.looks - 1), MAX_ROUNDS),
+            budget=None,
+            profile=wants_profiles,
+            seed=int(digest_of([self._store.get("seed"), name]), 16),  # Other steps, other layouts.
+        )
+        directory = step_directory(self._store, name)
+        run_experiment(study, directory, self._scheduler, progress, only=stretch.workloads, plan=plan)
+
+    def _check(self, position: int) -> None:
+        try:
+            self._commits.check(position)
+        except _FAULTS_OF_A_COMMIT as error:
+            places = Path(cache_directory()), Path(home_directory())
+            if min(map(free_bytes, places)) < _ROOM_FOR_A_BUILD_BYTES:
+                raise PagelabError(
+                    f"{error.message}, and the disk is nearly full",
+                    hint="Free some space, then go on with `pagelab run` on the run's directory.",
+                ) from None
+            lines = error.detail.strip().splitlines()
+            cause = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "")
+            raise self._skip(position, f"{error.message}\n{cause}".strip()) from None
+
+    def _skip(self, position: int, reason: str) -> Unusable:
+        revision = self._commits.chain[position]
+        self._store.add_entry("skipped", revision.commit, reason)
+        self._progress(Notice(f"Skipping {revision.short}: {reason}"))
+        return Unusable()

@@ -1,0 +1,53 @@
+"""The settings that copies of the user's cluster inherit: those that decide what its queries mean and cost.
+
+They are named one by one, because any other might name a path, a peer or a command of the original.
+"""
+
+import re
+from pathlib import Path
+
+from pagelab.base.units import exact_size
+from pagelab.convert.config.search import find_config_file
+from pagelab.convert.old_cluster.last_start import last_start
+from pagelab.pgdata.config_files import read_settings
+from pagelab.pgdata.control import read_format
+
+_MEANING = re.compile(
+    r"array_nulls|backslash_quote|bytea_output|datestyle|default_text_search_config|default_toast_compression"
+    r"|default_transaction_isolation|extra_float_digits|intervalstyle|search_path|standard_conforming_strings"
+    r"|timezone|timezone_abbreviations|transform_null_equals|xmlbinary|xmloption"
+)
+_COST = re.compile(
+    r"enable_\w+|\w+_cost|geqo\w*|jit|\w+_collapse_limit|constraint_exclusion|cursor_tuple_fraction"
+    r"|default_statistics_target|effective_cache_size|plan_cache_mode|recursive_worktable_factor"
+    r"|work_mem|maintenance_work_mem|hash_mem_multiplier|temp_buffers|gin_pending_list_limit"
+    r"|m(in|ax)_parallel_\w+|max_worker_processes|parallel_leader_participation|\w+_io_concurrency"
+    r"|max_(pred_)?locks_per_transaction|deadlock_timeout"
+    r"|commit_delay|commit_siblings|full_page_writes|synchronous_commit|wal_compression|wal_log_hints"
+)
+_COUNTED_IN_BLOCKS = re.compile(r"effective_cache_size|temp_buffers|min_parallel_\w+_scan_size")
+
+
+def settings_of_cluster(directory: Path) -> dict[str, str]:
+    """Return all that its copies inherit. A number of blocks becomes a size, since theirs may differ."""
+    config_file = find_config_file(directory)
+    found = read_settings(config_file) if config_file else {}
+    found |= read_settings(directory / "postgresql.auto.conf") | last_start(directory).settings
+    inherited = {}
+    for name, value in found.items():
+        if _COUNTED_IN_BLOCKS.fullmatch(name) and value.isdigit() and int(value):
+            inherited[name] = exact_size(int(value) * read_format(directory).block_size)
+        elif "." in name or _MEANING.fullmatch(name) or _COST.fullmatch(name):
+            inherited[name] = value
+    return inherited
+
+
+def server_settings_of(directory: Path) -> dict[str, str]:
+    """Return PostgreSQL's own among them, which are checked and recorded like any other setting of a run."""
+    return {name: value for name, value in settings_of_cluster(directory).items() if "." not in name}
+
+
+def session_settings_of(directory: Path) -> dict[str, str]:
+    """Return those that can change the value of an expression, including an application's own."""
+    inherited = settings_of_cluster(directory)
+    return {name: value for name, value in inherited.items() if "." in name or _MEANING.fullmatch(name)}

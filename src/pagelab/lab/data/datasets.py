@@ -1,0 +1,152 @@
+"""Loaded data, made once for each variant and kept in the cache."""
+
+import json
+import os
+import re
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pagelab.base.accounts import server_account
+from pagelab.base.files import digest_of, make_public_directory, remove_tree, sync_filesystem, write_json
+from pagelab.base.home import cache_directory
+from pagelab.base.scratch import locked, scratch_directory
+from pagelab.lab.data.loading import Contents, Setup, load_dataset
+from pagelab.lab.data.setup_file import open_setup_file
+from pagelab.lab.data.user_cluster import convert_copy, copy_cluster
+from pagelab.lab.data.wide_rows import store_wide_rows_anew
+from pagelab.lab.study.settings import QUIET, SUPERUSER, as_arguments
+from pagelab.lab.study.variants import Variant
+from pagelab.lab.study.workload import Dataset
+from pagelab.pgdata.control import ClusterFormat, read_format
+from pagelab.server.copies import restore_copy
+from pagelab.server.private_server import create_private_cluster
+
+_CACHE_VERSION = 2
+_UNUSED_SECONDS_BEFORE_REMOVAL = 14 * 24 * 3600
+_LSN_AND_CHECKSUM_BYTES = 10
+
+# Settings that cannot change what a load leaves on disk. Variants that differ only in these share their data.
+_NO_EFFECT_ON_DATA = re.compile(
+    r"enable_\w+|\w+_cost|\w+_buffers|\w+_flush_after|effective_\w+|io_\w+|jit\w*|log_\w+|min_parallel_\w+|track_\w+"
+    r"|debug_io_direct|fsync|full_page_writes|hash_mem_multiplier|huge_pages|max_parallel_workers_per_gather"
+    r"|statement_timeout|synchronous_commit|wal_compression|work_mem"
+)
+
+
+@dataclass(frozen=True)
+class Template:
+    """A stopped cluster that is only ever copied."""
+
+    directory: Path
+    contents: Contents
+
+    def holds_the_same_as(self, other: "Template") -> bool:
+        """Then either variant can run on either copy, and no effect of a variant is in the files."""
+        return self.directory == other.directory or (
+            read_format(self.directory) == read_format(other.directory)
+            and self.contents == other.contents
+            and self._page_digest == other._page_digest
+        )
+
+    @cached_property
+    def _page_digest(self) -> int:
+        block_size = read_format(self.directory).block_size
+        digest = 0
+        for name in self.contents.relation_files:
+            first = self.directory / name
+            for path in [first, *sorted(first.parent.glob(f"{first.name}.*"))]:
+                with path.open("rb") as file:
+                    while page := file.read(block_size):
+                        digest = zlib.crc32(page[_LSN_AND_CHECKSUM_BYTES:], digest)
+        return digest
+
+
+class Templates:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._cache = Path(cache_directory(), "data")
+        self._made: dict[str, Template] = {}
+        self._formats: set[ClusterFormat] = set()  # Of all variants, which are checked before any is loaded.
+        self._setup_files: dict[str, Setup] = {}
+        for entry in self._cache.glob("*/contents.json"):
+            if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS_BEFORE_REMOVAL:
+                entry.unlink(missing_ok=True)
+                remove_tree(entry.parent)
+
+    def empty(self, variant: Variant) -> Path:
+        def make(directory: Path) -> Contents:
+            # Releases differ in their default, and checksums change both time and WAL.
+            create_private_cluster(variant.install.bindir, directory, ["--data-checksums"], SUPERUSER)
+            return Contents("postgres", "", [])
+
+        directory = self._once(self._cache, [variant.install.identity], make).directory
+        self._formats.add(read_format(directory))
+        return directory
+
+    def loaded(
+        self, dataset: Dataset, variant: Variant, settings: dict[str, str], *, again: bool = False
+    ) -> Template:
+        """With `again`, the data is loaded a second time, and kept only for this run."""
+        if not dataset.then_crash_after:
+            settings = {
+                name: value for name, value in settings.items() if not _NO_EFFECT_ON_DATA.fullmatch(name)
+            }
+        settings = dict(settings.items() - QUIET.items())
+        setup, setup_digest, is_cacheable = self.setup_file(dataset.setup_file)
+        empty = self.empty(variant)
+
+        def make_cluster(directory: Path) -> None:
+            if dataset.cluster:
+                # All or none, since conversion also compacts and freezes.
+                formats = self._formats | {read_format(dataset.cluster)}
+                (convert_copy if len(formats) > 1 else copy_cluster)(
+                    Path(dataset.cluster), directory, variant, empty
+                )
+                if len(block_sizes := {each.block_size for each in formats}) > 1:
+                    store_wide_rows_anew(
+                        variant.install.bindir, directory, dataset.database, min(block_sizes)
+                    )
+            else:
+                restore_copy(empty, directory, server_account())
+
+        def make(directory: Path) -> Contents:
+            return load_dataset(
+                dataset, variant.install.bindir, directory, as_arguments(settings), setup, make_cluster
+            )
+
+        is_mere_copy = dataset.cluster and not setup
+        maker = [read_format(empty)] if is_mere_copy else [variant.install.identity, settings]
+        if again and not is_mere_copy:
+            maker, is_cacheable = [*maker, "again"], False
+        # A copy of the user's cluster does not outlast the run.
+        place = self._cache if is_cacheable and not dataset.cluster else self._scratch
+        return self._once(place, [maker, asdict(dataset) | {"setup_file": setup_digest}], make)
+
+    def setup_file(self, path: str) -> tuple[Setup | None, str, bool]:
+        """Return the opened file, its digest, and whether what it loads can be cached."""
+        if not path:
+            return None, "", True
+        if path not in self._setup_files:
+            self._setup_files[path] = Setup(open_setup_file(Path(path), self._scratch))
+        setup = self._setup_files[path]
+        return setup, setup.file.digest, setup.file.is_self_contained
+
+    def _once(self, place: Path, recipe: object, make: Callable[[Path], Contents]) -> Template:
+        key = digest_of([_CACHE_VERSION, server_account().uid, recipe])
+        if key not in self._made:
+            record = place / key / "contents.json"
+            with locked(place / f"{key}.lock"):
+                if not record.exists():
+                    with scratch_directory(place) as scratch:
+                        make_public_directory(scratch / key)
+                        write_json(scratch / key / record.name, asdict(make(scratch / key / "cluster")))
+                        sync_filesystem(scratch / key)
+                        remove_tree(place / key)
+                        (scratch / key).rename(place / key)
+                os.utime(record)
+            self._made[key] = Template(place / key / "cluster", Contents(**json.loads(record.read_text())))
+        return self._made[key]

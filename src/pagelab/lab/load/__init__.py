@@ -1,0 +1,1 @@
+"""What makes a server work: SQL statements, pgbench and WAL replay."""

@@ -1,0 +1,57 @@
+"""Turn what a failing pgbench prints into one cause, with the line of the user's script."""
+
+import re
+
+from pagelab.errors import Refused
+from pagelab.text.sql_scripts import Statement, tokens
+
+SCRIPT_NAME = "script"
+
+_ERROR = re.compile(r"(?m)^pgbench: (?:error|fatal): (?!Run was aborted)(.*)")
+_SYNTAX_ERROR = re.compile(rf"{SCRIPT_NAME}:(\d+): (.*)")
+_ABORT = re.compile(
+    r"client \d+ (?:script \d+ )?(?:aborted)?(?: in )?"
+    r"(?:command (?P<command>\d+)(?: query \d+| \(\w+\) of script \d+)?)?[:;]? *(?P<cause>.*)"
+)
+
+
+def cause_of_failure(printed: str, script: Statement | None) -> str:
+    """pgbench first says what went wrong, and then, for each client, in which command it gave up."""
+    errors = _ERROR.findall(printed)
+    if not errors:
+        return "pgbench failed: " + (printed.strip().splitlines() or ["it gave no reason"])[-1]
+    if script and (syntax := _SYNTAX_ERROR.match(errors[0])):
+        return f"{script.origin.place(int(syntax[1]))}: {syntax[2]}"
+    aborts = [found for error in errors if (found := _ABORT.match(error))]
+    first = _ABORT.match(errors[0])
+    cause = (first["cause"] if first else errors[0]).replace("ERROR:  ", "ERROR: ")
+    if not script:
+        return cause
+    if 'syntax error at or near ":"' in cause:
+        cause += ". A variable that no \\set defines is sent to the server as it stands"
+    starts = _command_starts(script)
+    if not (aborts and aborts[0]["command"] and int(aborts[0]["command"]) < len(starts)):
+        return f"{script.origin.file}: {cause}"
+    within = re.search(r"(?m)^LINE (\d+):", printed) if cause.startswith("ERROR") else None
+    position = starts[int(aborts[0]["command"])]
+    line = script.count("\n", 0, position) + (int(within[1]) if within else 1)
+    return f"{script.origin.place(line)}: {cause}"
+
+
+def _command_starts(script: str) -> list[int]:
+    """Return where each command begins, as pgbench counts them."""
+    starts, is_in_sql, depth = [], False, 0
+    try:
+        for kind, token, position in tokens(script, "the script"):
+            depth = max(depth + (token == "(") - (token == ")"), 0)
+            if kind == "command":
+                is_in_sql = False
+                if not re.match(r"\\[ga]set\b", token):  # These two belong to the SQL before them.
+                    starts.append(position)
+                continue
+            if not is_in_sql:  # Even a lone semicolon counts.
+                starts.append(position)
+            is_in_sql = token != ";" or depth > 0
+    except Refused:
+        pass  # An unclosed quote makes the rest of the script one command.
+    return starts

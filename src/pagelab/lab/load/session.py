@@ -1,0 +1,104 @@
+"""A connection for timed statements: nothing is parsed on the clock, and Ctrl-C and time limits work."""
+
+import select
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psycopg
+from psycopg.errors import Diagnostic
+from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
+
+from pagelab.base.units import format_seconds
+from pagelab.lab.load.answers import Answer, Answers, Column
+from pagelab.lab.load.side import OperationFailed, Side
+from pagelab.lab.load.sql_errors import located_error
+from pagelab.text.sql_scripts import Statement
+
+_WAKE_MILLISECONDS = 1000
+
+
+class StatementFailed(OperationFailed):
+    """The server answered with an error, and lives on."""
+
+
+class Session:
+    def __init__(self, side: Side) -> None:
+        self.connection = side.server.connect(side.placement.database, side.client_options)
+        self._placement, self._metric = side.placement, side.workload.metric
+        self._pgconn = self.connection.pgconn
+        self._readable = select.poll()
+        self._readable.register(self._pgconn.socket, select.POLLIN)
+        self._copy_rows_go_to: Answer | None = None
+
+    def run(self, statements: Iterable[str]) -> list[PGresult]:
+        return [self._run_one(statement) for statement in statements]
+
+    def answers(self, statements: Iterable[Statement]) -> Answers:
+        """Run the statements and digest what each returns."""
+        answers: Answers = {}
+        for statement in statements:
+            answer = self._copy_rows_go_to = answers.setdefault(statement.place(), Answer())
+            result = self._run_one(statement)
+            self._copy_rows_go_to = None
+            columns = {
+                number: Column((result.fname(number) or b"").decode(errors="replace"), result.ftype(number))
+                for number in range(result.nfields)
+                if result.fname(number) != self._metric.encode()
+            }
+            for row in range(result.ntuples):
+                answer.add_row(list(columns.values()), [result.get_value(row, number) for number in columns])
+            answer.end_statement(result.command_status or b"")
+        return answers
+
+    @property
+    def is_in_transaction(self) -> bool:
+        return self._pgconn.transaction_status != TransactionStatus.IDLE
+
+    def _run_one(self, statement: str) -> PGresult:
+        pgconn, started = self._pgconn, time.monotonic()
+        pgconn.send_query(statement.encode())
+        while pgconn.flush():
+            select.select([], [pgconn.socket], [], 1)
+        results = []
+        while True:
+            while pgconn.is_busy():
+                self._wait(started)
+            if (result := pgconn.get_result()) is None:
+                break
+            if result.status == ExecStatus.COPY_OUT:
+                self._drain_copy(started)
+            elif result.status == ExecStatus.COPY_IN:
+                raise OperationFailed(
+                    "COPY FROM STDIN cannot be timed; put it in the setup file, or copy from a file"
+                )
+            else:
+                results.append(result)
+        for result in results:
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise StatementFailed(located_error(statement, Diagnostic(result)))
+        return results[-1]
+
+    def _wait(self, started: float) -> None:
+        limit = self._placement.timeout_seconds
+        is_readable = self._readable.poll(min(_WAKE_MILLISECONDS, limit * 1000))
+        waited = time.monotonic() - started
+        if waited > limit:
+            with suppress(psycopg.Error):
+                self.connection.cancel_safe(timeout=1)  # So that the server logs the statement.
+                self._readable.poll(_WAKE_MILLISECONDS)
+            raise OperationFailed(
+                f"a statement ran past the time limit of {format_seconds(limit)} (--timeout)"
+            )
+        if is_readable:
+            self._pgconn.consume_input()
+        else:
+            self._placement.on_waiting(waited)
+
+    def _drain_copy(self, started: float) -> None:
+        while (row := self._pgconn.get_copy_data(1))[0] >= 0:
+            if row[0] == 0:
+                self._wait(started)
+            elif self._copy_rows_go_to is not None:
+                self._copy_rows_go_to.add_copied_line(bytes(row[1]))

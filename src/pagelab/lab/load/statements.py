@@ -1,0 +1,155 @@
+"""SQL statements, timed from the client on one connection."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from psycopg.pq.abc import PGresult
+
+from pagelab.lab.load.answers import Answers
+from pagelab.lab.load.session import Session, StatementFailed
+from pagelab.lab.load.side import Observation, OperationFailed, Sample, Side, Timed
+from pagelab.lab.load.tables import TableWatch
+from pagelab.lab.meters.counters import Counting, counts_in_messages, lsn_bytes, wal_position
+from pagelab.text.sql_scripts import is_explainable
+
+_TOO_LONG_TO_REPEAT_SECONDS = 2
+_LEAST_SHARE_OF_WAL_AGAIN = 0.25  # Below this, the first run used up the work, as a VACUUM does.
+
+
+class StatementSide(Side):
+    _session: Session | None = None
+
+    @property
+    def session(self) -> Session:
+        assert self._session is not None
+        return self._session
+
+    def get_ready(self) -> None:
+        super().get_ready()
+        self._session = Session(self)
+        # Only the backend is pinned. Parallel workers come from the postmaster, and may use every core.
+        with suppress(PermissionError):
+            os.sched_setaffinity(self.session.connection.info.backend_pid, {self.placement.core})
+        self.session.run(["SELECT pg_catalog.setseed(0::pg_catalog.float8)"])
+
+    def operate(self, seed: int) -> Sample:
+        self.session.run(self.workload.before)
+        started = time.perf_counter()
+        results = self.session.run(self.workload.run)
+        seconds = time.perf_counter() - started
+        ended = time.time()
+        self.last_timed = Timed(self.server.pid, ended - seconds, ended)
+        return Sample(self._metric(results) if self.workload.metric else seconds)
+
+    def observe(self) -> Observation:
+        session, workload = self.session, self.workload
+        started = time.perf_counter()
+        session.run(workload.before)
+        preparation_seconds = time.perf_counter() - started
+
+        messages: list[str] = []
+        session.connection.add_notice_handler(lambda notice: messages.append(notice.message_primary or ""))
+        counting = Counting(session.connection, self.placement.tools, self.placement.directory)
+        session.run(["SET trace_sort = on", "SET client_min_messages = log"])
+        started = time.perf_counter()
+        results = session.run(workload.run)
+        seconds = preparation_seconds + time.perf_counter() - started
+        if session.is_in_transaction:
+            raise OperationFailed("the workload leaves a transaction open; end it with COMMIT or ROLLBACK")
+        if workload.metric:
+            self._metric(results)
+        counters = counts_in_messages(messages, counting.major)
+        session.run(["RESET trace_sort", "RESET client_min_messages"])
+        counters |= counting.finish()
+        later_settings = self.later_settings(session.connection)
+
+        writes = bool(workload.before or counters["wal_bytes"])
+        started = time.perf_counter()
+        is_skippable = not writes and len(workload.run) == 1 and seconds > _TOO_LONG_TO_REPEAT_SECONDS
+        plan, is_repeatable, wal_bytes_again = self._explain_and_repeat(None if is_skippable else results)
+        is_repeatable &= wal_bytes_again >= _LEAST_SHARE_OF_WAL_AGAIN * _deliberate_wal_bytes(
+            counters, results
+        )
+        if is_repeatable and not is_skippable:
+            seconds = min(seconds, time.perf_counter() - started)
+        return Observation(seconds, writes, is_repeatable, plan, counters, *later_settings)
+
+    def answer(self, tables: Collection[str]) -> Answers:
+        watch = TableWatch(self.session.connection)
+        self.session.run(self.workload.before)
+        answers = self.session.answers([*self.workload.run, *self.workload.check])
+        # A function that measures itself may keep its figures in a table.
+        return answers if self.workload.metric else answers | watch.answers(tables)
+
+    def begin_stop(self, *, immediate: bool) -> None:
+        if self._session is not None:
+            self._session.connection.close()
+        super().begin_stop(immediate=immediate)
+
+    def _explain_and_repeat(self, first: list[PGresult] | None) -> tuple[str, bool, int]:
+        """A statement may need those before it, so each is explained just before it is run again.
+
+        A second run that fails, or changes another number of rows, is not the same operation. Also returns
+        the WAL that it wrote.
+        """
+        plans, is_repeatable, wal_bytes = [], True, 0
+        try:
+            self.session.run(self.workload.before)
+            start = wal_position(self.session.connection)
+            for position, statement in enumerate(self.workload.run):
+                if is_explainable(statement):
+                    [explained] = self.session.run([f"EXPLAIN (FORMAT JSON, COSTS OFF) {statement}"])
+                    plans += [
+                        _shape(item["Plan"])
+                        for item in json.loads(explained.get_value(0, 0) or "[]")
+                        if "Plan" in item
+                    ]
+                if first is not None:
+                    [again] = self.session.run([statement])
+                    only_reads = (again.command_status or b"").startswith(b"SELECT")
+                    is_repeatable &= only_reads or again.command_status == first[position].command_status
+            wal_bytes = lsn_bytes(wal_position(self.session.connection)) - lsn_bytes(start)
+        except StatementFailed:
+            is_repeatable = False
+        return "; ".join(plans), is_repeatable, wal_bytes
+
+    def _metric(self, results: list[PGresult]) -> float:
+        name = self.workload.metric
+        for result in reversed(results):
+            for column in range(result.nfields):
+                if result.fname(column) == name.encode():
+                    cells = [result.get_value(row, column) for row in range(result.ntuples)]
+                    with suppress(ValueError):
+                        if 0 < (total := sum(float(cell or "") for cell in cells)) < math.inf:
+                            return total
+                    shown = b", ".join(cell or b"NULL" for cell in cells[:3]).decode(errors="replace")
+                    raise OperationFailed(f'the metric "{name}" must be a number above zero, not [{shown}]')
+        columns = [(result.fname(c) or b"").decode() for result in results for c in range(result.nfields)]
+        raise OperationFailed(
+            f'the workload returns no column "{name}", only: {", ".join(columns) or "nothing"}'
+        )
+
+
+def _deliberate_wal_bytes(counters: dict[str, float], results: list[PGresult]) -> float:
+    """Without page images, and without the pruning that a mere reader does on its first visit."""
+    vacuums = any(result.command_status == b"VACUUM" for result in results)
+    if not (vacuums or "wal_records.Transaction" in counters):
+        return 0
+    return counters["wal_bytes"] - counters.get("wal_image_bytes", 0)
+
+
+def _shape(node: dict[str, Any]) -> str:
+    name = str(node["Node Type"])
+    if node.get("Strategy") == "Hashed":
+        name = f"Hash{name}"
+    if node.get("Parallel Aware"):
+        name = f"Parallel {name}"
+    if subject := node.get("Index Name") or node.get("Relation Name"):
+        name += f" on {subject}"
+    children = ", ".join(map(_shape, node.get("Plans", [])))
+    return f"{name}({children})" if children else name

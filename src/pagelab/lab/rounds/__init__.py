@@ -1,0 +1,1 @@
+"""Measures a study in rounds, on this machine or on others."""

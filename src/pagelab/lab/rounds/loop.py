@@ -1,0 +1,98 @@
+"""A round is the unit of evidence: fresh servers, a warm-up, then turns in random order."""
+
+import math
+import random
+import time
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from pagelab.lab.load.side import Sample
+from pagelab.lab.rounds.machine import Presence
+from pagelab.lab.rounds.servers import Bench, Job, WorkloadFailed, blamed_on
+from pagelab.lab.rounds.survey import Survey
+from pagelab.lab.runs.store import Round
+
+_WANTED_ROUNDS = 12
+_START_AND_STOP_SECONDS = 0.15  # A guess that only shapes the rounds; their number comes from the clock.
+_SHORT_TURN_SECONDS = 0.1
+_MAX_TURNS = 500
+# How long one workload is timed in a round. When layouts differ they are most of the noise, and only more
+# rounds help; when they do not, longer rounds waste less on starting servers.
+_SLICE_SECONDS_ACROSS_LAYOUTS, _SLICE_SECONDS_IN_ONE_LAYOUT = 0.15, 0.35
+
+
+OnProgress = Callable[[float, int], None]  # Told the share of a round that is done, and the number of hosts.
+
+
+class Pace(NamedTuple):
+    """Turns in a round. In a turn, each side runs one operation."""
+
+    warm_up_turns: int
+    timed_turns: int
+
+    def seconds(self, survey: Survey) -> float:
+        return sum(self) * survey.turn_seconds + _START_AND_STOP_SECONDS
+
+
+def choose_pace(survey: Survey, workload_count: int, budget_seconds: float, *, layouts_differ: bool) -> Pace:
+    if not survey.is_repeatable:
+        return Pace(0, 1)
+    warm_up_turns = 2 if survey.turn_seconds < _SHORT_TURN_SECONDS else 1
+    share = budget_seconds / _WANTED_ROUNDS / workload_count - Pace(warm_up_turns, 0).seconds(survey)
+    seconds = min(share, _SLICE_SECONDS_ACROSS_LAYOUTS if layouts_differ else _SLICE_SECONDS_IN_ONE_LAYOUT)
+    return Pace(warm_up_turns, min(max(math.ceil(seconds / survey.turn_seconds), 1), _MAX_TURNS))
+
+
+class Task(NamedTuple):
+    """One workload's part in every round."""
+
+    job: Job
+    survey: Survey
+    pace: Pace
+
+
+class Played(NamedTuple):
+    number: int
+    seconds: float
+    samples: dict[str, Round]
+    failures: dict[str, WorkloadFailed]
+    other_runs: list[int]  # The process ids of those that measured on the same machine.
+    host: str = ""  # Empty for this machine.
+
+
+class Player(Protocol):
+    def play(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> Played:
+        """Return any one of these rounds."""
+
+
+class LocalPlayer:
+    def __init__(self, bench: Bench, seed: int, presence: Presence) -> None:
+        self._bench, self._seed, self._presence = bench, seed, presence
+
+    def play(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> Played:
+        number, started = numbers[0], time.monotonic()
+        # Each round has its own seed, so it is the same whenever and wherever it is played.
+        rng = random.Random(f"{self._seed} {number}")
+        self._bench.relink(rng)
+        samples, failures = {}, {}
+        for done, label in enumerate(rng.sample(list(tasks), len(tasks))):
+            on_progress(done / len(tasks), 1)
+            try:
+                samples[label] = _measure(self._bench, tasks[label], number, rng)
+            except WorkloadFailed as failure:
+                failures[label] = failure
+        return Played(number, time.monotonic() - started, samples, failures, self._presence.others())
+
+
+def _measure(bench: Bench, task: Task, number: int, rng: random.Random) -> Round:
+    """For each variant, its samples in the order of the turns."""
+    job, survey, pace = task
+    rotation = number if survey.can_rotate else 0
+    with bench.sides(job, rng, writes=survey.writes, rotation=rotation) as sides:
+        samples: list[list[Sample]] = [[] for _ in sides]
+        for _ in range(sum(pace)):
+            seed = rng.getrandbits(31)
+            for position in rng.sample(range(len(sides)), len(sides)):
+                with blamed_on(sides[position]):
+                    samples[position].append(sides[position].operate(seed))
+    return [taken[pace.warm_up_turns :] for taken in samples]

@@ -1,0 +1,156 @@
+"""The measuring part of a run: load, survey, rounds. A workload that fails drops out; the rest go on."""
+
+import functools
+import itertools
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict
+
+from pagelab.base.units import format_seconds
+from pagelab.lab.rounds.loop import OnProgress, Pace, Player, Task, choose_pace
+from pagelab.lab.rounds.preparation import Workspace
+from pagelab.lab.rounds.servers import Bench, Job, WorkloadFailed
+from pagelab.lab.rounds.survey import Survey, stored_survey, survey_job
+from pagelab.lab.runs.store import RunStore
+from pagelab.lab.study.model import MAX_ROUNDS, MIN_ROUNDS, Study
+from pagelab.lab.study.settings import Tuning
+from pagelab.lab.study.workload import Workload
+from pagelab.progress import Notice, Progress, Step
+
+# Without layouts to average over, far fewer rounds give an answer.
+DEFAULT_BUDGET_SECONDS, DEFAULT_BUDGET_SECONDS_FOR_ONE_BINARY = 120, 25
+_PAIRS_IN_A_DEFAULT_BUDGET = 7  # Of a workload and a variant, as in `quick`. Sweeps and series get more.
+
+Plan = Callable[[RunStore], int]  # How many rounds are wanted in all, given those so far.
+
+
+class Measurement:
+    def __init__(self, study: Study, store: RunStore, bench: Bench, progress: Progress) -> None:
+        self._study, self._store, self._bench, self._progress = study, store, bench, progress
+        self._layouts_differ = len({variant.install.identity for variant in bench.variants}) > 1
+        self._budget_seconds = study.budget or self._default_budget_seconds()
+        self._said: set[str] = set()
+
+    def prepare(
+        self, workloads: list[Workload], tunings: dict[str, Tuning], workspace: Workspace
+    ) -> dict[str, Task]:
+        failed = self._store.get("failures", {})
+        remaining = [workload for workload in workloads if workload.label not in failed]
+        surveyed: dict[str, tuple[Job, Survey]] = {}
+        for done, workload in enumerate(remaining):
+            self._progress(Step(f"Preparing {workload.label}", done, len(remaining)))
+            try:
+                job = workspace.load(self._bench.variants, workload, tunings[workload.label].given)
+                surveyed[workload.label] = job, self._survey(job, workspace)
+            except WorkloadFailed as failure:
+                self._fail(workload.label, failure)
+        paces = self._paces({label: survey for label, (_, survey) in surveyed.items()})
+        return {label: Task(job, survey, paces[label]) for label, (job, survey) in surveyed.items()}
+
+    def run(self, tasks: dict[str, Task], player: Player, plan: Plan | None = None) -> None:
+        plan = plan or self._by_the_clock
+        while tasks and (missing := self._missing(planned := plan(self._store))):
+            played = player.play(missing, tasks, self._display(planned))
+            for label in played.failures.keys() & tasks.keys():
+                self._fail(label, played.failures[label])
+                del tasks[label]
+            self.note_other_runs(played.other_runs, played.host)
+            self._store.add_round(played.number, played.seconds, played.samples, played.host)
+        self._store.put(is_complete=True)
+
+    def note_other_runs(self, processes: list[int], host: str = "") -> None:
+        if processes:
+            self.warn(
+                f"other run {host}".strip(),
+                f"Another pagelab run (process {', '.join(map(str, processes))}) was measuring on "
+                f"{host or 'this machine'} at the same time, which adds noise to both.",
+            )
+
+    def warn(self, topic: str, text: str) -> None:
+        """Said once, at once; the latest wording becomes a footnote."""
+        if topic not in self._said:
+            self._said.add(topic)
+            self._progress(Notice(text))
+        if self._store.get("warnings").get(topic) != text:
+            self._store.add_entry("warnings", topic, text)
+
+    def _default_budget_seconds(self) -> float:
+        usual = DEFAULT_BUDGET_SECONDS if self._layouts_differ else DEFAULT_BUDGET_SECONDS_FOR_ONE_BINARY
+        if not (self._study.sweep or self._study.series):
+            return usual
+        pairs = len(self._store.get("workloads")) * (len(self._bench.variants) - 1)
+        return usual * max(pairs / _PAIRS_IN_A_DEFAULT_BUDGET, 1)
+
+    def _survey(self, job: Job, workspace: Workspace) -> Survey:
+        label = job.workload.label
+        if stored := self._store.get("surveys", {}).get(label):
+            survey = stored_survey(stored)
+        else:
+            sides = len(job.templates)
+            self._bench.on_waiting = lambda seconds: self._check_length(label, seconds * sides, "so far")
+            try:
+                load_again = functools.partial(workspace.load_again, self._bench.variants[0], job)
+                survey = survey_job(self._bench, job, load_again, ignore_rows=self._study.ignore_rows)
+            finally:
+                self._bench.on_waiting = lambda _: None
+            self._store.add_entry("surveys", label, asdict(survey))
+        self._check_length(label, survey.turn_seconds, "in all")
+        return survey
+
+    def _check_length(self, label: str, turn_seconds: float, so_far: str) -> None:
+        least_seconds = 2 * turn_seconds * MIN_ROUNDS  # A warm-up and a timed turn.
+        if not self._study.rounds and least_seconds > self._budget_seconds:
+            self.warn(
+                f"too long: {label}",
+                f"{label} is too long for a budget of {format_seconds(self._budget_seconds)}: one operation "
+                f"on each side takes {format_seconds(turn_seconds)} {so_far}, so even {MIN_ROUNDS} rounds "
+                f"take {format_seconds(least_seconds)} or more. Use less data, or raise --budget.",
+            )
+
+    def _paces(self, surveys: dict[str, Survey]) -> dict[str, Pace]:
+        """Kept with the run, so that its rounds stay alike when it is resumed."""
+        budget = float("inf") if self._study.rounds else self._budget_seconds
+        paces = {
+            label: choose_pace(survey, len(surveys), budget, layouts_differ=self._layouts_differ)
+            for label, survey in surveys.items()
+        }
+        paces |= {label: Pace(*turns) for label, turns in self._store.get("paces", {}).items()}
+        self._store.put(paces=paces)
+        return paces
+
+    def _missing(self, planned: int) -> list[int]:
+        """Rounds that ran on several hosts may have ended in any order."""
+        done = self._store.round_numbers()
+        unused = (number for number in itertools.count() if number not in done)
+        return list(itertools.islice(unused, max(planned - len(done), 0)))
+
+    def _by_the_clock(self, store: RunStore) -> int:
+        """Choose the number of rounds from the budget alone. Stopping on a good result would fake it."""
+        seconds = store.round_seconds()
+        if self._study.rounds or len(seconds) < MIN_ROUNDS:
+            return self._study.rounds or MIN_ROUNDS
+        if sum(seconds) >= self._budget_seconds:  # The machine has slowed down since.
+            return len(seconds)
+        return min(
+            max(int(self._budget_seconds / statistics.median(seconds[:MIN_ROUNDS])), MIN_ROUNDS), MAX_ROUNDS
+        )
+
+    def _display(self, planned: int) -> OnProgress:
+        seconds = self._store.round_seconds()
+
+        def show(share: float, hosts: int) -> None:
+            if not self._study.rounds and len(seconds) < MIN_ROUNDS:
+                spent, budget = sum(seconds), self._budget_seconds
+                self._progress(Step("Measuring", spent, budget, max(budget - spent, 0) / hosts))
+            else:
+                done = len(seconds) + share
+                left = (planned - done) * statistics.fmean(seconds) / hosts if seconds else None
+                self._progress(Step(f"Measuring {planned} rounds", done, planned, left))
+
+        return show
+
+    def _fail(self, label: str, failure: WorkloadFailed) -> None:
+        self._store.add_entry(
+            "failures", label, {"variant": failure.variant, "cause": failure.cause, "log": failure.log}
+        )
+        self._progress(Notice(f'{label} failed on "{failure.variant}" and drops out. The report says why.'))

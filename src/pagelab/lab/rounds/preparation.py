@@ -1,0 +1,84 @@
+"""What a machine needs before it can play a round: scratch space, checked settings, loaded data."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pagelab.base.accounts import server_account
+from pagelab.base.files import digest_of, file_sha256
+from pagelab.base.scratch import place_for_servers, scratch_directory
+from pagelab.errors import ServerFailed
+from pagelab.lab.data.cluster_settings import settings_of_cluster
+from pagelab.lab.data.datasets import Template, Templates
+from pagelab.lab.data.user_cluster import check_fits
+from pagelab.lab.rounds.servers import Job, WorkloadFailed
+from pagelab.lab.study.settings import Tuner, Tuning
+from pagelab.lab.study.variants import Variant
+from pagelab.lab.study.workload import Workload
+from pagelab.pgdata.control import control_path
+from pagelab.progress import Progress, Step
+from pagelab.server.copies import restore_copy
+
+
+class Workspace:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self._templates = Templates(scratch)
+
+    def tune(
+        self,
+        variants: list[Variant],
+        workloads: list[Workload],
+        progress: Progress,
+        check_names: Callable[[Collection[str]], None] = lambda _: None,
+    ) -> dict[str, Tuning]:
+        """`check_names` is shown the settings that any variant knows."""
+        progress(Step("Checking the settings"))
+        clusters = []
+        for variant in variants:
+            clusters.append(self.scratch / f"empty-{variant.install.identity}")
+            restore_copy(self._templates.empty(variant), clusters[-1], server_account())
+            for cluster in {workload.dataset.cluster for workload in workloads} - {""}:
+                check_fits(Path(cluster), variant, clusters[-1])
+        tuner = Tuner(variants, clusters)
+        check_names(tuner.setting_names)
+        tunings = {}
+        for done, workload in enumerate(workloads):
+            progress(Step("Checking the settings", done, len(workloads)))
+            tunings[workload.label] = tuner.tune(workload)
+        return tunings
+
+    def load(self, variants: list[Variant], workload: Workload, settings: list[dict[str, str]]) -> Job:
+        loaded = []
+        for variant, own in zip(variants, settings, strict=True):
+            try:
+                loaded.append(self._templates.loaded(workload.dataset, variant, own))
+            except ServerFailed as error:
+                raise WorkloadFailed(variant.label, error.message, error.detail) from None
+        return Job(workload, settings, loaded)
+
+    def load_again(self, baseline: Variant, job: Job) -> Template:
+        """Make the baseline's data a second time, to see what in it differs from load to load."""
+        if len({template.directory for template in job.templates}) == 1:
+            return job.templates[0]
+        try:
+            return self._templates.loaded(job.workload.dataset, baseline, job.settings[0], again=True)
+        except ServerFailed as error:
+            raise WorkloadFailed(baseline.label, error.message, error.detail) from None
+
+    def data_digests(self, workloads: list[Workload]) -> dict[str, object]:
+        """Of the user's files that the data comes from."""
+        datasets = [workload.dataset for workload in workloads]
+        cluster = next((dataset.cluster for dataset in datasets if dataset.cluster), "")
+        return {
+            "cluster": cluster
+            and digest_of([file_sha256(Path(control_path(cluster))), settings_of_cluster(Path(cluster))]),
+            "setup_file": [self._templates.setup_file(dataset.setup_file)[1] for dataset in datasets],
+        }
+
+
+@contextmanager
+def open_workspace(place: Path | None = None) -> Iterator[Workspace]:
+    """Servers run on the filesystem of `place`, which by default is in the cache."""
+    with scratch_directory(place_for_servers(place)) as scratch:
+        yield Workspace(scratch)

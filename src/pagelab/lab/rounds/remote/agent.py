@@ -1,0 +1,105 @@
+"""One run's process on one host: it builds and loads once, then plays the rounds that it is asked for.
+
+It reads an Assignment and then Requests from standard input. To each it writes an Answer, or the error that
+makes this host unfit.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NoReturn
+
+from pagelab.base.files import digest_of
+from pagelab.base.home import cache_directory
+from pagelab.base.scratch import locked
+from pagelab.errors import PagelabError, Refused, from_os_error
+from pagelab.lab.rounds.loop import LocalPlayer, Task
+from pagelab.lab.rounds.machine import Presence, describe_machine
+from pagelab.lab.rounds.preparation import Workspace, open_workspace
+from pagelab.lab.rounds.remote.assignment import Answer, Assignment, Request, traits_of
+from pagelab.lab.rounds.remote.worker import greet
+from pagelab.lab.rounds.servers import Bench, WorkloadFailed
+from pagelab.lab.study.variants import prepare_variants
+from pagelab.progress import silent
+
+_IDLE_SECONDS = 600  # Then the run's coordinator has probably been killed. If not, a new agent is started.
+
+
+class Agent:
+    def __init__(self, assignment: Assignment, workspace: Workspace) -> None:
+        self._assignment, self._presence = assignment, Presence()
+        with contextlib.suppress(OSError):  # Only a setup file that reads others needs it.
+            os.chdir(assignment.directory)
+        orders, duties = assignment.orders, assignment.duties
+        variants = prepare_variants({label: order.local_spec() for label, order in orders.items()}, silent)
+        for variant in variants:
+            _require_equal(traits_of(variant), orders[variant.label].traits, f'variant "{variant.label}"')
+        workloads = [duty.workload for duty in duties.values()]
+        _require_equal(workspace.data_digests(workloads), assignment.data_digests, "the data")
+        for label, tuning in workspace.tune(variants, workloads, silent).items():
+            _require_equal({"settings": tuning.given}, {"settings": duties[label].settings}, label)
+        self._tasks = {
+            label: Task(workspace.load(variants, duty.workload, duty.settings), duty.survey, duty.pace)
+            for label, duty in duties.items()
+        }
+        bench = Bench(variants, workspace.scratch, assignment.timeout_seconds)
+        self._player = LocalPlayer(bench, assignment.seed, self._presence)
+        self._environment = describe_machine(workspace.scratch)
+
+    def answer(self, request: Request) -> Answer:
+        with self._presence.announced():
+            tasks = {label: self._tasks[label] for label in request.labels}
+            played = self._player.play([request.number], tasks, lambda *_: None)
+        others = [pid for pid in played.other_runs if pid != self._assignment.coordinator_pid]
+        return Answer(played._replace(other_runs=others), self._environment)
+
+
+def serve(requests: BinaryIO, answers: BinaryIO) -> None:
+    def send(message: object) -> None:
+        pickle.dump(pickle.dumps(message), answers)  # Twice, so that the worker can pass it on unopened.
+        answers.flush()
+
+    assignment, agent = pickle.load(requests), None
+    try:
+        with open_workspace() as workspace:
+            for request in _until_idle(requests):
+                # Also keeps out the rounds of other runs, and of a worker that was wrongly given up for lost.
+                with locked(Path(cache_directory(), "hosts", digest_of(greet().machine))):
+                    agent = agent or Agent(assignment, workspace)
+                    answer = agent.answer(request)
+                send(answer)
+    except WorkloadFailed as failure:
+        send(f'the data of "{failure.variant}" did not load: {failure.cause}')
+    except (PagelabError, OSError) as caught:
+        error = caught if isinstance(caught, PagelabError) else from_os_error(caught)
+        send(f"{error.message}. {error.detail}".strip())
+
+
+def _until_idle(requests: BinaryIO) -> Iterator[Request]:
+    with contextlib.suppress(EOFError):
+        while True:
+            yield Request(*pickle.load(requests))
+            if not select.select([requests], [], [], _IDLE_SECONDS)[0]:
+                return
+
+
+def _require_equal(ours: dict[str, object], theirs: dict[str, object], subject: str) -> None:
+    if differing := [name.replace("_", " ") for name in theirs if ours[name] != theirs[name]]:
+        raise Refused(f"{subject} differs there in its {' and '.join(differing)}")
+
+
+def _unwind(number: int, _: object) -> NoReturn:
+    signal.signal(number, signal.SIG_IGN)  # A dying worker sends one for each of its threads.
+    raise SystemExit
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, _unwind)
+    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as own_output:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # No child may write into the answers.
+        serve(sys.stdin.buffer, own_output)

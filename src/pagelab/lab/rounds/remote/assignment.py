@@ -1,0 +1,72 @@
+"""What a host is told of a run, and what it answers. Both ends have the same version of pagelab."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from pagelab.base.files import file_sha256
+from pagelab.build.extensions.pgxs import extension_source
+from pagelab.build.sources.patches import Patch, keep_patch, read_patches
+from pagelab.build.spec import Spec
+from pagelab.lab.rounds.loop import Pace, Played
+from pagelab.lab.rounds.survey import Survey
+from pagelab.lab.study.variants import Variant
+from pagelab.lab.study.workload import Workload
+
+
+class Order(NamedTuple):
+    """A variant for another host to build. Its patches travel with it; other files must be there."""
+
+    spec: Spec
+    patches: list[Patch]
+    traits: dict[str, object]
+
+    @classmethod
+    def of(cls, variant: Variant) -> "Order":
+        spec = variant.spec
+        if not (spec.source or spec.bindir or spec.stock):
+            spec = replace(spec, pg=variant.install.version)  # That host may prefer another minor.
+        return cls(spec, [patch for path in spec.patches for patch in read_patches(path)], traits_of(variant))
+
+    def local_spec(self) -> Spec:
+        return replace(self.spec, patches=tuple(str(keep_patch(patch)) for patch in self.patches))
+
+
+class Duty(NamedTuple):
+    """A task without its data, which each host loads for itself."""
+
+    workload: Workload
+    settings: list[dict[str, str]]
+    survey: Survey
+    pace: Pace
+
+
+class Assignment(NamedTuple):
+    orders: dict[str, Order]
+    duties: dict[str, Duty]
+    data_digests: dict[str, object]
+    directory: str
+    timeout_seconds: float
+    seed: int
+    coordinator_pid: int
+
+
+class Request(NamedTuple):
+    number: int
+    labels: list[str]
+
+
+class Answer(NamedTuple):
+    played: Played
+    environment: dict[str, object]
+
+
+def traits_of(variant: Variant) -> dict[str, object]:
+    """What must be equal on all hosts. Their compilers need not be: a round compares one host's builds."""
+    spec, install = variant.spec, variant.install
+    return {
+        "version": install.version,
+        "source": install.build.source if install.build and spec.source else "",
+        "server": file_sha256(install.bindir / "postgres") if spec.bindir else "",
+        "extensions": [extension_source(each).identity for each in spec.extensions],
+        "ability to relink": variant.can_relink,
+    }

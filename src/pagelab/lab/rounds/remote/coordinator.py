@@ -1,0 +1,180 @@
+"""Hand out rounds: each whole to one host, and to each host one at a time.
+
+Only this process writes to the run, and it takes an answer only from the attempt that it still waits for.
+So a round that was given up for lost cannot come back and count twice.
+"""
+
+import os
+import pickle
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from pagelab import __version__
+from pagelab.base.units import format_seconds
+from pagelab.errors import PagelabError
+from pagelab.lab.rounds.loop import OnProgress, Played, Task
+from pagelab.lab.rounds.preparation import Workspace
+from pagelab.lab.rounds.remote.assignment import Answer, Assignment, Duty, Order
+from pagelab.lab.rounds.remote.scheduler import RESUME_HINT, Future, Scheduler
+from pagelab.lab.rounds.remote.worker import Greeting, dismiss, greet, relay
+from pagelab.lab.runs.store import RunStore
+from pagelab.lab.study.model import Study
+from pagelab.lab.study.variants import Variant
+from pagelab.progress import Notice, Progress, Step
+
+_POLL_SECONDS = 1
+_PATIENCE_SECONDS = 600  # Without any worker.
+_MOST_LOSSES_IN_A_ROW = 5  # Of one host, which is then left out.
+_SHUTDOWN_SECONDS = 10  # How long a worker may outlive the servers of a host that is shutting down.
+
+
+class _Attempt(NamedTuple):
+    number: int
+    worker: str
+    future: Future
+
+
+class RemotePlayer:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        study: Study,
+        variants: list[Variant],
+        workspace: Workspace,
+        store: RunStore,
+        warn: Callable[[str, str], None],
+        progress: Progress,
+    ) -> None:
+        self._scheduler, self._study, self._variants, self._workspace = scheduler, study, variants, workspace
+        self._store, self._warn, self._progress = store, warn, progress
+        self._token, self._assignment = uuid.uuid4().hex, b""
+        self._names: dict[str, str] = {}  # Of each machine.
+        self._host_of: dict[str, str] = {}  # For each worker that was greeted, in the order they came.
+        self._unfit: dict[str, str] = {}  # Why, by host.
+        self._running: dict[str, _Attempt] = {}  # By host.
+        self._losses: Counter[str] = Counter()
+        self._failed_at: dict[str, float] = {}  # By host, while its answer is held back.
+        self._has_news = threading.Event()
+
+    def play(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> Played:
+        self._assignment = self._assignment or pickle.dumps(self._assign(tasks))
+        alone_since = time.monotonic()
+        while True:
+            self._has_news.clear()
+            workers = self._scheduler.workers()
+            if played := self._collect(workers):
+                return played
+            hosts = self._hosts(workers)
+            self._hand_out(hosts, numbers, list(tasks))
+            if hosts:
+                alone_since = time.monotonic()
+                on_progress(0, len(hosts))
+            else:
+                self._wait_for_a_host(workers, time.monotonic() - alone_since)
+            self._has_news.wait(_POLL_SECONDS)
+
+    def close(self) -> None:
+        with suppress(PagelabError):  # Without a scheduler, the agents end when they have been idle.
+            for worker in set(self._scheduler.workers()).intersection(self._host_of):
+                self._scheduler.ask(worker, dismiss, self._token)
+            for attempt in self._running.values():
+                self._scheduler.abandon(attempt.future)
+
+    def _assign(self, tasks: dict[str, Task]) -> Assignment:
+        return Assignment(
+            orders={variant.label: Order.of(variant) for variant in self._variants},
+            duties={
+                label: Duty(job.workload, job.settings, survey, pace)
+                for label, (job, survey, pace) in tasks.items()
+            },
+            data_digests=self._workspace.data_digests([task.job.workload for task in tasks.values()]),
+            directory=self._study.directory,
+            timeout_seconds=self._study.timeout,
+            seed=self._store.get("seed"),
+            coordinator_pid=os.getpid(),
+        )
+
+    def _hosts(self, workers: list[str]) -> dict[str, str]:
+        """The fit ones, each with the oldest of its workers, which has the agent."""
+        for worker in workers:
+            if worker not in self._host_of:
+                self._greet(worker)
+        present = [(host, worker) for worker, host in self._host_of.items() if worker in workers]
+        return {host: worker for host, worker in reversed(present) if host not in self._unfit}
+
+    def _greet(self, worker: str) -> None:
+        greeting = self._scheduler.ask(worker, greet)
+        if not isinstance(greeting, Greeting):
+            self._host_of[worker] = worker
+            self._leave_out(worker, f"pagelab does not run there: {greeting}")
+            return
+        if greeting.machine not in self._names:
+            is_taken = greeting.name in self._names.values()
+            self._names[greeting.machine] = greeting.name + f" ({len(self._names) + 1})" * is_taken
+        host = self._host_of[worker] = self._names[greeting.machine]
+        if greeting.version != __version__:
+            self._leave_out(host, f"it has pagelab {greeting.version}, and this is {__version__}")
+
+    def _hand_out(self, hosts: dict[str, str], numbers: list[int], labels: list[str]) -> None:
+        taken = {attempt.number for attempt in self._running.values()}
+        idle = [host for host in hosts if host not in self._running]
+        for host, number in zip(idle, (each for each in numbers if each not in taken), strict=False):
+            future = self._scheduler.start(
+                hosts[host], relay, self._token, self._assignment, (number, labels)
+            )
+            future.add_done_callback(lambda _: self._has_news.set())
+            self._running[host] = _Attempt(number, hosts[host], future)
+
+    def _collect(self, workers: list[str]) -> Played | None:
+        for host, (number, worker, future) in list(self._running.items()):
+            is_there = worker in workers
+            if is_there and not future.done():
+                continue
+            packed = self._scheduler.result(future) if is_there else None
+            answer = pickle.loads(packed) if isinstance(packed, bytes) else None
+            if isinstance(answer, Answer) and answer.played.failures and self._may_be_shutting_down(host):
+                continue
+            del self._running[host]
+            self._failed_at.pop(host, None)
+            self._scheduler.abandon(future)
+            if isinstance(answer, Answer):
+                self._losses[host] = 0
+                self._store.add_entry("hosts", host, answer.environment)
+                return answer.played._replace(host=host)
+            if answer:
+                self._leave_out(host, answer)
+            else:
+                self._lose(host, number)
+        return None
+
+    def _may_be_shutting_down(self, host: str) -> bool:
+        """A host takes its servers down with it, so a failure counts only if the worker outlives it."""
+        failed_at = self._failed_at.setdefault(host, time.monotonic())
+        return time.monotonic() - failed_at < _SHUTDOWN_SECONDS
+
+    def _lose(self, host: str, number: int) -> None:
+        self._progress(Notice(f"Round {number + 1} was lost with its worker on {host}, and will be redone."))
+        self._warn(
+            f"lost {host}", f"A worker on {host} was lost; nothing of its unfinished round is counted."
+        )
+        self._losses[host] += 1
+        if self._losses[host] >= _MOST_LOSSES_IN_A_ROW:
+            self._leave_out(host, f"it lost {self._losses[host]} rounds in a row; see its worker's log")
+
+    def _leave_out(self, host: str, reason: str) -> None:
+        self._unfit[host] = f"{host} is left out: {reason}"
+        self._warn(f"unfit {host}", self._unfit[host])
+
+    def _wait_for_a_host(self, workers: list[str], waited_seconds: float) -> None:
+        if workers:
+            detail = "\n".join(self._unfit.values())
+            raise PagelabError("no host can play this run's rounds", detail=detail, hint=RESUME_HINT)
+        if waited_seconds > _PATIENCE_SECONDS:
+            message = f"the scheduler has had no worker for {format_seconds(_PATIENCE_SECONDS)}"
+            raise PagelabError(message, hint=RESUME_HINT)
+        self._progress(Step(f"Waiting for a worker to join {self._scheduler.address}"))

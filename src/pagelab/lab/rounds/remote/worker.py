@@ -1,0 +1,69 @@
+"""What runs inside a Dask worker: it only passes messages to an agent, which is a process of its own.
+
+A worker's other threads would share the client's clock, and a round changes the directory and the cores.
+"""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pagelab import __version__
+from pagelab.base.processes import dies_with_us
+
+_agents: dict[str, subprocess.Popen[bytes]] = {}  # By the token of their run.
+_dismissed: set[str] = set()
+_lock = threading.Lock()
+
+
+class Greeting(NamedTuple):
+    version: str
+    machine: str  # The same for all workers that share a kernel, whatever their containers are called.
+    name: str
+
+
+def greet() -> Greeting:
+    name = os.environ.get("PAGELAB_HOST", "")
+    machine = name or Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return Greeting(__version__, machine, name or socket.gethostname())
+
+
+def relay(token: str, assignment: bytes, request: object) -> Any:
+    """The agent's answer, still pickled; None if it died."""
+    with _lock:
+        if token in _dismissed:
+            return None
+        is_new = token not in _agents or _agents[token].poll() is not None
+        if is_new:
+            _agents[token] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "pagelab.lab.rounds.remote.agent"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+                preexec_fn=dies_with_us(signal.SIGTERM),
+            )
+        agent = _agents[token]
+    assert agent.stdin is not None
+    assert agent.stdout is not None
+    with suppress(OSError, EOFError, pickle.UnpicklingError):
+        agent.stdin.write(assignment * is_new + pickle.dumps(request))
+        agent.stdin.flush()
+        return pickle.load(agent.stdout)
+    return None
+
+
+async def dismiss(token: str) -> None:
+    """Returns when the agent has stopped its servers and removed its copies."""
+    with _lock:
+        _dismissed.add(token)
+        agent = _agents.pop(token, None)
+    if agent:
+        agent.terminate()
+        await asyncio.to_thread(agent.wait)

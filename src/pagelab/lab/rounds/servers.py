@@ -1,0 +1,156 @@
+"""Put every variant's server up at once for one workload: fresh processes, fresh layout, the right data."""
+
+import os
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psycopg
+
+from pagelab.base.accounts import server_account
+from pagelab.base.files import sync_filesystem
+from pagelab.build.compile.relink import Relinking
+from pagelab.errors import ServerFailed
+from pagelab.lab.data.datasets import Template
+from pagelab.lab.load.pgbench import PgbenchSide
+from pagelab.lab.load.replay import ReplaySide
+from pagelab.lab.load.side import ConnectionLost, Placement, Side
+from pagelab.lab.load.statements import StatementSide
+from pagelab.lab.study.variants import Variant
+from pagelab.lab.study.workload import Kind, Workload
+from pagelab.server.copies import restore_copy
+
+_SIDES: dict[Kind, type[Side]] = {"sql": StatementSide, "pgbench": PgbenchSide, "replay": ReplaySide}
+_LOG_LINES = 8
+_CRASH_REPORT_SECONDS, _POLL_SECONDS = 2, 0.02
+_START_UP_CHATTER = re.compile(r"LOG:  (starting PostgreSQL|listening on|database system (was|is ready))")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A workload with, for each variant, its settings and its data."""
+
+    workload: Workload
+    settings: list[dict[str, str]]
+    templates: list[Template]
+
+
+class WorkloadFailed(Exception):
+    def __init__(self, variant: str, cause: str, log: str = "") -> None:
+        super().__init__(variant, cause, log)  # All three, so that it can be pickled.
+        self.variant, self.cause, self.log = variant, cause, log
+
+
+class Bench:
+    def __init__(self, variants: list[Variant], scratch: Path, timeout_seconds: float) -> None:
+        self.variants = variants
+        self.on_waiting: Callable[[float], None] = lambda _: None
+        self._scratch = scratch
+        self._timeout_seconds = timeout_seconds
+        self._bindirs = [variant.install.bindir for variant in variants]
+        self._unchanged_copies: set[Path] = set()
+
+    def relink(self, rng: random.Random) -> None:
+        """Give each binary a new layout. Variants that share a binary share that too."""
+        # Flags for the linker may be what is compared, and then it must be the build's own.
+        own_linker = any(variant.spec.ldflags or variant.spec.cc for variant in self.variants)
+        seeds: dict[str, int] = {}
+        running: dict[str, Relinking] = {}
+        for variant in self.variants:
+            build = variant.install.build
+            if variant.can_relink and build and build.key not in running:
+                seed = seeds.setdefault(build.objects, rng.getrandbits(64))
+                target = self._scratch / f"layout-{len(running)}"
+                running[build.key] = Relinking(
+                    build.objects, Path(build.directory), target, seed, own_linker=own_linker
+                )
+        linked = {key: relinking.wait() for key, relinking in running.items()}
+        for position, variant in enumerate(self.variants):
+            if variant.install.build and variant.can_relink:
+                self._bindirs[position] = linked[variant.install.build.key]
+
+    @contextmanager
+    def sides(
+        self, job: Job, rng: random.Random, *, writes: bool, rotation: int = 0, only: int | None = None
+    ) -> Iterator[list[Side]]:
+        """In the order of the variants. With `rotation`, each runs on the copy of another."""
+        count = len(self.variants)
+        all_cores = os.sched_getaffinity(0)
+        core = rng.choice(sorted(all_cores))
+        positions = range(count) if only is None else [only]
+        sides = [
+            self._side(job, position, (position + rotation) % count, core, writes) for position in positions
+        ]
+        if only is None:
+            sync_filesystem(self._scratch)  # Or the kernel would write the copies back under someone's clock.
+        with ExitStack() as stack:
+            for side in sides:
+                stack.callback(side.server.stop, immediate=True)
+                stack.callback(side.begin_stop, immediate=True)
+            starting = rng.sample(sides, len(sides))
+            for step in ("launch", "get_ready"):
+                for side in starting:
+                    with blamed_on(side):
+                        getattr(side, step)()
+            if job.workload.kind == "sql":
+                # Client and backend take turns, so on one core neither waits for another to wake up.
+                os.sched_setaffinity(0, {core})
+                stack.callback(os.sched_setaffinity, 0, all_cores)
+            yield sides
+            if not writes:  # A clean stop spares the copy from being restored.
+                for side in sides:
+                    side.begin_stop(immediate=False)
+                for side in sides:
+                    side.server.stop()
+                    self._unchanged_copies.add(side.placement.directory)
+
+    def _side(self, job: Job, position: int, slot: int, core: int, writes: bool) -> Side:
+        variant, template = self.variants[position], job.templates[slot]
+        copy = self._scratch / f"{template.directory.parent.name}-{slot}"
+        if writes or copy not in self._unchanged_copies:
+            restore_copy(template.directory, copy, server_account())
+        self._unchanged_copies.discard(copy)
+        placement = Placement(
+            label=variant.label,
+            server_bindir=self._bindirs[position],
+            tools=variant.install.bindir,
+            client=self.variants[0].install.bindir,
+            directory=copy,
+            database=template.contents.database,
+            settings=job.settings[position],
+            asked_settings={*job.workload.settings, *variant.spec.settings} & job.settings[position].keys(),
+            core=core,
+            timeout_seconds=self._timeout_seconds,
+            on_waiting=self.on_waiting,
+        )
+        return _SIDES[job.workload.kind](job.workload, placement)
+
+
+@contextmanager
+def blamed_on(side: Side) -> Iterator[None]:
+    """Whatever goes wrong on a side becomes a failure of its workload, with the server's own words."""
+    try:
+        yield
+    except (ServerFailed, psycopg.Error) as error:
+        cause = error.message if isinstance(error, ServerFailed) else str(error).splitlines()[0]
+        if isinstance(error, psycopg.OperationalError | ConnectionLost):
+            cause = _cause_of_crash(side) or cause
+        lines = [line for line in side.server.log().splitlines() if not _START_UP_CHATTER.search(line)]
+        log = "\n".join(re.sub(r"^\d+\.\d{3} ", "", line) for line in lines[-_LOG_LINES:])
+        raise WorkloadFailed(side.placement.label, cause, log) from None
+
+
+def _cause_of_crash(side: Side) -> str:
+    """The postmaster logs a crash a moment after the client sees it."""
+    deadline = time.monotonic() + _CRASH_REPORT_SECONDS
+    while time.monotonic() < deadline:
+        if report := re.search(
+            r"was terminated by .*|exited with exit code [2-9].*|PANIC: .*", side.server.log()
+        ):
+            return f"the server crashed: a process {report[0]}".replace("a process PANIC", "PANIC")
+        time.sleep(_POLL_SECONDS)
+    return ""

@@ -1,0 +1,255 @@
+"""The settings that each side runs with: checked before anything is measured, and equal in bytes."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from pagelab.base.accounts import server_account
+from pagelab.base.processes import last_lines, run_program
+from pagelab.base.units import KB, MB, exact_size, format_size, parse_size
+from pagelab.errors import Refused, ServerFailed, did_you_mean
+from pagelab.lab.data.cluster_settings import server_settings_of
+from pagelab.lab.rounds.machine import available_memory_bytes, supports_direct_io
+from pagelab.lab.study.variants import Variant
+from pagelab.lab.study.workload import Workload
+from pagelab.pgdata.block_settings import nearest_allowed_bytes
+from pagelab.server.private_server import Server, setting_options
+
+SUPERUSER = "pagelab"
+
+# Nothing may run in the background while the other side is on the clock, and nothing may reach outside.
+QUIET = {
+    "archive_mode": "off",
+    "autovacuum": "off",
+    "bgwriter_lru_maxpages": "0",
+    "checkpoint_timeout": "1d",
+    "log_checkpoints": "off",
+    "log_line_prefix": "%n ",
+    "max_logical_replication_workers": "0",
+    "max_wal_size": "256GB",
+    "restart_after_crash": "off",
+}
+
+_RESERVED = re.compile(
+    r"config_file|data_directory|external_pid_file|hba_file|ident_file|listen_addresses|port|log_destination"
+    r"|log_line_prefix|logging_collector|unix_socket_\w+"
+)
+SMALLEST_DIRECT_IO_BLOCK = 4 * KB
+
+
+class Setting(NamedTuple):
+    value: str
+    unit: str
+    default: str
+    least: str
+    most: str
+    is_default: bool
+
+    @property
+    def block_bytes(self) -> int:
+        """Zero unless it is counted in blocks."""
+        return parse_size(self.unit) if re.fullmatch(r"\d+kB", self.unit) else 0
+
+    def __str__(self) -> str:
+        if re.fullmatch(r"\d*[kM]?B", self.unit) and int(self.value) > 0:
+            return exact_size(int(self.value) * (self.block_bytes or parse_size(f"1{self.unit}")))
+        return self.value + (self.unit if self.unit in ("us", "ms", "s", "min") else "")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    given: list[dict[str, str]]  # For each variant, what its server is started with.
+    effective: list[dict[str, str]]  # What then is no default or is counted in blocks, with units.
+    warnings: list[str]
+
+
+class Tuner:
+    """Asks each variant's own server, on an empty cluster, what its settings mean."""
+
+    def __init__(self, variants: list[Variant], clusters: list[Path]) -> None:
+        self._variants = variants
+        self._clusters = clusters
+        self._answers: dict[tuple[object, ...], dict[str, Setting]] = {}
+        self._known = [self._ask(position, {}) for position in range(len(variants))]
+        for variant, known in zip(variants, self._known, strict=True):
+            _check_names(variant.spec.settings, known, f'variant "{variant.label}"')
+
+    @property
+    def setting_names(self) -> list[str]:
+        """Those that the server of any variant knows."""
+        return list(dict.fromkeys(name for known in self._known for name in known))
+
+    def tune(self, workload: Workload) -> Tuning:
+        direct, warnings = self._direct_io() if workload.direct_io else ({}, [])
+        of_cluster = server_settings_of(Path(workload.dataset.cluster)) if workload.dataset.cluster else {}
+        given = []
+        for variant, known in zip(self._variants, self._known, strict=True):
+            # A patch may add the setting that is swept. The other sides then stay as they are.
+            lacking = [
+                name
+                for name in workload.settings
+                if name in workload.point and name not in known and name in self.setting_names
+            ]
+            warnings += [
+                f'"{variant.label}" has no {name}, so it is the same at each value.' for name in lacking
+            ]
+            own = {name: value for name, value in workload.settings.items() if name not in lacking}
+            _check_names(own, known, f'workload "{workload.label}"')
+            inherited = {name: value for name, value in of_cluster.items() if name in known}
+            given.append(QUIET | inherited | own | direct | variant.spec.settings)
+        self._check_memory(given)
+        shown = [self._ask(position, settings) for position, settings in enumerate(given)]
+        asked = [dict(settings) for settings in given]
+        for position in range(1, len(given)):
+            if _block_sizes(shown[position]) != _block_sizes(shown[0]):
+                equal, unequal = _equal_in_bytes(shown[0], shown[position], asked[0], asked[position])
+                given[position] |= equal
+                shown[position] = self._ask(position, given[position])
+                if unequal:
+                    label = self._variants[position].label
+                    warnings.append(
+                        f'On "{label}", these cannot equal the baseline\'s in bytes: {", ".join(unequal)}.'
+                    )
+        for variant, settings, found in zip(self._variants, given, shown, strict=True):
+            if unknown := [name for name in settings if name not in found]:
+                _check_library_settings(unknown, [name for each in shown for name in each], variant)
+                warnings.append(f'No loaded library of "{variant.label}" defines {", ".join(unknown)}.')
+        return Tuning(given, [_effective(found) for found in shown], warnings)
+
+    def _ask(self, position: int, settings: dict[str, str]) -> dict[str, Setting]:
+        variant = self._variants[position]
+        key = (variant.install.identity, *sorted(settings.items()))
+        if key not in self._answers:
+            quick = {"fsync": "off"} if not settings else {}
+            server = Server(
+                variant.install.bindir,
+                self._clusters[position],
+                as_arguments(quick | settings),
+                superuser=SUPERUSER,
+            )
+            try:
+                with server, server.connect() as connection:
+                    rows = connection.execute(
+                        "SELECT lower(name), setting, coalesce(unit, ''), boot_val, min_val, max_val,"
+                        " source IN ('default', 'override') FROM pg_settings"
+                    ).fetchall()
+            except ServerFailed as error:
+                raise _bad_settings(variant, error) from None
+            self._answers[key] = {name: Setting(*fields) for name, *fields in rows}
+        return self._answers[key]
+
+    def _check_memory(self, given: list[dict[str, str]]) -> None:
+        needs = [self._shared_memory_bytes(position, settings) for position, settings in enumerate(given)]
+        if sum(needs) > (available := available_memory_bytes()):
+            raise Refused(
+                "the servers together need more memory than this machine has",
+                detail=f"They run at once and need {' + '.join(map(format_size, needs))} of shared memory; "
+                f"{format_size(available)} is available.",
+                hint="Lower shared_buffers, or compare fewer variants at a time.",
+            )
+
+    def _shared_memory_bytes(self, position: int, settings: dict[str, str]) -> int:
+        """Asked without starting the server, which might take the memory."""
+        variant, known = self._variants[position], self._known[position]
+        name = "shared_memory_size" if "shared_memory_size" in known else "shared_buffers"
+        command: list[str | Path] = [
+            variant.install.bindir / "postgres",
+            "-D",
+            self._clusters[position],
+            *setting_options(as_arguments(settings)),
+        ]
+        try:
+            count = int(run_program([*command, "-C", name], server_account()))
+        except ServerFailed as error:
+            raise _bad_settings(variant, error) from None
+        return count * (known[name].block_bytes or MB)
+
+    def _direct_io(self) -> tuple[dict[str, str], list[str]]:
+        """For all sides or none."""
+        if supports_direct_io(self._clusters[0]) and all(
+            "debug_io_direct" in known and _block_sizes(known)[0] >= SMALLEST_DIRECT_IO_BLOCK
+            for known in self._known
+        ):
+            return {"debug_io_direct": "data"}, []
+        why = "it needs PostgreSQL 16, blocks of 4 kB or more, and a filesystem that has it"
+        return {}, [f"Direct I/O is off on all sides ({why}), so reads may come from the kernel's cache."]
+
+
+def as_arguments(settings: dict[str, str]) -> dict[str, str]:
+    """Prepare settings for a server's command line, so that they arrive as UTF-8 in any locale of ours."""
+    return {name: os.fsdecode(value.encode(errors="surrogateescape")) for name, value in settings.items()}
+
+
+def _check_library_settings(names: list[str], known: list[str], variant: Variant) -> None:
+    """A server ignores a misspelt setting of a library, and the sides would then be the same."""
+    libraries = {name.partition(".")[0] for name in known if "." in name}
+    for name in names:
+        if name not in known and name.partition(".")[0] in libraries:
+            hint = did_you_mean(name, known) + "Nothing was measured."
+            raise Refused(
+                f'variant "{variant.label}" sets "{name}", which its library does not know', hint=hint
+            )
+
+
+def _check_names(settings: dict[str, str], known: dict[str, Setting], subject: str) -> None:
+    for name in settings:
+        if _RESERVED.fullmatch(name):
+            raise Refused(f"{subject} sets {name}, which the lab needs for itself", hint="Leave it out.")
+        if name not in known and "." not in name:
+            hint = did_you_mean(name, list(known)) + "Nothing was measured."
+            raise Refused(f'{subject} sets "{name}", which its server does not know', hint=hint)
+
+
+def _bad_settings(variant: Variant, error: ServerFailed) -> Refused:
+    return Refused(
+        f'the server of variant "{variant.label}" does not accept its settings',
+        detail=last_lines(re.sub(r"(?m)^.*?(?=FATAL|ERROR|DETAIL|HINT|LOG)", "", error.detail), 4),
+        hint="Correct them. Nothing was measured.",
+    )
+
+
+def _block_sizes(shown: dict[str, Setting]) -> tuple[int, int]:
+    return int(shown["block_size"].value), int(shown["wal_block_size"].value)
+
+
+def _equal_in_bytes(
+    baseline: dict[str, Setting],
+    other: dict[str, Setting],
+    asked_of_baseline: dict[str, str],
+    asked: dict[str, str],
+) -> tuple[dict[str, str], list[str]]:
+    """The settings that bring `other` level with the baseline, and those whose range does not allow it."""
+    equal, unequal = {}, []
+    for name, setting in other.items():
+        reference = baseline.get(name)
+        if not (reference and setting.block_bytes and reference.block_bytes) or name == "segment_size":
+            continue
+        if name in asked and asked[name] != asked_of_baseline.get(name):
+            continue  # This difference is what the user is comparing.
+        is_only_the_baselines = name in asked_of_baseline and name not in asked
+        if is_only_the_baselines and name == "shared_buffers":
+            continue  # initdb writes it in bytes.
+        wanted_bytes = (
+            int(reference.default if is_only_the_baselines else reference.value) * reference.block_bytes
+        )
+        if wanted_bytes <= 0 or wanted_bytes == int(setting.value) * setting.block_bytes:
+            continue
+        nearest_bytes = nearest_allowed_bytes(
+            name, wanted_bytes, setting.block_bytes, int(setting.least), int(setting.most)
+        )
+        equal[name] = exact_size(nearest_bytes)
+        if nearest_bytes != wanted_bytes:
+            unequal.append(f"{name} ({equal[name]} against {exact_size(wanted_bytes)})")
+    return equal, unequal
+
+
+def _effective(shown: dict[str, Setting]) -> dict[str, str]:
+    telling = ("block_size", "wal_block_size", "data_checksums", "debug_assertions")
+    return {
+        name: str(setting)
+        for name, setting in shown.items()
+        if (setting.block_bytes or not setting.is_default or name in telling)
+        and not _RESERVED.fullmatch(name)
+    }

@@ -1,0 +1,55 @@
+"""A workload, with nothing left to fill in: the data it needs and the operation that is timed."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pagelab.text.sql_scripts import Statement
+
+Kind = Literal["sql", "pgbench", "replay"]
+Generator = Literal["", "pgbench", "tpch"]
+Point = dict[str, str]  # The value of each sweep.
+
+
+def label_of(name: str, case: str, point: Point | None = None) -> str:
+    values = (f"{axis}={value}" for axis, value in (point or {}).items())
+    return " ".join([f"{name}:{case}" if case else name, *values])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Made in the order of these fields."""
+
+    cluster: str = ""
+    database: str = ""
+    generator: Generator = ""
+    scale: float = 0
+    setup: tuple[Statement, ...] = ()
+    setup_file: str = ""
+    settle: bool = True
+    then_crash_after: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    case: str
+    kind: Kind
+    dataset: Dataset
+    run: tuple[Statement, ...] = ()  # Statements; for pgbench, one script.
+    before: tuple[Statement, ...] = ()
+    check: tuple[Statement, ...] = ()
+    builtin: str = ""
+    clients: int = 1
+    transactions: int = 1
+    direct_io: bool = False
+    expect_plan: str = ""
+    metric: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+    sort_rows: int = 0  # With the next, what its one sort takes in; for the forecast.
+    sort_tuple_bytes: int = 0
+    point: Point = field(default_factory=dict)
+    is_forecast_point: bool = False
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name, self.case, self.point)

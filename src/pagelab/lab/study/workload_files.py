@@ -1,0 +1,275 @@
+"""From what the user named (built-in workloads, suites, their own files) to workloads."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pagelab.errors import Refused, did_you_mean
+from pagelab.lab.study.model import Settings, Study, Texts
+from pagelab.lab.study.tpch import query_texts
+from pagelab.lab.study.workload import Dataset, Generator, Kind, Workload, label_of
+from pagelab.text.sql_scripts import Origin, Statement, is_pgbench_script, line_at, located, split_statements
+from pagelab.text.toml_files import Model, Value, parse_toml, setting_text, validate
+from pagelab.text.user_files import read_user_text
+
+BUILT_IN = Path(__file__).with_name("workloads")
+WORKLOAD_VERSION = 1
+DEFAULT_SUITE = "quick"
+SUITES = {
+    "quick": (
+        "index-only-scan",
+        "seq-scan",
+        "index-lookup",
+        "hash-join",
+        "sort:spilling",
+        "hot-update",
+        "pgbench-write",
+    ),
+    "all": tuple(sorted(path.stem for path in BUILT_IN.glob("*.toml") if path.stem != "tpch")),
+}
+
+# tomllib gives no positions, so this finds where the text of a key begins.
+_SQL_KEY = re.compile(
+    r"""(?m)^[ \t]*(?P<name>setup|before|run|check)[ \t]*=[ \t]*(?P<long_string>['"]{3}\n?)?"""
+)
+_USUAL_TRANSACTIONS = 200
+_SCRIPT_PARAMETERS: dict[str, Value] = {"scale": 1, "clients": 1, "transactions": _USUAL_TRANSACTIONS}
+
+
+class WorkloadFile(Model):
+    description: str = ""
+    kind: Kind = "sql"
+    data: Generator = ""
+    setup: str = ""
+    settle: bool = True
+    before: str = ""
+    run: str = ""
+    builtin: str = ""
+    check: str = ""
+    expect_plan: str = ""
+    metric: str = ""
+    sort_rows: str | int = 0
+    sort_tuple_bytes: str | int = 0
+    scaled: Texts = ()
+    default_cases: Texts = ()
+    parameters: dict[str, Value] = {}
+    settings: Settings = {}
+    cases: dict[str, dict[str, Value]] = {}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One case of a workload file, whose parameters a sweep may still change."""
+
+    file: WorkloadFile
+    name: str
+    case: str
+    values: dict[str, Value]
+    overridden: Collection[str]  # The parameters that the user gave with its name.
+    study: Study
+    origins: dict[str, Origin]  # Where each key that holds SQL stands in the file.
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name, self.case)
+
+    def workload(self, swept: dict[str, str]) -> Workload:
+        typed = {
+            key: _typed(key, text, self.values, f'workload "{self.name}"') for key, text in swept.items()
+        }
+        return _fill_in(self, self.values | typed)
+
+    def is_like(self, other: "Choice", *, but_for: Collection[str]) -> bool:
+        ignored = dict.fromkeys(but_for)
+        return (self.name, self.file, self.values | ignored) == (
+            other.name,
+            other.file,
+            other.values | ignored,
+        )
+
+
+def built_in_path(name: str) -> Path:
+    path = BUILT_IN / f"{name}.toml"
+    if not re.fullmatch(r"[\w-]+", name) or not path.exists():
+        names = [*(path.stem for path in BUILT_IN.glob("*.toml")), *SUITES]
+        raise Refused(
+            f'"{name}" is neither a workload, a suite nor a file',
+            hint=did_you_mean(name, names) + "`pagelab workloads` lists the built-in ones.",
+        )
+    return path
+
+
+def built_in_workloads() -> dict[str, WorkloadFile]:
+    return {path.stem: _read(path)[0] for path in sorted(BUILT_IN.glob("*.toml"))}
+
+
+def resolve_workloads(study: Study) -> list[Workload]:
+    """Before any sweep."""
+    return [choice.workload({}) for choice in choose_workloads(study)]
+
+
+def choose_workloads(study: Study) -> list[Choice]:
+    references = [each for named in study.workloads or [DEFAULT_SUITE] for each in SUITES.get(named, [named])]
+    choices = [choice for reference in dict.fromkeys(references) for choice in _resolve(reference, study)]
+    _check_options_are_used([choice.workload({}) for choice in choices], study)
+    seen: Counter[str] = Counter()
+    for position, choice in enumerate(choices):
+        seen[choice.label] += 1
+        if seen[choice.label] > 1:
+            choices[position] = replace(choice, name=f"{choice.name} #{seen[choice.label]}")
+    return choices
+
+
+def _resolve(reference: str, study: Study) -> list[Choice]:
+    """NAME or FILE, then optionally a colon and cases and parameters: sort:spilling,width=72."""
+    name, _, choices = (reference, "", "") if Path(reference).is_file() else reference.partition(":")
+    is_built_in = (BUILT_IN / f"{name}.toml").exists() and "/" not in name
+    path = Path(name) if not is_built_in and (Path(name).is_file() or "." in name) else built_in_path(name)
+    if path.suffix.lower() == ".toml":
+        file, origins = _read(path)
+    else:
+        file, origins = _as_workload_file(path, study), {"run": Origin(name)}
+    subject = f'workload "{name}"'
+    parts = [[side.strip() for side in part.split("=", 1)] for part in choices.split(",") if part.strip()]
+    overrides = {part[0]: part[1] for part in parts if len(part) == 2}
+    defaults: dict[str, Value] = {"scale": 1, **file.parameters}
+    given: dict[str, Value] = {"scale": study.scale} if study.scale else {}
+    given |= {key: _typed(key, text, defaults, subject) for key, text in overrides.items()}
+
+    cases = file.cases or {"": {}}
+    if file.data == "tpch" and not file.run:
+        cases = {
+            case: {"query": text}
+            for case, text in query_texts(str((defaults | given).get("queries", ""))).items()
+        }
+        file = file.model_copy(update={"run": "{{query}}"})
+    chosen = []
+    for case in [part[0] for part in parts if len(part) == 1] or file.default_cases or list(cases):
+        if case not in cases:
+            known = f"It has {', '.join(cases)}." if "" not in cases else "It has none."
+            raise Refused(f'{subject} has no case "{case}"', hint=known)
+        label = ",".join(
+            filter(None, [case, *(f"{key}={text}" for key, text in overrides.items() if key != "queries")])
+        )
+        values = defaults | cases[case] | given
+        chosen.append(Choice(file, path.stem, label, values, list(overrides), study, origins))
+    return chosen
+
+
+def _read(path: Path) -> tuple[WorkloadFile, dict[str, Origin]]:
+    text = read_user_text(path, "workload file")
+    fields = parse_toml(text, path, "workload file", WORKLOAD_VERSION)
+    name = path.name if path.parent == BUILT_IN else str(path)
+    origins: dict[str, Origin] = {}
+    for key in _SQL_KEY.finditer(text):
+        origins.setdefault(key["name"], Origin(name, line_at(text, key.end()), bool(key["long_string"])))
+    return validate(WorkloadFile, fields, f'workload file "{path}"'), origins
+
+
+def _as_workload_file(path: Path, study: Study) -> WorkloadFile:
+    text = read_user_text(path, "workload file")
+    if path.suffix.lower() != ".pgbench" and not is_pgbench_script(text, f'"{path}"'):
+        return WorkloadFile(run=text)
+    needs_tables = "pgbench_" in text and not (study.setup or study.from_cluster)
+    return WorkloadFile(
+        kind="pgbench", data="pgbench" if needs_tables else "", run=text, parameters=_SCRIPT_PARAMETERS
+    )
+
+
+def _typed(key: str, text: str, defaults: dict[str, Value], subject: str) -> Value:
+    if key not in defaults:
+        hint = did_you_mean(key, list(defaults)) + f"It has {', '.join(defaults)}."
+        raise Refused(f'{subject} has no parameter "{key}"', hint=hint)
+    if isinstance(defaults[key], bool):
+        return text.lower() in ("on", "true", "yes", "1")
+    if isinstance(defaults[key], str):
+        return text
+    if not re.fullmatch(r"\d[\d_]{0,17}(\.\d+)?", text):
+        raise Refused(
+            f'{key} of {subject} must be a number, not "{text}"', hint=f"It is {defaults[key]} by default."
+        )
+    return float(text) if "." in text else int(text.replace("_", ""))
+
+
+def _fill_in(choice: Choice, values: dict[str, Value]) -> Workload:
+    file, name, case, study = choice.file, choice.name, choice.case, choice.study
+    subject = f'workload "{name}"'
+    scale = _positive("scale", values, subject)
+    values = values | {key: max(round(_positive(key, values, subject) * scale), 1) for key in file.scaled}
+
+    def filled(text: str) -> str:
+        return re.sub(r"\{\{(\w+)\}\}", lambda match: setting_text(values.get(match[1], match[0])), text)
+
+    def statements(key: str) -> tuple[Statement, ...]:
+        text, origin = filled(getattr(file, key)), choice.origins.get(key, Origin(choice.label))
+        if key == "run" and file.kind == "pgbench" and text:
+            return (located(text, origin),)
+        return tuple(split_statements(text, subject, origin))
+
+    def count(key: str) -> int:
+        text = filled(str(getattr(file, key)))
+        if not re.fullmatch(r"\d{1,18}", text):
+            hint = 'Give a whole number, or a parameter like "{{rows}}".'
+            raise Refused(f'{key} of {subject} is "{text}"', hint=hint)
+        return int(text)
+
+    run = statements("run")
+    if not run and not (file.kind == "pgbench" and file.builtin):
+        raise Refused(f"{subject} has no statement to run", hint="Put the SQL to be timed in it.")
+    dataset = Dataset(
+        generator=file.data,
+        scale=scale if file.data else 0,
+        setup=statements("setup"),
+        settle=file.settle,
+        then_crash_after=run if file.kind == "replay" else (),
+    )
+    is_users = not (file.data or file.setup)
+    if is_users:
+        setup_file, cluster = (
+            path and str(Path(path).absolute()) for path in (study.setup, study.from_cluster)
+        )
+        dataset = replace(dataset, setup_file=setup_file, cluster=cluster, database=study.database)
+    return Workload(
+        name=name,
+        case=case,
+        kind=file.kind,
+        dataset=dataset,
+        run=run,
+        before=statements("before"),
+        check=statements("check"),
+        builtin=file.builtin,
+        clients=max(round(_positive("clients", values, subject, default=1)), 1),
+        transactions=max(round(_positive("transactions", values, subject, default=_USUAL_TRANSACTIONS)), 1),
+        direct_io=values.get("direct_io") is True,
+        expect_plan=filled(file.expect_plan),
+        metric=filled(file.metric) or (study.metric if file.kind == "sql" and is_users else ""),
+        settings={setting: filled(value) for setting, value in file.settings.items()},
+        sort_rows=count("sort_rows"),
+        sort_tuple_bytes=count("sort_tuple_bytes"),
+    )
+
+
+def _positive(key: str, values: dict[str, Value], subject: str, default: float = 0) -> float:
+    value = values.get(key, default)
+    if isinstance(value, str) or value <= 0:
+        raise Refused(f"{key} of {subject} must be a number above zero", hint="Check its parameters.")
+    return value
+
+
+def _check_options_are_used(workloads: list[Workload], study: Study) -> None:
+    used = {
+        "setup": any(workload.dataset.setup_file for workload in workloads),
+        "from_cluster": any(workload.dataset.cluster for workload in workloads),
+        "metric": any(workload.metric for workload in workloads),
+    }
+    for option, is_used in used.items():
+        if getattr(study, option) and not is_used:
+            raise Refused(
+                f"--{option.replace('_', '-')} applies to none of the workloads",
+                detail="A built-in workload brings its own data and is measured by its time.",
+                hint="Add your own: --workload FILE.sql",
+            )
+    if study.setup and not (Path(study.setup).is_file() or Path(study.setup, "toc.dat").is_file()):
+        raise Refused(f'there is no setup file "{study.setup}"', hint="Check the path.")

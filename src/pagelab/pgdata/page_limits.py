@@ -1,0 +1,50 @@
+"""What a page of each size can hold, as a 64-bit PostgreSQL computes it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pagelab.base.units import short_size
+from pagelab.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE, Geometry
+
+INDEX_ENTRY_CAP_BYTES = 8191  # An entry's length has 13 bits, whatever the page.
+
+_NOTIFY_RESERVE_BYTES = 64 + 128 + 1  # The channel's name, the queue's own needs, the closing zero.
+_MOST_BLOCKS = 2**32 - 1
+
+
+class Limits(NamedTuple):
+    """In bytes."""
+
+    row: int
+    toast_threshold: int
+    btree_entry: int
+    notify_payload: int
+    table: int
+
+    @classmethod
+    def of(cls, block_size: int) -> "Limits":
+        geometry = Geometry.of(block_size)
+        return cls(
+            row=geometry.max_row_bytes,
+            toast_threshold=geometry.toast_threshold_bytes,
+            btree_entry=geometry.max_index_entry_bytes,
+            notify_payload=block_size - _NOTIFY_RESERVE_BYTES,
+            table=block_size * _MOST_BLOCKS,
+        )
+
+
+def moved_limits(old_block_size: int, block_size: int) -> Iterator[str]:
+    """What changes for applications and tools, beyond the data that is there today."""
+    old, new = Limits.of(old_block_size), Limits.of(block_size)
+    name = short_size(block_size)
+    if block_size < old_block_size:
+        yield (
+            f"At {name}, writes that work today fail if a B-tree key passes {new.btree_entry:,} bytes after "
+            f"compression (now {old.btree_entry:,}), a NOTIFY payload {new.notify_payload:,} (now "
+            f"{old.notify_payload:,}), or a row that TOAST cannot shorten {new.row:,} (now {old.row:,})."
+        )
+    elif old_block_size < block_size == max(BLOCK_SIZES):
+        yield f"{name} does not lift the cap of {INDEX_ENTRY_CAP_BYTES:,} bytes on an index entry."
+    if block_size != old_block_size:
+        tools = " Many backup tools assume 8k: try a restore with yours." * (block_size != DEFAULT_BLOCK_SIZE)
+        yield f"At another size, every extension with C code must be compiled again.{tools}"

@@ -1,1 +1,0 @@
-"""Real PostgreSQL: sources, builds, clusters and running servers."""

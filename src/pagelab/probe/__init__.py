@@ -1,0 +1,1 @@
+"""Finds out whether a page write can be torn on some storage."""

@@ -1,0 +1,70 @@
+"""What a statement printed, taken apart: messages, and a table."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from pagelab.regress.transcripts import Lines
+
+_RULE = re.compile(r"-+(\+-+)*")
+_FOOTER = re.compile(r"\(\d+ rows?\)")
+_CONTINUED = re.compile(r"\+(\||$)")
+_ERROR = re.compile(r"(?:psql:\S+ )?(?:ERROR|FATAL|PANIC):  (.*)")
+
+
+@dataclass(frozen=True)
+class Answer:
+    lines: Lines
+
+    @cached_property
+    def _extent(self) -> tuple[int, int] | None:
+        """The positions of the line under the header, and of the footer. None unless there is one table."""
+        footers = [at for at, line in enumerate(self.lines) if _FOOTER.fullmatch(line)]
+        rule = next((at for at, line in enumerate(self.lines) if at and _RULE.fullmatch(line)), None)
+        return (rule, footers[0]) if rule and len(footers) == 1 and rule < footers[0] else None
+
+    @property
+    def is_table(self) -> bool:
+        return self._extent is not None
+
+    @property
+    def columns(self) -> list[str]:
+        return self.cells(self.lines[self._extent[0] - 1]) if self._extent else []
+
+    @cached_property
+    def rows(self) -> list[str]:
+        """A row with several lines is one item."""
+        rows: list[str] = []
+        goes_on = False
+        for line in self.lines[self._extent[0] + 1 : self._extent[1]] if self._extent else ():
+            rows.append(f"{rows.pop()}\n{line}" if goes_on else line)
+            goes_on = _CONTINUED.search(line) is not None
+        return rows
+
+    @property
+    def messages(self) -> Lines:
+        """All but the table."""
+        if not self._extent:
+            return self.lines
+        return self.lines[: self._extent[0] - 1] + self.lines[self._extent[1] + 1 :]
+
+    @property
+    def errors(self) -> list[str]:
+        return [match[1] for line in self.messages if (match := _ERROR.match(line))]
+
+    def cells(self, row: str) -> list[str]:
+        """Cut where the header's line says, since a value may hold a bar. One cell if that does not fit."""
+        assert self._extent
+        cuts = [match.start() for match in re.finditer(r"\+", self.lines[self._extent[0]])]
+        if "\n" in row or any(row[cut : cut + 1] != "|" for cut in cuts):
+            return [row.strip()]
+        return [
+            row[after + 1 : before].strip() for after, before in zip([-1, *cuts], [*cuts, None], strict=True)
+        ]
+
+    def values(self, positions: list[int]) -> list[list[str]] | None:
+        """These columns of each row; None if the rows cannot be cut."""
+        rows = [self.cells(row) for row in self.rows]
+        if any(len(cells) != len(self.columns) for cells in rows):
+            return None
+        return [[cells[position] for position in positions] for cells in rows]

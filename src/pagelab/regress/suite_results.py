@@ -1,0 +1,64 @@
+"""Compare what a suite left with what it expects."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from pagelab.regress.classification import Difference, Sorter
+from pagelab.regress.suites import Suite
+from pagelab.regress.transcripts import Script, isolation_exchanges
+
+_CRASH = re.compile(r"(?m)^.*(?:was terminated by signal|TRAP: |PANIC:  |exited with exit code (?!1$)).*")
+_WHAT_RAN = re.compile(r"\n.*(DETAIL:  Failed process was running: .*(?:\n\t.*)*)")
+_LOG_PREFIX = re.compile(r"^.*?(?=LOG:  |TRAP: |PANIC:  )(LOG:  )?")
+
+
+def sort_results(suite: Suite, output: Path, block_size: int) -> list[Difference]:
+    sorter = Sorter(suite.name, block_size)
+    differences: list[Difference] = []
+    for test in suite.tests:
+        result = output / "results" / f"{test}.out"
+        if not result.exists():
+            continue  # The run was cut short, which is reported as such.
+        actual = _text(result)
+        expected = _nearest_expected(suite.directory / "expected", test, actual)
+        if suite.is_isolation:
+            exchanges = isolation_exchanges(expected, actual) if expected != actual else []
+        else:
+            exchanges = Script(_text(suite.directory / "sql" / f"{test}.sql")).exchanges(expected, actual)
+        found = list(sorter.sort(test, exchanges))
+        if expected != actual and not found:
+            remark = "The output differs in how the script is echoed."
+            found = [Difference(suite.name, test, 1, remark, "unexplained", ())]
+        differences += found
+    return differences
+
+
+def crashes_in(log: str) -> list[str]:
+    """The log also quotes statements and their errors, so a line counts only in the server's own form."""
+    crashes = []
+    for match in _CRASH.finditer(log):
+        if _LOG_PREFIX.match(match[0]) and not re.search(r"^\t|STATEMENT:  |ERROR:  ", match[0]):
+            what_ran = _WHAT_RAN.match(log, match.end())
+            crashes.append(_LOG_PREFIX.sub("", match[0]) + (f"\n{what_ran[1]}" if what_ran else ""))
+    return crashes
+
+
+def _nearest_expected(directory: Path, test: str, actual: str) -> str:
+    """A test may have several right outputs."""
+    files = [directory / f"{test}{suffix}.out" for suffix in ("", *(f"_{digit}" for digit in range(10)))]
+    choices = [_text(file) for file in files if file.exists()]
+    if actual in choices:
+        return actual
+    lines = Counter(actual.split("\n"))
+
+    def distance(choice: str) -> int:
+        theirs = Counter(choice.split("\n"))
+        return (lines - theirs).total() + (theirs - lines).total()
+
+    return min(choices, key=distance, default="")
+
+
+def _text(path: Path) -> str:
+    """Tests of other encodings are not UTF-8, and their bytes must still compare exactly."""
+    return path.read_bytes().decode(errors="backslashreplace")

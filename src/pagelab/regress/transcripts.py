@@ -1,0 +1,159 @@
+"""Cut a test's output into what each statement printed.
+
+Every line that is not the script's own echo lands in some statement's output. So a wrong cut can leave a
+difference unexplained, but cannot hide one.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from pagelab.regress.statements import Statement, readable_tokens
+
+Lines = tuple[str, ...]
+
+ENDS_EARLY = "(the output ends here)"
+
+_COPIES_IN = re.compile(r"(?i)(?!\s*--).*\bfrom\s+std(in|out)\b")
+_END_OF_DATA = "\\."
+# Where echo is off; and after `\echo -n`, where it does not start a line.
+_NOT_ECHOED = re.compile(
+    r"(?ms)^\\set ECHO (?!all)[^\n]*\n(.*?^\\set ECHO all)$|^\\q?echo -n [^\n]*\n([^\n]*)"
+)
+_SENDS_QUERY = re.compile(r"\\(g|crosstabview|watch|parse|sendpipeline)")
+_STEP = re.compile(r"step ([^:]+): ")
+
+
+@dataclass(frozen=True)
+class Exchange:
+    statement: Statement
+    expected: Lines
+    actual: Lines
+
+
+class Script:
+    """A file that psql runs with its input echoed."""
+
+    def __init__(self, text: str) -> None:
+        self._lines = text.split("\n")
+        data = set(_copy_data(self._lines))
+        self._may_be_silent = data | set(_not_echoed(text))
+        self.statements = list(_split(["" if at in data else line for at, line in enumerate(self._lines)]))
+
+    def exchanges(self, expected: str, actual: str) -> list[Exchange]:
+        statements = [statement for _, statement in self.statements]
+        if expected == actual:
+            return [Exchange(statement, (), ()) for statement in statements]
+        return list(map(Exchange, statements, self._outputs(expected), self._outputs(actual)))
+
+    def _outputs(self, transcript: str) -> list[Lines]:
+        last_lines = [last for last, _ in self.statements]
+        outputs: list[list[str]] = [[] for _ in self.statements]
+        echoed, current = -1, outputs[0]
+        for line in transcript.removesuffix("\n").split("\n"):
+            if (number := self._echo_of(line, echoed + 1)) is None:
+                current.append(line)
+            else:
+                echoed, current = number, outputs[min(bisect_left(last_lines, number), len(outputs) - 1)]
+        if any(
+            self._lines[at] for at in range(echoed + 1, len(self._lines)) if at not in self._may_be_silent
+        ):
+            current.append(ENDS_EARLY)
+        return list(map(tuple, outputs))
+
+    def _echo_of(self, line: str, first: int) -> int | None:
+        for number in range(first, len(self._lines) if line else 0):
+            if self._lines[number] == line:
+                return number
+            if self._lines[number] and number not in self._may_be_silent:
+                break
+        return None
+
+
+def _copy_data(lines: list[str]) -> Iterator[int]:
+    """Each end marker closes what follows the last COPY before it, or the last marker."""
+    start = None
+    is_in_command = False
+    for number, line in enumerate(lines):
+        if line == _END_OF_DATA and start is not None:
+            yield from range(start, number + 1)
+            start, is_in_command = number + 1, False
+        elif is_in_command or _COPIES_IN.match(line):
+            start, is_in_command = number + 1, ";" not in line and not line.startswith("\\")
+
+
+def _not_echoed(text: str) -> Iterator[int]:
+    for match in _NOT_ECHOED.finditer(text):
+        group = match.lastindex or 0
+        first = text.count("\n", 0, match.start(group))
+        yield from range(first, first + match[group].count("\n") + 1)
+
+
+def _split(lines: list[str]) -> Iterator[tuple[int, Statement]]:
+    """Each with the number of its last line, which its output follows."""
+    text = "\n".join(lines)
+    line_ends = [match.start() for match in re.finditer(r"\n|\Z", text)]
+    words: list[str] = []
+    start = depth = 0
+    last_line = None
+    for kind, token, position in readable_tokens(text):
+        if last_line is not None and position > line_ends[last_line]:
+            yield (
+                last_line,
+                _statement(text[start : line_ends[last_line]], bisect_left(line_ends, start), words),
+            )
+            words, last_line = [], None
+        start = start if words else position
+        words.append(token.lower())
+        depth = max(depth + (token == "(") - (token == ")"), 0)
+        if (token == ";" and depth == 0) or (
+            kind == "command" and (len(words) == 1 or _SENDS_QUERY.match(token))
+        ):
+            last_line, depth = bisect_left(line_ends, position), 0
+    yield len(lines), _statement(text[start:].rstrip(), bisect_left(line_ends, start), words)
+
+
+def _statement(text: str, first_line: int, words: list[str]) -> Statement:
+    return Statement(text, first_line + 1, tuple(words))
+
+
+def isolation_exchanges(expected: str, actual: str) -> list[Exchange]:
+    """Step by step where a permutation took the same steps; else as a whole, which no rule explains."""
+    exchanges = []
+    line = 1
+    for ours, theirs in zip_longest(_parts(expected, "starting "), _parts(actual, "starting "), fillvalue=""):
+        steps = _parts(ours, "step "), _parts(theirs, "step ")
+        if _first_lines(steps[0]) != _first_lines(steps[1]):
+            title = (ours or theirs).partition("\n")[0]
+            exchanges.append(Exchange(Statement(title, line, ()), _lines(ours), _lines(theirs)))
+        else:
+            texts: dict[str, str] = {}
+            for before, after in zip(*steps, strict=True):
+                text = _step_text(before, texts)
+                exchanges.append(Exchange(Statement.of(text, line), _lines(before), _lines(after)))
+        line += ours.count("\n")
+    return exchanges
+
+
+def _parts(text: str, opening: str) -> list[str]:
+    return re.split(f"(?m)^(?={opening})", text)
+
+
+def _first_lines(parts: list[str]) -> list[str]:
+    return [part.partition("\n")[0] for part in parts]
+
+
+def _lines(text: str) -> Lines:
+    return tuple(text.removesuffix("\n").split("\n")) if text else ()
+
+
+def _step_text(step: str, earlier: dict[str, str]) -> str:
+    """A step that had to wait is named again, without its SQL, when it completes."""
+    if not (name := _STEP.match(step)):
+        return ""
+    if "<... completed>" not in step.partition("\n")[0]:
+        sql = re.split(r" <waiting \.\.\.>|\n[^\n]*\n[-+]+\n|\n(?:\w+: )?[A-Z]+:  ", step[name.end() :])[0]
+        earlier[name[1]] = sql.strip()
+    return earlier.get(name[1], "")

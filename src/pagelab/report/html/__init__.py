@@ -1,5 +1,0 @@
-"""A run as one HTML file that needs no other. These modules lay it out; only the templates write markup."""
-
-from pagelab.report.html.document import Preface, to_html
-
-__all__ = ["Preface", "to_html"]

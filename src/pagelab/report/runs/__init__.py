@@ -1,0 +1,1 @@
+"""A run of the lab as text, CSV, HTML or a picture."""

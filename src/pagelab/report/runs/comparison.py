@@ -1,0 +1,153 @@
+"""A run as tables: the verdicts first, then the counters and plans that changed. Warnings are footnotes."""
+
+from typing import Literal
+
+from pagelab.lab.analysis.result_types import Failure, Result, Run
+from pagelab.report.runs.counters import changed_counters
+from pagelab.report.runs.csv_rows import flat_table
+from pagelab.report.runs.load import load_table
+from pagelab.report.runs.profiles import profile_tables
+from pagelab.report.runs.series_and_bisection import step_tables
+from pagelab.report.runs.sweeps import sweep_tables
+from pagelab.report.runs.wording import (
+    FORECAST_POINT,
+    STYLES,
+    common_warnings,
+    interval_text,
+    legend,
+    log_beyond_cause,
+    own_notes,
+    setting_line,
+    short_names,
+    shown_as,
+    signed,
+    verdict_text,
+)
+from pagelab.report.tables.table import Styled, Table, to_csv, to_json, to_markdown, to_text
+
+Format = Literal["text", "markdown", "csv", "json", "html"]
+
+
+def format_run(run: Run, format: Format = "text") -> str:
+    if format == "html":
+        from pagelab.report.runs.html import to_html  # Jinja is slow to import.
+
+        return to_html(run)
+    if format == "json":
+        return to_json(run)
+    if format == "csv":
+        return to_csv(flat_table(run))
+    return "\n".join(map(to_markdown if format == "markdown" else to_text, run_tables(run)))
+
+
+def run_tables(run: Run) -> list[Table]:
+    names = short_names(run)
+    layout = _Layout(run, names)
+    load, changes = load_table(run, names), _changes_table(run, layout)
+    return [
+        *step_tables(run, names),
+        _verdict_table(run, layout),
+        *([load] if load.rows else []),
+        *sweep_tables(run, names),
+        *([changes] if changes.rows or changes.footnotes else []),
+        *profile_tables(run, names),
+    ]
+
+
+class _Layout:
+    """The columns that say what a row is about. A name that all rows share goes in the heading instead."""
+
+    def __init__(self, run: Run, names: dict[str, str]) -> None:
+        self.names = names
+        self._axes = [axis.name for axis in run.sweeps]
+        if run.commits or len(run.series) > 1:
+            self._sides, self._values = (
+                ["commit" if run.commits else "variant", "against"],
+                ["before", "after"],
+            )
+        elif len(names) > 2:
+            self._sides, self._values = ["variant"], [next(iter(names.values())), "it"]
+        else:
+            self._sides, self._values = [], list(names.values())
+
+    def columns(self, middle: list[str], *last: str) -> list[str]:
+        return ["workload", *self._axes, *self._sides, *middle, *self._values, *last]
+
+    def row_start(self, row: Result | Failure) -> list[str]:
+        mark = " *" if isinstance(row, Result) and row.is_forecast_point else ""
+        baseline = self.names[row.baseline] if isinstance(row, Result) else "-"
+        sides = [self.names.get(row.variant, row.variant), baseline]
+        return [row.label + mark, *(row.point[axis] for axis in self._axes), *sides[: len(self._sides)]]
+
+
+def _verdict_table(run: Run, layout: _Layout) -> Table:
+    notes: list[str] = []
+
+    def marks(*texts: str) -> str:
+        notes.extend(text for text in dict.fromkeys(texts) if text not in notes)
+        return "".join(f" [{number}]" for number, note in enumerate(notes, 1) if note in texts)
+
+    everywhere = common_warnings(run)
+    rows: list[list[str | Styled]] = []
+    for result in run.results:
+        show = shown_as(result)
+        numbers = [
+            show(result.on_baseline.value),
+            show(result.on_variant.value),
+            f"{signed(result.change_percent)}%",
+            interval_text(result.low_percent, result.high_percent),
+        ]
+        verdict = Styled(verdict_text(result) + marks(*own_notes(result, everywhere)), STYLES[result.verdict])
+        rows.append([*layout.row_start(result), *numbers, verdict])
+    for failure in run.failures:
+        note = f'Failed on "{failure.variant}": {failure.cause}\n{log_beyond_cause(failure)}'.strip()
+        rows.append([*layout.row_start(failure), *["-"] * 4, Styled("failed" + marks(note), "red")])
+
+    columns = layout.columns([], "change", "interval", "verdict")
+    footnotes = [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
+    if any(result.is_forecast_point for result in run.results):
+        footnotes.append(f"* {FORECAST_POINT}")
+    footnotes += [f"Note: {warning}" for warning in (*everywhere, *run.warnings)]
+    return Table(columns, rows, columns[-5:-1], _title(run, layout.names), [*footnotes, *legend(run)])
+
+
+def _title(run: Run, names: dict[str, str]) -> str:
+    if run.commits:
+        return f"The whole range, then each suspect in new rounds\n{setting_line(run)}"
+    baseline, *others = names
+    if all(label == name for label, name in names.items()):
+        return f"{', '.join(others)} against {baseline}\n{setting_line(run)}"
+    key = [
+        f"{name} is {label}{' (the baseline)' * (label == baseline)}"
+        if name != label
+        else f"{label} is the baseline"
+        for label, name in names.items()
+        if name != label or label == baseline
+    ]
+    return "\n".join([*key, setting_line(run)])
+
+
+def _changes_table(run: Run, layout: _Layout) -> Table:
+    rows: list[list[str]] = []
+    notes: list[str] = []
+    names, previous = layout.names, {step.variant: step.previous for step in run.series}
+    for result in run.results:
+        if previous.get(result.variant, result.baseline) != result.baseline:
+            continue  # What a patch changes is shown once, at that patch.
+        start = layout.row_start(result)
+        changed = list(changed_counters(result))
+        rows += [[*(start if line == 0 else [""] * len(start)), *cells] for line, cells in enumerate(changed)]
+        if result.on_baseline.plan != result.on_variant.plan:
+            plans = [
+                f"{names[result.baseline]}: {result.on_baseline.plan}",
+                f"{names[result.variant]}: {result.on_variant.plan}",
+            ]
+            notes.append("\n".join([f"The plan of {result.full_label} changed.", *plans]))
+    if rows:
+        bursts = sorted({result.counted_over for result in run.results if result.on_baseline.load})
+        of_pgbench = f"; for pgbench, per transaction over the first {' or '.join(map(str, bursts))}" * bool(
+            bursts
+        )
+        notes.append(f"Counters are of the first operation after a checkpoint{of_pgbench}.")
+    columns = layout.columns(["counter"], "change", "interval")
+    return Table(columns, rows, columns[-4:], "What else changed", notes)

@@ -1,0 +1,43 @@
+"""A run as one flat table, for CSV."""
+
+from pagelab.lab.analysis.result_types import Run
+from pagelab.report.runs.counters import COUNTERS, LOAD
+from pagelab.report.tables.table import Table
+
+
+def flat_table(run: Run) -> Table:
+    """A row for each result or failure, with numbers that a program can read."""
+    plain = (
+        "workload",
+        "case",
+        "variant",
+        "baseline",
+        "verdict",
+        "change_percent",
+        "low_percent",
+        "high_percent",
+        "rounds",
+        "unit",
+    )
+    records: list[dict[str, object]] = []
+    for result in run.results:
+        record = {name: getattr(result, name) for name in plain} | {"notes": " ".join(result.warnings)}
+        for side, measured in (("baseline", result.on_baseline), ("variant", result.on_variant)):
+            numbers = {"value": measured.value} | measured.load | measured.counters
+            record |= {f"{side}_{name}": number for name, number in numbers.items()}
+        records.append(record | _point_cells(result.point))
+    for failure in run.failures:
+        names = {"workload": failure.workload, "case": failure.case, "variant": failure.variant}
+        records.append({**names, **_point_cells(failure.point), "verdict": "failed", "notes": failure.cause})
+    numbered = [f"{side}_{name}" for name in ("value", *LOAD, *COUNTERS) for side in ("baseline", "variant")]
+    columns = [*plain, *(f"point_{axis.name}" for axis in run.sweeps), *numbered, "notes"]
+    # The counts of transactions come last, so that the other columns keep their positions.
+    columns.sort(key=lambda name: name.endswith("_transactions") and not name.startswith("point_"))
+    cells = [[record.get(column, "") for column in columns] for record in records]
+    return Table(
+        columns, [[f"{cell:.9g}" if isinstance(cell, float) else str(cell) for cell in row] for row in cells]
+    )
+
+
+def _point_cells(point: dict[str, str]) -> dict[str, str]:
+    return {f"point_{name}": value for name, value in point.items()}

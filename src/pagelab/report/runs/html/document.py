@@ -1,0 +1,42 @@
+"""Put the page together. Its own policy lets it load nothing."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+from pagelab import __version__
+from pagelab.lab.analysis.result_types import Run
+from pagelab.report.runs import wording
+from pagelab.report.runs.html.templating import render
+from pagelab.report.tables.table import Table
+
+
+@dataclass(frozen=True)
+class Preface:
+    """What a command has to say before a run, or without one. All of it is plain text."""
+
+    title: str
+    headline: str = ""
+    paragraphs: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    commands: Sequence[str] = ()
+
+
+def to_html(run: Run | None, preface: Preface | None = None) -> str:
+    script = _asset("script.js")
+    return render(
+        "page.html",
+        version=__version__,
+        run=run,
+        preface=preface,
+        names=wording.short_names(run) if run else {},
+        style=_asset("style.css"),
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath("templates", name).read_text(encoding="ascii")

@@ -1,0 +1,104 @@
+"""A run as one SVG picture: its intervals, or for a series the steps of each workload."""
+
+import math
+from typing import NamedTuple
+
+from pagelab.lab.analysis.result_types import Result, Run
+from pagelab.report.runs import wording
+from pagelab.report.runs.html import verdicts
+from pagelab.report.runs.html.scales import Interval, Scale, change_scale, interval_of
+from pagelab.report.runs.html.steps import staircases
+from pagelab.report.runs.html.templating import render
+
+MOST_ROWS = 60
+_LONGEST_LABEL, _LONGEST_LINE = 50, 130
+
+
+class Row(NamedTuple):
+    label: str
+    interval: Interval
+    result: Result  # Whose figures stand beside it.
+    start: float | None = None  # Where a step begins.
+
+
+class Panel(NamedTuple):
+    title: str
+    scale: Scale
+    rows: list[Row]
+
+
+def to_svg(run: Run) -> str:
+    names = wording.short_names(run)
+    panels = _steps(run) + _intervals(run, names)
+    shown = _most_changed(panels)
+    notes = [
+        wording.setting_line(run),
+        f"Positive is slower. The intervals hold together at 95%; the band is the margin of "
+        f"{run.margin_percent:g}%.",
+    ]
+    if run.series:
+        notes.append("Marks are against the base. Bars and figures are against the patch before.")
+    if hidden := sum(len(each.rows) for each in panels) - sum(len(each.rows) for each in shown):
+        notes.append(f"{hidden} rows with smaller changes are left out.")
+    if run.failures or run.warnings or any(result.warnings for result in run.results):
+        notes.append(f"See the table for its footnotes{' and what failed' * bool(run.failures)}.")
+    return render(
+        "picture.svg",
+        title=wording.shortened(verdicts.title(run, names), _LONGEST_LINE * 3 // 4),
+        headline=wording.shortened(verdicts.headline(run, names).text, _LONGEST_LINE),
+        panels=shown,
+        notes=[wording.shortened(note, _LONGEST_LINE) for note in notes],
+        margin=run.margin_percent,
+    )
+
+
+def _steps(run: Run) -> list[Panel]:
+    return [
+        Panel(
+            wording.shortened(title, _LONGEST_LINE),
+            scale,
+            [
+                Row(_label(f"{number}. {step.title or step.variant}"), end, own, start)
+                for number, (step, own, _, start, end) in enumerate(stairs, 1)
+            ],
+        )
+        for title, scale, stairs in staircases(run)
+    ]
+
+
+def _intervals(run: Run, names: dict[str, str]) -> list[Panel]:
+    """A panel for each pair of variants that is no step of a series."""
+    steps = {step.variant for step in run.series}
+    results = [result for result in run.results if result.variant not in steps]
+    scale = change_scale(results, run.margin_percent)
+    panels: dict[tuple[str, str], Panel] = {}
+    for result in results:
+        title = wording.shortened(f"{result.variant} against {result.baseline}", _LONGEST_LINE)
+        panel = panels.setdefault(
+            (result.variant, result.baseline), Panel(title * (len(names) > 2), scale, [])
+        )
+        panel.rows.append(Row(_label(result.full_label), interval_of(result, scale), result))
+    return list(panels.values())
+
+
+def _most_changed(panels: list[Panel]) -> list[Panel]:
+    """Certain changes before doubtful ones. A staircase is kept or dropped whole."""
+
+    def weight(rows: list[Row]) -> tuple[bool, float]:
+        return max(
+            (row.result.verdict in ("slower", "faster"), abs(math.log1p(row.result.change_percent / 100)))
+            for row in rows
+        )
+
+    groups = [panel.rows for panel in panels if panel.rows[0].start is not None]
+    groups += [[row] for panel in panels for row in panel.rows if row.start is None]
+    kept: set[int] = set()
+    for rows in sorted(groups, key=weight, reverse=True):
+        if len(kept) + len(rows) <= MOST_ROWS:
+            kept.update(map(id, rows))
+    thinned = (panel._replace(rows=[row for row in panel.rows if id(row) in kept]) for panel in panels)
+    return [panel for panel in thinned if panel.rows]
+
+
+def _label(text: str) -> str:
+    return wording.shortened(text, _LONGEST_LABEL)

@@ -1,0 +1,118 @@
+"""The top of the page: what was compared, the answer in a sentence, and a row for each verdict."""
+
+from collections import Counter
+from typing import NamedTuple, get_args
+
+from pagelab.lab.analysis.result_types import Result, Run
+from pagelab.lab.analysis.statistics import Verdict
+from pagelab.report.runs.html.scales import Interval, Scale, change_scale, interval_of
+from pagelab.report.runs.profiles import function_name, is_clear, signed_seconds
+from pagelab.report.runs.wording import (
+    FORECAST_POINT,
+    common_warnings,
+    interval_text,
+    own_notes,
+    shown_as,
+    signed,
+)
+
+_LONGEST_TITLE = 70
+
+
+class Headline(NamedTuple):
+    tone: str
+    text: str
+    detail: str = ""
+
+
+class Row(NamedTuple):
+    result: Result
+    interval: Interval
+    notes: list[int]
+
+
+class Verdicts(NamedTuple):
+    scale: Scale
+    rows: list[Row]
+    notes: list[str]  # Numbered from 1.
+    general_notes: list[str]
+
+
+def title(run: Run, names: dict[str, str]) -> str:
+    if run.commits:
+        return f"Bisection of {len(run.commits) - 1} commits"
+    baseline, *others = names
+    if run.series and len(run.series) == len(others):
+        return f"A series of {_counted(len(others), 'patch', 'patches')} on {baseline}"
+    whole = f"{', '.join(others)} against {baseline}"
+    short = f"{', '.join(names[label] for label in others)} against {names[baseline]}"
+    return whole if len(whole) <= _LONGEST_TITLE else short
+
+
+def headline(run: Run, names: dict[str, str]) -> Headline:
+    if run.culprits:
+        worst = max(run.culprits, key=lambda culprit: culprit.change_percent)
+        return Headline(
+            "slower",
+            f"{_counted(len(run.culprits), 'commit', 'commits')} made it slower",
+            f"The largest step is {signed(worst.change_percent)}% on {worst.label}: {worst.subject}",
+        )
+    results, subject = run.results, ""
+    if run.series:  # A later patch may undo an earlier one, so the answer is that of them all.
+        *earlier, last = (step.variant for step in run.series)
+        results = tuple(each for each in results if not {each.variant, each.baseline} & set(earlier))
+        names, subject = names | {last: "the whole series"}, " over the whole series"
+    for verdict in ("slower", "faster"):
+        if alike := [result for result in results if result.verdict == verdict]:
+            return _largest_change(max(alike, key=lambda result: abs(result.change_percent)), names)
+    if not results:
+        reason = "every workload failed" if run.failures and run.is_complete else "too few rounds have run"
+        return Headline("failed" if run.failures else "unsure", f"There is no verdict: {reason}")
+    if failing := next((result for result in results if result.fails_more), None):
+        return Headline(
+            "unsure", f"{names[failing.fails_more]} fails more transactions of {failing.full_label}"
+        )
+    if any(result.verdict == "unsure" for result in results):
+        return Headline("unsure", f"No change is certain{subject}, and it takes more rounds to rule one out")
+    if run.failures:
+        return Headline("unsure", f"What did not fail is the same{subject}, within {run.margin_percent:g}%")
+    return Headline("same", f"Nothing changed by more than {run.margin_percent:g}%{subject}")
+
+
+def tally(run: Run) -> dict[str, int]:
+    counts = Counter[str](result.verdict for result in run.results) + Counter(failed=len(run.failures))
+    return {word: counts[word] for word in (*get_args(Verdict), "failed") if counts[word]}
+
+
+def table(run: Run) -> Verdicts:
+    scale = change_scale(run.results, run.margin_percent)
+    everywhere = common_warnings(run)
+    notes: dict[str, int] = {}
+    rows = []
+    for result in run.results:
+        own = own_notes(result, everywhere) + [FORECAST_POINT] * result.is_forecast_point
+        numbers = sorted({notes.setdefault(text, len(notes) + 1) for text in own})
+        rows.append(Row(result, interval_of(result, scale), numbers))
+    return Verdicts(scale, rows, list(notes), [*everywhere, *run.warnings])
+
+
+def _largest_change(result: Result, names: dict[str, str]) -> Headline:
+    amount = signed(abs(result.change_percent)).removeprefix("+")
+    variant, baseline, show = names[result.variant], names[result.baseline], shown_as(result)
+    detail = (
+        f"{show(result.on_variant.value)} against {show(result.on_baseline.value)}; the interval is "
+        f"{interval_text(result.low_percent, result.high_percent)}%."
+    )
+    if result.profile and result.suspects:
+        first = result.suspects[0 if result.verdict == "slower" else -1]
+        if is_clear(first) and first.change_seconds * result.change_percent > 0:
+            change = signed_seconds(first.change_seconds)
+            detail += (
+                f" First in the profile is {function_name(first)}, with {change} per {result.profile.per}."
+            )
+    text = f"{result.full_label} is {amount}% {result.verdict} on {variant} than on {baseline}"
+    return Headline(result.verdict, text, detail)
+
+
+def _counted(count: int, one: str, many: str) -> str:
+    return f"{count} {one if count == 1 else many}"

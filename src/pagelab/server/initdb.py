@@ -1,0 +1,256 @@
+"""Make a cluster that is meant to stay, with safe access rules, and start it."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pagelab.base.accounts import Account, server_account
+from pagelab.base.files import make_public_directory, require_makeable, write_json
+from pagelab.base.processes import dies_with_us, last_lines
+from pagelab.build.builder import ensure_build
+from pagelab.build.spec import Spec, parse_spec
+from pagelab.dispatch.arguments import Arguments, parse
+from pagelab.dispatch.launch import HOME_HINT, REACH_HINT, makes_cluster, original_environment
+from pagelab.errors import Refused, ServerFailed
+from pagelab.pgdata.config_files import read_settings, settings_text
+from pagelab.pgdata.pid_file import read_pid_file
+from pagelab.progress import Notice, Progress, Step, silent
+from pagelab.registry.builds import Build, builds_directory
+from pagelab.registry.clusters import MARKER, build_for, marker_for, remember_cluster
+
+LOG_NAME = "server.log"
+
+_PORTS = range(5432, 5532)
+_START_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """A new cluster. `port` and `socket_directory` are known once it has been started."""
+
+    directory: Path
+    build: Build  # The one that runs it.
+    owner: str
+    superuser: str
+    initdb_output: str
+    port: int | None = None
+    socket_directory: str | None = None
+
+
+def create_cluster(
+    directory: str | Path,
+    spec: str | Spec = "8k",
+    options: Sequence[str] = (),
+    *,
+    start: bool = False,
+    progress: Progress = silent,
+) -> Cluster:
+    """`options` are initdb's own. The SPEC's settings are written to postgresql.conf."""
+    spec = parse_spec(spec) if isinstance(spec, str) else spec
+    target = Path(os.path.abspath(directory))
+    arguments = parse("initdb", options)
+    account = server_account(target)
+    check_request(target, options, account)
+    password = _read_password(arguments)
+    build = ensure_build(spec, progress)
+    build.require_runnable()
+    account.require_reach(build.bindir, "the build in", HOME_HINT)
+
+    progress(Step("Running initdb"))
+    with _password_option(password, account) as password_option:
+        all_options = [*_default_options(arguments), *options, *password_option]
+        output = _run_initdb(build, target, all_options, account, progress)
+    write_json(target / MARKER, marker_for(build), mode=(target / "PG_VERSION").stat().st_mode & 0o777)
+    account.give(target / MARKER)
+    remember_cluster(str(target))
+    superuser = arguments.last("U", "username") or account.name
+    if not arguments.values("A", "auth", "auth-local"):
+        _admit_administrators(target, account, superuser)
+    _append_settings(target, spec.settings)
+    chosen = build_for(target)
+    if chosen.version != build.version:
+        progress(Notice(f"The cluster was made by {build.version}, and runs on the newer {chosen.version}."))
+    port, socket_directory = _start(target, account, progress) if start else (None, None)
+    return Cluster(target, chosen, account.name, superuser, output, port, socket_directory)
+
+
+def start_command(pg_ctl: Sequence[str], directory: Path) -> list[str]:
+    if not set(str(directory)) & set('"$`\\'):
+        return [*pg_ctl, "-D", str(directory), "-l", str(directory / LOG_NAME), "start"]
+    # pg_ctl hands the values of -D and -l to a shell, in double quotes and unescaped.
+    return ["env", "-C", str(directory), f"PGDATA={directory}", *pg_ctl, "-l", LOG_NAME, "start"]
+
+
+def _start_hint(directory: Path) -> str:
+    return shlex.join(start_command(["pagelab", "exec", "pg_ctl"], directory))
+
+
+def check_request(target: Path, options: Sequence[str], account: Account) -> None:
+    """What can be refused is refused before a build of several minutes."""
+    if not makes_cluster(list(options)):
+        raise Refused("these options of initdb make no cluster", hint="Run `pagelab exec initdb` with them.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        is_cluster = (target / "PG_VERSION").exists()
+        start = f" To start this one: {_start_hint(target)}" * is_cluster
+        raise Refused(
+            f'"{target}" {"already holds a cluster" if is_cluster else "is not an empty directory"}',
+            hint=f"Choose a new directory; nothing was changed.{start}",
+        )
+    require_makeable(target)
+    is_ours_to_hand_over = target.exists() and not target.is_symlink()
+    account.require_reach(
+        target.parent if is_ours_to_hand_over else target.resolve().parent, "the place of", REACH_HINT
+    )
+    account.require_reach(builds_directory(), "the builds in", HOME_HINT)
+
+
+def _default_options(arguments: Arguments) -> list[str]:
+    """initdb by itself would trust everyone on this machine, over TCP too."""
+    defaults = {"auth-local": "peer", "auth-host": "scram-sha-256"}
+    chosen = [
+        f"--{name}={method}" for name, method in defaults.items() if not arguments.values("A", "auth", name)
+    ]
+    return ["--no-instructions", *chosen]
+
+
+def _read_password(arguments: Arguments) -> bytes | None:
+    """Read --pwfile as the caller. The user that initdb runs as may not open root's files and pipes."""
+    path = arguments.last("pwfile")
+    if path is None:
+        return None
+    try:
+        with open(path, "rb") as file:
+            line = file.readline()
+    except OSError as error:
+        raise Refused(
+            f'cannot read the password file "{path}"',
+            detail=f"{error.strerror}.",
+            hint="No cluster was made.",
+        ) from None
+    if not line:
+        raise Refused(f'the password file "{path}" is empty', hint="Put the password on its first line.")
+    return line
+
+
+@contextmanager
+def _password_option(password: bytes | None, account: Account) -> Iterator[list[str]]:
+    """Yield a --pwfile, to override the user's, that names a file in memory which only `account` can open."""
+    if password is None:
+        yield []
+        return
+    with open(os.memfd_create("password", 0), "wb", buffering=0) as file:
+        os.fchmod(file.fileno(), 0o600)
+        if account.is_borrowed:
+            os.fchown(file.fileno(), account.uid, account.gid)
+        file.write(password)
+        yield [f"--pwfile=/proc/self/fd/{file.fileno()}"]
+
+
+def _run_initdb(build: Build, target: Path, options: list[str], account: Account, progress: Progress) -> str:
+    wal_directory = parse("initdb", options).last("X", "waldir")
+    directories = [target, *([Path(wal_directory)] if wal_directory and os.path.isabs(wal_directory) else [])]
+    made = [path for path in directories if account.is_borrowed and not path.exists()]
+    for path in made:
+        make_public_directory(path.parent)
+        path.mkdir(mode=0o700)
+    lent = {path: path.stat() for path in directories if account.is_borrowed and not any(path.iterdir())}
+    for path in lent:
+        account.give(path.resolve())
+    with subprocess.Popen(
+        [f"{build.bindir}/initdb", *options, "-D", target],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        close_fds=False,  # It inherits the password's file.
+        cwd="/" if account.is_borrowed and account.obstacle(".") else None,
+        env=account.environment(original_environment()),
+        preexec_fn=dies_with_us(signal.SIGTERM),
+        **account.subprocess_options(),
+    ) as process:
+        try:
+            output, complaints = process.communicate()
+        finally:
+            process.terminate()  # If we were interrupted, it removes what it has made.
+            if process.wait() != 0 and not parse("initdb", options).values("n", "no-clean", "noclean"):
+                for path, before in lent.items():
+                    os.chown(path, before.st_uid, before.st_gid)
+                for path in made:
+                    shutil.rmtree(path, ignore_errors=True)
+    if process.returncode != 0:
+        raise ServerFailed("initdb failed", detail=last_lines(complaints), hint="No cluster was made.")
+    if complaints.strip():
+        progress(Notice(complaints.strip()))
+    return str(output)
+
+
+def _admit_administrators(target: Path, account: Account, superuser: str) -> None:
+    """Under peer authentication, let the cluster's owner, and root if it made it, in as the superuser."""
+    administrators = [name for name in (account.name, *["root"] * account.is_borrowed) if name != superuser]
+    if not administrators:
+        return
+    rules = target / "pg_hba.conf"
+    rules.write_bytes(re.sub(rb"(?m)^(local\s.*\speer)$", rb"\1 map=pagelab", rules.read_bytes()))
+    quoted = {name: '"' + name.replace('"', '""') + '"' for name in (superuser, *administrators)}
+    with (target / "pg_ident.conf").open("a", encoding="utf-8") as file:
+        file.write("\n# Everyone as the role of their own name, and administrators as the superuser.\n")
+        file.write("pagelab /^(.*)$ \\1\n")
+        file.writelines(f"pagelab {quoted[name]} {quoted[superuser]}\n" for name in administrators)
+
+
+def _append_settings(target: Path, settings: dict[str, str]) -> None:
+    with (target / "postgresql.conf").open("a", encoding="utf-8") as file:
+        file.write(settings_text(settings))
+
+
+def _start(target: Path, account: Account, progress: Progress) -> tuple[int, str]:
+    progress(Step("Starting the server"))
+    log = target / LOG_NAME
+    port_is_ours_to_choose = (
+        "port" not in read_settings(target / "postgresql.conf") and "PGPORT" not in os.environ
+    )
+    for _ in range(_START_TRIES):  # Another server can take a free port before ours does.
+        if port_is_ours_to_choose:
+            _append_settings(target, {"port": str(_free_port())})
+        done = subprocess.run(
+            start_command([f"{build_for(target).bindir}/pg_ctl"], target),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            cwd=target,
+            env=account.environment(original_environment()),
+            **account.subprocess_options(),
+        )
+        if done.returncode == 0:
+            recorded = read_pid_file(target)
+            return int(recorded.port), recorded.socket_directory or "localhost"
+        said = (log.read_bytes() if log.exists() else done.stderr).decode(errors="replace")
+        if not port_is_ours_to_choose or not re.search("already in use|already exists", said):
+            break
+    raise ServerFailed(
+        "the cluster was made, but its server did not start",
+        detail=last_lines(said, 6),
+        hint=f"Mend postgresql.conf, then run: {_start_hint(target)}",
+    )
+
+
+def _free_port() -> int:
+    for port in _PORTS:
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        if not any(
+            Path(place, f".s.PGSQL.{port}.lock").exists() for place in ("/tmp", "/var/run/postgresql")
+        ):
+            return port
+    raise ServerFailed(f"the cluster was made, but no port from {_PORTS[0]} on is free", hint="Set one.")

@@ -1,0 +1,95 @@
+"""A recovered copy of a stopped cluster, a stopped standby or a base backup. The original is only read."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from pagelab.base.accounts import server_account
+from pagelab.errors import Refused
+from pagelab.pgdata.config_files import settings_text
+from pagelab.pgdata.control import Control, read_control
+from pagelab.server.copies import restore_copy
+from pagelab.server.single_user import SingleUser, wal_room
+
+# Whatever names the original's paths, its peers or its commands.
+_LEFT_OUT = frozenset(
+    "log pg_hba.conf pg_ident.conf pg_replslot postgresql.auto.conf postgresql.conf postmaster.opts "  # noqa: SIM905
+    "postmaster.pid recovery.signal standby.signal tablespace_map".split()
+)
+_ROOM = "500"  # For prepared transactions and replication origins, which must all fit.
+
+
+def check_copyable(directory: Path) -> Control:
+    control = read_control(directory)
+    is_backup = (directory / "backup_label").exists()
+    if (directory / "postmaster.pid").exists() or not (is_backup or control.state.startswith("shut down")):
+        raise Refused(
+            f'the cluster in "{directory}" is running, or was not stopped cleanly',
+            detail="A copy of it would not be consistent.",
+            hint="Stop it, or give a base backup of it: pg_basebackup -D BACKUP",
+        )
+    tablespace_map = directory / "tablespace_map"
+    for oid in re.findall(rb"(?m)^(\d+) ", tablespace_map.read_bytes()) if tablespace_map.exists() else ():
+        if not (directory / "pg_tblspc" / oid.decode()).is_dir():
+            hint = "Link it to where that tablespace was unpacked."
+            raise Refused(f'the backup in "{directory}" lacks pg_tblspc/{oid.decode()}', hint=hint)
+    return control
+
+
+def needs_recovery(directory: Path) -> bool:
+    signs = ("backup_label", "recovery.signal", "standby.signal")
+    return any((directory / name).exists() for name in signs) or read_control(directory).state.endswith(
+        "recovery"
+    )
+
+
+def settings_for_copies(control: Control) -> str:
+    origins = "max_active_replication_origins" if control.major >= 18 else "max_replication_slots"
+    fixed = {"allow_in_place_tablespaces": "on", "wal_level": "replica", "max_prepared_transactions": _ROOM}
+    if control.oldest_commit_timestamp_xid:  # A start without this setting would delete them.
+        fixed["track_commit_timestamp"] = "on"
+    return settings_text(fixed | {origins: _ROOM} | wal_room(control))
+
+
+def recover_copy(
+    directory: Path, copy: Path, bindir: Path, configuration: str = "", statement: bytes = b""
+) -> None:
+    """The copy has its tablespaces inside it, and `configuration` in place of the original's."""
+    account = server_account()
+    before = (directory / "global/pg_control").read_bytes()
+    restore_copy(directory, copy, account, leave_out=_LEFT_OUT)
+    check_copyable(directory)
+    if (directory / "global/pg_control").read_bytes() != before:
+        raise Refused(
+            f'a server ran on "{directory}" while it was copied', hint="Keep it stopped, and try again."
+        )
+    if needs_recovery(directory):
+        _refuse_tablespace_creation(copy, bindir)
+
+    (copy / "postgresql.conf").write_text(configuration + settings_for_copies(read_control(copy)))
+    (copy / "pg_replslot").mkdir(mode=0o700)
+    for name in ("pg_hba.conf", "pg_ident.conf"):
+        (copy / name).touch()
+    for name in ("postgresql.conf", "pg_hba.conf", "pg_ident.conf", "pg_replslot"):
+        account.give(copy / name)
+    with SingleUser(bindir, copy, "template1", {}) as server:
+        server.run(os.fsdecode(statement))
+
+
+def _refuse_tablespace_creation(copy: Path, bindir: Path) -> None:
+    """Replaying that would link the copy to the live tablespace, and write there."""
+    control, label = read_control(copy), copy / "backup_label"
+    position, timeline = "{:X}/{:X}".format(*divmod(control.redo_lsn, 1 << 32)), control.timeline
+    if label.exists():
+        if not (
+            start := re.search(r"START WAL LOCATION: (\S+) \(file (\w{8})", label.read_text(errors="replace"))
+        ):
+            raise Refused("the backup's backup_label is damaged", hint="Take the backup again.")
+        position, timeline = start[1], int(start[2], 16)
+    options = ["-s", position, "-t", str(timeline), "-r", "Tablespace"]
+    # It always ends with an error, at the end of the WAL.
+    records = subprocess.run([bindir / "pg_waldump", "-p", copy, *options], capture_output=True).stdout
+    if b"CREATE" in records:
+        hint = "Take the backup again, or let the standby replay it."
+        raise Refused("the WAL that is still to be replayed creates a tablespace", hint=hint)

@@ -1,0 +1,1 @@
+"""Reads the system catalogs from their pages."""

@@ -1,0 +1,139 @@
+"""A cluster opened for reading: its databases, and its relations by name."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from pagelab.errors import Refused, did_you_mean
+from pagelab.geometry import Geometry
+from pagelab.pgdata.control import Control
+from pagelab.progress import Progress, silent
+from pagelab.storage.catalog.names import parse_sql_name
+from pagelab.storage.catalog.relation import Database, Relation
+from pagelab.storage.catalog.relation_files import Catalog
+from pagelab.storage.files.data_directory import DataDirectory
+from pagelab.storage.kernels.jit import announce_compilation
+
+_MOST_CHOICES_SHOWN = 8
+
+
+class Cluster:
+    """Made by `open_cluster`. It holds no file open, and reads each database's catalogs once."""
+
+    def __init__(self, directory: DataDirectory) -> None:
+        self._directory = directory
+        self._catalog = Catalog(directory)
+        self._relations: dict[Database, dict[int, Relation]] = {}
+        self.path: Path = directory.path
+        self.control: Control = directory.control
+        self.geometry: Geometry = directory.geometry
+        self.is_exact: bool = directory.is_exact
+        self.damage_hint: str = directory.damage_hint
+        self.warnings: tuple[str, ...] = _warnings(directory)
+        self.databases: tuple[Database, ...] = tuple(self._catalog.databases())
+
+    def find_database(self, name: str) -> Database:
+        for database in self.databases:
+            if database.name == name:
+                if not database.is_valid:
+                    hint = "Finish the job with DROP DATABASE."
+                    raise Refused(f'database "{name}" is half dropped, and cannot be read', hint=hint)
+                return database
+        names = [database.name for database in self.databases]
+        hint = did_you_mean(name, names) + f"There are: {_some(names)}." + self._stale_catalog_hint
+        raise Refused(f'there is no database "{name}" in "{self.path}"', hint=hint)
+
+    def relations(self, database: Database) -> tuple[Relation, ...]:
+        """By schema and name, shared catalogs included."""
+        return tuple(self._by_oid(database).values())
+
+    def find_relation(self, name: str, database: str | None = None) -> Relation:
+        """The one relation with files that `name` means, in `database` or else in the whole cluster."""
+        searched = [self.find_database(database)] if database is not None else self.databases
+        everything = [one for each in searched if each.is_valid for one in self.relations(each)]
+        matches = _matches(name, everything)
+        where = "any database" if database is None else f'database "{database}"'
+        if not matches:
+            names = [one.qualified_name if "." in name else one.name for one in everything if one.path]
+            hint = did_you_mean(name, names) + "`pagelab inspect` lists them." + self._stale_catalog_hint
+            raise Refused(f'there is no relation "{name}" in {where}', hint=hint)
+        if len(matches) > 1:
+            raise _ambiguous(name, matches)
+        if matches[0].path is None:
+            partitions = "Name one of its partitions." if matches[0].kind.startswith("partitioned") else ""
+            raise Refused(f'"{name}" is a {matches[0].kind}, which has no pages', hint=partitions)
+        return matches[0]
+
+    def indexes(self, table: Relation) -> tuple[Relation, ...]:
+        neighbours = self._by_oid(table.database).values()
+        return tuple(one for one in neighbours if one.table_oid == table.oid and one.kind == "index")
+
+    def table_of(self, relation: Relation) -> Relation | None:
+        """What an index or a TOAST table belongs to."""
+        return self._by_oid(relation.database).get(relation.table_oid or 0)
+
+    @property
+    def _stale_catalog_hint(self) -> str:
+        return "" if self.is_exact else " One made since the last checkpoint may not be on disk yet."
+
+    def _by_oid(self, database: Database | None) -> dict[int, Relation]:
+        # Any database lists the shared catalogs: best one that has been read.
+        database = database or next(one for one in (*self._relations, *self.databases) if one.is_valid)
+        if database not in self._relations:
+            with self._directory.reading():
+                self._relations[database] = {one.oid: one for one in self._catalog.relations(database)}
+        return self._relations[database]
+
+
+def open_cluster(
+    path: str | os.PathLike[str], *, approximate: bool = False, progress: Progress = silent
+) -> Cluster:
+    """Refuses a cluster that is running or was not shut down cleanly, unless `approximate`."""
+    directory = DataDirectory(Path(path), approximate=approximate)
+    with announce_compilation(progress), directory.reading():
+        return Cluster(directory)
+
+
+def _warnings(directory: DataDirectory) -> tuple[str, ...]:
+    warnings = []
+    if directory.unrest:
+        warnings.append(
+            f"The figures are approximate: {directory.unrest.message}. "
+            "Changes since its last checkpoint may be missing or counted in part."
+        )
+    if directory.prepared:
+        warnings.append(
+            f"Prepared transactions: {len(directory.prepared)}. The rows they inserted are pending, "
+            "those they deleted are live, and VACUUM must keep what was deleted after they began."
+        )
+    return tuple(warnings)
+
+
+def _matches(name: str, relations: list[Relation]) -> list[Relation]:
+    """The name as we print it comes first, then as it is stored, then as SQL would fold it."""
+    parsed = parse_sql_name(name)
+    readings: tuple[Callable[[Relation], bool], ...] = (
+        lambda one: one.qualified_name == name,
+        lambda one: name in (one.name, f"{one.schema}.{one.name}"),
+        lambda one: parsed in ((None, one.name), (one.schema, one.name)),
+    )
+    for reading in readings:
+        # Every database lists the shared catalogs.
+        if found := {(one.database, one.oid): one for one in filter(reading, relations)}:
+            # "columns" means the user's table, not information_schema's view.
+            return [one for one in found.values() if not one.is_system] or list(found.values())
+    return []
+
+
+def _ambiguous(name: str, matches: list[Relation]) -> Refused:
+    databases = sorted({one.database.name for one in matches if one.database})
+    if len(databases) > 1:
+        hint = f"Choose one with --database: {_some(databases)}."
+        return Refused(f'several databases have a relation "{name}"', hint=hint)
+    hint = f"Add the schema: {_some([one.qualified_name for one in matches])}."
+    return Refused(f'several schemas have a relation "{name}"', hint=hint)
+
+
+def _some(names: list[str]) -> str:
+    rest = len(names) - _MOST_CHOICES_SHOWN
+    return ", ".join(names[:_MOST_CHOICES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

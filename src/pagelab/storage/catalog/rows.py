@@ -1,0 +1,172 @@
+"""Any columns of any catalog, by name. pg_attribute describes them all, so only its layout is needed."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from pagelab.storage.catalog.cluster import Cluster
+from pagelab.storage.catalog.relation import Column, Database, Relation
+from pagelab.storage.catalog.relation_files import has_value, naming_catalog, parsed_rows
+from pagelab.storage.files.page_reader import HeapRules, PageReader
+from pagelab.storage.format import varlena
+from pagelab.storage.format.faults import damaged_file
+from pagelab.storage.format.heap_tuple import T_HOFF
+from pagelab.storage.inspect.lost_rows import LinePointers
+
+_ALIGNMENTS = {b"c": 1, b"s": 2, b"i": 4, b"d": 8}
+_NUMBER_CODES = {1: "B", 2: "h", 4: "I", 8: "q"}
+_POINTER = struct.Struct("<2xiIII")  # full size, stored size and method, value, TOAST table
+_CHUNK = struct.Struct("<Ii")
+_STORED_SIZE_MASK = (1 << 30) - 1
+
+# table, name, type, length, number, type modifier, alignment, storage, is dropped
+_ATTRIBUTE_16 = struct.Struct("<I64sIhh4xi3xcc6x?")
+_ATTRIBUTE_ROWS = {
+    15: struct.Struct("<I64sI4xhh8xixcc6x?"),
+    16: _ATTRIBUTE_16,
+    17: _ATTRIBUTE_16,
+    18: struct.Struct("<I64sIhhi3xcc6x?"),
+}
+
+
+class CatalogRows:
+    """Of one database, with the shared catalogs. Numbers come as integers, and all else as bytes or None."""
+
+    def __init__(self, cluster: Cluster, database: Database) -> None:
+        self._directory = cluster._directory
+        self._relations = relations = cluster.relations(database)
+        self._catalogs = {one.name: one for one in relations if one.schema == "pg_catalog"}
+        self._chunks: dict[int, dict[int, dict[int, bytes]]] = {}
+        # Everything else is read by what these two say, so they must be known to be whole first.
+        for name in ("pg_class", "pg_attribute"):
+            with naming_catalog(name, database):
+                self._require_whole(self._catalogs[name], cluster.indexes(self._catalogs[name]))
+        with naming_catalog("pg_attribute", database):
+            self.columns = self._read_columns(_ATTRIBUTE_ROWS[cluster.control.major])
+
+    def has_column(self, catalog: str, name: str) -> bool:
+        return any(column.name == name.encode() for column in self.columns[self._catalogs[catalog].oid])
+
+    def position(self, catalog: str, name: str) -> int:
+        """Of a fixed-width column, from the start of a row's values."""
+        return self._fixed_positions(self._catalogs[catalog])[name]
+
+    def select(
+        self, catalog: str, *names: str, least_oid: int = 0, oids: Collection[int] | None = None
+    ) -> Iterator[tuple[Any, ...]]:
+        """`least_oid` and `oids` choose rows by the catalog's first column."""
+        relation = self._catalogs[catalog]
+        columns, positions = self.columns[relation.oid], self._fixed_positions(relation)
+        numbers = [[column.name.decode() for column in columns].index(name) for name in names]
+        read, layout = sorted(number for number in numbers if number < len(positions)), "<"
+        for number in read:
+            layout += f"{[*positions.values()][number] - struct.calcsize(layout)}x{_code(columns[number])}"
+        unpack = struct.Struct(layout).unpack_from
+        rest = columns[len(positions) : max(numbers) + 1]
+        rest_at = max(positions.values()) + columns[len(positions) - 1].length
+        read += (column.number - 1 for column in rest)
+        order = [read.index(number) for number in numbers]
+
+        def parse_fixed(row: bytes) -> tuple[Any, ...]:
+            return unpack(row, row[T_HOFF])
+
+        def parse(row: bytes) -> tuple[Any, ...]:
+            stored = [*unpack(row, row[T_HOFF]), *_split(row, row[T_HOFF] + rest_at, rest)]
+            return tuple(
+                stored[at] if number < len(positions) else self._value(stored[at], columns[number])
+                for at, number in zip(order, numbers, strict=True)
+            )
+
+        is_simple = not rest and read == numbers
+        with naming_catalog(catalog, relation.database):
+            yield from parsed_rows(
+                self._directory, str(relation.path), parse_fixed if is_simple else parse, least_oid, oids
+            )
+
+    def _require_whole(self, catalog: Relation, indexes: Iterable[Relation]) -> None:
+        pointers, reader = LinePointers(self._directory, catalog), PageReader(self._directory)
+        for extent in self._directory.forks.find(str(catalog.path)).whole():
+            for batch in reader.sound_batches(extent, HeapRules()):
+                pointers.add(batch)
+        for index in indexes:
+            pointers.require_whole(pointers.loss_shown_by_whole(index, reader))
+
+    def _read_columns(self, layout: struct.Struct) -> dict[int, list[Column]]:
+        def parse(row: bytes) -> tuple[int, Column]:
+            table, name, kind, length, number, modifier, align, storage, is_dropped = layout.unpack_from(
+                row, row[T_HOFF]
+            )
+            name, alignment = name.partition(b"\0")[0], _ALIGNMENTS[align]
+            return table, Column(
+                number, name, kind, modifier, length, alignment, storage.decode(), is_dropped
+            )
+
+        path = str(self._catalogs["pg_attribute"].path)
+        columns = defaultdict(list)
+        for table, column in parsed_rows(self._directory, path, parse):
+            if column.number > 0:
+                columns[table].append(column)
+        for table, listed in columns.items():
+            listed.sort()
+            if listed[-1].number != len(listed):
+                raise damaged_file(path, f"It is pg_attribute, and lacks columns of relation {table}.")
+        return columns
+
+    def _fixed_positions(self, relation: Relation) -> dict[str, int]:
+        """In a catalog, no column before the first of variable width is ever null."""
+        positions, at = {}, 0
+        for column in self.columns[relation.oid]:
+            if column.length < 0:
+                break
+            positions[column.name.decode()] = at = at + -at % column.alignment
+            at += column.length
+        return positions
+
+    def _value(self, stored: bytes | None, column: Column) -> Any:
+        if stored is None:
+            return None
+        if column.length > 0:
+            return struct.unpack(f"<{_code(column)}", stored)[0]
+        if not _is_pointer(stored, 0):
+            return varlena.payload(stored)
+        full_size, stored_size, value, table = _POINTER.unpack(stored)
+        content = b"".join(chunk for _, chunk in sorted(self._chunks_of(table)[value].items()))
+        return varlena.expanded(content) if stored_size & _STORED_SIZE_MASK < full_size - 4 else content
+
+    def _chunks_of(self, table: int) -> dict[int, dict[int, bytes]]:
+        def parse(row: bytes) -> tuple[Any, ...]:
+            return *_CHUNK.unpack_from(row, row[T_HOFF]), varlena.payload(row[row[T_HOFF] + _CHUNK.size :])
+
+        if table not in self._chunks:
+            [path] = [str(one.path) for one in self._relations if one.oid == table]
+            chunks = self._chunks.setdefault(table, {})
+            for value, number, chunk in parsed_rows(self._directory, path, parse):
+                chunks.setdefault(value, {})[number] = chunk
+        return self._chunks[table]
+
+
+def _code(column: Column) -> str:
+    return _NUMBER_CODES.get(column.length, f"{column.length}s")
+
+
+def _is_pointer(data: bytes, at: int) -> bool:
+    return data[at] == 1
+
+
+def _split(row: bytes, end: int, columns: list[Column]) -> list[bytes | None]:
+    """`end` is that of the value before the first of `columns`."""
+    values: list[bytes | None] = []
+    for column in columns:
+        if not has_value(row, column.number - 1):
+            values.append(None)
+            continue
+        if column.length > 0:
+            start = end + -end % column.alignment
+            end = start + column.length
+        elif _is_pointer(row, end):
+            start, end = end, end + _POINTER.size
+        else:
+            start, end = varlena.value_span(row, end, column.alignment)
+        values.append(row[start:end])
+    return values

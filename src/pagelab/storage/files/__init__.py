@@ -1,0 +1,1 @@
+"""Finds a cluster's files and reads their pages, always read-only."""

@@ -1,0 +1,56 @@
+"""The only place where a cluster's files are opened, and always read-only."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pagelab.errors import PagelabError, from_os_error, unreadable
+from pagelab.storage.format.faults import damaged_file
+
+
+@contextmanager
+def worded_errors() -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise unreadable(error.filename, error) from None
+    except OSError as error:
+        raise from_os_error(error) from None
+
+
+def open_read_only(path: str | Path) -> int | None:
+    """A descriptor, or None if there is no such file."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not make us wait.
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError:
+        with worded_errors():
+            raise
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise damaged_file(path, "It is not a regular file.")
+    return descriptor
+
+
+def read_file(path: Path, most_bytes: int = -1) -> bytes | None:
+    """None if there is no such file."""
+    descriptor = open_read_only(path)
+    if descriptor is None:
+        return None
+    with open(descriptor, "rb") as file:
+        try:
+            return file.read(most_bytes)
+        except OSError as error:
+            raise PagelabError(f'cannot read "{path}"', detail=f"{error.strerror}.") from None
+
+
+def list_directory(path: str | Path) -> list[str]:
+    """Empty if there is no such directory."""
+    with worded_errors():
+        try:
+            return os.listdir(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []

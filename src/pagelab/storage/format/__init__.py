@@ -1,0 +1,1 @@
+"""The layout of pages, tuples and values on disk."""

@@ -1,0 +1,81 @@
+"""Expands the two formats that PostgreSQL compresses values in. Damage never leads out of bounds."""
+
+from pagelab.storage.kernels.jit import inline, kernel
+from pagelab.storage.kernels.raw import Bytes, copy_bytes, load_u8, load_u16, store_u8
+
+PGLZ, LZ4 = 0, 1
+SIZE_BITS = 30  # A compressed value's header has its full size in these, and its method above them.
+
+_PGLZ_SHORTEST_MATCH, _LZ4_SHORTEST_MATCH = 3, 4
+_NIBBLE = 0x0F  # As a length: more of it follows.
+
+
+@kernel
+def expand(method: int, source: Bytes, target: Bytes) -> bool:
+    """Whether `source` gave exactly the bytes that `target` has room for."""
+    if method == PGLZ:
+        return _expand_pglz(source, target)
+    return method == LZ4 and _expand_lz4(source, target)
+
+
+@inline
+def _expand_pglz(source: Bytes, target: Bytes) -> bool:
+    at = done = 0
+    kinds = 1  # A bit for each of the next items, set for a match, under one bit that marks their end.
+    while at < len(source) and done < len(target):
+        if kinds == 1:
+            kinds, at = load_u8(source, at) | 0x100, at + 1
+            continue
+        first = load_u8(source, at)
+        if kinds & 1:
+            is_long = first & _NIBBLE == _NIBBLE
+            if at + 2 + is_long > len(source):
+                return False
+            distance = first >> 4 << 8 | load_u8(source, at + 1)
+            length = (first & _NIBBLE) + _PGLZ_SHORTEST_MATCH + (load_u8(source, at + 2) if is_long else 0)
+            if not _repeat(target, done, distance, length):
+                return False
+            at, done = at + 2 + is_long, done + length
+        else:
+            store_u8(target, done, first)
+            at, done = at + 1, done + 1
+        kinds >>= 1
+    return at == len(source) and done == len(target)
+
+
+@inline
+def _expand_lz4(source: Bytes, target: Bytes) -> bool:
+    at = done = 0
+    while at < len(source):
+        token = load_u8(source, at)
+        literals, at = _lz4_length(source, at + 1, token >> 4)
+        if at + literals > len(source) or done + literals > len(target):
+            return False
+        copy_bytes(target, done, source, at, literals)
+        at, done = at + literals, done + literals
+        if at + 2 > len(source):
+            break
+        distance = load_u16(source, at)
+        length, at = _lz4_length(source, at + 2, token & _NIBBLE)
+        if not _repeat(target, done, distance, length + _LZ4_SHORTEST_MATCH):
+            return False
+        done += length + _LZ4_SHORTEST_MATCH
+    return at == len(source) and done == len(target)
+
+
+@inline
+def _lz4_length(source: Bytes, at: int, length: int) -> tuple[int, int]:
+    goes_on = length == _NIBBLE
+    while goes_on and at < len(source):
+        length, goes_on, at = length + load_u8(source, at), load_u8(source, at) == 0xFF, at + 1
+    return length, at
+
+
+@inline
+def _repeat(target: Bytes, at: int, distance: int, length: int) -> bool:
+    """A byte at a time, because a match may overlap its own output."""
+    if not 0 < distance <= at or at + length > len(target):
+        return False
+    for position in range(at, at + length):
+        store_u8(target, position, load_u8(target, position - distance))
+    return True

@@ -1,0 +1,1 @@
+"""Counts what a cluster holds, and looks for damage."""

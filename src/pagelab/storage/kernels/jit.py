@@ -1,0 +1,148 @@
+"""How every kernel is compiled, and where its machine code is kept.
+
+`@kernel` marks what Python calls; `@inline` marks the small functions that kernels are written in.
+Kernels run without the GIL and without Numba's reference counting, so passing an array or a slice
+costs nothing. The price: they cannot allocate, return an array, or assign one slice to another
+(use `raw.copy_bytes`). Nothing checks an index or a divisor. Numba cannot always type `:=`.
+"""
+
+import hashlib
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core.compiler import CompileResult
+from numba.core.registry import CPUDispatcher
+from numba.core.runtime import rtsys
+from numba.core.serialize import dumps
+from numba.extending import register_jitable
+
+from pagelab.base.files import make_public_directory
+from pagelab.base.home import cache_directory
+from pagelab.progress import Notice, Progress, Step, silent
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+_listeners: list[tuple[Progress, threading.Thread]] = []
+_announced = threading.Event()
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile on the first call with each set of argument types. Other kernels may call it too."""
+    options = _OPTIONS | {"nopython": True, "nogil": True, "_nrt": False}
+    dispatcher = CPUDispatcher(function, targetoptions=options)
+    # The hash that names the cache covers only our own files.
+    if function.__module__.startswith("pagelab."):
+        dispatcher._cache = _MachineCodeCache(f"{function.__module__}.{function.__qualname__}")
+    return cast(_Function, dispatcher)
+
+
+def inline(function: _Function) -> _Function:
+    """Compile into each kernel that calls it. To Python it stays an ordinary function."""
+    return cast(_Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+@contextmanager
+def announce_compilation(progress: Progress) -> Iterator[None]:
+    """If any thread has to compile during the block, say why once, and name this thread's kernels."""
+    listener = progress, threading.current_thread()
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def _announce(name: str) -> None:
+    listeners = [listener for listener in _listeners if listener[0] is not silent]
+    if not listeners:
+        return
+    progress, owner = listeners[-1]
+    if not _announced.is_set():
+        _announced.set()
+        progress(Notice(_reason_to_compile()))
+    if owner is threading.current_thread():  # Else the owner is free, and shows its own progress.
+        progress(Step(f"Compiling {name.removeprefix('pagelab.storage.')}"))
+
+
+def _reason_to_compile() -> str:
+    if _is_writable(directory := kernel_directory()):
+        return "Compiling the storage engine for this machine. Later runs start at once."
+    reason = f'"{directory}" is not writable. Set PAGELAB_CACHE to a directory that is.'
+    return f"Compiling the storage engine, as every run must while {reason}"
+
+
+def kernel_directory() -> Path:
+    return Path(cache_directory(), "kernels", _SOURCES_HASH)
+
+
+def _hash_sources() -> str:
+    """Kernels take in functions and constants from other files, so an edit to any must outdate them all."""
+    digest = hashlib.sha256(repr((sys.version, numba.__version__, llvmlite.__version__)).encode())
+    digest.update(np.__version__.encode())
+    storage = Path(__file__).parents[1]
+    for path in [storage.parent / "geometry.py", *sorted(storage.rglob("*.py"))]:
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:16]
+
+
+# Taken at import, so that it describes the code that runs even if an upgrade replaces the files later.
+_SOURCES_HASH = _hash_sources()
+
+
+def _is_writable(directory: Path) -> bool:
+    try:
+        return os.access(make_public_directory(directory), os.W_OK)
+    except OSError:
+        return False
+
+
+class _MachineCodeCache:
+    """Stands in for Numba's cache, whose place is a process-wide setting and whose failures are fatal.
+
+    One file for each kernel, signature and CPU, with no index for two processes to race over.
+    A file that is missing, damaged or cannot be written only costs a compilation.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def cache_path(self) -> str:
+        return str(kernel_directory())
+
+    def load_overload(self, signature: object, context: Any) -> Any:
+        rtsys.initialize(context)  # All that finished code needs. Loading the whole compiler is far slower.
+        with suppress(OSError):
+            content = self._path(signature, context.codegen()).read_bytes()
+            digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+            if hashlib.sha256(payload).digest() == digest:
+                return CompileResult._rebuild(context, *pickle.loads(payload))
+        _announce(self._name)
+        return None
+
+    def save_overload(self, signature: object, compiled: Any) -> None:
+        if compiled.library.has_dynamic_globals:  # Addresses that hold in this process only.
+            return
+        path = self._path(signature, compiled.codegen)
+        payload = dumps(compiled._reduce())
+        with suppress(OSError):
+            # A reader that meets the file half written sees a wrong digest, and compiles.
+            make_public_directory(path.parent)
+            path.write_bytes(hashlib.sha256(payload).digest() + payload)
+            path.chmod(0o644)
+
+    def _path(self, signature: object, codegen: Any) -> Path:
+        variant = repr((signature, codegen.magic_tuple(), numba.config.BOUNDSCHECK))
+        return kernel_directory() / f"{self._name}-{hashlib.sha256(variant.encode()).hexdigest()[:16]}"

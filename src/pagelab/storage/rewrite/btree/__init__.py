@@ -1,0 +1,1 @@
+"""Carries B-trees over to another block size without comparing keys."""

@@ -1,0 +1,144 @@
+"""Reads an old B-tree's entries in key order.
+
+The sibling links are the truth, but following them alone would read one page at a time. So each level is
+read in the order that the level above predicts, many pages at once, and a page that the parent does not know
+of (an unfinished split or deletion) is fetched when a link leads to it.
+"""
+
+import itertools
+import os
+from collections.abc import Iterator
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from pagelab.geometry import PAGE_HEADER_BYTES
+from pagelab.storage.catalog.relation import Relation
+from pagelab.storage.files.forks import Extent
+from pagelab.storage.files.page_reader import read_ahead, read_blocks
+from pagelab.storage.files.read_only import open_read_only
+from pagelab.storage.format.btree import MAGIC, META, NO_PAGE, VERSION
+from pagelab.storage.format.faults import NO_FAULT, Damage, DamagedBlock, fault_reason, fault_subject
+from pagelab.storage.format.items import Integers
+from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.rewrite.btree.entry_limits import longest_key_on
+from pagelab.storage.rewrite.btree.old_pages import take_entries
+from pagelab.storage.rewrite.context import Workshop
+from pagelab.storage.rewrite.destination import runs_of
+from pagelab.storage.rewrite.heap.tid_map import KILLED
+from pagelab.storage.tidstore.addresses import OFFSET_BITS
+
+_MOST_LEVELS = 64
+_READ_AHEAD_BYTES = 4 << 20
+_FEW_PAGES = 8
+
+
+class Entries(NamedTuple):
+    """Views of the thread's buffers, which hold until the next are read."""
+
+    data: Bytes
+    keys: Integers
+    tids: Integers
+
+
+class OldTree:
+    def __init__(self, shop: Workshop, index: Relation) -> None:
+        self._shop, self._index = shop, index
+        self._block_size = shop.source.geometry.block_size
+        self._fork = shop.source.forks.find(str(index.path))
+        self._extents = self._fork.whole()
+        if not self._extents:
+            self._fail(0, "The index has no metapage.")
+        [batch] = shop.buffers.reader.sound_batches(self._extents[0].part(0, 1))
+        magic, version, self._root, self._top, *_, all_equal_image = META.unpack_from(
+            batch.pages[0].data, PAGE_HEADER_BYTES
+        )
+        if magic != MAGIC or version > VERSION or self._top > _MOST_LEVELS:
+            self._fail(0, "It is not the metapage of a B-tree.")
+        self.orders_by_address: bool = version == VERSION
+        self.all_equal_image: bool = all_equal_image
+        self.size_bytes = self._fork.blocks * self._block_size
+        self._visited = 0
+
+    def longest_key(self) -> int:
+        """At least that of any entry. One pass in file order."""
+        longest = 0
+        for extent in self._shop.batches_of(self._index):
+            [batch] = self._shop.buffers.reader.sound_batches(extent)
+            longest = max(longest, longest_key_on(batch.pages))
+            self._shop.tick(batch.pages.size)
+        return longest
+
+    def entries(self) -> Iterator[Entries]:
+        return self._level(0) if self._root != NO_PAGE else iter(())
+
+    def _level(self, level: int) -> Iterator[Entries]:
+        sibling = None
+        for predicted in self._predictions(level):
+            while len(predicted):
+                is_expected = sibling is None or sibling == predicted[0]
+                if sibling == NO_PAGE:
+                    self._fail(int(predicted[0]), "Its parent leads to the page, but no sibling does.")
+                entries, taken, sibling = self._read(predicted if is_expected else np.array([sibling]), level)
+                predicted = predicted[taken * is_expected :]
+                yield entries
+        while sibling:
+            entries, _, sibling = self._read(np.array([sibling]), level)
+            yield entries
+
+    def _predictions(self, level: int) -> Iterator[Integers]:
+        if level == self._top:
+            yield np.array([self._root])
+            return
+        step = _READ_AHEAD_BYTES // self._block_size
+        for parents in self._level(level + 1):
+            children = (parents.tids & KILLED - 1) >> OFFSET_BITS
+            for start in range(0, len(children), step):
+                if len(children) > _FEW_PAGES:
+                    read_ahead(
+                        self._extents_of(children[start + step * bool(start) : start + 2 * step]),
+                        self._block_size,
+                    )
+                yield children[start : start + step]
+
+    def _read(self, blocks: Integers, level: int) -> tuple[Entries, int, int]:
+        source, own = self._shop.source, self._shop.buffers
+        blocks = blocks[: len(own.tree_pages)]
+        pages = own.tree_pages[: len(blocks)]
+        self._fetch(blocks, pages)
+        has_checksums = source.control.checksum_version != 0
+        taken, count, sibling, found = take_entries(
+            pages, blocks, level, source.geometry, has_checksums, own.keys, own.tids
+        )
+        if found != NO_FAULT:
+            self._fail(int(blocks[taken]), fault_reason(found, fault_subject(found)))
+        self._visited += taken
+        if self._visited >= self._fork.blocks:
+            self._fail(int(blocks[0]), "The links between the tree's pages form a loop.")
+        return Entries(pages[:taken].reshape(-1), own.keys[:count], own.tids[:count]), taken, sibling
+
+    def _fetch(self, blocks: Integers, pages: Bytes) -> None:
+        for file, extents in itertools.groupby(self._extents_of(blocks), lambda extent: extent.file):
+            if (descriptor := open_read_only(file)) is None:
+                raise DamagedBlock(Damage(file, int(blocks[0]), "The file is missing."))
+            try:
+                for extent in extents:
+                    pages = pages[read_blocks(descriptor, extent, pages) :]
+            finally:
+                os.close(descriptor)
+
+    def _extents_of(self, blocks: Integers) -> Iterator[Extent]:
+        for start, end in runs_of(blocks):
+            while start < end:
+                extent = self._extent_at(int(blocks[start]), end - start)
+                start += extent.blocks
+                yield extent
+
+    def _extent_at(self, block: int, most_blocks: int) -> Extent:
+        if not 0 < block < self._fork.blocks:
+            self._fail(block, "A link leads to this block, which the index does not have.")
+        return self._extents[block // self._extents[0].blocks].part(block, most_blocks)
+
+    def _fail(self, block: int, reason: str) -> NoReturn:
+        extent = self._fork.extent_of(block)
+        raise DamagedBlock(Damage(extent.file if extent else self._fork.last_file, block, reason))

@@ -1,0 +1,114 @@
+"""Rewrites a B-tree with no sort and no comparator: its entries stay in order, and only addresses change."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pagelab.errors import Corrupt
+from pagelab.storage.catalog.relation import Column, Relation
+from pagelab.storage.format.items import Integers, item_length
+from pagelab.storage.format.tuple_values import layout_of
+from pagelab.storage.rewrite.btree.entry_limits import (
+    count_long_if_expanded,
+    drop_long_entries,
+    is_compressible,
+    longest_key,
+    may_expand_too_far,
+)
+from pagelab.storage.rewrite.btree.new_tree import REINDEX_HINT, TreeBuilder, TreeSize
+from pagelab.storage.rewrite.btree.old_tree import Entries, OldTree
+from pagelab.storage.rewrite.btree.pivots import BYTEWISE, UNPROVABLE
+from pagelab.storage.rewrite.context import Workshop
+from pagelab.storage.rewrite.heap.rewrite import RewrittenHeap, Unfit, more_unfit
+from pagelab.storage.rewrite.heap.tid_map import GONE, KILLED, Census, renumber
+from pagelab.storage.tidstore.addresses import OFFSET_BITS
+
+
+class Tree(NamedTuple):
+    relation: Relation
+    columns: Sequence[Column]
+    bytewise_keys: Sequence[bool]  # For each key column: do equal values always have equal bytes?
+    is_unique: bool
+
+    def builder(self, shop: Workshop, path: str, all_equal_image: bool) -> TreeBuilder:
+        layout = _key_layout(tuple(self.columns[: len(self.bytewise_keys)]), tuple(self.bytewise_keys))
+        return TreeBuilder(
+            shop, self.relation, path, layout, is_unique=self.is_unique, all_equal_image=all_equal_image
+        )
+
+
+@functools.lru_cache
+def _key_layout(keys: tuple[Column, ...], bytewise: tuple[bool, ...]) -> Integers:
+    return layout_of(keys, lambda column: BYTEWISE if bytewise[column.number - 1] else UNPROVABLE)
+
+
+class RewrittenTree(NamedTuple):
+    size: TreeSize
+    longest_key: int
+    is_complete: bool  # False if entries were left out for their length.
+    unfit: Unfit | None  # Those of them that a rebuild could not make fit either.
+    unfit_if_inserted: Unfit | None  # These fit only because a smaller block size had compressed them.
+
+
+def rewrite_tree(shop: Workshop, tree: Tree, old: OldTree, path: str, heap: RewrittenHeap) -> RewrittenTree:
+    builder, census = tree.builder(shop, path, old.all_equal_image), Census()
+    longest = done_bytes = 0
+    unfit = expanded = None
+    may_expand = may_expand_too_far(tree.columns, shop.source.geometry, shop.geometry)
+    for entries in old.entries():
+        longest = max(longest, longest_key(entries.keys))
+        old_tids = entries.tids & KILLED - 1
+        live, digest, wrongly_killed = renumber(entries.tids, *heap.tid_map)
+        if live < len(old_tids):
+            pointers = heap.line_pointers
+            pointers.require_whole(pointers.loss_shown_by(tree.relation, old_tids[entries.tids == GONE]))
+        if wrongly_killed:
+            detail = f"Row {_address(wrongly_killed)} is live, but its entry is marked as dead."
+            raise Corrupt("the index does not match its table", detail=detail, hint=REINDEX_HINT)
+        census = census.plus(live, digest)
+        if may_expand:
+            expanded = more_unfit(expanded, _too_long_once_expanded(shop, tree, entries, old_tids))
+        if longest > shop.geometry.max_index_entry_bytes:
+            unfit = more_unfit(unfit, _leave_out_long(shop, tree, entries, old_tids))
+            live = int((entries.tids != GONE).sum())
+        builder.add(*entries, live)
+        done_bytes += len(entries.data)
+        shop.tick(len(entries.data))
+    if tree.relation.has_every_row and census != heap.census:
+        raise _mismatch(census, heap.census)
+    size = builder.finish()
+    shop.tick(old.size_bytes - done_bytes)
+    return RewrittenTree(size, longest, size.entries == census.count_of_rows, unfit, expanded)
+
+
+def _leave_out_long(shop: Workshop, tree: Tree, entries: Entries, old_tids: Integers) -> Unfit | None:
+    newly_compressed = shop.geometry.index_compression_bytes, shop.source.geometry.index_compression_bytes
+    layout, most_bytes = layout_of(tree.columns, is_compressible), shop.geometry.max_index_entry_bytes
+    hopeless, first = drop_long_entries(*entries, most_bytes, layout, shop.buffers.values, newly_compressed)
+    if not hopeless:
+        return None
+    return Unfit(hopeless, _address(int(old_tids[first])), item_length(int(entries.keys[first])))
+
+
+def _too_long_once_expanded(shop: Workshop, tree: Tree, entries: Entries, old_tids: Integers) -> Unfit | None:
+    no_longer_compressed = shop.source.geometry.index_compression_bytes, shop.geometry.index_compression_bytes
+    layout, most_bytes = layout_of(tree.columns, is_compressible), shop.geometry.max_index_entry_bytes
+    count, first, length = count_long_if_expanded(
+        *entries, most_bytes, layout, shop.buffers.values, no_longer_compressed
+    )
+    return Unfit(count, _address(int(old_tids[first])), length) if count else None
+
+
+def _address(tid: int) -> tuple[int, int]:
+    return divmod(tid & KILLED - 1, 1 << OFFSET_BITS)
+
+
+def _mismatch(found: Census, wanted: Census) -> Corrupt:
+    detail = (
+        f"It has entries for {found.count_of_rows:,} live rows, and the table has {wanted.count_of_rows:,}."
+    )
+    if found.count_of_rows == wanted.count_of_rows:
+        detail = "It has some rows twice, and lacks others."
+    elif found.count_of_rows > wanted.count_of_rows:
+        detail += " The table may have lost rows whose places were then used again."
+    return Corrupt("the index does not match its table", detail=detail, hint=REINDEX_HINT)

@@ -1,0 +1,1 @@
+"""Rewrites tables and sequences for another block size."""

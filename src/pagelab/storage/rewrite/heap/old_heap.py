@@ -1,0 +1,65 @@
+"""Reads one batch of an old heap, checked, as the items of its live rows."""
+
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from pagelab.storage.files.forks import Extent
+from pagelab.storage.files.page_reader import Batch, HeapRules, PageReader
+from pagelab.storage.format.faults import Damage, DamagedBlock, fault_reason
+from pagelab.storage.format.items import Integers, item_position
+from pagelab.storage.format.page import line_pointer, line_pointer_count, lp_off
+from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.rewrite.context import Workshop
+from pagelab.storage.rewrite.heap.live_rows import list_live_rows
+
+_PLAIN_HEAP = HeapRules()
+
+
+class LiveRows(NamedTuple):
+    """Views of the thread's buffers, which hold until it reads again."""
+
+    batch: Batch
+    data: Bytes
+    rows: Integers
+    gone: Integers
+    pointer_counts: Integers
+    longest: int
+    infomasks: int
+
+    def address_of(self, index: int) -> tuple[int, int]:
+        """A row's ctid."""
+        page_index, start = divmod(item_position(int(self.rows[index])), self.batch.pages.shape[1])
+        page = self.batch.pages[page_index]
+        offsets = range(1, line_pointer_count(page) + 1)
+        offset = next(one for one in offsets if lp_off(line_pointer(page, one)) == start)
+        return self.batch.extent.first_block + page_index, offset
+
+    def fail(self, index: int, found: int) -> NoReturn:
+        raise DamagedBlock(Damage(self.batch.extent.file, self.address_of(index)[0], fault_reason(found, 0)))
+
+
+def read_live_rows(shop: Workshop, extent: Extent, rules: HeapRules = _PLAIN_HEAP) -> LiveRows:
+    source, own = shop.source, shop.buffers
+    [batch] = own.reader.sound_batches(extent, rules)
+    rows, gone, longest, infomasks = list_live_rows(
+        batch.pages,
+        extent.first_block,
+        batch.states,
+        batch.counts,
+        source.history,
+        source.log_cache.logs,
+        source.geometry,
+        own.rows,
+        own.gone,
+        own.pointer_counts,
+        batch.faults,
+    )
+    require_sound(own.reader, batch)
+    data = batch.pages.reshape(-1)
+    return LiveRows(batch, data, own.rows[:rows], own.gone[:gone], own.pointer_counts, longest, infomasks)
+
+
+def require_sound(reader: PageReader, batch: Batch) -> None:
+    if np.count_nonzero(batch.faults):
+        raise DamagedBlock(next(reader.damage(batch)))

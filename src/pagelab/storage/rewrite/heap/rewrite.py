@@ -1,0 +1,218 @@
+"""Rewrites a table. Its batches may run at once: each needs of the one before only where that one ends."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from pagelab.storage.catalog.relation import Column, Relation
+from pagelab.storage.files.forks import Extent
+from pagelab.storage.format import faults
+from pagelab.storage.format.faults import fault
+from pagelab.storage.format.heap_tuple import HEAP_HASEXTERNAL
+from pagelab.storage.format.items import LENGTH_BITS, LENGTH_MASK, Integers
+from pagelab.storage.format.tuple_values import POINTER_BYTES, layout_of
+from pagelab.storage.inspect.lost_rows import LinePointers
+from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.rewrite.context import Runner, Workshop
+from pagelab.storage.rewrite.heap.new_heap import HeapSize, NewHeap
+from pagelab.storage.rewrite.heap.new_pages import RowCounts
+from pagelab.storage.rewrite.heap.old_heap import LiveRows, read_live_rows, require_sound
+from pagelab.storage.rewrite.heap.tid_map import Census, TidMap, digest_pages, record_starts
+from pagelab.storage.rewrite.heap.wide_rows import blank_rows, role_of, slim_rows
+from pagelab.storage.rewrite.toast.chunk_records import HEADER_BYTES, name_values, record_pointers
+from pagelab.storage.rewrite.toast.rewrite import Chunks
+from pagelab.storage.sort import Records
+from pagelab.storage.tidstore import TidStore
+
+RowEdit = Callable[[Bytes, Integers], None]  # Changes fixed-width values of live rows, where they lie.
+
+
+class Unfit(NamedTuple):
+    """Rows or index entries that cannot fit: how many, and the first one's old address and least length."""
+
+    number: int
+    address: tuple[int, int]
+    length: int
+
+
+def more_unfit(before: Unfit | None, after: Unfit | None) -> Unfit | None:
+    return before._replace(number=before.number + after.number) if before and after else before or after
+
+
+@dataclass
+class Oddities:
+    unfit: Unfit | None = None
+    unfit_oids: list[int] = field(default_factory=list)  # In a catalog: the first column of each unfit row.
+    moved_values: int = 0
+    inline_rows: int = 0  # Above the new threshold, where the server would have compressed or toasted.
+    inline_bytes: int = 0
+    has_lz4: bool = False
+
+    def add(self, other: "Oddities") -> None:
+        self.unfit = more_unfit(self.unfit, other.unfit)
+        self.unfit_oids += other.unfit_oids
+        self.moved_values += other.moved_values
+        self.inline_rows += other.inline_rows
+        self.inline_bytes += other.inline_bytes
+        self.has_lz4 |= other.has_lz4
+
+
+class RewrittenHeap(NamedTuple):
+    size: HeapSize
+    oddities: Oddities
+    tid_map: TidMap
+    census: Census
+    line_pointers: LinePointers
+
+
+class _Part(NamedTuple):
+    page_rows: RowCounts
+    starts: Integers
+    gone: Integers
+    rows: int
+    digest: int
+    oddities: Oddities
+
+
+@dataclass
+class HeapRewrite:
+    shop: Workshop
+    table: Relation
+    columns: Sequence[Column]
+    path: str
+    toast: Chunks | None
+    edit: RowEdit | None = None
+
+    def run(self, runner: Runner) -> RewrittenHeap:
+        heap, oddities, census, gone = NewHeap(self.shop, self.table, self.path), Oddities(), Census(), None
+        page_rows, starts = [], []
+        line_pointers = LinePointers(self.shop.source, self.table)
+        for part in runner(self._jobs(heap, line_pointers)):
+            page_rows.append(part.page_rows)
+            starts.append(part.starts)
+            census = census.plus(part.rows, part.digest)
+            oddities.add(part.oddities)
+            if len(part.gone):
+                gone = TidStore() if gone is None else gone
+                gone.add(part.gone)
+        heap.finish()
+        tree = _nothing_gone() if gone is None else gone.freeze()
+        tid_map = TidMap.of(starts, page_rows, tree)
+        return RewrittenHeap(
+            HeapSize(sum(map(len, page_rows)), census.count_of_rows), oddities, tid_map, census, line_pointers
+        )
+
+    @functools.cached_property
+    def _layout(self) -> Integers:
+        return layout_of(self.columns, lambda column: role_of(column, self.toast is not None))
+
+    def _jobs(self, heap: NewHeap, line_pointers: LinePointers) -> Iterator[Callable[[], _Part]]:
+        start: Future[int] = Future()
+        start.set_result(0)
+        for extent in self.shop.batches_of(self.table):
+            end: Future[int] = Future()
+            yield functools.partial(self._rewrite_batch, heap, line_pointers, extent, start, end)
+            start = end
+
+    def _rewrite_batch(
+        self, heap: NewHeap, line_pointers: LinePointers, extent: Extent, start: Future[int], end: Future[int]
+    ) -> _Part:
+        try:
+            self.shop.tick(0)
+            live = read_live_rows(self.shop, extent)
+            line_pointers.add(live.batch)
+            oddities = self._prepare(live)
+            page_rows = heap.plan(live.rows)
+            first_block = start.result()
+        except BaseException as error:
+            end.set_exception(error)  # The next batch is waiting.
+            raise
+        end.set_result(first_block + len(page_rows))
+        heap.write(live.data, live.rows, page_rows, first_block)
+        starts = np.empty(extent.blocks, np.int64)
+        record_starts(live.batch.counts, live.pointer_counts, page_rows, first_block, starts)
+        self.shop.tick(len(live.data))
+        return _Part(
+            page_rows,
+            starts,
+            live.gone.copy(),
+            len(live.rows),
+            digest_pages(page_rows, first_block),
+            oddities,
+        )
+
+    def _prepare(self, live: LiveRows) -> Oddities:
+        """Everything that is done to the rows before they are laid out."""
+        oddities, geometry = Oddities(), self.shop.geometry
+        if self.edit:
+            self.edit(live.data, live.rows)
+        if live.longest > geometry.max_row_bytes:
+            self._slim(live, oddities)
+        if live.longest > geometry.toast_threshold_bytes and self.toast:
+            lengths = live.rows & LENGTH_MASK
+            long = lengths[lengths > geometry.toast_threshold_bytes]
+            oddities.inline_rows, oddities.inline_bytes = len(long), int(long.sum())
+        if live.infomasks & HEAP_HASEXTERNAL or oddities.moved_values or self.shop.seeks_lz4:
+            oddities.has_lz4 = self._record_pointers(live)
+        return oddities
+
+    def _slim(self, live: LiveRows, oddities: Oddities) -> None:
+        most_bytes, lengths = self.shop.geometry.max_row_bytes, live.rows & LENGTH_MASK
+        long_bytes = int(lengths[lengths > most_bytes].sum())
+        most_values = long_bytes // POINTER_BYTES
+        records = np.empty(long_bytes + most_values * HEADER_BYTES, np.uint8)
+        bounds, id_positions = np.empty((2, most_values + 1), np.int64)
+        moved, damaged = slim_rows(
+            live.data,
+            live.rows,
+            self._layout,
+            most_bytes,
+            self.toast.relation.oid if self.toast else 0,
+            self.shop.buffers.values,
+            np.empty(most_bytes, np.uint8),
+            records,
+            bounds,
+            id_positions,
+        )
+        if damaged >= 0:
+            live.fail(damaged, fault(faults.BAD_VALUES, 0))
+        if self.toast and moved:
+            name_values(live.data, id_positions, records, bounds, self.toast.take_ids(moved))
+            self.toast.add(Records(records, bounds[: moved + 1]))
+        oddities.moved_values = moved
+        if len(unfit := np.flatnonzero(live.rows & LENGTH_MASK > most_bytes)):
+            oddities.unfit = Unfit(
+                len(unfit), live.address_of(unfit[0]), int(live.rows[unfit[0]] & LENGTH_MASK)
+            )
+            if self.table.is_system:
+                oddities.unfit_oids = live.batch.first_columns(live.rows[unfit] >> LENGTH_BITS).tolist()
+            blank_rows(live.data, live.rows, most_bytes)
+
+    def _record_pointers(self, live: LiveRows) -> bool:
+        batch = live.batch
+        records = np.empty(int((live.rows & LENGTH_MASK).sum()), np.uint8)
+        count, has_lz4 = record_pointers(
+            live.data,
+            live.rows,
+            batch.extent.first_block,
+            self.shop.source.geometry.block_shift,
+            self._layout,
+            self.toast.relation.oid if self.toast else -1,
+            self.shop.seeks_lz4,
+            self.shop.buffers.values,
+            records,
+            batch.faults,
+        )
+        require_sound(self.shop.buffers.reader, batch)
+        if self.toast and count:
+            self.toast.add(Records(records, np.arange(count + 1) * HEADER_BYTES))
+        return has_lz4
+
+
+@functools.cache
+def _nothing_gone() -> Bytes:
+    return TidStore().freeze()

@@ -1,0 +1,1 @@
+"""Cuts TOAST values and large objects into chunks of another size."""

@@ -1,0 +1,160 @@
+"""Rewrites a TOAST table or pg_largeobject: its chunks are sorted, cut anew, and indexed on the way."""
+
+import functools
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+from pagelab.errors import Corrupt
+from pagelab.geometry import ROW_HEADER_BYTES
+from pagelab.storage.catalog.relation import Relation
+from pagelab.storage.files.forks import Extent
+from pagelab.storage.format import faults
+from pagelab.storage.format.btree import T_INFO
+from pagelab.storage.format.faults import RESTORE_HINT, fault
+from pagelab.storage.format.items import LENGTH_BITS, LENGTH_MASK, Integers
+from pagelab.storage.inspect.lost_rows import LinePointers
+from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.rewrite.btree.new_tree import TreeBuilder
+from pagelab.storage.rewrite.context import HEAP_BATCH_BYTES, Runner, Workshop
+from pagelab.storage.rewrite.destination import TooLarge
+from pagelab.storage.rewrite.heap.new_heap import HeapSize, NewHeap
+from pagelab.storage.rewrite.heap.new_pages import list_addresses
+from pagelab.storage.rewrite.heap.old_heap import read_live_rows
+from pagelab.storage.rewrite.toast import chunk_cutter as cutter
+from pagelab.storage.rewrite.toast.chunk_records import CHUNK_KEY_BYTES, KEY, record_chunks
+from pagelab.storage.rewrite.toast.value_ids import ValueIds
+from pagelab.storage.sort import ExternalSort, Records
+
+_ENTRY_BYTES = 16  # A header, then the id and the number.
+
+
+class Chunks:
+    """Takes records from any thread, then writes the relation once."""
+
+    def __init__(
+        self, shop: Workshop, relation: Relation, work_mem_bytes: int, temporary: str | None
+    ) -> None:
+        self.relation = relation
+        self.value_ids = ValueIds(shop.source, relation)
+        self.line_pointers = LinePointers(shop.source, relation)
+        self.has_unclaimed_chunks = False
+        self._shop = shop
+        self._make_sort = functools.partial(
+            ExternalSort, KEY, work_mem_bytes, directory=temporary, progress=lambda _: shop.tick(0)
+        )
+        self._sort: ExternalSort | None = None  # Most TOAST tables are empty, and need none.
+        self._lock = threading.Lock()
+        self._read_bytes = 0
+        self._is_toast = relation.kind == "toast table"
+        old, new = shop.source.control, shop.geometry
+        self._old_bytes = old.toast_chunk_bytes if self._is_toast else old.large_object_chunk_bytes
+        self._new_bytes = new.toast_chunk_bytes if self._is_toast else new.large_object_chunk_bytes
+
+    def close(self) -> None:
+        if self._sort:
+            self._sort.close()
+
+    def take_ids(self, count: int) -> Integers:
+        with self._lock:
+            return self.value_ids.take(count)
+
+    def add(self, records: Records) -> None:
+        with self._lock:
+            self._sort = self._sort or self._make_sort()
+            self._sort.add(records)
+
+    def read(self, runner: Runner, only_values: Integers | None = None) -> None:
+        """Add the old chunks to the sort. This counts as half of the progress, and writing as the rest."""
+        extents = self._shop.batches_of(self.relation)
+        self._read_bytes = sum(
+            runner(functools.partial(self._record_batch, one, only_values) for one in extents)
+        )
+
+    def write(self, path: str, indexes: list[TreeBuilder]) -> HeapSize:
+        """Call this after `read`, and after the table that points here has been rewritten."""
+        heap, size = NewHeap(self._shop, self.relation, path), HeapSize(0, 0)
+        for data, rows in self._new_rows(self._read_bytes / 2):
+            page_rows = heap.plan(rows)
+            heap.write(data, rows, page_rows, size.blocks)
+            tids = np.empty(len(rows), np.int64)
+            list_addresses(page_rows, size.blocks, tids)
+            for index in indexes:
+                index.add(*_index_entries(data, rows), tids)
+            size = HeapSize(size.blocks + len(page_rows), size.rows + len(rows))
+        heap.finish()
+        return size
+
+    def _record_batch(self, extent: Extent, only_values: Integers | None) -> int:
+        live = read_live_rows(self._shop, extent)
+        self.line_pointers.add(live.batch)
+        if only_values is not None:
+            values = live.batch.first_columns(live.rows >> LENGTH_BITS)
+            live = live._replace(rows=live.rows[np.isin(values, only_values)])
+        records = np.empty(int((live.rows & LENGTH_MASK).sum()), np.uint8)
+        bounds = np.empty(len(live.rows) + 1, np.int64)
+        keeps_payload = self._shop.destination.keeps_pages
+        damaged = record_chunks(live.data, live.rows, self._old_bytes, keeps_payload, records, bounds)
+        if damaged >= 0:
+            live.fail(damaged, fault(faults.BAD_CHUNK, 0))
+        self.add(Records(records, bounds))
+        self._shop.tick(len(live.data) / 2)
+        return len(live.data)
+
+    def _new_rows(self, progress_bytes: float) -> Iterator[tuple[Bytes, Integers]]:
+        if self._sort is None:
+            return
+        state = np.zeros(cutter.STATE_LENGTH, np.int64)
+        state[[cutter.VALUE, cutter.CHUNK_VALUE]] = cutter.NOTHING
+        data, chunk = np.empty(HEAP_BATCH_BYTES, np.uint8), np.empty(self._new_bytes, np.uint8)
+        rows = np.empty(len(data) // cutter.SHORTEST_ROW_BYTES, np.int64)
+        old_chunk, total = np.empty(self._old_bytes, np.uint8), self._sort.summary.records
+        for batch in self._sort.batches():
+            bounds = batch.bounds
+            while len(bounds) > 1:
+                if self._is_toast:
+                    outcome, taken = cutter.cut_toast(batch.data, bounds, state, chunk, data, rows)
+                else:
+                    outcome, taken = cutter.cut_large_objects(
+                        batch.data, bounds, state, chunk, data, rows, old_chunk
+                    )
+                if outcome == cutter.FULL:
+                    yield data, rows[: state[cutter.ROWS]]
+                    state[[cutter.ROWS, cutter.USED]] = 0
+                elif outcome != cutter.DONE:
+                    raise self._failure(outcome, state)
+                bounds = bounds[taken:]
+            self._shop.tick(progress_bytes * len(batch) / total)
+        if state[cutter.RECEIVED] != state[cutter.EXPECTED]:
+            raise self._failure(cutter.INCOMPLETE, state)
+        self.has_unclaimed_chunks = bool(state[cutter.UNCLAIMED])
+        cutter.end_chunk(state, chunk, data, rows)
+        yield data, rows[: state[cutter.ROWS]]
+
+    def _failure(self, outcome: int, state: Integers) -> Corrupt | TooLarge:
+        value = state[cutter.VALUE]
+        if outcome == cutter.TOO_LONG:
+            end = cutter.LAST_CHUNK_NUMBER * self._new_bytes
+            return TooLarge(
+                f"large object {value} is too long",
+                detail=f"At this block size it must end before byte {end:,}.",
+                hint="Truncate or unlink it, or choose a larger block size.",
+            )
+        if outcome == cutter.DAMAGED:
+            detail = "A chunk is there twice, or cannot be decompressed."
+            return Corrupt(f"large object {value} is damaged", detail=detail, hint=RESTORE_HINT)
+        return Corrupt(
+            f"TOAST value {value} is incomplete",
+            detail=f"A row in block {state[cutter.POINTER_BLOCK]} points at {state[cutter.EXPECTED]:,} "
+            f"bytes; the chunks that follow in order have {state[cutter.RECEIVED]:,}.",
+            hint="The server cannot read that value either. Restore it, or delete or update the row.",
+        )
+
+
+def _index_entries(data: Bytes, rows: Integers) -> tuple[Bytes, Integers]:
+    entries = np.empty((len(rows), 2), np.int64)
+    entries[:, 0] = _ENTRY_BYTES << 8 * T_INFO
+    entries[:, 1] = data.view(np.int64)[((rows >> LENGTH_BITS) + ROW_HEADER_BYTES) // CHUNK_KEY_BYTES]
+    keys = np.arange(len(rows)) * _ENTRY_BYTES << LENGTH_BITS | _ENTRY_BYTES
+    return entries.reshape(-1).view(np.uint8), keys

@@ -1,0 +1,1 @@
+"""Decides which tuples are live, from their headers and the transaction logs."""

@@ -1,0 +1,1 @@
+"""Reads what users write: files in any encoding or compression, and SQL."""
