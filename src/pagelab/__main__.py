@@ -55,7 +55,7 @@ def _exec(program: str, words: list[str], spec: str | None) -> int:
 
 
 def _find_build(spec: str) -> Build:
-    from pagelab.build.inventory import find_build
+    from pagelab.build import find_build
 
     return find_build(spec)
 

@@ -11,15 +11,14 @@ from pagelab.advice.data_at_size import Outlook, outlook_of
 from pagelab.advice.decision import Decision, decide
 from pagelab.advice.query_trial import Trial
 from pagelab.base.units import KB, short_size
-from pagelab.convert import survey_sizes
-from pagelab.convert.request import find_cluster
+from pagelab.convert import find_cluster, survey_sizes
 from pagelab.errors import Refused
 from pagelab.geometry import BLOCK_SIZES
-from pagelab.lab.analysis.result_types import Run
+from pagelab.lab import Run
 from pagelab.pgdata.page_limits import moved_limits
-from pagelab.probe.inspection import probe_storage
+from pagelab.probe import probe_storage
 from pagelab.progress import Progress, silent
-from pagelab.server.recovery import check_copyable
+from pagelab.server import check_copyable
 
 _USUAL_BLOCK_SIZES = (4 * KB, 8 * KB, 32 * KB)
 _SMALL_WAL_BLOCK = 4 * KB

@@ -13,17 +13,15 @@ from pagelab.base.accounts import server_account
 from pagelab.base.files import nearest_existing
 from pagelab.base.home import cache_directory
 from pagelab.base.units import MB, short_size
-from pagelab.build.spec import Spec, parse_spec
+from pagelab.build import Spec, parse_spec
 from pagelab.dispatch.launch import REACH_HINT
 from pagelab.errors import PagelabError, Refused
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
-from pagelab.lab.experiment import run_experiment
-from pagelab.lab.runs.store import new_run_name
-from pagelab.lab.study.model import make_study
+from pagelab.lab import make_study, new_run_name, run_experiment
 from pagelab.pgdata.page_limits import moved_limits
-from pagelab.probe.inspection import Probe, probe_storage
+from pagelab.probe import Probe, probe_storage
 from pagelab.progress import Notice, Progress, silent
-from pagelab.server.initdb import check_request
+from pagelab.server import check_request
 
 Purpose = Literal["oltp", "analytics", "mixed"]
 

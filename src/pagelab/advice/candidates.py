@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pagelab.base.units import short_size
-from pagelab.build.spec import Spec, parse_spec
+from pagelab.build import Spec, parse_spec
 from pagelab.errors import Refused
 
 

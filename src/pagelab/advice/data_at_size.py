@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pagelab.convert.results import Finding, RelationSize, Survey
+from pagelab.convert import Finding, RelationSize, Survey
 from pagelab.pgdata.page_limits import Limits
-from pagelab.probe.verdicts import Verdict
+from pagelab.probe import Verdict
 
 _TABLES = ("table", "materialized view")
 

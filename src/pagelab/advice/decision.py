@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pagelab.advice.candidates import Sizes
-from pagelab.lab.analysis.result_types import Result, Run
+from pagelab.lab import Result, Run
 
 
 @dataclass(frozen=True)

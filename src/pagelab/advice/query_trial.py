@@ -13,13 +13,9 @@ from pagelab.advice.time_estimate import require_space, time_notice
 from pagelab.base.files import tree_bytes
 from pagelab.base.home import cache_directory
 from pagelab.base.units import GB, MB, exact_size, parse_percent, parse_size
-from pagelab.build.spec import parse_spec
+from pagelab.build import parse_spec
 from pagelab.errors import Refused
-from pagelab.lab.analysis.result_types import Run
-from pagelab.lab.runner import compare
-from pagelab.lab.study.model import make_study
-from pagelab.lab.study.settings import SMALLEST_DIRECT_IO_BLOCK
-from pagelab.lab.study.workload_files import resolve_workloads
+from pagelab.lab import SMALLEST_DIRECT_IO_BLOCK, Run, compare, make_study, resolve_workloads
 from pagelab.pgdata.control import Control
 from pagelab.progress import Notice, Progress
 from pagelab.registry.clusters import format_pairs

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pagelab.base.files import free_bytes
 from pagelab.base.units import format_seconds, format_size
-from pagelab.build.inventory import matching_builds
-from pagelab.build.spec import Spec
+from pagelab.build import Spec, matching_builds
 from pagelab.errors import Refused
 
 _BUILD_CORE_SECONDS = 540

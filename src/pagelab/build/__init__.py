@@ -1,1 +1,5 @@
 """Turns a SPEC into an installed PostgreSQL, and keeps the installed builds in order."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -9,10 +9,10 @@ from cyclopts import Parameter
 
 from pagelab.cli.show import JsonFlag, show_notice, show_tables
 from pagelab.errors import PagelabError, Refused
-from pagelab.report.runs.picture_file import check_picture_path, save_picture
+from pagelab.report import check_picture_path, save_picture
 
 if TYPE_CHECKING:
-    from pagelab.lab.analysis.result_types import Run
+    from pagelab.lab import Run
 
 FormatOption = Annotated[
     Literal["text", "markdown", "csv", "json", "html"] | None,
@@ -128,7 +128,7 @@ NO_STUDY_OPTIONS, NO_RUN_OPTIONS = StudyOptions(), RunOptions()
 
 
 def show_run(shown: "Run", format: FormatOption) -> None:
-    from pagelab.report.runs.comparison import format_run, run_tables  # Not for --help, which must be quick.
+    from pagelab.report import format_run, run_tables
 
     if format:
         sys.stdout.write(format_run(shown, format))

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from pagelab.progress import Notice, Step
-from pagelab.report.tables.table import printable
+from pagelab.report import printable
 
 _REDRAW_SECONDS = 0.1
 

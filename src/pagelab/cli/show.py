@@ -11,7 +11,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from pagelab.progress import Notice, Progress, Step
-from pagelab.report.tables.table import Table, printable, to_json, to_text
+from pagelab.report import Table, printable, to_json, to_text
 
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
 
@@ -23,7 +23,7 @@ def show_table(table: Table) -> None:
     if sys.stdout.isatty() and len(table.rows) <= _MOST_STYLED_ROWS:
         from rich.console import Console
 
-        from pagelab.report.tables.terminal import to_terminal
+        from pagelab.report import to_terminal
 
         Console().print(to_terminal(table))
     else:

@@ -1,5 +1,5 @@
 """Moves a stopped cluster to another block size by rewriting its pages. docs/convert.md is the manual."""
 
-from pagelab.convert.phases import check_conversion, convert_cluster, survey_sizes
+import lazy_loader
 
-__all__ = ["check_conversion", "convert_cluster", "survey_sizes"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

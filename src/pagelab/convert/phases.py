@@ -107,7 +107,7 @@ def survey_sizes(
     from pagelab.convert.old_cluster.schema import read_cluster
     from pagelab.convert.pages.page_pass import Pass
     from pagelab.convert.preflight.cluster_state import cluster_findings, sort_out
-    from pagelab.storage.kernels.jit import announce_compilation
+    from pagelab.storage import announce_compilation
 
     cluster, surveys = find_cluster(directory), {}
     require_stopped(cluster)
@@ -133,8 +133,7 @@ def _planned(request: Request, progress: Progress) -> Iterator["Plan"]:
     require_new_place(request)
     with preparing_target(request, progress) as wait_for_target, at_rest(request.old, progress) as source:
         from pagelab.convert.plan import make_plan
-        from pagelab.storage.format.faults import DamagedCatalog
-        from pagelab.storage.kernels.jit import announce_compilation
+        from pagelab.storage import DamagedCatalog, announce_compilation
 
         try:
             with announce_compilation(progress):

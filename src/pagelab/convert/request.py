@@ -8,7 +8,7 @@ from typing import TypedDict
 
 from pagelab.base.accounts import StrPath
 from pagelab.base.units import GB, MB, exact_size, parse_block_size, parse_size
-from pagelab.build.spec import Spec, parse_spec
+from pagelab.build import Spec, parse_spec
 from pagelab.dispatch.data_directories import data_directory_behind
 from pagelab.errors import Refused, did_you_mean
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES, WAL_BLOCK_SIZES

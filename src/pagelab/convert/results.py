@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pagelab.errors import Refused
-from pagelab.storage.catalog.relation import Relation
+from pagelab.storage import Relation
 
 _MOST_BLOCKERS_SHOWN = 50
 

@@ -33,7 +33,7 @@ from pagelab.lab.study.variants import (
 )
 from pagelab.lab.study.workload import Workload
 from pagelab.progress import Notice, Progress
-from pagelab.server.recovery import check_copyable
+from pagelab.server import check_copyable
 
 
 class Experiment(NamedTuple):

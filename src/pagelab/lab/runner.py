@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pagelab.base.in_use import holding
-from pagelab.build.spec import parse_spec
+from pagelab.build import parse_spec
 from pagelab.dispatch.data_directories import data_directory_behind
 from pagelab.errors import Refused
 from pagelab.lab.analysis.result_types import Run

@@ -1,1 +1,5 @@
 """Finds out whether a page write can be torn on some storage."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -10,7 +10,7 @@ from pagelab.base.files import make_public_directory, remove_tree
 from pagelab.base.home import cache_directory
 from pagelab.base.scratch import locked, scratch_directory, work_place
 from pagelab.base.units import format_seconds, parse_seconds
-from pagelab.build.spec import Spec
+from pagelab.build import Spec
 from pagelab.errors import Refused, ServerFailed, did_you_mean
 from pagelab.pgdata.control import read_format
 from pagelab.progress import Progress, Step, silent
@@ -19,8 +19,7 @@ from pagelab.regress.classification import Difference
 from pagelab.regress.pg_regress import DEFAULT_TIMEOUT_SECONDS, run_suite
 from pagelab.regress.suite_results import crashes_in, sort_results
 from pagelab.regress.suites import Suite, Suites, ensure_suites
-from pagelab.server.copies import restore_copy
-from pagelab.server.private_server import Server, create_private_cluster
+from pagelab.server import Server, create_private_cluster, restore_copy
 
 LOG_NAME = "server.log"
 

@@ -17,7 +17,7 @@ from pagelab.base.units import KB, format_seconds
 from pagelab.errors import ServerFailed
 from pagelab.progress import Progress, Step, silent
 from pagelab.regress.suites import Suite
-from pagelab.server.private_server import Server
+from pagelab.server import Server
 
 DEFAULT_TIMEOUT_SECONDS = 600
 

@@ -15,13 +15,21 @@ from pagelab.base.files import digest_of, make_public_directory
 from pagelab.base.home import cache_directory
 from pagelab.base.processes import run_program
 from pagelab.base.scratch import locked, scratch_directory
-from pagelab.build.compile.make import suits_make, work_directory
-from pagelab.build.compile.recipe import Recipe, make_recipe
-from pagelab.build.extensions.pgxs import Extension, compile_extension
-from pagelab.build.installs import Install, ensure_install, find_pgxs
-from pagelab.build.inventory import matching_builds
-from pagelab.build.sources.trees import directory_source
-from pagelab.build.spec import Spec, parse_spec
+from pagelab.build import (
+    Extension,
+    Install,
+    Recipe,
+    Spec,
+    compile_extension,
+    directory_source,
+    ensure_install,
+    find_pgxs,
+    make_recipe,
+    matching_builds,
+    parse_spec,
+    suits_make,
+    work_directory,
+)
 from pagelab.errors import Refused
 from pagelab.pgdata.config_files import read_settings
 from pagelab.progress import Progress, Step, silent

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from pagelab.advice.advisor import Advice
-from pagelab.advice.data_at_size import Outlook
+from pagelab.advice import Advice, Outlook
 from pagelab.base.units import format_size, short_size
-from pagelab.convert.results import Finding, RelationSize
+from pagelab.convert import Finding, RelationSize
 from pagelab.pgdata.page_limits import moved_limits
 from pagelab.report.runs.comparison import run_tables
 from pagelab.report.tables.table import Styled, Table, printable, to_json, to_markdown, to_text

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from pagelab.base.units import exact_size
-from pagelab.regress.check import Check
-from pagelab.regress.classification import Difference, Rule
+from pagelab.regress import Check, Difference, Rule
 from pagelab.report.tables.table import Styled, Table
 
 _MEANINGS: dict[Rule, str] = {

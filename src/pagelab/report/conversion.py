@@ -9,9 +9,9 @@ from dataclasses import fields
 from pagelab.base.accounts import current_account
 from pagelab.base.home import home_directory
 from pagelab.base.units import exact_size, format_seconds, format_size, short_size
-from pagelab.convert.results import Check, Conversion, Finding, RelationSize, Survey
+from pagelab.convert import Check, Conversion, Finding, RelationSize, Survey
 from pagelab.report.tables.table import Table
-from pagelab.server.initdb import start_command
+from pagelab.server import start_command
 
 _MOST_OF_A_KIND = 20
 _TABLES, _CHUNKS, _TREES, _REBUILT, _SEQUENCES, _CATALOGS = _GROUPS = (

@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING
 
 from pagelab.base.units import KB, format_size, short_size
-from pagelab.forecast import SortForecast
-from pagelab.forecast.limits import setting_text
+from pagelab.forecast import SortForecast, setting_text
 from pagelab.report.tables.table import Table
 
 if TYPE_CHECKING:

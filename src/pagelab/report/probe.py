@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from pagelab.base.units import short_size
-from pagelab.probe.inspection import Probe
-from pagelab.probe.layers import Layer
+from pagelab.probe import Layer, Probe
 from pagelab.report.tables.table import Styled, Table
 
 _STYLES = {"safe": "bold green", "unsafe": "red", "unknown": "yellow"}

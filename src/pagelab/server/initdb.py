@@ -15,8 +15,7 @@ from pathlib import Path
 from pagelab.base.accounts import Account, server_account
 from pagelab.base.files import make_public_directory, require_makeable, write_json
 from pagelab.base.processes import dies_with_us, last_lines
-from pagelab.build.builder import ensure_build
-from pagelab.build.spec import Spec, parse_spec
+from pagelab.build import Spec, ensure_build, parse_spec
 from pagelab.dispatch.arguments import Arguments, parse
 from pagelab.dispatch.launch import HOME_HINT, REACH_HINT, makes_cluster, original_environment
 from pagelab.errors import Refused, ServerFailed

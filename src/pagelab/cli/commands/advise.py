@@ -69,7 +69,7 @@ def advise(
     out
         The run's directory; by default a new one in ./pagelab-runs.
     """
-    from pagelab.report.advice import advice_tables, format_advice  # Not for --help, which must be quick.
+    from pagelab.report import advice_tables, format_advice
 
     with progress_display() as progress:
         advice = pagelab.advise(

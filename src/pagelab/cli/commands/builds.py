@@ -9,16 +9,23 @@ from cyclopts import App
 from pagelab.base.home import cache_directory, home_directory
 from pagelab.base.in_use import is_held
 from pagelab.base.units import format_size
-from pagelab.build.builder import ensure_build, named_or_built
-from pagelab.build.compile.toolchain import FEATURES
-from pagelab.build.inventory import clusters_that_need, export_build, find_build, remove_build
-from pagelab.build.prune import prune_cache
-from pagelab.build.running import RunningServer, servers_running
-from pagelab.build.spec import parse_spec
+from pagelab.build import (
+    FEATURES,
+    RunningServer,
+    clusters_that_need,
+    ensure_build,
+    export_build,
+    find_build,
+    named_or_built,
+    parse_spec,
+    prune_cache,
+    remove_build,
+    servers_running,
+)
 from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, show_text
 from pagelab.errors import PagelabError
 from pagelab.registry.builds import Build, list_builds
-from pagelab.report.tables.table import Table
+from pagelab.report import Table
 
 app = App(
     name="builds",
@@ -128,8 +135,8 @@ def check(
     explained
         Show the diffs that a rule explains, too.
     """
-    from pagelab.regress.check import check_build  # The other commands need no database driver.
-    from pagelab.report.check import check_details, check_table
+    from pagelab.regress import check_build
+    from pagelab.report import check_details, check_table
 
     with progress_display() as progress:
         checked = check_build(

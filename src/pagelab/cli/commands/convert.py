@@ -77,9 +77,12 @@ def convert(
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Spares the last collection.
-    from pagelab.convert import check_conversion, convert_cluster  # Not for --help, which must be quick.
-    from pagelab.convert.request import Options
-    from pagelab.report import conversion as report
+    from pagelab.convert import (  # Not for --help, which must be quick.
+        Options,
+        check_conversion,
+        convert_cluster,
+    )
+    from pagelab.report import check_text, closing_text, headline, size_table, with_cutover
 
     options = Options(
         block_size=block_size,
@@ -102,8 +105,8 @@ def convert(
         if json:
             show_json(found)
         else:
-            show_table(report.size_table(found))
-            show_text("\n" + report.check_text(found))
+            show_table(size_table(found))
+            show_text("\n" + check_text(found))
         return Refused.exit_status if found.blockers else 0
     if new is None:
         raise Refused(
@@ -113,17 +116,17 @@ def convert(
     with _showing_blockers(json), progress_display() as progress:
         done = convert_cluster(old, new, progress=progress, **options)
     if json:
-        show_json(report.with_cutover(done, own_command()))
+        show_json(with_cutover(done, own_command()))
     else:
-        show_text(report.headline(done) + "\n")
-        show_table(report.size_table(done))
-        show_text("\n" + report.closing_text(done, own_command()))
+        show_text(headline(done) + "\n")
+        show_table(size_table(done))
+        show_text("\n" + closing_text(done, own_command()))
     return 0
 
 
 @contextmanager
 def _showing_blockers(json: bool) -> Iterator[None]:
-    from pagelab.convert.results import Blocked
+    from pagelab.convert import Blocked
 
     try:
         yield

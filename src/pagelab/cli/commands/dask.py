@@ -6,7 +6,7 @@ import sys
 from cyclopts import App
 
 from pagelab.cli.show import progress_display, show_text
-from pagelab.lab.rounds.remote.key import key_path, make_key
+from pagelab.lab import key_path, make_key
 
 app = App(
     name="dask", help="Set up machines that play the rounds of --scheduler, closed to all others by TLS."
@@ -32,7 +32,7 @@ def scheduler(*, host: str = "127.0.0.1", port: int = 8786) -> None:
     port
         8786 by default; 0 takes any free one.
     """
-    from pagelab.lab.rounds.remote.nodes import run_scheduler
+    from pagelab.lab import run_scheduler
 
     def announce(address: str) -> None:
         show_text(f"The scheduler is at {address}. On each host, run:\n\n  pagelab dask worker {address}")
@@ -54,7 +54,7 @@ def worker(address: str, /, *, host: str | None = None, port: int = 0) -> None:
     port
         Where the worker listens; by default any free port.
     """
-    from pagelab.lab.rounds.remote.nodes import run_worker
+    from pagelab.lab import run_worker
 
     with progress_display() as progress:
         run_worker(address, host, port, progress)

@@ -5,9 +5,7 @@ from pathlib import Path
 
 from cyclopts import App
 
-from pagelab.build.builder import named_or_built
-from pagelab.build.extensions.cpu_flags import check_variable
-from pagelab.build.extensions.pgxs import extension_source, install_extension
+from pagelab.build import check_variable, extension_source, install_extension, named_or_built
 from pagelab.cli.show import progress_display, show_text
 
 app = App(name="extension", help="Build an extension for each build.")

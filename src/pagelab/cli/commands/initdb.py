@@ -7,14 +7,14 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from pagelab.base.units import exact_size, short_size
-from pagelab.build.spec import parse_spec
+from pagelab.build import parse_spec
 from pagelab.cli.show import JsonFlag, own_command, progress_display, show_json, show_text
 from pagelab.dispatch.arguments import parse
 from pagelab.dispatch.data_directories import named_or_pgdata
 from pagelab.errors import Refused
 from pagelab.progress import Notice
-from pagelab.report.tables.table import MAIL_WIDTH
-from pagelab.server.initdb import Cluster, create_cluster, start_command
+from pagelab.report import MAIL_WIDTH
+from pagelab.server import Cluster, create_cluster, start_command
 
 
 def initdb(
@@ -72,7 +72,7 @@ def initdb(
     choice = None
     with progress_display() as progress:
         if is_auto:
-            from pagelab.advice.auto import choose_block_size, with_choice  # The lab is slow to import.
+            from pagelab.advice import choose_block_size, with_choice
 
             choice = choose_block_size(
                 directory,

@@ -17,9 +17,15 @@ from pagelab.cli.show import (
 )
 from pagelab.dispatch.data_directories import data_directory_behind
 from pagelab.errors import Corrupt, Refused
-from pagelab.report.inspection import control_text, damage_table, database_table, relation_tables
-from pagelab.report.page import item_table, page_text
-from pagelab.report.tables.table import printable
+from pagelab.report import (
+    control_text,
+    damage_table,
+    database_table,
+    item_table,
+    page_text,
+    printable,
+    relation_tables,
+)
 
 
 def inspect(

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from pagelab.cli.show import JsonFlag, show_json, show_tables
-from pagelab.probe.inspection import probe_storage
-from pagelab.report.probe import probe_tables
+from pagelab.probe import probe_storage
+from pagelab.report import probe_tables
 
 
 def probe(path: Path, /, *, json: JsonFlag = False) -> None:

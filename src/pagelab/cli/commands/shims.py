@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from pagelab.build.shims import write_shims
+from pagelab.build import write_shims
 from pagelab.cli.show import progress_display, show_text
 from pagelab.errors import Refused
 

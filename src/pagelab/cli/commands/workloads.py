@@ -1,7 +1,7 @@
 """`pagelab workloads`."""
 
 from pagelab.cli.show import JsonFlag, show_json, show_table, show_text
-from pagelab.report.tables.table import Table
+from pagelab.report import Table
 
 
 def workloads(name: str | None = None, /, *, json: JsonFlag = False) -> None:
@@ -12,7 +12,7 @@ def workloads(name: str | None = None, /, *, json: JsonFlag = False) -> None:
     name
         The workload to print.
     """
-    from pagelab.lab.study.workload_files import SUITES, built_in_path, built_in_workloads  # Not for --help.
+    from pagelab.lab import SUITES, built_in_path, built_in_workloads
 
     if name:
         show_text(built_in_path(name).read_text().rstrip())

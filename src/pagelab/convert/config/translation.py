@@ -15,7 +15,7 @@ from pagelab.convert.old_cluster.last_start import last_start
 from pagelab.convert.results import Finding
 from pagelab.errors import Refused
 from pagelab.pgdata.config_files import INCLUDES, included_files, parse_line, quote_value, read_text
-from pagelab.storage.files.read_only import read_file
+from pagelab.storage import read_file
 
 AUTOMATIC = "postgresql.auto.conf"
 CARRIED = "conf-files"  # For what the old files refer to beside themselves.

@@ -8,9 +8,8 @@ from pagelab.convert.finish.sessions import sql_name, transaction
 from pagelab.convert.old_cluster.schema import Schema
 from pagelab.convert.plan import Plan
 from pagelab.convert.preflight.declared_widths import may_need_toast_table
-from pagelab.server.single_user import SingleUser, literal
-from pagelab.storage.catalog.relation import FIRST_USER_OID, Relation
-from pagelab.storage.format import varlena
+from pagelab.server import SingleUser, literal
+from pagelab.storage import FIRST_USER_OID, Relation, varlena
 
 # Resetting this option changes nothing, since only views have it, but takes a lock strong enough to add a
 # TOAST table. SET STORAGE would too, but it also changes the columns of indexes, which breaks some GiST

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from pagelab.convert.old_cluster.schema import Schema
-from pagelab.server.single_user import SingleUser, identifier
+from pagelab.server import SingleUser, identifier
 
 # The conversion chooses these itself. They say where the server writes, whom it talks to, how much it may use
 # and how long it may take, and none of them changes the value of an expression.

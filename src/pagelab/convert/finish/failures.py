@@ -2,8 +2,8 @@
 
 from pagelab.convert.results import Finding, described, finding_on
 from pagelab.errors import ServerFailed
-from pagelab.server.single_user import StatementFailed
-from pagelab.storage.catalog.relation import Relation
+from pagelab.server import StatementFailed
+from pagelab.storage import Relation
 
 _OF_THE_MACHINE = ("53", "58000", "58030")  # Too little of a resource, or an error of the system or a disk.
 

@@ -17,9 +17,9 @@ from pagelab.convert.plan import Plan
 from pagelab.convert.preflight.too_wide import TOO_WIDE, deferral_hint, does_not_fit
 from pagelab.convert.results import Finding, described, finding_on
 from pagelab.progress import Progress, Step
-from pagelab.server.single_user import SingleUser, StatementFailed
-from pagelab.storage.catalog.relation import Relation
-from pagelab.storage.rewrite.btree.entry_limits import is_compressible, may_expand_too_far
+from pagelab.server import SingleUser, StatementFailed
+from pagelab.storage import Relation
+from pagelab.storage.rewrite import is_compressible, may_expand_too_far
 
 _Result = TypeVar("_Result")
 

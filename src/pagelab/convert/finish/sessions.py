@@ -7,9 +7,8 @@ from pathlib import Path
 
 from pagelab.convert.finish.clients import Client
 from pagelab.convert.preflight.requirements import SESSION_PRELOADS, preloaded_files
-from pagelab.server.single_user import SingleUser, StatementFailed, from_hex, hex_of, identifier, literal
-from pagelab.storage.catalog.names import encode_name
-from pagelab.storage.catalog.relation import Database, Relation
+from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of, identifier, literal
+from pagelab.storage import Database, Relation, encode_name
 
 
 class Sessions(ExitStack):

@@ -20,7 +20,7 @@ from pagelab.convert.results import Finding
 from pagelab.errors import ServerFailed
 from pagelab.pgdata.config_files import settings_text
 from pagelab.progress import Progress, Step
-from pagelab.server.single_user import StatementFailed, wal_room
+from pagelab.server import StatementFailed, wal_room
 
 _Steps = Callable[[IndexWork], Iterable[Finding]]
 

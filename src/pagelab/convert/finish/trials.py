@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from pagelab.convert.finish.sessions import sql_name
 from pagelab.convert.finish.user_code import owner_of, run_as
-from pagelab.server.single_user import SingleUser, StatementFailed, from_hex, hex_of
-from pagelab.storage.catalog.relation import Relation
+from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of
+from pagelab.storage import Relation
 
 _FIRST_SUPERUSER = 10
 _MADE_UP_ROWS = 400  # Enough to split a page.

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from pagelab.convert.finish.clients import Client
 from pagelab.convert.finish.sessions import transaction
-from pagelab.server.single_user import SingleUser, StatementFailed, from_hex, hex_of, identifier, literal
-from pagelab.storage.catalog.relation import FIRST_USER_OID, Relation
+from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of, identifier, literal
+from pagelab.storage import FIRST_USER_OID, Relation
 
 _Result = TypeVar("_Result")
 

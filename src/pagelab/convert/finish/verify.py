@@ -10,8 +10,8 @@ from pagelab.convert.old_cluster.schema import BPCHAR, BTREE, Family, Index
 from pagelab.convert.results import described, finding_on
 from pagelab.errors import PagelabError
 from pagelab.progress import Step
-from pagelab.server.single_user import SingleUser, StatementFailed, from_hex, hex_of
-from pagelab.storage.catalog.relation import Relation
+from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of
+from pagelab.storage import Relation
 
 _CREATE_FUNCTIONS = (
     "CREATE FUNCTION pg_temp.check_heap(regclass, bool, bool, text, bigint, bigint,"

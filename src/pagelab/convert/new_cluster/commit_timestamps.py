@@ -7,7 +7,7 @@ import numpy as np
 
 from pagelab.base.ownership import Ownership
 from pagelab.pgdata.control import Control
-from pagelab.storage.files.read_only import read_file
+from pagelab.storage import read_file
 
 _XIDS = 1 << 32
 _SEGMENT_PAGES = 32

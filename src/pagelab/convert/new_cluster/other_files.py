@@ -11,7 +11,7 @@ from pagelab.base.ownership import Ownership
 from pagelab.convert.old_cluster.schema import OldCluster
 from pagelab.convert.results import Finding
 from pagelab.registry.clusters import MARKER
-from pagelab.storage.files.read_only import list_directory
+from pagelab.storage import list_directory
 
 LOGS = ("core", "log", "logfile", "pg_log", "server.log")
 

@@ -14,8 +14,7 @@ from pagelab.convert.old_cluster.schema import OldCluster
 from pagelab.convert.pages.catalog_edits import horizons
 from pagelab.convert.preflight.new_server import Target
 from pagelab.pgdata.control import control_path
-from pagelab.storage.catalog.relation import FIRST_USER_OID
-from pagelab.storage.files.data_directory import DataDirectory
+from pagelab.storage import FIRST_USER_OID, DataDirectory
 
 _OIDS = 1 << 32
 _TIMELINE = 1

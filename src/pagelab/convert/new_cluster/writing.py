@@ -19,8 +19,7 @@ from pagelab.convert.results import Blocked, Finding
 from pagelab.errors import PagelabError, from_os_error
 from pagelab.progress import Progress, Step
 from pagelab.registry.clusters import MARKER, marker_for, remember_cluster
-from pagelab.storage.rewrite.destination import Files
-from pagelab.storage.rewrite.warm_up import compile_remaining_kernels
+from pagelab.storage.rewrite import Files, compile_remaining_kernels
 
 # With one of these blockers a rehearsal would only fail for the same reason again, in less clear words.
 _KEEP_SERVER_FROM_WORKING = (

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pagelab.errors import Refused
-from pagelab.server.private_server import is_private_start
-from pagelab.storage.files.read_only import read_file
+from pagelab.server import is_private_start
+from pagelab.storage import read_file
 
 _OPTION_LETTERS = "B:bC:c:D:d:EeFf:h:ijk:lN:OPp:r:S:sTt:W:"
 _PG_UPGRADE_MODE = "-b"

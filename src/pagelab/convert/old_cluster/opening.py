@@ -5,14 +5,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pagelab.base.scratch import place_for_servers, scratch_directory
-from pagelab.build.builder import ensure_build
+from pagelab.build import ensure_build
 from pagelab.convert.request import STOCK_SIZES
 from pagelab.errors import Refused
 from pagelab.pgdata.control import read_control
 from pagelab.pgdata.pid_file import server_pid
 from pagelab.progress import Progress, Step, silent
 from pagelab.registry.clusters import build_for, format_pairs
-from pagelab.server.recovery import check_copyable, needs_recovery, recover_copy
+from pagelab.server import check_copyable, needs_recovery, recover_copy
 
 _PACKAGED = ("/usr/lib/postgresql/{}/bin", "/usr/pgsql-{}/bin")
 

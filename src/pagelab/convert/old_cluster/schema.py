@@ -8,14 +8,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pagelab.errors import Refused
-from pagelab.storage.catalog.cluster import Cluster
-from pagelab.storage.catalog.relation import FIRST_UNPINNED_OID, FIRST_USER_OID, Column, Database, Relation
-from pagelab.storage.catalog.rows import CatalogRows
-from pagelab.storage.files.data_directory import DataDirectory
-from pagelab.storage.format import varlena
-from pagelab.storage.format.btree import MOST_KEY_COLUMNS
-from pagelab.storage.format.tuple_values import MOST_COLUMNS
-from pagelab.storage.rewrite.btree.rewrite import Tree
+from pagelab.storage import (
+    FIRST_UNPINNED_OID,
+    FIRST_USER_OID,
+    MOST_COLUMNS,
+    MOST_KEY_COLUMNS,
+    CatalogRows,
+    Cluster,
+    Column,
+    Database,
+    DataDirectory,
+    Relation,
+    varlena,
+)
+from pagelab.storage.rewrite import Tree
 
 BTREE = "btree"
 BPCHAR = 1042

@@ -7,10 +7,8 @@ from pagelab.convert.new_cluster.commit_timestamps import has_commit_timestamps
 from pagelab.convert.old_cluster.schema import Family, Schema
 from pagelab.convert.pages.relation_log import Ledger
 from pagelab.pgdata.control import Control
-from pagelab.storage.format.heap_tuple import T_HOFF
-from pagelab.storage.format.items import LENGTH_BITS, Integers
-from pagelab.storage.kernels.raw import Bytes
-from pagelab.storage.rewrite.heap.rewrite import RowEdit
+from pagelab.storage import LENGTH_BITS, T_HOFF, Bytes, Integers
+from pagelab.storage.rewrite import RowEdit
 
 # In this order, after all else in their database, since they describe it.
 EDITED_LAST = ("pg_index", "pg_class")

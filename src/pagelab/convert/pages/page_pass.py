@@ -15,12 +15,8 @@ from pagelab.convert.preflight.declared_widths import may_have_unfit_entries, ma
 from pagelab.errors import Corrupt
 from pagelab.geometry import Geometry
 from pagelab.progress import Progress
-from pagelab.storage.catalog.relation import Relation
-from pagelab.storage.files.forks import MOST_BLOCKS
-from pagelab.storage.files.reader_threads import thread_count
-from pagelab.storage.rewrite.btree.old_tree import OldTree
-from pagelab.storage.rewrite.context import Workshop
-from pagelab.storage.rewrite.destination import Destination
+from pagelab.storage import MOST_BLOCKS, Relation, thread_count
+from pagelab.storage.rewrite import Destination, OldTree, Workshop
 
 MOST_LIKELY_GROWTH = 3  # With room for this many times the old size, a real run does not count pages first.
 

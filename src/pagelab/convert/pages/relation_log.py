@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from pagelab.convert.results import Finding, RelationSize
-from pagelab.storage.catalog.relation import Relation
+from pagelab.storage import Relation
 
 
 @dataclass

@@ -15,18 +15,18 @@ from pagelab.convert.old_cluster.schema import BTREE, Family, Index, OldCluster
 from pagelab.convert.pages.relation_log import Ledger
 from pagelab.convert.pages.table_rewriter import FamilyRewriter
 from pagelab.progress import Progress, Step
-from pagelab.storage.catalog.relation import Relation
-from pagelab.storage.files.forks import Extent
-from pagelab.storage.files.page_reader import PageReader
-from pagelab.storage.format.items import Integers
-from pagelab.storage.inspect import value_sizes as sizes
-from pagelab.storage.inspect.index_entries import can_list_entries, read_entries
-from pagelab.storage.rewrite.context import Runner, Workshop
-from pagelab.storage.rewrite.heap.rewrite import HeapRewrite, RewrittenHeap, RowEdit
-from pagelab.storage.rewrite.toast.chunk_records import VALUE_ID
-from pagelab.storage.rewrite.toast.rewrite import Chunks
-from pagelab.storage.sort import Records
-from pagelab.storage.tidstore.addresses import OFFSET_BITS
+from pagelab.storage import (
+    OFFSET_BITS,
+    Extent,
+    Integers,
+    PageReader,
+    Records,
+    Relation,
+    can_list_entries,
+    read_entries,
+)
+from pagelab.storage import value_sizes as sizes
+from pagelab.storage.rewrite import VALUE_ID, Chunks, HeapRewrite, RewrittenHeap, RowEdit, Runner, Workshop
 
 TABLE_BYTES = 16 * MB
 _TOTAL_BYTES = 256 * MB  # Of the tables whose indexes are rebuilt, and again of all others.

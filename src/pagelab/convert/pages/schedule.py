@@ -15,9 +15,8 @@ from pagelab.base.units import GB, KB, MB
 from pagelab.convert.old_cluster.schema import Family, OldCluster
 from pagelab.convert.pages.table_rewriter import FamilyRewriter
 from pagelab.convert.pages.worker_pool import Crew
-from pagelab.storage.files.page_reader import read_ahead
-from pagelab.storage.rewrite.context import HEAP_BATCH_BYTES, one_by_one
-from pagelab.storage.rewrite.heap.rewrite import RowEdit
+from pagelab.storage import read_ahead
+from pagelab.storage.rewrite import HEAP_BATCH_BYTES, RowEdit, one_by_one
 
 Task = tuple[Family, RowEdit | None]
 

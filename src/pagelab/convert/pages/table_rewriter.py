@@ -12,20 +12,31 @@ from pagelab.convert.preflight.too_wide import TOO_WIDE, unfit_entries, unfit_ro
 from pagelab.convert.request import POSSIBLE_LOSS
 from pagelab.convert.results import Blocked, Finding, RelationSize, finding_on
 from pagelab.errors import Corrupt
-from pagelab.storage.catalog.relation import Relation
-from pagelab.storage.files.forks import INIT_FORK
-from pagelab.storage.inspect.index_entries import can_list_entries
-from pagelab.storage.inspect.lost_rows import LinePointers, RowsLost, proves_loss, weak_sign_of_loss
-from pagelab.storage.inspect.value_sizes import count_unclaimed_values
-from pagelab.storage.rewrite.btree.entry_limits import is_compressible
-from pagelab.storage.rewrite.btree.new_tree import TreeSize
-from pagelab.storage.rewrite.btree.old_tree import OldTree
-from pagelab.storage.rewrite.btree.rewrite import RewrittenTree, rewrite_tree
-from pagelab.storage.rewrite.context import Runner, Workshop
-from pagelab.storage.rewrite.destination import TooLarge
-from pagelab.storage.rewrite.heap.rewrite import HeapRewrite, RewrittenHeap, RowEdit
-from pagelab.storage.rewrite.heap.sequence import rewrite_sequence
-from pagelab.storage.rewrite.toast.rewrite import Chunks
+from pagelab.storage import (
+    INIT_FORK,
+    LinePointers,
+    Relation,
+    RowsLost,
+    can_list_entries,
+    count_unclaimed_values,
+    proves_loss,
+    weak_sign_of_loss,
+)
+from pagelab.storage.rewrite import (
+    Chunks,
+    HeapRewrite,
+    OldTree,
+    RewrittenHeap,
+    RewrittenTree,
+    RowEdit,
+    Runner,
+    TooLarge,
+    TreeSize,
+    Workshop,
+    is_compressible,
+    rewrite_sequence,
+    rewrite_tree,
+)
 
 _LONGEST_SHORT_VALUE = 130  # With a full header, the longest value that an index stores with a short one.
 

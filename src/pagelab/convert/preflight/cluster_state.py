@@ -9,10 +9,8 @@ from pagelab.convert.new_cluster.other_files import LOGS
 from pagelab.convert.old_cluster.schema import OldCluster, Schema
 from pagelab.convert.request import LOST_SLOTS, TID_COLUMNS
 from pagelab.convert.results import Finding, finding_on
-from pagelab.server.single_user import identifier
-from pagelab.storage.catalog.names import decode_name
-from pagelab.storage.catalog.relation import FIRST_USER_OID
-from pagelab.storage.files.read_only import list_directory
+from pagelab.server import identifier
+from pagelab.storage import FIRST_USER_OID, decode_name, list_directory
 
 _TID, _TID_ARRAY = 27, 1010
 

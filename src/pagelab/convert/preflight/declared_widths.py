@@ -5,12 +5,16 @@ from collections.abc import Iterable, Sequence
 
 from pagelab.convert.old_cluster.schema import BPCHAR, Family, Index
 from pagelab.geometry import ROW_HEADER_BYTES, Geometry
-from pagelab.storage.catalog.relation import Column
-from pagelab.storage.files.data_directory import NAME_BYTES
-from pagelab.storage.format.btree import ENTRY_HEADER_BYTES
-from pagelab.storage.format.page import ALIGNMENT, aligned
-from pagelab.storage.format.tuple_values import POINTER_BYTES, VARLENA_HEADER_BYTES
-from pagelab.storage.rewrite.heap.wide_rows import DROPPED, MOVABLE, STAYS, role_of
+from pagelab.storage import (
+    ALIGNMENT,
+    ENTRY_HEADER_BYTES,
+    NAME_BYTES,
+    POINTER_BYTES,
+    VARLENA_HEADER_BYTES,
+    Column,
+    aligned,
+)
+from pagelab.storage.rewrite import DROPPED, MOVABLE, STAYS, role_of
 
 _VARCHAR, _BIT, _VARBIT, _NUMERIC, _CSTRING = 1043, 1560, 1562, 1700, 2275
 _LONGEST_CHARACTER_BYTES = 4

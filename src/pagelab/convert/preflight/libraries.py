@@ -10,7 +10,7 @@ from psycopg import sql
 from pagelab.convert.old_cluster.schema import OldCluster
 from pagelab.convert.preflight import requirements as needs
 from pagelab.convert.results import Finding, sentence
-from pagelab.server.private_server import Server
+from pagelab.server import Server
 
 _PATH = "dynamic_library_path"
 _ALL = 0  # In place of a database or a role.

@@ -15,8 +15,7 @@ from pagelab.convert.request import WAL_INSIDE, Request
 from pagelab.convert.results import Finding
 from pagelab.dispatch.launch import REACH_HINT
 from pagelab.errors import Refused, did_you_mean
-from pagelab.storage.catalog.names import decode_name
-from pagelab.storage.catalog.relation import FIRST_USER_OID
+from pagelab.storage import FIRST_USER_OID, decode_name
 
 if TYPE_CHECKING:
     from pagelab.convert.old_cluster.schema import OldCluster

@@ -12,13 +12,13 @@ from pathlib import Path
 from pagelab.base.accounts import server_account
 from pagelab.base.scratch import scratch_directory
 from pagelab.base.units import exact_size
-from pagelab.build.installs import Install, ensure_install
+from pagelab.build import Install, ensure_install
 from pagelab.convert.request import Request
 from pagelab.errors import Refused
 from pagelab.pgdata.control import Control, control_path, read_control
 from pagelab.progress import Progress
 from pagelab.registry.builds import list_builds
-from pagelab.server.private_server import create_private_cluster
+from pagelab.server import create_private_cluster
 
 
 @dataclass(frozen=True)

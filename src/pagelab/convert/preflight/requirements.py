@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pagelab.convert.old_cluster.schema import OldCluster, Schema
-from pagelab.storage.catalog.names import decode_name
-from pagelab.storage.catalog.relation import FIRST_UNPINNED_OID, FIRST_USER_OID, Relation
+from pagelab.storage import FIRST_UNPINNED_OID, FIRST_USER_OID, Relation, decode_name
 
 LIBC, ICU = "c", "i"
 SESSION_PRELOADS = ("session_preload_libraries", "local_preload_libraries")

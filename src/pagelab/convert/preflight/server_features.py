@@ -23,7 +23,7 @@ from pagelab.convert.request import Request
 from pagelab.convert.results import Finding, finding_on, sentence
 from pagelab.errors import ServerFailed
 from pagelab.pgdata.config_files import settings_text
-from pagelab.server.private_server import Connection, Server
+from pagelab.server import Connection, Server
 
 _IDLE = {
     "autovacuum": "off",

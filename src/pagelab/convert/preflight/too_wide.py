@@ -8,9 +8,8 @@ from pagelab.convert.preflight.declared_widths import declared_entry_bytes, decl
 from pagelab.convert.request import DECLARED_WIDTHS
 from pagelab.convert.results import Finding, finding_on
 from pagelab.geometry import Geometry
-from pagelab.storage.catalog.relation import Relation
-from pagelab.storage.rewrite.btree.entry_limits import is_compressible
-from pagelab.storage.rewrite.heap.rewrite import Oddities, Unfit
+from pagelab.storage import Relation
+from pagelab.storage.rewrite import Oddities, Unfit, is_compressible
 
 TOO_WIDE = "too-wide"
 

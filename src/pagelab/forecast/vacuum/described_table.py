@@ -17,7 +17,7 @@ from pagelab.forecast.vacuum.forecast import (
 from pagelab.forecast.vacuum.spread import FINEST_SHARE, Spread, spread_dead_rows
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, LINE_POINTER_BYTES, PAGE_HEADER_BYTES, Geometry
 from pagelab.progress import Progress, Step, silent
-from pagelab.storage.kernels.jit import announce_compilation
+from pagelab.storage import announce_compilation
 
 _MAX_BLOCKS = (1 << 32) - 1
 _TRANSACTION_FIELDS_BYTES = 8  # What a row in a table has beyond a minimal tuple.

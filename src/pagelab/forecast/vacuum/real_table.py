@@ -14,8 +14,7 @@ from pagelab.forecast.vacuum.forecast import (
     check_choice,
 )
 from pagelab.progress import Progress, silent
-from pagelab.storage import Cluster, DeadItems, Relation, open_cluster, scan_dead_items
-from pagelab.storage.kernels.jit import announce_compilation
+from pagelab.storage import Cluster, DeadItems, Relation, announce_compilation, open_cluster, scan_dead_items
 
 _MIN_PARALLEL_INDEX_BYTES = 512 * KB  # The default of min_parallel_index_scan_size.
 # The access methods whose indexes a worker can take: when dead entries are removed, and in the cleanup.

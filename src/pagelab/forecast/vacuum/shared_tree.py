@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from pagelab.base.units import KB, MB
 from pagelab.forecast.limits import ceil_div
-from pagelab.storage.kernels.jit import inline, kernel
+from pagelab.storage import inline, kernel
 
 MIN_SEGMENT_BYTES = 256 * KB
 LIMIT_PER_SEGMENT = 8

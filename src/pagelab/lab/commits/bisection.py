@@ -11,7 +11,7 @@ from pathlib import Path
 from pagelab.base.files import digest_of, free_bytes
 from pagelab.base.home import cache_directory, home_directory
 from pagelab.base.units import GB
-from pagelab.build.sources.history import Revision, find_commit, is_ancestor, revisions
+from pagelab.build import Revision, find_commit, is_ancestor, revisions
 from pagelab.errors import BuildFailed, PagelabError, Refused, ServerFailed
 from pagelab.lab.analysis.result_types import Run
 from pagelab.lab.analysis.run_summary import ratios_so_far

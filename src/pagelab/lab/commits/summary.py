@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from pagelab.build.sources.history import Revision, short_hash
+from pagelab.build import Revision, short_hash
 from pagelab.lab.analysis.result_types import Commit, Culprit, Host, Result, Run
 from pagelab.lab.analysis.run_summary import bare_run, chief_suspects, host_warnings, summarise
 from pagelab.lab.runs.store import RunStore, open_run

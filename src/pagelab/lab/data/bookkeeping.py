@@ -9,7 +9,7 @@ from typing import Any
 
 from psycopg.abc import Params, Query
 
-from pagelab.server.private_server import Connection
+from pagelab.server import Connection
 
 # The workload, the database or the role may also have given up rights or set a time limit.
 _OWN_SETTINGS = """

@@ -7,8 +7,7 @@ import re
 from pathlib import Path
 
 from pagelab.base.units import exact_size
-from pagelab.convert.config.search import find_config_file
-from pagelab.convert.old_cluster.last_start import last_start
+from pagelab.convert import find_config_file, last_start
 from pagelab.pgdata.config_files import read_settings
 from pagelab.pgdata.control import read_format
 

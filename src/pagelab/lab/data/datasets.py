@@ -22,8 +22,7 @@ from pagelab.lab.study.settings import QUIET, SUPERUSER, as_arguments
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Dataset
 from pagelab.pgdata.control import ClusterFormat, read_format
-from pagelab.server.copies import restore_copy
-from pagelab.server.private_server import create_private_cluster
+from pagelab.server import create_private_cluster, restore_copy
 
 _CACHE_VERSION = 2
 _UNUSED_SECONDS_BEFORE_REMOVAL = 14 * 24 * 3600

@@ -19,8 +19,8 @@ from pagelab.lab.load.sql_errors import run_setup_statements
 from pagelab.lab.study.settings import QUIET, SUPERUSER
 from pagelab.lab.study.tpch import load_tables
 from pagelab.lab.study.workload import Dataset
-from pagelab.server.private_server import Connection, Server
-from pagelab.storage.catalog.relation import FIRST_USER_OID
+from pagelab.server import Connection, Server
+from pagelab.storage import FIRST_USER_OID
 
 _WHILE_LOADING = {
     "allow_in_place_tablespaces": "on",

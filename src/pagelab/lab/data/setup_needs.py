@@ -13,7 +13,7 @@ from psycopg import sql
 
 from pagelab.lab.data.setup_errors import SetupError
 from pagelab.lab.data.setup_file import SetupFile
-from pagelab.server.private_server import Connection
+from pagelab.server import Connection
 
 _USUAL_SUPERUSER = "postgres"
 _BOOTSTRAP_SUPERUSER_OID = 10

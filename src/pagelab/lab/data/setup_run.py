@@ -13,7 +13,7 @@ from pathlib import Path
 from pagelab.base.processes import Command, clean_environment, dies_with_us, last_lines
 from pagelab.lab.data.setup_errors import SetupError, parse_errors
 from pagelab.lab.data.setup_file import END_OF_DATA, SetupFile, script_parts
-from pagelab.server.private_server import Server
+from pagelab.server import Server
 
 SEED = "SELECT pg_catalog.setseed(0)"
 

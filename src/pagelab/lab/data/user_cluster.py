@@ -4,16 +4,14 @@ import os
 from pathlib import Path
 
 from pagelab.base.files import remove_tree
-from pagelab.convert import convert_cluster
-from pagelab.convert.old_cluster.opening import bindir_for
-from pagelab.convert.request import ACCEPTABLE
+from pagelab.convert import ACCEPTABLE, bindir_for, convert_cluster
 from pagelab.errors import Refused
 from pagelab.lab.data.cluster_settings import session_settings_of
 from pagelab.lab.study.settings import SUPERUSER
 from pagelab.lab.study.variants import Variant
 from pagelab.pgdata.config_files import settings_text
 from pagelab.pgdata.control import read_control, read_format
-from pagelab.server.recovery import recover_copy, settings_for_copies
+from pagelab.server import recover_copy, settings_for_copies
 
 CONFIGURATION_NOTE = (
     "The copies have the cluster's settings for planning, query memory and WAL, but not its shared_buffers "

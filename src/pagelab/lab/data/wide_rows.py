@@ -20,8 +20,8 @@ from pagelab.errors import ServerFailed
 from pagelab.geometry import Geometry
 from pagelab.lab.data.bookkeeping import own_change, own_query
 from pagelab.lab.study.settings import SUPERUSER
-from pagelab.server.private_server import Connection, Server
-from pagelab.storage.catalog.relation import FIRST_USER_OID
+from pagelab.server import Connection, Server
+from pagelab.storage import FIRST_USER_OID
 
 _ALONE = {
     "autovacuum": "off",

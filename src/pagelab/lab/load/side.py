@@ -13,7 +13,7 @@ from pagelab.lab.data.bookkeeping import own_query
 from pagelab.lab.load.answers import Answers
 from pagelab.lab.study.settings import SUPERUSER, as_arguments
 from pagelab.lab.study.workload import Workload
-from pagelab.server.private_server import Connection, Server
+from pagelab.server import Connection, Server
 
 _SET_FOR_DATABASE_OR_ROLE = """
     SELECT DISTINCT lower(split_part(unnest(setconfig), '=', 1)) FROM pg_db_role_setting

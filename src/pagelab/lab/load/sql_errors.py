@@ -6,7 +6,7 @@ import psycopg
 from psycopg.errors import Diagnostic
 
 from pagelab.errors import ServerFailed
-from pagelab.server.private_server import Connection
+from pagelab.server import Connection
 from pagelab.text.sql_scripts import Statement
 
 

@@ -7,8 +7,8 @@ from psycopg import sql
 from pagelab.lab.data.bookkeeping import own_query
 from pagelab.lab.load.answers import FLOAT_DIGITS, Answer, Answers
 from pagelab.lab.meters.counters import flush_statistics
-from pagelab.server.private_server import Connection
-from pagelab.storage.catalog.relation import FIRST_USER_OID
+from pagelab.server import Connection
+from pagelab.storage import FIRST_USER_OID
 
 # TRUNCATE and REFRESH give a table a new file, and need not count any row.
 _TABLES = f"""

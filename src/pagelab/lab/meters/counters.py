@@ -9,8 +9,8 @@ from pathlib import Path
 from pagelab.base.processes import clean_environment
 from pagelab.lab.data.bookkeeping import own_query
 from pagelab.lab.data.loading import wait_until_alone
-from pagelab.server.private_server import Connection
-from pagelab.storage.catalog.relation import FIRST_USER_OID
+from pagelab.server import Connection
+from pagelab.storage import FIRST_USER_OID
 
 _FIRST_MAJOR_THAT_FLUSHES_ON_DEMAND = 15
 _FIRST_MAJOR_WITH_MERGE_PASSES = 15  # The polyphase merge before it has none.

@@ -17,7 +17,7 @@ from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Workload
 from pagelab.pgdata.control import control_path
 from pagelab.progress import Progress, Step
-from pagelab.server.copies import restore_copy
+from pagelab.server import restore_copy
 
 
 class Workspace:

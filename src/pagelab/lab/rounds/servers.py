@@ -13,7 +13,7 @@ import psycopg
 
 from pagelab.base.accounts import server_account
 from pagelab.base.files import sync_filesystem
-from pagelab.build.compile.relink import Relinking
+from pagelab.build import Relinking
 from pagelab.errors import ServerFailed
 from pagelab.lab.data.datasets import Template
 from pagelab.lab.load.pgbench import PgbenchSide
@@ -22,7 +22,7 @@ from pagelab.lab.load.side import ConnectionLost, Placement, Side
 from pagelab.lab.load.statements import StatementSide
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Kind, Workload
-from pagelab.server.copies import restore_copy
+from pagelab.server import restore_copy
 
 _SIDES: dict[Kind, type[Side]] = {"sql": StatementSide, "pgbench": PgbenchSide, "replay": ReplaySide}
 _LOG_LINES = 8

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from pagelab.base.units import parse_percent, parse_seconds
-from pagelab.build.spec import SETTING_NAME
+from pagelab.build import SETTING_NAME
 from pagelab.errors import Refused
 from pagelab.lab.study.sweep_values import MAX_AXES, MAX_POINTS, expand
 from pagelab.text.toml_files import Model, Value, read_toml, setting_text, validate

@@ -5,9 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from pagelab.build.sources.history import find_commit, revisions
-from pagelab.build.sources.patches import keep_patch, read_patches
-from pagelab.build.spec import Spec, split_revision
+from pagelab.build import Spec, find_commit, keep_patch, read_patches, revisions, split_revision
 from pagelab.errors import Refused
 
 _RANGE = re.compile(r"((?:.*[^./])?)\.\.((?:[^./].*)?)")  # Not the .. of a path.

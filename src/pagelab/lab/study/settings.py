@@ -15,7 +15,7 @@ from pagelab.lab.rounds.machine import available_memory_bytes, supports_direct_i
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Workload
 from pagelab.pgdata.block_settings import nearest_allowed_bytes
-from pagelab.server.private_server import Server, setting_options
+from pagelab.server import Server, setting_options
 
 SUPERUSER = "pagelab"
 

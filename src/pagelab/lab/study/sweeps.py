@@ -8,10 +8,9 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 
 from pagelab.base.units import KB, exact_size, parse_size
-from pagelab.build.spec import Spec
+from pagelab.build import Spec
 from pagelab.errors import Refused, did_you_mean
-from pagelab.forecast import SortForecast, forecast_sort
-from pagelab.forecast.sort.forecast import DEFAULT_WORK_MEM_KB
+from pagelab.forecast import DEFAULT_WORK_MEM_KB, SortForecast, forecast_sort
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
 from pagelab.lab.analysis.result_types import Axis
 from pagelab.lab.study.model import Study

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pagelab.base.processes import dies_with_us
 from pagelab.errors import PagelabError, Refused
-from pagelab.server.private_server import Connection
+from pagelab.server import Connection
 from pagelab.text.user_files import read_user_text
 
 _EXTRA_HINT = 'Install pagelab with its "tpch" extra'

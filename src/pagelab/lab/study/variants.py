@@ -3,9 +3,15 @@
 import string
 from dataclasses import dataclass, replace
 
-from pagelab.build.builder import check_buildable, ensure_objects
-from pagelab.build.installs import Install, ensure_install, find_bindir
-from pagelab.build.spec import Spec, parse_spec
+from pagelab.build import (
+    Install,
+    Spec,
+    check_buildable,
+    ensure_install,
+    ensure_objects,
+    find_bindir,
+    parse_spec,
+)
 from pagelab.errors import Refused
 from pagelab.lab.analysis.result_types import SeriesStep
 from pagelab.lab.study.model import MAX_VARIANTS, Study

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pagelab.lab.analysis.result_types import Failure, Result, Run
+from pagelab.lab import Failure, Result, Run
 from pagelab.report.runs.counters import changed_counters
 from pagelab.report.runs.csv_rows import flat_table
 from pagelab.report.runs.load import load_table

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from pagelab.base.units import format_number, format_seconds, format_size
-from pagelab.lab.analysis.result_types import Result
+from pagelab.lab import Result
 
 COUNTERS: dict[str, tuple[str, Callable[[float], str]]] = {
     "wal_bytes": ("WAL", format_size),

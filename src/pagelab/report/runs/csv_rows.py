@@ -1,6 +1,6 @@
 """A run as one flat table, for CSV."""
 
-from pagelab.lab.analysis.result_types import Run
+from pagelab.lab import Run
 from pagelab.report.runs.counters import COUNTERS, LOAD
 from pagelab.report.tables.table import Table
 

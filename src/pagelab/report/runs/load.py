@@ -1,6 +1,6 @@
 """The rate, latencies and failures that pgbench measured on each side."""
 
-from pagelab.lab.analysis.result_types import Run
+from pagelab.lab import Run
 from pagelab.report.runs.counters import LOAD
 from pagelab.report.tables.table import Table
 

@@ -8,7 +8,7 @@ from pagelab.base.files import require_makeable
 from pagelab.errors import Refused
 
 if TYPE_CHECKING:
-    from pagelab.lab.analysis.result_types import Run
+    from pagelab.lab import Run
 
 _PIXELS_PER_POINT = 1.5
 

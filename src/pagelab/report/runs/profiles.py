@@ -5,11 +5,11 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from pagelab.base.units import format_seconds
-from pagelab.lab.meters.profiling.profile import Instruction, Profile, Suspect
+from pagelab.lab import Instruction, Profile, Suspect
 from pagelab.report.tables.table import Styled, Table
 
 if TYPE_CHECKING:
-    from pagelab.lab.analysis.result_types import Result, Run
+    from pagelab.lab import Result, Run
 
 SKID = "A timer fires after the slow instruction, so look at the one above a hot one too."
 

@@ -1,7 +1,7 @@
 """The answers of a series and of a bisection, which stand before their verdicts."""
 
-from pagelab.build.sources.history import short_hash
-from pagelab.lab.analysis.result_types import Result, Run
+from pagelab.build import short_hash
+from pagelab.lab import Result, Run
 from pagelab.report.runs.wording import STYLES, interval_text, shortened, signed, styled_change
 from pagelab.report.tables.table import Styled, Table
 

@@ -1,6 +1,6 @@
 """What a sweep adds to a run's tables: its cliffs, and the forecast beside what the sorts did."""
 
-from pagelab.lab.analysis.result_types import Run
+from pagelab.lab import Run
 from pagelab.report.runs.counters import COUNTERS
 from pagelab.report.runs.wording import cliff_causes, cliff_place, interval_text, styled_change
 from pagelab.report.tables.table import Styled, Table

@@ -5,8 +5,7 @@ import string
 from collections.abc import Callable
 
 from pagelab.base.units import format_number, format_seconds
-from pagelab.lab.analysis.result_types import Cliff, Failure, Result, Run
-from pagelab.lab.study.workload import label_of
+from pagelab.lab import Cliff, Failure, Result, Run, label_of
 from pagelab.report.runs.counters import COUNTERS
 from pagelab.report.tables.table import Styled
 

@@ -6,8 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from pagelab.build.compile.recipe import Recipe, make_recipe
-from pagelab.build.sources.patches import apply_patch
+from pagelab.build import Recipe, apply_patch, make_recipe
 from pagelab.errors import PagelabError
 from pagelab.lab.study.variants import Variant
 from pagelab.progress import silent

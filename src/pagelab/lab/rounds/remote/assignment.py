@@ -4,9 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pagelab.base.files import file_sha256
-from pagelab.build.extensions.pgxs import extension_source
-from pagelab.build.sources.patches import Patch, keep_patch, read_patches
-from pagelab.build.spec import Spec
+from pagelab.build import Patch, Spec, extension_source, keep_patch, read_patches
 from pagelab.lab.rounds.loop import Pace, Played
 from pagelab.lab.rounds.survey import Survey
 from pagelab.lab.study.variants import Variant

@@ -12,7 +12,7 @@ from typing import Any
 
 from pagelab.base.files import write_atomically
 from pagelab.base.processes import last_lines
-from pagelab.build.compile.toolchain import require_tools
+from pagelab.build import require_tools
 from pagelab.errors import PagelabError, Refused
 
 KEY_HINT = "Run `pagelab dask key` on one machine, and copy the file that it makes to the others."

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pagelab.base.units import format_size
-from pagelab.lab.analysis.result_types import Result, Run
+from pagelab.lab import Result, Run
 from pagelab.report.runs.counters import COUNTERS, LOAD, changed_counters
 from pagelab.report.tables.table import Table
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import resources
 
 from pagelab import __version__
-from pagelab.lab.analysis.result_types import Run
+from pagelab.lab import Run
 from pagelab.report.runs import wording
 from pagelab.report.runs.html.templating import render
 from pagelab.report.tables.table import Table

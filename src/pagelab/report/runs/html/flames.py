@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pagelab.base.units import format_seconds
-from pagelab.lab.meters.profiling.profile import Profile, Stacks
-from pagelab.lab.meters.profiling.recorded import KERNEL_MARK
+from pagelab.lab import KERNEL_MARK, Profile, Stacks
 from pagelab.report.runs.profiles import sampled_time, signed_seconds
 
 _MOST_FRAMES = 1000  # In one graph; the narrowest are left out.

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from pagelab.lab.analysis.result_types import Result, Run
+from pagelab.lab import Result, Run
 from pagelab.report.runs import wording
 from pagelab.report.runs.html import verdicts
 from pagelab.report.runs.html.scales import Interval, Scale, change_scale, interval_of

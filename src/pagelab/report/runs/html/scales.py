@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pagelab.lab.analysis.result_types import Result
+from pagelab.lab import Result
 
 _WANTED_STEPS = 5
 _PADDING = 0.04

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pagelab.lab.analysis.result_types import Result, Run, SeriesStep
+from pagelab.lab import Result, Run, SeriesStep
 from pagelab.report.runs.html.scales import Interval, Scale, change_scale, interval_of
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from pagelab.base.units import KB, format_size
-from pagelab.lab.analysis.result_types import Axis, Cliff, Measured, Result, Run
+from pagelab.lab import Axis, Cliff, Measured, Result, Run
 from pagelab.report.runs.counters import COUNTERS
 from pagelab.report.runs.html.scales import Scale, change_scale, sweep_scale, value_scale
 from pagelab.report.runs.wording import interval_text, shown_as, signed

@@ -3,8 +3,7 @@
 from collections import Counter
 from typing import NamedTuple, get_args
 
-from pagelab.lab.analysis.result_types import Result, Run
-from pagelab.lab.analysis.statistics import Verdict
+from pagelab.lab import Result, Run, Verdict
 from pagelab.report.runs.html.scales import Interval, Scale, change_scale, interval_of
 from pagelab.report.runs.profiles import function_name, is_clear, signed_seconds
 from pagelab.report.runs.wording import (

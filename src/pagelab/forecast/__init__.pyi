@@ -1,0 +1,11 @@
+from .limits import NEWEST_MAJOR as NEWEST_MAJOR
+from .limits import setting_text as setting_text
+from .sort.forecast import DEFAULT_WORK_MEM_KB as DEFAULT_WORK_MEM_KB
+from .sort.forecast import PassThreshold as PassThreshold
+from .sort.forecast import SortForecast as SortForecast
+from .sort.forecast import forecast_sort as forecast_sort
+from .sort.tuplesort import Allocator as Allocator
+from .vacuum.dead_stores import StoreForecast as StoreForecast
+from .vacuum.described_table import forecast_vacuum_of_rows as forecast_vacuum_of_rows
+from .vacuum.forecast import VacuumForecast as VacuumForecast
+from .vacuum.real_table import forecast_vacuum as forecast_vacuum
