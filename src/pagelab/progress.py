@@ -1,6 +1,12 @@
-"""How the library, which never prints, tells its caller what it is doing."""
+"""How the library, which never prints, tells its caller what it is doing.
 
-from collections.abc import Callable
+A public function hands its `progress` argument to `reporting_to`. Any code that it calls in the same thread
+then reaches that callback through `report_progress`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from pagelab.base.units import format_seconds
@@ -31,4 +37,32 @@ Progress = Callable[[Step | Notice], None]
 
 
 def silent(event: Step | Notice) -> None:
-    """The default listener."""
+    """Ignore an event."""
+
+
+_listener: ContextVar[Progress] = ContextVar("progress", default=silent)
+current_listener = _listener.get
+
+
+def report_progress(event: Step | Notice) -> None:
+    current_listener()(event)
+
+
+@contextmanager
+def reporting_to(progress: Progress | None) -> Iterator[None]:
+    """Send this thread's events to `progress` during the block. With None, they go where they went before."""
+    token = _listener.set(current_listener() if progress is None else progress)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@contextmanager
+def steps_prefixed(prefix: str) -> Iterator[None]:
+    """Put `prefix` before the label of each step that is reported during the block."""
+    outer = current_listener()
+    with reporting_to(
+        lambda event: outer(event._replace(label=prefix + event.label) if isinstance(event, Step) else event)
+    ):
+        yield

@@ -17,7 +17,7 @@ from pagelab.geometry import BLOCK_SIZES
 from pagelab.lab import Run
 from pagelab.pgdata.page_limits import moved_limits
 from pagelab.probe import probe_storage
-from pagelab.progress import Progress, silent
+from pagelab.progress import Progress, reporting_to
 from pagelab.server import check_copyable
 
 _USUAL_BLOCK_SIZES = (4 * KB, 8 * KB, 32 * KB)
@@ -54,44 +54,47 @@ def advise(
     candidates: Sequence[str] = (),
     memory: str | None = None,
     out: str | Path | None = None,
-    progress: Progress = silent,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Advice:
     """`options` are a study's, such as `database`, `budget` and `margin`. The cluster is only read."""
-    directory = find_cluster(directory)
-    control = check_copyable(directory)
-    present = Sizes(control.format.block_size, control.format.wal_block_size)
-    named = parse_candidates(candidates, present)
-    if not workloads:
-        _refuse_unused({"memory": memory, "out": out, **options})
-    trial = Trial.plan(directory, control, {"workloads": workloads, **options}, memory) if workloads else None
+    with reporting_to(progress):
+        directory = find_cluster(directory)
+        control = check_copyable(directory)
+        present = Sizes(control.format.block_size, control.format.wal_block_size)
+        named = parse_candidates(candidates, present)
+        if not workloads:
+            _refuse_unused({"memory": memory, "out": out, **options})
+        trial = (
+            Trial.plan(directory, control, {"workloads": workloads, **options}, memory) if workloads else None
+        )
 
-    block_sizes = sorted({each.block_size for each in (present, *named)}) if named else list(BLOCK_SIZES)
-    surveys = survey_sizes(directory, block_sizes, progress=progress)
-    verdicts = {size.block_size: size.verdict for size in probe_storage(directory).sizes}
-    outlooks = {size: outlook_of(surveys[size], verdicts[size]) for size in block_sizes}
+        block_sizes = sorted({each.block_size for each in (present, *named)}) if named else list(BLOCK_SIZES)
+        surveys = survey_sizes(directory, block_sizes)
+        verdicts = {size.block_size: size.verdict for size in probe_storage(directory).sizes}
+        outlooks = {size: outlook_of(surveys[size], verdicts[size]) for size in block_sizes}
 
-    wanted = named or _usual_candidates(present, writes=bool(trial and trial.writes))
-    possible = [each for each in wanted if not outlooks[each.block_size].blockers]
-    run = None
-    if trial and possible:
-        run, remark = trial.run([present, *possible], outlooks, out, progress)
-        decision = decide(run, present, possible)
-        decision = replace(decision, reasons=(*decision.reasons, remark))
-    elif possible:
-        reason = "Nothing was measured, and sizes alone do not justify a move."
-        decision = Decision(present, (reason,), "measure your own queries with --workload FILE.sql")
-    else:
-        decision = Decision(present, ("No candidate is possible.",))
-    recommendation = _recommend(directory, present, decision, outlooks, options.get("base"))
-    return Advice(
-        directory,
-        *present,
-        surveys[present.block_size].old_bytes,
-        tuple(outlooks.values()),
-        run,
-        recommendation,
-    )
+        wanted = named or _usual_candidates(present, writes=bool(trial and trial.writes))
+        possible = [each for each in wanted if not outlooks[each.block_size].blockers]
+        run = None
+        if trial and possible:
+            run, remark = trial.run([present, *possible], outlooks, out)
+            decision = decide(run, present, possible)
+            decision = replace(decision, reasons=(*decision.reasons, remark))
+        elif possible:
+            reason = "Nothing was measured, and sizes alone do not justify a move."
+            decision = Decision(present, (reason,), "measure your own queries with --workload FILE.sql")
+        else:
+            decision = Decision(present, ("No candidate is possible.",))
+        recommendation = _recommend(directory, present, decision, outlooks, options.get("base"))
+        return Advice(
+            directory,
+            *present,
+            surveys[present.block_size].old_bytes,
+            tuple(outlooks.values()),
+            run,
+            recommendation,
+        )
 
 
 def _refuse_unused(options: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from pagelab.geometry import DEFAULT_BLOCK_SIZE
 from pagelab.lab import make_study, new_run_name, run_experiment
 from pagelab.pgdata.page_limits import moved_limits
 from pagelab.probe import Probe, probe_storage
-from pagelab.progress import Notice, Progress, silent
+from pagelab.progress import Notice, report_progress
 from pagelab.server import check_request
 
 Purpose = Literal["oltp", "analytics", "mixed"]
@@ -59,7 +59,6 @@ def choose_block_size(
     candidates: Sequence[str] = (),
     budget: str | float | None = None,
     margin: str | float | None = None,
-    progress: Progress = silent,
 ) -> Choice:
     """`spec` is the build but for its block size. The cluster is not made."""
     if spec.stock or spec.bindir:
@@ -80,10 +79,10 @@ def choose_block_size(
     specs = [parse_spec(base, variant) for variant in variants]
     labels = ", ".join(sizes.label(baseline) for sizes in others)
     cost = time_notice(specs, len(specs) * _LOADING_SECONDS, study.budget)
-    progress(Notice(f"Comparing {labels} with {baseline.label(baseline)} in {place}. {cost}"))
+    report_progress(Notice(f"Comparing {labels} with {baseline.label(baseline)} in {place}. {cost}"))
 
     out = Path(cache_directory(), "logs", f"auto-{new_run_name()}")
-    run = run_experiment(study, out, None, progress, place=place)
+    run = run_experiment(study, out, None, place=place)
     if run.failures:
         failure = run.failures[0]
         raise PagelabError(

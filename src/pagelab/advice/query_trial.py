@@ -17,7 +17,7 @@ from pagelab.build import parse_spec
 from pagelab.errors import Refused
 from pagelab.lab import SMALLEST_DIRECT_IO_BLOCK, Run, compare, make_study, resolve_workloads
 from pagelab.pgdata.control import Control
-from pagelab.progress import Notice, Progress
+from pagelab.progress import Notice, report_progress
 from pagelab.registry.clusters import format_pairs
 
 DEFAULT_BUDGET = "2min"
@@ -63,7 +63,6 @@ class Trial:
         sizes: Sequence[Sizes],
         outlooks: Mapping[int, Outlook],
         out: str | Path | None,
-        progress: Progress,
     ) -> tuple[Run, str]:
         """The first size is the baseline. Returns the run, and a sentence on the memory that it had."""
         present = outlooks[sizes[0].block_size].total_bytes
@@ -80,8 +79,10 @@ class Trial:
         study = make_study({"variants": variants, **options})
         build = [f"pg={self.control.major}", *format_pairs(self.control.format), study.base]
         loading = len(sizes) * _START_SECONDS + copied / _CONVERSION_BYTES_PER_SECOND
-        progress(Notice(time_notice([parse_spec(*build, each) for each in variants], loading, study.budget)))
-        return compare(*variants, out=out, progress=progress, **options), remark
+        report_progress(
+            Notice(time_notice([parse_spec(*build, each) for each in variants], loading, study.budget))
+        )
+        return compare(*variants, out=out, **options), remark
 
     def _memory_bytes(self, data_bytes: int) -> int | None:
         if self.memory is None:

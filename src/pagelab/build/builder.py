@@ -22,81 +22,80 @@ from pagelab.build.inventory import matching_builds
 from pagelab.build.spec import Spec, parse_spec
 from pagelab.build.stock import install_stock, stock_key
 from pagelab.errors import Refused
-from pagelab.progress import Notice, Progress, silent
+from pagelab.progress import Notice, Progress, report_progress, reporting_to, silent
 from pagelab.registry.builds import MANIFEST, Build, list_builds
 
 
 @holding()
-def ensure_build(spec: str | Spec, progress: Progress = silent, *, update: bool = False) -> Build:
+def ensure_build(spec: str | Spec, progress: Progress | None = None, *, update: bool = False) -> Build:
     """With `update`, look for a newer minor release first."""
-    spec = (parse_spec(spec) if isinstance(spec, str) else spec).build_only()
-    if spec.bindir or (spec.stock and (spec.extensions or spec.make)):
-        raise Refused(
-            f'"{spec}" is not a build that pagelab keeps',
-            hint="Use this SPEC with `pagelab compare`, or run that install's programs directly.",
-        )
-    if spec.stock:
-        key = stock_key(spec.stock)
-        return _once(key, progress, lambda: install_stock(spec, key, progress))
-    if spec.extensions or spec.make:
-        return _with_extensions(spec, progress, update)
-    try:
-        recipe = make_recipe(spec, progress, update=update)
-    except MissingTools:
-        # A production machine can use its builds long after the compiler has gone.
-        if not update and (existing := matching_builds(spec)):
-            return existing[0]
-        raise
-    return _once(recipe.key, progress, lambda: _compile(recipe, progress))
+    with reporting_to(progress):
+        spec = (parse_spec(spec) if isinstance(spec, str) else spec).build_only()
+        if spec.bindir or (spec.stock and (spec.extensions or spec.make)):
+            raise Refused(
+                f'"{spec}" is not a build that pagelab keeps',
+                hint="Use this SPEC with `pagelab compare`, or run that install's programs directly.",
+            )
+        if spec.stock:
+            key = stock_key(spec.stock)
+            return _once(key, lambda: install_stock(spec, key))
+        if spec.extensions or spec.make:
+            return _with_extensions(spec, update)
+        try:
+            recipe = make_recipe(spec, update=update)
+        except MissingTools:
+            # A production machine can use its builds long after the compiler has gone.
+            if not update and (existing := matching_builds(spec)):
+                return existing[0]
+            raise
+        return _once(recipe.key, lambda: _compile(recipe))
 
 
-def named_or_built(text: str, progress: Progress) -> Build:
+def named_or_built(text: str) -> Build:
     """The build of this name, or else of this SPEC."""
-    return next((build for build in list_builds() if build.name == text), None) or ensure_build(
-        text, progress
-    )
+    return next((build for build in list_builds() if build.name == text), None) or ensure_build(text)
 
 
-def check_buildable(specs: Iterable[Spec], progress: Progress) -> None:
+def check_buildable(specs: Iterable[Spec]) -> None:
     """Refuse a bad source or patch now, and not after the builds that come before it."""
     for spec in specs:
         extensions_of(spec)
         if spec.patches or spec.source:
-            recipe = make_recipe(spec, progress)
+            recipe = make_recipe(spec)
             if build_with_key(recipe.key) is None:
-                with work_directory() as work:
-                    recipe.prepare_tree(work / "postgresql", silent)
+                with work_directory() as work, reporting_to(silent):
+                    recipe.prepare_tree(work / "postgresql")
 
 
-def ensure_objects(build: Build, spec: Spec, progress: Progress) -> bool:
+def ensure_objects(build: Build, spec: Spec) -> bool:
     """Whether the build's server can be relinked. Objects that were pruned are made again."""
     if build.objects and not has_objects(build.objects):
-        with _build_lock(build.objects, progress), work_directory() as work:
+        with _build_lock(build.objects), work_directory() as work:
             try:
-                recipe = make_recipe(spec, progress)
+                recipe = make_recipe(spec)
             except MissingTools:
                 return False
             if recipe.key == build.objects and not has_objects(build.objects):
-                compile_recipe(recipe, work, progress)
+                compile_recipe(recipe, work)
     return has_objects(build.objects) and all(map(shutil.which, ("ld", spec.cc or "cc")))
 
 
-def _once(key: str, progress: Progress, make: Callable[[], Build]) -> Build:
+def _once(key: str, make: Callable[[], Build]) -> Build:
     if build := build_with_key(key):
         return build
-    with _build_lock(key, progress):
+    with _build_lock(key):
         return build_with_key(key) or make()
 
 
-def _build_lock(key: str, progress: Progress) -> AbstractContextManager[int]:
+def _build_lock(key: str) -> AbstractContextManager[int]:
     waiting = Notice("Another pagelab is making the same build; waiting for it.")
-    return locked(Path(home_directory()) / "locks" / key, lambda: progress(waiting))
+    return locked(Path(home_directory()) / "locks" / key, lambda: report_progress(waiting))
 
 
-def _compile(recipe: Recipe, progress: Progress) -> Build:
+def _compile(recipe: Recipe) -> Build:
     with work_directory() as work:
         staged = describe(
-            compile_recipe(recipe, work, progress),
+            compile_recipe(recipe, work),
             key=recipe.key,
             lineage=lineage_of(recipe.spec, recipe.source, recipe.patches),
             spec=str(recipe.spec),
@@ -108,15 +107,15 @@ def _compile(recipe: Recipe, progress: Progress) -> Build:
             objects=recipe.key if has_objects(recipe.key) else "",
         )
         for loss in describe_losses(staged.features):
-            progress(Notice(loss))
-        return move_home(staged, progress)
+            report_progress(Notice(loss))
+        return move_home(staged)
 
 
-def _with_extensions(spec: Spec, progress: Progress, update: bool) -> Build:
+def _with_extensions(spec: Spec, update: bool) -> Build:
     """A copy of the build without them, so that the original stays as it is."""
     extensions = extensions_of(spec)
     identities = [extension.identity for extension in extensions]
-    base = ensure_build(spec.without_extensions(), progress, update=update)
+    base = ensure_build(spec.without_extensions(), update=update)
     hold(Path(base.directory))
     key = digest_of([base.key, identities, COMPILATION_VERSION])
 
@@ -133,7 +132,7 @@ def _with_extensions(spec: Spec, progress: Progress, update: bool) -> Build:
                 built_at=time.time(),
             )
             for extension in extensions:
-                add_extension(staged, extension, progress)
-            return move_home(staged, progress)
+                add_extension(staged, extension)
+            return move_home(staged)
 
-    return _once(key, progress, make)
+    return _once(key, make)

@@ -25,7 +25,6 @@ from pagelab.build.extensions.pgxs import (
 from pagelab.build.spec import Spec
 from pagelab.dispatch.launch import HOME_HINT
 from pagelab.errors import Refused
-from pagelab.progress import Progress
 from pagelab.registry.builds import Build
 
 
@@ -45,14 +44,14 @@ class Install:
         return _pg_config(self.bindir, option) if (self.bindir / "pg_config").exists() else ""
 
 
-def ensure_install(spec: Spec, progress: Progress) -> Install:
+def ensure_install(spec: Spec) -> Install:
     """Ready to run on this machine, as the user that servers run as."""
     build = None
     if spec.bindir:
         bindir = find_bindir(spec.bindir)
         hold(bindir)  # It may be that of a build.
     else:
-        build = ensure_build(spec.without_extensions() if spec.stock else spec, progress)
+        build = ensure_build(spec.without_extensions() if spec.stock else spec)
         hold(Path(build.directory))
         build.require_runnable()
         bindir = Path(build.bindir)
@@ -60,7 +59,7 @@ def ensure_install(spec: Spec, progress: Progress) -> Install:
         bindir, "the programs in", HOME_HINT if build else "Copy the install to /opt."
     )
     if (spec.bindir or spec.stock) and (extensions := extensions_of(spec)):
-        bindir = _mirror_with_extensions(bindir, extensions, progress)
+        bindir = _mirror_with_extensions(bindir, extensions)
     printed = run_program([bindir / "postgres", "--version"], current_account())
     if not (version := re.search(r"\(PostgreSQL\) (\d\S*)", printed)):
         raise Refused(
@@ -95,7 +94,7 @@ def _identity(bindir: Path) -> str:
     return digest_of([file_sha256(bindir / "postgres"), stamps])
 
 
-def _mirror_with_extensions(bindir: Path, extensions: list[Extension], progress: Progress) -> Path:
+def _mirror_with_extensions(bindir: Path, extensions: list[Extension]) -> Path:
     """The user's install is never written to. A copy works, since PostgreSQL is relocatable."""
     find_pgxs(bindir)
     key = digest_of(
@@ -113,9 +112,7 @@ def _mirror_with_extensions(bindir: Path, extensions: list[Extension], progress:
                 for extension in extensions:
                     with work_directory() as work:
                         variables = (f"CC={default_compiler()}", "with_llvm=no", *extension.variables)
-                        files = compile_extension(
-                            extension._replace(variables=variables), bindir, work, progress
-                        )
+                        files = compile_extension(extension._replace(variables=variables), bindir, work)
                         overlay(files, scratch / "root")
                 (scratch / "root").rename(mirror)
     return Path(f"{mirror}{bindir}")

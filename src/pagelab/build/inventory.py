@@ -19,7 +19,7 @@ from pagelab.build.sources.trees import user_source
 from pagelab.build.spec import Spec, parse_spec
 from pagelab.errors import PagelabError, Refused
 from pagelab.pgdata.control import control_path
-from pagelab.progress import silent
+from pagelab.progress import reporting_to, silent
 from pagelab.registry.builds import KEPT_EXTENSIONS, MANIFEST, Build, list_builds
 from pagelab.registry.clusters import known_clusters, read_needs
 
@@ -33,7 +33,8 @@ def matching_builds(spec: Spec) -> list[Build]:
     """The builds of this SPEC at any minor and toolchain that it leaves open, the most preferred first."""
     if spec.stock or spec.bindir:
         return [build for build in list_builds() if build.spec == str(spec.build_only())]
-    source = user_source(spec.source, silent) if spec.source else None
+    with reporting_to(silent):
+        source = user_source(spec.source) if spec.source else None
     patches = [patch for location in spec.patches for patch in read_patches(location)]
     extensions = [extension.identity for extension in extensions_of(spec)]
     lineage = extended_lineage(lineage_of(spec, source, patches), extensions)

@@ -10,7 +10,7 @@ from pagelab.base.accounts import server_account
 from pagelab.base.files import make_public_directory, write_atomically
 from pagelab.base.home import home_directory
 from pagelab.errors import Refused
-from pagelab.progress import Notice, Progress, silent
+from pagelab.progress import Notice, report_progress
 
 PROGRAMS = """
     clusterdb createdb createuser dropdb dropuser ecpg initdb oid2name pg_amcheck pg_archivecleanup
@@ -23,7 +23,7 @@ PROGRAMS = """
 _HEADER = "#!/bin/sh\n# Written by `pagelab shims`.\n"
 
 
-def write_shims(directory: str | Path, progress: Progress = silent) -> list[Path]:
+def write_shims(directory: str | Path) -> list[Path]:
     """Write or refresh the shims. They remember this Python and this PAGELAB_HOME."""
     paths = [Path(directory).absolute() / program for program in PROGRAMS]
     if foreign := [path.name for path in paths if os.path.lexists(path) and not _is_shim(path)]:
@@ -40,7 +40,7 @@ def write_shims(directory: str | Path, progress: Progress = silent) -> list[Path
     if account.is_borrowed and (
         obstacle := account.obstacle(sys.executable) or account.obstacle(_package_root())
     ):
-        progress(
+        report_progress(
             Notice(f'These shims work for root only: other users cannot enter "{obstacle}" to run pagelab.')
         )
     return paths

@@ -13,7 +13,7 @@ from pagelab.base.processes import dies_with_us, last_lines
 from pagelab.build.compile.publish import describe, publish
 from pagelab.build.spec import Spec
 from pagelab.errors import PagelabError, Refused
-from pagelab.progress import Notice, Progress
+from pagelab.progress import Notice, report_progress
 from pagelab.registry.builds import STOCK_LINEAGE, Build, builds_directory
 
 
@@ -21,14 +21,14 @@ def stock_key(release: str) -> str:
     return digest_of([STOCK_LINEAGE, release])
 
 
-def install_stock(spec: Spec, key: str, progress: Progress) -> Build:
+def install_stock(spec: Spec, key: str) -> Build:
     """Conda packages record their prefix, so they are installed in place; the manifest still comes last."""
     if find_spec("rattler") is None:
         raise Refused("stock= needs the py-rattler package", hint='Install pagelab with its "stock" extra.')
     directory = make_public_directory(Path(builds_directory())) / f"stock-{spec.stock}-{key}"
     remove_tree(directory)
     hold(Path(cache_directory(), "conda"))
-    progress(Notice(f"Fetching PostgreSQL {spec.stock} from conda-forge. This happens once."))
+    report_progress(Notice(f"Fetching PostgreSQL {spec.stock} from conda-forge. This happens once."))
     # In a process of its own: the installer's threads would outlive the call, and it cannot be interrupted.
     done = subprocess.run(
         [sys.executable, "-m", __name__, spec.stock, directory],

@@ -5,12 +5,12 @@ import shutil
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from pagelab.progress import Notice, Progress, Step
+from pagelab.progress import Notice, Progress, Step, reporting_to
 from pagelab.report import Table, printable, to_json, to_text
 
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
@@ -58,15 +58,16 @@ def own_command() -> list[str]:
 
 
 @contextmanager
-def progress_display() -> Iterator[Progress]:
-    """A bar on a terminal, an occasional line elsewhere."""
-    if not sys.stderr.isatty():
-        yield _LineProgress()
-        return
-    from pagelab.cli.progress_bar import ProgressBar  # Drawing libraries are slow to import.
+def progress_display() -> Iterator[None]:
+    """Show the library's progress during the block: a bar on a terminal, an occasional line elsewhere."""
+    with ExitStack() as stack:
+        listener: Progress = _LineProgress()
+        if sys.stderr.isatty():
+            from pagelab.cli.progress_bar import ProgressBar  # Drawing libraries are slow to import.
 
-    with closing(ProgressBar()) as bar:
-        yield bar
+            listener = stack.enter_context(closing(ProgressBar()))
+        with reporting_to(listener):
+            yield
 
 
 class _LineProgress:

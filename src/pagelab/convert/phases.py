@@ -24,7 +24,7 @@ from pagelab.convert.request import (
 )
 from pagelab.convert.results import Blocked, Check, Conversion, Finding, Survey, in_order
 from pagelab.geometry import Geometry
-from pagelab.progress import Progress, silent
+from pagelab.progress import Progress, reporting_to
 
 if TYPE_CHECKING:
     from pagelab.convert.pages.page_pass import Pass
@@ -38,49 +38,50 @@ _FIXED_SECONDS = 2
 
 
 def convert_cluster(
-    old: StrPath, new: StrPath, *, progress: Progress = silent, **options: Unpack[Options]
+    old: StrPath, new: StrPath, *, progress: Progress | None = None, **options: Unpack[Options]
 ) -> Conversion:
     """Write `new` from the stopped cluster `old`, which is only read. Raises `Blocked` with all blockers."""
-    started = time.monotonic()
-    request = make_request(old, new, options)
-    with _planned(request, progress) as plan:
-        from pagelab.convert.config.search import installed_bindir
-        from pagelab.convert.new_cluster.writing import write_cluster
-        from pagelab.convert.preflight.cluster_state import left_behind
+    with reporting_to(progress):
+        started = time.monotonic()
+        request = make_request(old, new, options)
+        with _planned(request) as plan:
+            from pagelab.convert.config.search import installed_bindir
+            from pagelab.convert.new_cluster.writing import write_cluster
+            from pagelab.convert.preflight.cluster_state import left_behind
 
-        plan.look_for_blockers()
-        if plan.blockers or plan.configuration is None or request.new is None:
-            raise Blocked(plan.blockers)
-        ledger = write_cluster(plan, request.new, plan.configuration, progress)
-    install = plan.target.install
-    return Conversion(
-        **_figures(plan.pages, ledger, [], plan.warnings),
-        old=request.old,
-        new=request.new,
-        version=install.version,
-        wal_block_size=plan.target.control.format.wal_block_size,
-        old_wal_block_size=request.control.format.wal_block_size,
-        bindir=install.bindir,
-        old_bindir=installed_bindir(request.old),
-        build=install.build.name if install.build else None,
-        owner=server_account(request.new).name,
-        config_file=plan.configuration.source,
-        has_checksums=request.has_checksums,
-        is_verified=request.verify,
-        unverified=in_order(ledger.unverified),
-        seconds=time.monotonic() - started,
-        left_behind=left_behind(request.old),
-    )
+            plan.look_for_blockers()
+            if plan.blockers or plan.configuration is None or request.new is None:
+                raise Blocked(plan.blockers)
+            ledger = write_cluster(plan, request.new, plan.configuration)
+        install = plan.target.install
+        return Conversion(
+            **_figures(plan.pages, ledger, [], plan.warnings),
+            old=request.old,
+            new=request.new,
+            version=install.version,
+            wal_block_size=plan.target.control.format.wal_block_size,
+            old_wal_block_size=request.control.format.wal_block_size,
+            bindir=install.bindir,
+            old_bindir=installed_bindir(request.old),
+            build=install.build.name if install.build else None,
+            owner=server_account(request.new).name,
+            config_file=plan.configuration.source,
+            has_checksums=request.has_checksums,
+            is_verified=request.verify,
+            unverified=in_order(ledger.unverified),
+            seconds=time.monotonic() - started,
+            left_behind=left_behind(request.old),
+        )
 
 
 def check_conversion(
-    old: StrPath, new: StrPath | None = None, *, progress: Progress = silent, **options: Unpack[Options]
+    old: StrPath, new: StrPath | None = None, *, progress: Progress | None = None, **options: Unpack[Options]
 ) -> Check:
     """Read every page, and rehearse the new server's steps on a sample. Only `new` is not written.
 
     Raises `Blocked` if the catalogs are too damaged to be read. Without `new`, the disk space is not checked.
     """
-    with _planned(make_request(old, new, options), progress) as plan:
+    with reporting_to(progress), _planned(make_request(old, new, options)) as plan:
         from pagelab.convert.new_cluster.writing import rehearse
         from pagelab.convert.preflight.cluster_state import left_behind
 
@@ -91,7 +92,7 @@ def check_conversion(
             seconds += size.new_bytes / (
                 REBUILD_BYTES_PER_SECOND if size.is_rebuilt else WRITE_BYTES_PER_SECOND
             )
-        plan.blockers += rehearse(plan, ledger, progress)
+        plan.blockers += rehearse(plan, ledger)
         figures = _figures(plan.pages, ledger, plan.blockers, plan.warnings)
         return Check(**figures, downtime_seconds=seconds, left_behind=left_behind(plan.request.old))
 
@@ -101,7 +102,6 @@ def survey_sizes(
     block_sizes: Iterable[int | str],
     *,
     jobs: int | None = None,
-    progress: Progress = silent,
 ) -> dict[int, Survey]:
     """What the data would be at each size. No build is needed, and so none is checked."""
     from pagelab.convert.old_cluster.schema import read_cluster
@@ -111,7 +111,7 @@ def survey_sizes(
 
     cluster, surveys = find_cluster(directory), {}
     require_stopped(cluster)
-    with at_rest(cluster, progress) as source, announce_compilation(progress):
+    with at_rest(cluster) as source, announce_compilation():
         old = read_cluster(source)
         findings = sort_out(cluster_findings(old, cluster), ACCEPTABLE)
         for size in map(parse_block_size, block_sizes):
@@ -120,7 +120,6 @@ def survey_sizes(
                 Geometry.of(size),
                 checked_jobs(jobs),
                 DEFAULT_WORK_MEM_BYTES,
-                progress,
                 accepted=frozenset(ACCEPTABLE),
             )
             surveys[size] = Survey(**_figures(pages, pages.survey(), *findings))
@@ -128,16 +127,16 @@ def survey_sizes(
 
 
 @contextmanager
-def _planned(request: Request, progress: Progress) -> Iterator["Plan"]:
+def _planned(request: Request) -> Iterator["Plan"]:
     require_stopped(request.old)
     require_new_place(request)
-    with preparing_target(request, progress) as wait_for_target, at_rest(request.old, progress) as source:
+    with preparing_target(request) as wait_for_target, at_rest(request.old) as source:
         from pagelab.convert.plan import make_plan
         from pagelab.storage import DamagedCatalog, announce_compilation
 
         try:
-            with announce_compilation(progress):
-                yield make_plan(request, source, wait_for_target, progress)
+            with announce_compilation():
+                yield make_plan(request, source, wait_for_target)
         except DamagedCatalog as error:
             damage = Finding(
                 "damage", error.message, error.detail, error.hint, error.database, "pg_catalog", error.catalog

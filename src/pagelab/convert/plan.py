@@ -23,7 +23,7 @@ from pagelab.convert.preflight.too_wide import unfit_declarations
 from pagelab.convert.request import Request
 from pagelab.convert.results import Finding
 from pagelab.geometry import Geometry
-from pagelab.progress import Progress, Step, silent
+from pagelab.progress import Step, report_progress, reporting_to, silent
 
 _MOST_EXPANSION = 50  # Of large objects, which lose their compression.
 _MAP_BLOCKS, _FILE_SLACK_BYTES = 5, 4096  # What a relation's other forks take, at least.
@@ -82,11 +82,9 @@ class Plan:
         yield self.places.wal or self.places.new, 2 * self.request.control.wal_segment_bytes
 
 
-def make_plan(
-    request: Request, source: Path, wait_for_target: Callable[[], Target], progress: Progress
-) -> Plan:
+def make_plan(request: Request, source: Path, wait_for_target: Callable[[], Target]) -> Plan:
     """`source` is the old cluster, or a recovered copy of it."""
-    progress(Step("Reading the catalogs"))
+    report_progress(Step("Reading the catalogs"))
     old = read_cluster(source)
     is_copy = source != request.old
     with old.directory.reading():
@@ -96,8 +94,9 @@ def make_plan(
         warnings = list(disabled_subscriptions(old))
         # initdb is still at work. Counting one small table meanwhile loads most of the kernels.
         warm_up = [family for family in old.schemas[0].families if family.is_catalog("pg_database")]
-        Pass(old, old.directory.geometry, 1, request.work_mem_bytes, silent).survey(warm_up)
-        progress(Step("Asking the new server"))
+        with reporting_to(silent):
+            Pass(old, old.directory.geometry, 1, request.work_mem_bytes).survey(warm_up)
+        report_progress(Step("Asking the new server"))
         target = wait_for_target()
         other_files = find_other_files(request.old, old, target.empty_cluster)
         with probing(target) as probe:
@@ -128,9 +127,7 @@ def make_plan(
     geometry = Geometry.of(target.control.format.block_size)
     found += [*unreadable(other_files), *unfit_declarations(old, geometry, deferred)]
     blockers, accepted = sort_out(found, request.accepted)
-    pages = Pass(
-        old, geometry, request.jobs, request.work_mem_bytes, progress, seeks_lz4, request.accepted, deferred
-    )
+    pages = Pass(old, geometry, request.jobs, request.work_mem_bytes, seeks_lz4, request.accepted, deferred)
     return Plan(
         request, old, target, places, units, configuration, pages, other_files, blockers, warnings + accepted
     )

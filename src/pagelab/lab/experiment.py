@@ -32,7 +32,7 @@ from pagelab.lab.study.variants import (
     with_series,
 )
 from pagelab.lab.study.workload import Workload
-from pagelab.progress import Notice, Progress
+from pagelab.progress import Notice, report_progress
 from pagelab.server import check_copyable
 
 
@@ -48,17 +48,17 @@ class Experiment(NamedTuple):
     workspace: Workspace
 
 
-def set_up(study: Study, workspace: Workspace, progress: Progress, only: Collection[str] = ()) -> Experiment:
+def set_up(study: Study, workspace: Workspace, only: Collection[str] = ()) -> Experiment:
     """`only` names the workloads to keep, if not all."""
     sweep = Sweep(study)
     cluster = check_copyable(Path(study.from_cluster)) if study.from_cluster else None
     specs, series = with_series(parse_variants(study, cluster), study)
     sweep.check_variants(specs)
     if study.profile:
-        announce_missing_perf(progress)
-    variants = prepare_variants(specs, progress)
+        announce_missing_perf()
+    variants = prepare_variants(specs)
     workloads = [each for each in sweep.with_forecast_points(variants) if not only or each.label in only]
-    tunings = workspace.tune(variants, workloads, progress, sweep.check_settings)
+    tunings = workspace.tune(variants, workloads, sweep.check_settings)
     return Experiment(study, variants, series, sweep, workloads, tunings, workspace)
 
 
@@ -66,24 +66,23 @@ def run_experiment(
     study: Study,
     directory: Path,
     scheduler: Scheduler | None,
-    progress: Progress,
     *,
     only: Collection[str] = (),
     plan: Plan | None = None,
     place: Path | None = None,
 ) -> Run:
     with contextlib.chdir(study.directory), open_workspace(place) as workspace:
-        experiment = set_up(study, workspace, progress, only)
+        experiment = set_up(study, workspace, only)
         presence = Presence()
         with presence.announced(), open_run(directory, writing=True) as store:
             _record(store, experiment)
             if not store.get("is_complete"):
-                _measure(experiment, store, scheduler, presence, plan, progress)
+                _measure(experiment, store, scheduler, presence, plan)
             elif not study.profile:
-                progress(Notice(f'The run in "{directory}" is already finished; showing it again.'))
+                report_progress(Notice(f'The run in "{directory}" is already finished; showing it again.'))
             if study.profile:
                 bench = Bench(experiment.variants, workspace.scratch, study.timeout)
-                add_profiles(store, bench, workspace, experiment.workloads, progress)
+                add_profiles(store, bench, workspace, experiment.workloads)
             return summarise(store)
 
 
@@ -102,16 +101,15 @@ def _measure(
     scheduler: Scheduler | None,
     presence: Presence,
     plan: Plan | None,
-    progress: Progress,
 ) -> None:
     study, workspace = experiment.study, experiment.workspace
     bench = Bench(experiment.variants, workspace.scratch, study.timeout)
-    measurement = Measurement(study, store, bench, progress)
+    measurement = Measurement(study, store, bench)
     if not scheduler:
         measurement.note_other_runs(presence.others())
     tasks = measurement.prepare(experiment.workloads, experiment.tunings, workspace)
     if scheduler:
-        player = RemotePlayer(scheduler, study, bench.variants, workspace, store, measurement.warn, progress)
+        player = RemotePlayer(scheduler, study, bench.variants, workspace, store, measurement.warn)
         with contextlib.closing(player):
             measurement.run(tasks, player, plan)
     else:

@@ -18,7 +18,7 @@ from pagelab.lab.rounds.remote.scheduler import connect
 from pagelab.lab.runs.store import holds_run, new_run_name, open_run
 from pagelab.lab.study.model import Study, make_study, read_study
 from pagelab.lab.study.patch_series import pinned_series
-from pagelab.progress import Progress, silent
+from pagelab.progress import Progress, reporting_to
 
 RUNS_DIRECTORY = "pagelab-runs"
 
@@ -27,11 +27,12 @@ def compare(
     *variants: str,
     out: str | Path | None = None,
     scheduler: str | None = None,
-    progress: Progress = silent,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Run:
     """Compare SPECs, the first being the baseline. `options` are the keys of a study file."""
-    return _run(make_study({"variants": variants, **options}), out, scheduler, progress)
+    with reporting_to(progress):
+        return _run(make_study({"variants": variants, **options}), out, scheduler)
 
 
 def series(spec: str, *patches: str | Path, **options: Any) -> Run:
@@ -57,22 +58,23 @@ def run_study(
     profile: bool = False,
     budget: str | float | None = None,
     rounds: int | None = None,
-    progress: Progress = silent,
+    progress: Progress | None = None,
 ) -> Run:
     """Run a study file; or, given a run's directory, finish that run. A length replaces the file's."""
-    length = {} if budget is None and rounds is None else {"budget": budget, "rounds": rounds}
-    if Path(path).is_dir():
-        if length:
-            raise Refused(
-                "the length of a run cannot be changed",
-                detail="Going on until the result looks certain would fake its intervals.",
-                hint="Start a new run; `pagelab report RUN --json` has the command that repeats this one.",
-            )
-        with open_run(Path(path)) as store:
-            study, out = make_study(stored_study(store)), out or path
-    else:
-        study = read_study(path, **length)
-    return _run(study.model_copy(update={"profile": study.profile or profile}), out, scheduler, progress)
+    with reporting_to(progress):
+        length = {} if budget is None and rounds is None else {"budget": budget, "rounds": rounds}
+        if Path(path).is_dir():
+            if length:
+                raise Refused(
+                    "the length of a run cannot be changed",
+                    detail="Going on until the result looks certain would fake its intervals.",
+                    hint="Start a new run; `pagelab report RUN --json` has the command that repeats this one.",
+                )
+            with open_run(Path(path)) as store:
+                study, out = make_study(stored_study(store)), out or path
+        else:
+            study = read_study(path, **length)
+        return _run(study.model_copy(update={"profile": study.profile or profile}), out, scheduler)
 
 
 def read_run(directory: str | Path) -> Run:
@@ -81,13 +83,13 @@ def read_run(directory: str | Path) -> Run:
 
 
 @holding()
-def _run(study: Study, out: str | Path | None, address: str | None, progress: Progress) -> Run:
+def _run(study: Study, out: str | Path | None, address: str | None) -> Run:
     directory = Path(out or Path(RUNS_DIRECTORY, new_run_name())).absolute()
     study = _pinned(study)
     _check_directory(directory, study)
     try:
         with contextlib.nullcontext() if address is None else connect(address) as scheduler:
-            return (run_bisection if study.bisect else run_experiment)(study, directory, scheduler, progress)
+            return (run_bisection if study.bisect else run_experiment)(study, directory, scheduler)
     except KeyboardInterrupt as interrupt:
         if holds_run(directory):
             command = ["pagelab", "run", str(directory), *(["--scheduler", address] if address else [])]

@@ -13,7 +13,7 @@ from pagelab.base.units import format_seconds, parse_seconds
 from pagelab.build import Spec
 from pagelab.errors import Refused, ServerFailed, did_you_mean
 from pagelab.pgdata.control import read_format
-from pagelab.progress import Progress, Step, silent
+from pagelab.progress import Progress, Step, report_progress, reporting_to
 from pagelab.regress.baseline import Entry, read_baseline, renew_baseline
 from pagelab.regress.classification import Difference
 from pagelab.regress.pg_regress import DEFAULT_TIMEOUT_SECONDS, run_suite
@@ -54,53 +54,58 @@ def check_build(
     baseline: str | Path | None = None,
     accept: bool = False,
     timeout: str | float | None = None,
-    progress: Progress = silent,
+    progress: Progress | None = None,
 ) -> Check:
-    timeout_seconds = DEFAULT_TIMEOUT_SECONDS if timeout is None else parse_seconds(timeout)
-    if not timeout_seconds:
-        raise Refused("a --timeout of zero would stop every test", hint="Write it like 90s or 10min.")
-    if accept and baseline is None:
-        raise Refused("--accept needs a file to write to", hint="Add --baseline FILE.")
-    accepted = read_baseline(Path(baseline), may_be_new=accept) if baseline else []
-    suites = ensure_suites(spec, progress)
-    chosen = _choose(suites, [only] if isinstance(only, str) else only, isolation=isolation, contrib=contrib)
-    directory = Path(cache_directory(), "logs", f"check-{suites.tree.name}")
-    runs: list[SuiteRun] = []
-    differences: list[Difference] = []
-    with (
-        locked(directory.with_suffix(".lock")),
-        scratch_directory(work_place()) as scratch,
-    ):
-        remove_tree(directory)
-        progress(Step("Running initdb"))
-        create_private_cluster(suites.install.bindir, scratch / "empty")
-        block_size = read_format(scratch / "empty").block_size
-        for suite in chosen:
-            restore_copy(scratch / "empty", scratch / "data", server_account())
-            server = Server(suites.install.bindir, scratch / "data", suite.settings | suites.spec.settings)
-            output = directory / suite.name
-            crashes = _run(suite, server, output, timeout_seconds, progress)
-            found = sort_results(suite, output, block_size)
-            ran = len(list(output.glob("results/*.out")))
-            runs.append(SuiteRun(suite.name, ran, len({each.test for each in found}), crashes))
-            differences += found
+    with reporting_to(progress):
+        timeout_seconds = DEFAULT_TIMEOUT_SECONDS if timeout is None else parse_seconds(timeout)
+        if not timeout_seconds:
+            raise Refused("a --timeout of zero would stop every test", hint="Write it like 90s or 10min.")
+        if accept and baseline is None:
+            raise Refused("--accept needs a file to write to", hint="Add --baseline FILE.")
+        accepted = read_baseline(Path(baseline), may_be_new=accept) if baseline else []
+        suites = ensure_suites(spec)
+        chosen = _choose(
+            suites, [only] if isinstance(only, str) else only, isolation=isolation, contrib=contrib
+        )
+        directory = Path(cache_directory(), "logs", f"check-{suites.tree.name}")
+        runs: list[SuiteRun] = []
+        differences: list[Difference] = []
+        with (
+            locked(directory.with_suffix(".lock")),
+            scratch_directory(work_place()) as scratch,
+        ):
+            remove_tree(directory)
+            report_progress(Step("Running initdb"))
+            create_private_cluster(suites.install.bindir, scratch / "empty")
+            block_size = read_format(scratch / "empty").block_size
+            for suite in chosen:
+                restore_copy(scratch / "empty", scratch / "data", server_account())
+                server = Server(
+                    suites.install.bindir, scratch / "data", suite.settings | suites.spec.settings
+                )
+                output = directory / suite.name
+                crashes = _run(suite, server, output, timeout_seconds)
+                found = sort_results(suite, output, block_size)
+                ran = len(list(output.glob("results/*.out")))
+                runs.append(SuiteRun(suite.name, ran, len({each.test for each in found}), crashes))
+                differences += found
 
-    has_crashed = any(run.crashes for run in runs)
-    if baseline and accept and not has_crashed:
-        open_ones = [Entry.of(each, block_size) for each in differences if each.rule == "unexplained"]
-        tests = {(suite.name, test) for suite in chosen for test in suite.tests}
-        accepted = renew_baseline(Path(baseline), accepted, open_ones, block_size, tests)
-    differences = _with_accepted(differences, accepted, block_size)
-    is_sound = not has_crashed and all(each.rule != "unexplained" for each in differences)
-    return Check(
-        str(suites.spec),
-        suites.install.version,
-        block_size,
-        is_sound,
-        tuple(runs),
-        tuple(differences),
-        directory,
-    )
+        has_crashed = any(run.crashes for run in runs)
+        if baseline and accept and not has_crashed:
+            open_ones = [Entry.of(each, block_size) for each in differences if each.rule == "unexplained"]
+            tests = {(suite.name, test) for suite in chosen for test in suite.tests}
+            accepted = renew_baseline(Path(baseline), accepted, open_ones, block_size, tests)
+        differences = _with_accepted(differences, accepted, block_size)
+        is_sound = not has_crashed and all(each.rule != "unexplained" for each in differences)
+        return Check(
+            str(suites.spec),
+            suites.install.version,
+            block_size,
+            is_sound,
+            tuple(runs),
+            tuple(differences),
+            directory,
+        )
 
 
 def _choose(suites: Suites, only: Sequence[str], *, isolation: bool, contrib: bool) -> list[Suite]:
@@ -120,14 +125,12 @@ def _choose(suites: Suites, only: Sequence[str], *, isolation: bool, contrib: bo
     return [*narrowed, *(module for module in modules if module.directory.name in only)]
 
 
-def _run(
-    suite: Suite, server: Server, output: Path, timeout_seconds: float, progress: Progress
-) -> tuple[str, ...]:
+def _run(suite: Suite, server: Server, output: Path, timeout_seconds: float) -> tuple[str, ...]:
     make_public_directory(output)
     failures = []
     server.start()
     try:
-        run_suite(suite, server, output, progress, timeout_seconds=timeout_seconds)
+        run_suite(suite, server, output, timeout_seconds=timeout_seconds)
         _shut_down(server, timeout_seconds)
     except ServerFailed as error:
         failures.append("\n".join(filter(None, (error.message, error.detail))))

@@ -15,7 +15,7 @@ from pagelab.base.files import make_public_directory
 from pagelab.base.processes import clean_environment, dies_with_us, last_lines
 from pagelab.base.units import KB, format_seconds
 from pagelab.errors import ServerFailed
-from pagelab.progress import Progress, Step, silent
+from pagelab.progress import Step, report_progress
 from pagelab.regress.suites import Suite
 from pagelab.server import Server
 
@@ -30,7 +30,6 @@ def run_suite(
     suite: Suite,
     server: Server,
     output: Path,
-    progress: Progress = silent,
     *,
     library_directory: Path | None = None,
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
@@ -69,7 +68,9 @@ def run_suite(
         try:
             for text in _output_of(driver, suite, timeout_seconds):
                 printed += text
-                progress(Step(f"Testing {suite.name}", len(_TEST_ENDED.findall(printed)), len(suite.tests)))
+                report_progress(
+                    Step(f"Testing {suite.name}", len(_TEST_ENDED.findall(printed)), len(suite.tests))
+                )
         except BaseException:
             with suppress(ProcessLookupError):
                 os.killpg(driver.pid, signal.SIGKILL)

@@ -32,7 +32,7 @@ from pagelab.build import (
 )
 from pagelab.errors import Refused
 from pagelab.pgdata.config_files import read_settings
-from pagelab.progress import Progress, Step, silent
+from pagelab.progress import Step, report_progress
 from pagelab.registry.builds import Build, list_builds
 
 REGRESS, ISOLATION, CONTRIB = "src/test/regress", "src/test/isolation", "contrib"
@@ -131,24 +131,24 @@ class Suites:
         return all(file.exists() for file in files)
 
 
-def ensure_suites(spec: str | Spec, progress: Progress = silent) -> Suites:
+def ensure_suites(spec: str | Spec) -> Suites:
     """Takes a SPEC, whose build is made if need be, or the name of a build."""
     if named := next((build for build in list_builds() if build.name == spec), None):
         spec, install = (
             _spec_of(named),
-            replace(ensure_install(Spec(bindir=named.bindir), progress), build=named),
+            replace(ensure_install(Spec(bindir=named.bindir)), build=named),
         )
     else:
         spec = parse_spec(spec) if isinstance(spec, str) else spec
-        install = ensure_install(spec, progress)
+        install = ensure_install(spec)
     find_pgxs(install.bindir)
     source = Spec(pg=install.version) if spec.bindir or spec.stock else spec.without_extensions()
-    recipe = make_recipe(source, progress)
+    recipe = make_recipe(source)
     tree = Path(cache_directory(), "suites", digest_of([install.identity, recipe.key]))
     with locked(tree.with_suffix(".lock")):
         if not tree.exists():
             with scratch_directory(tree.parent) as scratch:
-                _gather(recipe, install, scratch / "tree", progress)
+                _gather(recipe, install, scratch / "tree")
                 (scratch / "tree").rename(tree)
     return Suites(spec, install, tree)
 
@@ -166,10 +166,10 @@ def _spec_of(build: Build) -> Spec:
     return spec
 
 
-def _gather(recipe: Recipe, install: Install, tree: Path, progress: Progress) -> None:
+def _gather(recipe: Recipe, install: Install, tree: Path) -> None:
     with work_directory() as work:
-        recipe.prepare_tree(work / "postgresql", progress)
-        progress(Step("Building regress.so"))
+        recipe.prepare_tree(work / "postgresql")
+        report_progress(Step("Building regress.so"))
         for part in (REGRESS, ISOLATION, CONTRIB):
             make_public_directory((tree / part).parent)
             shutil.move(work / "postgresql" / part, tree / part)

@@ -21,7 +21,7 @@ from pagelab.dispatch.launch import HOME_HINT, REACH_HINT, makes_cluster, origin
 from pagelab.errors import Refused, ServerFailed
 from pagelab.pgdata.config_files import read_settings, settings_text
 from pagelab.pgdata.pid_file import read_pid_file
-from pagelab.progress import Notice, Progress, Step, silent
+from pagelab.progress import Notice, Progress, Step, report_progress, reporting_to
 from pagelab.registry.builds import Build, builds_directory
 from pagelab.registry.clusters import MARKER, build_for, marker_for, remember_cluster
 
@@ -50,35 +50,38 @@ def create_cluster(
     options: Sequence[str] = (),
     *,
     start: bool = False,
-    progress: Progress = silent,
+    progress: Progress | None = None,
 ) -> Cluster:
     """`options` are initdb's own. The SPEC's settings are written to postgresql.conf."""
-    spec = parse_spec(spec) if isinstance(spec, str) else spec
-    target = Path(os.path.abspath(directory))
-    arguments = parse("initdb", options)
-    account = server_account(target)
-    check_request(target, options, account)
-    password = _read_password(arguments)
-    build = ensure_build(spec, progress)
-    build.require_runnable()
-    account.require_reach(build.bindir, "the build in", HOME_HINT)
+    with reporting_to(progress):
+        spec = parse_spec(spec) if isinstance(spec, str) else spec
+        target = Path(os.path.abspath(directory))
+        arguments = parse("initdb", options)
+        account = server_account(target)
+        check_request(target, options, account)
+        password = _read_password(arguments)
+        build = ensure_build(spec)
+        build.require_runnable()
+        account.require_reach(build.bindir, "the build in", HOME_HINT)
 
-    progress(Step("Running initdb"))
-    with _password_option(password, account) as password_option:
-        all_options = [*_default_options(arguments), *options, *password_option]
-        output = _run_initdb(build, target, all_options, account, progress)
-    write_json(target / MARKER, marker_for(build), mode=(target / "PG_VERSION").stat().st_mode & 0o777)
-    account.give(target / MARKER)
-    remember_cluster(str(target))
-    superuser = arguments.last("U", "username") or account.name
-    if not arguments.values("A", "auth", "auth-local"):
-        _admit_administrators(target, account, superuser)
-    _append_settings(target, spec.settings)
-    chosen = build_for(target)
-    if chosen.version != build.version:
-        progress(Notice(f"The cluster was made by {build.version}, and runs on the newer {chosen.version}."))
-    port, socket_directory = _start(target, account, progress) if start else (None, None)
-    return Cluster(target, chosen, account.name, superuser, output, port, socket_directory)
+        report_progress(Step("Running initdb"))
+        with _password_option(password, account) as password_option:
+            all_options = [*_default_options(arguments), *options, *password_option]
+            output = _run_initdb(build, target, all_options, account)
+        write_json(target / MARKER, marker_for(build), mode=(target / "PG_VERSION").stat().st_mode & 0o777)
+        account.give(target / MARKER)
+        remember_cluster(str(target))
+        superuser = arguments.last("U", "username") or account.name
+        if not arguments.values("A", "auth", "auth-local"):
+            _admit_administrators(target, account, superuser)
+        _append_settings(target, spec.settings)
+        chosen = build_for(target)
+        if chosen.version != build.version:
+            report_progress(
+                Notice(f"The cluster was made by {build.version}, and runs on the newer {chosen.version}.")
+            )
+        port, socket_directory = _start(target, account) if start else (None, None)
+        return Cluster(target, chosen, account.name, superuser, output, port, socket_directory)
 
 
 def start_command(pg_ctl: Sequence[str], directory: Path) -> list[str]:
@@ -153,7 +156,7 @@ def _password_option(password: bytes | None, account: Account) -> Iterator[list[
         yield [f"--pwfile=/proc/self/fd/{file.fileno()}"]
 
 
-def _run_initdb(build: Build, target: Path, options: list[str], account: Account, progress: Progress) -> str:
+def _run_initdb(build: Build, target: Path, options: list[str], account: Account) -> str:
     wal_directory = parse("initdb", options).last("X", "waldir")
     directories = [target, *([Path(wal_directory)] if wal_directory and os.path.isabs(wal_directory) else [])]
     made = [path for path in directories if account.is_borrowed and not path.exists()]
@@ -187,7 +190,7 @@ def _run_initdb(build: Build, target: Path, options: list[str], account: Account
     if process.returncode != 0:
         raise ServerFailed("initdb failed", detail=last_lines(complaints), hint="No cluster was made.")
     if complaints.strip():
-        progress(Notice(complaints.strip()))
+        report_progress(Notice(complaints.strip()))
     return str(output)
 
 
@@ -210,8 +213,8 @@ def _append_settings(target: Path, settings: dict[str, str]) -> None:
         file.write(settings_text(settings))
 
 
-def _start(target: Path, account: Account, progress: Progress) -> tuple[int, str]:
-    progress(Step("Starting the server"))
+def _start(target: Path, account: Account) -> tuple[int, str]:
+    report_progress(Step("Starting the server"))
     log = target / LOG_NAME
     port_is_ours_to_choose = (
         "port" not in read_settings(target / "postgresql.conf") and "PGPORT" not in os.environ

@@ -12,30 +12,30 @@ from pagelab.build.compile.make import RELATIVE_RPATH, BuildLog, make_command
 from pagelab.build.compile.recipe import PREFIX, Recipe
 from pagelab.build.compile.relink import keep_objects
 from pagelab.build.compile.toolchain import build_environment
-from pagelab.progress import Notice, Progress, Step
+from pagelab.progress import Notice, Step, report_progress
 
 # These only scale the progress bar.
 _CONFIGURE_CHECKS = 360
 _COMMANDS_PER_C_FILE = 1.16
 
 
-def compile_recipe(recipe: Recipe, work: Path, progress: Progress) -> Path:
+def compile_recipe(recipe: Recipe, work: Path) -> Path:
     """Returns the installed tree, which is inside `work`."""
     tree = work / "postgresql"
-    version = recipe.prepare_tree(tree, progress)
+    version = recipe.prepare_tree(tree)
     subject = f"PostgreSQL {version} with {exact_size(recipe.spec.block_size)} blocks"
     log = BuildLog(recipe.key, subject, build_environment())
-    progress(Notice(f"Building {subject}. This happens once and can take minutes. Log: {log.path}"))
+    report_progress(Notice(f"Building {subject}. This happens once and can take minutes. Log: {log.path}"))
 
     if (tree / "config.status").exists():
         log.run(["make", "distclean"], tree)
-    checks = _Counter("Configuring", "checking ", _CONFIGURE_CHECKS, progress)
+    checks = _Counter("Configuring", "checking ", _CONFIGURE_CHECKS)
     log.run(recipe.configure_command(), tree, checks.see)
 
     compiler = Path(recipe.toolchain.compiler).name
     log.environment = _with_compiler_wrapper(log.environment, recipe.toolchain.compiler, tree)
     sources = [path for path in tree.rglob("*.c") if "test" not in path.relative_to(tree).parts]
-    commands = _Counter("Compiling", f"{compiler} ", len(sources) * _COMMANDS_PER_C_FILE, progress)
+    commands = _Counter("Compiling", f"{compiler} ", len(sources) * _COMMANDS_PER_C_FILE)
     link_commands = []
 
     def see(line: str) -> None:
@@ -45,7 +45,7 @@ def compile_recipe(recipe: Recipe, work: Path, progress: Progress) -> Path:
 
     variables = (f"CC={compiler}", RELATIVE_RPATH)
     log.run(make_command("world-bin", *variables), tree, see)
-    progress(Step("Installing"))
+    report_progress(Step("Installing"))
     log.run(make_command("install-world-bin", *variables, f"DESTDIR={work / 'stage'}"), tree)
     if link_commands:
         keep_objects(recipe.key, [recipe.toolchain.compiler, *link_commands[-1][1:-2]], tree / "src/backend")
@@ -76,8 +76,8 @@ def _with_compiler_wrapper(environment: dict[str, str], compiler: str, tree: Pat
 class _Counter:
     """Progress, judged by the lines that start a certain way."""
 
-    def __init__(self, label: str, prefix: str, expected: float, progress: Progress) -> None:
-        self._label, self._prefix, self._expected, self._progress = label, prefix, expected, progress
+    def __init__(self, label: str, prefix: str, expected: float) -> None:
+        self._label, self._prefix, self._expected = label, prefix, expected
         self._seen = 0
         self._started = time.monotonic()
 
@@ -87,4 +87,4 @@ class _Counter:
             total = max(self._expected, self._seen + 1)
             pace = (time.monotonic() - self._started) / self._seen
             seconds_left = pace * (total - self._seen) if self._seen > total / 20 else None
-            self._progress(Step(self._label, self._seen, total, seconds_left))
+            report_progress(Step(self._label, self._seen, total, seconds_left))

@@ -12,7 +12,6 @@ from pagelab.build.compile.recipe import version_numbers
 from pagelab.build.compile.toolchain import FEATURES
 from pagelab.build.extensions.pgxs import inherit_extensions
 from pagelab.pgdata.control import ClusterFormat
-from pagelab.progress import Progress
 from pagelab.registry.builds import MANIFEST, Build, builds_directory, list_builds
 
 _HEADERS = ("pg_config.h", "catalog/catversion.h", "catalog/pg_control.h")
@@ -47,9 +46,9 @@ def describe(install: Path, **known: Any) -> Build:
     )
 
 
-def move_home(staged: Build, progress: Progress) -> Build:
+def move_home(staged: Build) -> Build:
     """The caller holds the lock on this build's key."""
-    inherit_extensions(staged, progress)
+    inherit_extensions(staged)
     version = re.sub(r"[^\w.]", "_", staged.version)
     name = f"{version}-{short_size(staged.format.block_size)}-{staged.key}"
     directory = make_public_directory(Path(builds_directory())) / name

@@ -17,7 +17,6 @@ from pagelab.build.sources.trees import Source, release_source, tree_version, us
 from pagelab.build.spec import MAJORS, Spec, flag_words
 from pagelab.errors import Refused
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES
-from pagelab.progress import Progress
 
 # Builds are relocatable, so one prefix serves all, and ccache sees the same headers in each.
 PREFIX = "/usr/local/pgsql"
@@ -65,7 +64,7 @@ class Recipe:
         libraries = [option for option in libraries if option not in ("--with-readline", "--with-zlib")]
         return ["./configure", *options, *libraries, *users, *variables]
 
-    def prepare_tree(self, tree: Path, progress: Progress) -> str:
+    def prepare_tree(self, tree: Path) -> str:
         """Copy and patch the source. Returns its version."""
         self.source.copy_to(tree)
         version = tree_version(tree, self.source.description)
@@ -89,14 +88,14 @@ class Recipe:
             raise Refused(f"PostgreSQL {major} counts segments in whole gigabytes", hint="Try segment=1GB.")
 
 
-def make_recipe(spec: Spec, progress: Progress, *, update: bool = False) -> Recipe:
+def make_recipe(spec: Spec, *, update: bool = False) -> Recipe:
     toolchain = find_toolchain(spec.cc)
     patches = [patch for location in spec.patches for patch in read_patches(location)]
     if spec.source:
-        return Recipe(spec, user_source(spec.source, progress), patches, toolchain)
-    version = choose_release(spec.pg, progress, update=update)
+        return Recipe(spec, user_source(spec.source), patches, toolchain)
+    version = choose_release(spec.pg, update=update)
     named = replace(spec, pg=spec.pg or version.partition(".")[0])
-    return Recipe(named, release_source(version, progress), patches, toolchain)
+    return Recipe(named, release_source(version), patches, toolchain)
 
 
 def lineage_of(spec: Spec, source: Source | None, patches: list[Patch]) -> str:

@@ -16,7 +16,7 @@ from pagelab.build.extensions.cpu_flags import check_variable, hold_to_level
 from pagelab.build.sources.trees import Source, directory_source
 from pagelab.build.spec import Spec, flag_words
 from pagelab.errors import BuildFailed, Refused
-from pagelab.progress import Notice, Progress, Step, silent
+from pagelab.progress import Notice, Step, report_progress
 from pagelab.registry.builds import KEPT_EXTENSIONS, Build, list_builds, read_record
 
 # Part of the key of whatever is cached with extensions in it. Raise it when they are compiled differently.
@@ -49,7 +49,6 @@ class _Record(NamedTuple):
 def install_extension(
     directory: str | Path,
     builds: Sequence[Build] | None = None,
-    progress: Progress = silent,
     variables: Sequence[str] = (),
 ) -> list[Build]:
     """Build and install for `builds`, or for all that pagelab compiled. If one fails, none is changed."""
@@ -62,8 +61,8 @@ def install_extension(
         staged = []
         for number, build in enumerate(targets):
             hold(Path(build.directory))
-            progress(Step(f"Building {extension.name} for {build.name}", number, len(targets)))
-            files = _stage(build, extension, work / str(number), progress)
+            report_progress(Step(f"Building {extension.name} for {build.name}", number, len(targets)))
+            files = _stage(build, extension, work / str(number))
             if not _replaces_part_of_spec(build, files):
                 staged.append((build, files))
             elif builds:
@@ -72,7 +71,9 @@ def install_extension(
                     hint="Give the new source in a SPEC, as extension=DIR. Nothing was changed.",
                 )
             else:
-                progress(Notice(f"Build {build.name} keeps the copy of this extension that its SPEC names."))
+                report_progress(
+                    Notice(f"Build {build.name} keeps the copy of this extension that its SPEC names.")
+                )
         for build, files in staged:
             _install(build, files)
     return [build for build, _ in staged]
@@ -101,13 +102,13 @@ def extended_lineage(lineage: str, identities: list[str]) -> str:
     return digest_of([lineage, identities]) if identities else lineage
 
 
-def add_extension(build: Build, extension: Extension, progress: Progress) -> None:
-    progress(Step(f"Building {extension.name}"))
+def add_extension(build: Build, extension: Extension) -> None:
+    report_progress(Step(f"Building {extension.name}"))
     with work_directory() as work:
-        _install(build, _stage(build, extension, work / "extension", progress))
+        _install(build, _stage(build, extension, work / "extension"))
 
 
-def inherit_extensions(new: Build, progress: Progress) -> None:
+def inherit_extensions(new: Build) -> None:
     """Clusters will move to a new minor by themselves, so it must first have what they load."""
     kept = [
         Path(older.directory, KEPT_EXTENSIONS, name)
@@ -119,15 +120,15 @@ def inherit_extensions(new: Build, progress: Progress) -> None:
     kept.sort(key=lambda directory: directory.stat().st_mtime_ns)
     latest = {directory.name: directory for directory in kept}
     for directory in sorted(latest.values(), key=kept.index):
-        progress(
+        report_progress(
             Notice(f"Building the extension {directory.name}, which build {directory.parents[1].name} has.")
         )
         record = _read_record(directory)
         extension = Extension(directory.name, directory_source(directory), tuple(record.variables))
-        add_extension(new, extension, progress)
+        add_extension(new, extension)
 
 
-def compile_extension(extension: Extension, bindir: Path, work: Path, progress: Progress = silent) -> Path:
+def compile_extension(extension: Extension, bindir: Path, work: Path) -> Path:
     """Return a directory that holds the files to install, each under its absolute path."""
     require_tools("make", default_compiler(), purpose="build an extension")
     name, source = extension.name, work / "source"
@@ -139,7 +140,7 @@ def compile_extension(extension: Extension, bindir: Path, work: Path, progress: 
     server_flags = run_program([bindir / "pg_config", "--cflags"], current_account())
     compilers, left_out = hold_to_level(log, source, variables, server_flags, work / "compilers")
     if left_out:
-        progress(
+        report_progress(
             Notice(f"Compiling {name} for the build's processor level, without its {' '.join(left_out)}.")
         )
     try:
@@ -178,14 +179,14 @@ def _with_successors(builds: Sequence[Build]) -> list[Build]:
     return list(targets.values())
 
 
-def _stage(build: Build, extension: Extension, work: Path, progress: Progress) -> Path:
+def _stage(build: Build, extension: Extension, work: Path) -> Path:
     """Compile for one build. Return the files to lay over it, with the source that it is to keep."""
     work.mkdir()
     install = Path(build.directory).resolve()
     if not suits_make(install):
         install = Path(shutil.copytree(install, work / "pgsql", symlinks=True))
     relocatable = extension._replace(variables=(RELATIVE_RPATH, *extension.variables))
-    files = Path(f"{compile_extension(relocatable, install / 'bin', work, progress)}{install}")
+    files = Path(f"{compile_extension(relocatable, install / 'bin', work)}{install}")
     if not files.is_dir():
         raise Refused(
             f'extension "{extension.name}" installed nothing', hint="Its Makefile must include PGXS."

@@ -11,7 +11,7 @@ from pathlib import Path
 from pagelab.base.processes import clean_environment, dies_with_us, last_lines
 from pagelab.build.spec import MAJORS
 from pagelab.errors import PagelabError
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 
 # A Debian release carries one major, so the others come from its neighbours.
 _DEBIAN_SUITES = ("sid", "trixie", "bookworm")
@@ -33,16 +33,15 @@ Dir::Cache "./cache";
 class DebianSources:
     description = "Debian's source package"
 
-    def __init__(self, scratch: Path, progress: Progress) -> None:
+    def __init__(self, scratch: Path) -> None:
         self._directory = scratch / "apt"
-        self._progress = progress
 
     @property
     def versions(self) -> list[str]:
         return list(self._package_versions)
 
     def fetch(self, version: str) -> Path:
-        self._progress(Step(f"Fetching PostgreSQL {version} with apt"))
+        report_progress(Step(f"Fetching PostgreSQL {version} with apt"))
         package = f"postgresql-{version.partition('.')[0]}"
         wanted = f"{package}={self._package_versions[version]}"
         done = self._private("apt-get", "source", "--download-only", "--only-source", wanted)
@@ -56,7 +55,7 @@ class DebianSources:
         """Debian's version for each upstream one."""
         if not shutil.which("apt-get"):
             raise PagelabError("this system has no apt-get")
-        self._progress(Step("Reading apt's source lists"))
+        report_progress(Step("Reading apt's source lists"))
         for name in ("lists/partial", "cache", "none"):
             (self._directory / name).mkdir(parents=True, exist_ok=True)
         (self._directory / "apt.conf").write_text(_PRIVATE_CONFIGURATION)

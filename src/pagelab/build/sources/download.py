@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pagelab.errors import PagelabError
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 
 DEFAULT_MIRROR = "https://ftp.postgresql.org/pub/source"
 
@@ -20,9 +20,8 @@ _CHUNK_BYTES = 1 << 18
 class OfficialReleases:
     description = "the official release"
 
-    def __init__(self, scratch: Path, progress: Progress) -> None:
+    def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        self._progress = progress
         self._mirror = os.environ.get("PAGELAB_MIRROR", DEFAULT_MIRROR).rstrip("/")
 
     @cached_property
@@ -47,7 +46,7 @@ class OfficialReleases:
                 total = int(response.headers.get("Content-Length", 0)) or None
                 while chunk := response.read(_CHUNK_BYTES):
                     content += chunk
-                    self._progress(Step(label, len(content), total))
+                    report_progress(Step(label, len(content), total))
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise PagelabError(f"cannot fetch {url}: {getattr(error, 'reason', error)}") from None
         return bytes(content)

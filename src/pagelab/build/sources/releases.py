@@ -14,7 +14,7 @@ from pagelab.base.in_use import hold
 from pagelab.base.scratch import locked, scratch_directory
 from pagelab.build.spec import MAJORS
 from pagelab.errors import PagelabError, Refused
-from pagelab.progress import Notice, Progress
+from pagelab.progress import Notice, report_progress
 from pagelab.registry.builds import read_record
 
 _RECORD_VERSION = 1
@@ -30,7 +30,7 @@ class Way(Protocol):
     def fetch(self, version: str) -> Path: ...
 
 
-def choose_release(wanted: str, progress: Progress, *, update: bool = False) -> str:
+def choose_release(wanted: str, *, update: bool = False) -> str:
     """`wanted` is a version, a major, or empty for the newest major that can be had."""
     if "." in wanted:
         return wanted
@@ -38,7 +38,7 @@ def choose_release(wanted: str, progress: Progress, *, update: bool = False) -> 
         return version
     with locked(_directory() / "lock"):
         majors = [wanted] if wanted else [str(major) for major in MAJORS]
-        version = _fetch_newest(majors, progress, accepts_older=not update)
+        version = _fetch_newest(majors, accepts_older=not update)
         chosen = _remembered()
         major = version.partition(".")[0]
         version = chosen[major] = max(version, chosen.get(major, version), key=_as_numbers)
@@ -47,24 +47,24 @@ def choose_release(wanted: str, progress: Progress, *, update: bool = False) -> 
         make_public_directory(_record_path().parent)
         write_json(_record_path(), {"format_version": _RECORD_VERSION, **chosen})
     if not wanted:
-        progress(Notice(f"Using PostgreSQL {version}, the newest release that can be had."))
+        report_progress(Notice(f"Using PostgreSQL {version}, the newest release that can be had."))
     return version
 
 
-def release_tarball(version: str, progress: Progress) -> Path:
+def release_tarball(version: str) -> Path:
     hold(_tarball_path(version))
     with locked(_directory() / "lock"):
         if not _tarball_path(version).exists():
-            _fetch_newest([version], progress)
+            _fetch_newest([version])
     return _tarball_path(version)
 
 
-def _fetch_newest(wanted: list[str], progress: Progress, *, accepts_older: bool = True) -> str:
+def _fetch_newest(wanted: list[str], *, accepts_older: bool = True) -> str:
     """With `accepts_older`, an older release may stand in for one that is listed but cannot be fetched."""
     failures: list[str] = []
     newest_seen: list[int] = []
     with scratch_directory(_directory()) as scratch:
-        ways = _ways(scratch, progress)
+        ways = _ways(scratch)
         for prefix in wanted:
             for way in list(ways):
                 try:
@@ -80,7 +80,7 @@ def _fetch_newest(wanted: list[str], progress: Progress, *, accepts_older: bool 
                     failures.append(
                         f"{way.description}: {'.'.join(map(str, newest_seen)) or prefix} is not on offer"
                     )
-                elif version := _fetch_one(way, offered, failures, progress):
+                elif version := _fetch_one(way, offered, failures):
                     return version
     raise PagelabError(
         f"cannot get the source of PostgreSQL {' or '.join(wanted)}",
@@ -89,30 +89,30 @@ def _fetch_newest(wanted: list[str], progress: Progress, *, accepts_older: bool 
     )
 
 
-def _fetch_one(way: Way, offered: set[str], failures: list[str], progress: Progress) -> str | None:
+def _fetch_one(way: Way, offered: set[str], failures: list[str]) -> str | None:
     # An index can be ahead of its mirror, so the minor before the newest is worth a try.
     for version in sorted(offered, key=_as_numbers, reverse=True)[:2]:
         hold(_tarball_path(version))
         try:
             if not _tarball_path(version).exists():
                 way.fetch(version).rename(_tarball_path(version))
-                progress(Notice(f"Got PostgreSQL {version} from {way.description}."))
+                report_progress(Notice(f"Got PostgreSQL {version} from {way.description}."))
         except PagelabError as error:
             failures.append(f"{way.description}: {error.message}")
-            progress(Notice(f"Could not get PostgreSQL {version} from {failures[-1]}"))
+            report_progress(Notice(f"Could not get PostgreSQL {version} from {failures[-1]}"))
         else:
             return version
     return None
 
 
-def _ways(scratch: Path, progress: Progress) -> list[Way]:
+def _ways(scratch: Path) -> list[Way]:
     # Imported late: a cached build needs neither, and urllib is slow to load.
     from pagelab.build.sources.apt import DebianSources
     from pagelab.build.sources.download import OfficialReleases
 
     known: dict[str, Way] = {
-        "download": OfficialReleases(scratch, progress),
-        "apt": DebianSources(scratch, progress),
+        "download": OfficialReleases(scratch),
+        "apt": DebianSources(scratch),
     }
     names = (os.environ.get("PAGELAB_SOURCES") or ",".join(known)).replace(",", " ").split()
     if unknown := [name for name in names if name not in known]:

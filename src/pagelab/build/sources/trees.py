@@ -19,7 +19,7 @@ from pagelab.build.sources.releases import release_tarball
 from pagelab.build.sources.working_tree import source_files
 from pagelab.build.spec import split_revision
 from pagelab.errors import PagelabError, Refused
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 
 _SOURCE_HINT = "Give source= a tarball, a directory or REPO@REV of PostgreSQL."
 
@@ -32,22 +32,22 @@ class Source:
     read: Callable[[str], bytes]  # One file, without the cost of a copy.
 
 
-def release_source(version: str, progress: Progress) -> Source:
+def release_source(version: str) -> Source:
     name = f"release {version}"
-    return _tarball_source(name, name, lambda: release_tarball(version, progress), progress)
+    return _tarball_source(name, name, lambda: release_tarball(version))
 
 
-def user_source(text: str, progress: Progress) -> Source:
+def user_source(text: str) -> Source:
     location, revision = split_revision(text)
     if revision:
-        return _git_source(location, revision, progress)
+        return _git_source(location, revision)
     path = Path(location)
     if path.is_dir():
         return directory_source(path)
     if not path.is_file():
         raise Refused(f'there is no source at "{text}"', hint=_SOURCE_HINT)
     checksum = file_sha256(path)
-    return _tarball_source(checksum, f"{path.name}, SHA-256 {checksum}", lambda: path, progress)
+    return _tarball_source(checksum, f"{path.name}, SHA-256 {checksum}", lambda: path)
 
 
 def directory_source(directory: Path) -> Source:
@@ -97,8 +97,8 @@ def _content_digest(directory: Path, names: list[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _tarball_source(identity: str, description: str, fetch: Callable[[], Path], progress: Progress) -> Source:
-    unpacked = functools.cache(lambda: _unpacked(fetch(), progress))
+def _tarball_source(identity: str, description: str, fetch: Callable[[], Path]) -> Source:
+    unpacked = functools.cache(lambda: _unpacked(fetch()))
     return Source(
         identity,
         description,
@@ -107,10 +107,10 @@ def _tarball_source(identity: str, description: str, fetch: Callable[[], Path], 
     )
 
 
-def _unpacked(tarball: Path, progress: Progress) -> Path:
+def _unpacked(tarball: Path) -> Path:
     sources = Path(cache_directory()) / "sources"
     unpacked = sources / file_sha256(tarball)[:16]
-    progress(Step("Unpacking the source"))
+    report_progress(Step("Unpacking the source"))
     with locked(unpacked.with_suffix(".lock")):
         if not unpacked.exists():
             with tarball.open("rb") as file:
@@ -129,7 +129,7 @@ def _extract(tarball: Path, directory: Path) -> None:
     _output(["tar", "--no-same-owner", "-xf", tarball], directory, f'cannot unpack "{tarball}"')
 
 
-def _git_source(location: str, revision: str, progress: Progress) -> Source:
+def _git_source(location: str, revision: str) -> Source:
     require_tools("git", "tar", purpose="read a git revision")
     repository = Path(location)
     if repository.is_dir():
@@ -140,7 +140,7 @@ def _git_source(location: str, revision: str, progress: Progress) -> Source:
         raise Refused(f'there is no repository at "{location}"', hint=_SOURCE_HINT)
     else:
         repository = Path(cache_directory()) / "sources" / f"{digest_of(location)}.git"
-        progress(Step(f"Fetching {revision}"))
+        report_progress(Step(f"Fetching {revision}"))
         with locked(repository.with_suffix(".lock")):
             repository.mkdir(exist_ok=True)
             git_output(repository, "init", "--bare", "--quiet")

@@ -71,7 +71,7 @@ def advise(
     """
     from pagelab.report import advice_tables, format_advice
 
-    with progress_display() as progress:
+    with progress_display():
         advice = pagelab.advise(
             directory,
             workloads=workload or (),
@@ -86,7 +86,6 @@ def advise(
             timeout=timeout,
             ignore_rows=ignore_rows,
             out=out,
-            progress=progress,
         )
     if command := advice.recommendation.command:
         runnable = shlex.join([*own_command(), *shlex.split(command)[1:]])

@@ -67,8 +67,8 @@ def add(spec: str, /, *, update: bool = False, json: JsonFlag = False) -> None:
     update
         Look for a newer minor release first. Clusters use it from their next start or restart.
     """
-    with progress_display() as progress:
-        build = ensure_build(spec, progress, update=update)
+    with progress_display():
+        build = ensure_build(spec, update=update)
     if json:
         show_json(_as_json(build))
     else:
@@ -94,8 +94,8 @@ def install(spec: str, /, *, prefix: Path) -> None:
     prefix
         A new or empty directory.
     """
-    with progress_display() as progress:
-        build = named_or_built(spec, progress)
+    with progress_display():
+        build = named_or_built(spec)
         bindir = export_build(build, prefix)
     show_text(f"PostgreSQL {build.version} is installed in {bindir}")
 
@@ -138,7 +138,7 @@ def check(
     from pagelab.regress import check_build
     from pagelab.report import check_details, check_table
 
-    with progress_display() as progress:
+    with progress_display():
         checked = check_build(
             spec,
             isolation=isolation,
@@ -147,7 +147,6 @@ def check(
             baseline=baseline,
             accept=accept,
             timeout=timeout,
-            progress=progress,
         )
     if json:
         show_json(checked)

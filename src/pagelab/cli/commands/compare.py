@@ -39,10 +39,8 @@ def compare(
     series
         Also measure these patches on the baseline, as `pagelab series` does. Repeatable.
     """
-    with progress_display() as progress:
-        finished = pagelab.compare(
-            *specs, sweep=sweep, series=series, **what.arguments(), **how.arguments(), progress=progress
-        )
+    with progress_display():
+        finished = pagelab.compare(*specs, sweep=sweep, series=series, **what.arguments(), **how.arguments())
     return how.conclude(finished)
 
 
@@ -63,10 +61,8 @@ def series(
     patches
         Patch files, mboxes or directories, in order; or one revision range, as REPO@master..my-branch.
     """
-    with progress_display() as progress:
-        finished = pagelab.series(
-            spec, *patches, sweep=sweep, **what.arguments(), **how.arguments(), progress=progress
-        )
+    with progress_display():
+        finished = pagelab.series(spec, *patches, sweep=sweep, **what.arguments(), **how.arguments())
     return how.conclude(finished)
 
 
@@ -90,10 +86,8 @@ def bisect(
     bad
         A later one that is slow.
     """
-    with progress_display() as progress:
-        finished = pagelab.bisect(
-            repository, good, bad, **what.arguments(), **how.arguments(), progress=progress
-        )
+    with progress_display():
+        finished = pagelab.bisect(repository, good, bad, **what.arguments(), **how.arguments())
     return how.conclude(finished)
 
 
@@ -111,10 +105,8 @@ def run(
     rounds
         Or measure exactly this many rounds.
     """
-    with progress_display() as progress:
-        finished = pagelab.run_study(
-            study, budget=budget, rounds=rounds, **how.arguments(), progress=progress
-        )
+    with progress_display():
+        finished = pagelab.run_study(study, budget=budget, rounds=rounds, **how.arguments())
     return how.conclude(finished)
 
 

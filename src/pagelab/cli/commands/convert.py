@@ -100,8 +100,8 @@ def convert(
         work_mem=work_mem,
     )
     if check:
-        with _showing_blockers(json), progress_display() as progress:
-            found = check_conversion(old, new, progress=progress, **options)
+        with _showing_blockers(json), progress_display():
+            found = check_conversion(old, new, **options)
         if json:
             show_json(found)
         else:
@@ -113,8 +113,8 @@ def convert(
             "convert needs a directory for the new cluster",
             hint="For example: pagelab convert OLD NEW --block-size 4k",
         )
-    with _showing_blockers(json), progress_display() as progress:
-        done = convert_cluster(old, new, progress=progress, **options)
+    with _showing_blockers(json), progress_display():
+        done = convert_cluster(old, new, **options)
     if json:
         show_json(with_cutover(done, own_command()))
     else:

@@ -56,5 +56,5 @@ def worker(address: str, /, *, host: str | None = None, port: int = 0) -> None:
     """
     from pagelab.lab import run_worker
 
-    with progress_display() as progress:
-        run_worker(address, host, port, progress)
+    with progress_display():
+        run_worker(address, host, port)

@@ -29,7 +29,7 @@ def install(source_directory: Path, /, *specs: str, make: list[str] | None = Non
     # Bad input is refused now, and not after a build.
     variables = [check_variable(word) for word in (*capitalised, *(make or ()))]
     extension_source(source_directory)
-    with progress_display() as progress:
-        named = [named_or_built(spec, progress) for spec in specs if spec not in capitalised]
-        builds = install_extension(source_directory, named, progress, variables)
+    with progress_display():
+        named = [named_or_built(spec) for spec in specs if spec not in capitalised]
+        builds = install_extension(source_directory, named, variables)
     show_text("\n".join(f"Installed into {build.name}." for build in builds))

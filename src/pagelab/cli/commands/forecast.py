@@ -109,7 +109,7 @@ def vacuum(
 ) -> None:
     """Index passes of a VACUUM, from a table's real pages or from --rows and --dead-share."""
     setting_kb = _parse_setting_kb(maintenance_work_mem)
-    with progress_display() as progress:
+    with progress_display():
         if directory is not None and relation is not None:
             _refuse_given(
                 "with a cluster, whose pages are read instead",
@@ -130,7 +130,6 @@ def vacuum(
                 approximate=approximate,
                 index_cleanup=index_cleanup,
                 parallel=parallel,
-                progress=progress,
             )
         elif directory is None and rows is not None and dead_share is not None:
             _refuse_given(
@@ -148,7 +147,6 @@ def vacuum(
                 block_size=DEFAULT_BLOCK_SIZE if block_size is None else parse_block_size(block_size),
                 index_cleanup=index_cleanup or "auto",
                 parallel=parallel,
-                progress=progress,
             )
         else:
             raise Refused(

@@ -12,7 +12,7 @@ from pagelab.cli.show import JsonFlag, own_command, progress_display, show_json,
 from pagelab.dispatch.arguments import parse
 from pagelab.dispatch.data_directories import named_or_pgdata
 from pagelab.errors import Refused
-from pagelab.progress import Notice
+from pagelab.progress import Notice, report_progress
 from pagelab.report import MAIL_WIDTH
 from pagelab.server import Cluster, create_cluster, start_command
 
@@ -70,7 +70,7 @@ def initdb(
     given = {"block": block_size, "wal-block": wal_block_size, "pg": pg, "set.port": port}
     parsed = parse_spec(spec, *(f"{key}={value}" for key, value in given.items() if value is not None))
     choice = None
-    with progress_display() as progress:
+    with progress_display():
         if is_auto:
             from pagelab.advice import choose_block_size, with_choice
 
@@ -82,11 +82,10 @@ def initdb(
                 candidates=candidate or (),
                 budget=budget,
                 margin=margin,
-                progress=progress,
             )
             parsed = with_choice(parsed, choice)
-            progress(Notice(f"Chose {short_size(choice.block_size)}. {choice.reasons[0]}"))
-        cluster = create_cluster(directory, parsed, options, start=start, progress=progress)
+            report_progress(Notice(f"Chose {short_size(choice.block_size)}. {choice.reasons[0]}"))
+        cluster = create_cluster(directory, parsed, options, start=start)
     if json:
         show_json(_as_json(cluster) | {"choice": choice})
     else:

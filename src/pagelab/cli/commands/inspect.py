@@ -49,18 +49,14 @@ def inspect(
     """
     if block is not None and relation is None:
         raise Refused("--block needs a relation", hint="Add --relation NAME.")
-    with progress_display() as progress:
-        cluster = storage.open_cluster(
-            data_directory_behind(str(directory)), approximate=approximate, progress=progress
-        )
+    with progress_display():
+        cluster = storage.open_cluster(data_directory_behind(str(directory)), approximate=approximate)
         result: storage.PageReport | storage.Inspection
         if block is not None and relation is not None:
             found = cluster.find_relation(relation, database)
             result = storage.inspect_block(cluster, found, block)
         else:
-            result = storage.inspect_cluster(
-                cluster, database=database, relation=relation, jobs=jobs, progress=progress
-            )
+            result = storage.inspect_cluster(cluster, database=database, relation=relation, jobs=jobs)
     if json:
         show_json(result)
     elif isinstance(result, storage.PageReport):

@@ -16,8 +16,8 @@ def shims(directory: Path, /) -> None:
     directory
         Where to write them. Put it first on PATH.
     """
-    with progress_display() as progress:
-        paths = write_shims(directory, progress)
+    with progress_display():
+        paths = write_shims(directory)
     place = shlex.quote(str(paths[0].parent))
     show_text(f'Wrote {len(paths)} programs. To use them:\n\n  export PATH={place}:"$PATH"')
 

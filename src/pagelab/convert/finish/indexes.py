@@ -16,7 +16,7 @@ from pagelab.convert.pages.relation_log import Ledger
 from pagelab.convert.plan import Plan
 from pagelab.convert.preflight.too_wide import TOO_WIDE, deferral_hint, does_not_fit
 from pagelab.convert.results import Finding, described, finding_on
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 from pagelab.server import SingleUser, StatementFailed
 from pagelab.storage import Relation
 from pagelab.storage.rewrite import is_compressible, may_expand_too_far
@@ -34,7 +34,6 @@ class IndexWork:
     ledger: Ledger
     sessions: Sessions
     clients: Clients
-    progress: Progress
     _passed: set[trials.Definition] = field(default_factory=set)
 
     def run(self) -> Iterator[Finding]:
@@ -121,7 +120,7 @@ class IndexWork:
 
     def _try(self, client: Client, index: Index) -> Finding | None:
         table = self._table(index)
-        self.progress(Step(f"Trying {described(index.relation)}"))
+        report_progress(Step(f"Trying {described(index.relation)}"))
         try:
             definition = trials.read_definition(self.sessions.of(client), index.relation)
             if self._needs_made_up_rows(index) and definition not in self._passed:
@@ -138,7 +137,7 @@ class IndexWork:
         return None
 
     def _rebuild(self, client: Client, index: Index) -> Finding | None:
-        self.progress(Step(f"Rebuilding {described(index.relation)}"))
+        report_progress(Step(f"Rebuilding {described(index.relation)}"))
         try:
             self.as_client(client, index, functools.partial(_reindex, index), keeps=True)
         except StatementFailed as error:

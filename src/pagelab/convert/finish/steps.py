@@ -19,7 +19,7 @@ from pagelab.convert.plan import Plan
 from pagelab.convert.results import Finding
 from pagelab.errors import ServerFailed
 from pagelab.pgdata.config_files import settings_text
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 from pagelab.server import StatementFailed, wal_room
 
 _Steps = Callable[[IndexWork], Iterable[Finding]]
@@ -30,7 +30,7 @@ _RECORDED_IN_CONTROL = ("wal_level", "max_wal_senders", "wal_log_hints")
 
 
 def finish_cluster(
-    plan: Plan, configuration: Configuration, staging: Staging, ledger: Ledger, progress: Progress
+    plan: Plan, configuration: Configuration, staging: Staging, ledger: Ledger
 ) -> Iterator[Finding]:
     """Yield a blocker for each step that fails. Even with nothing to do, the server opens each database."""
     configured, control = configuration.settings_in(staging.path), plan.old.directory.control
@@ -48,9 +48,7 @@ def finish_cluster(
         name, bindir = schema.database.name, plan.target.install.bindir
         try:
             with Sessions(bindir, staging.path, schema.database, {**options, **wal}) as sessions:
-                yield from steps(
-                    IndexWork(plan, schema, ledger, sessions, Clients(schema, configured), progress)
-                )
+                yield from steps(IndexWork(plan, schema, ledger, sessions, Clients(schema, configured)))
         except FinishingFailed:
             raise
         except ServerFailed as error:
@@ -61,7 +59,7 @@ def finish_cluster(
             )
 
     for schema in plan.old.schemas:
-        progress(Step(f'Finishing database "{schema.database.name}"'))
+        report_progress(Step(f'Finishing database "{schema.database.name}"'))
         yield from in_database(schema, _WITHOUT_STANDBYS, _finish_database)
     # The last start leaves its WAL settings in pg_control, where a standby made from a cold copy reads them.
     as_configured = {name: configured[name] for name in _RECORDED_IN_CONTROL if name in configured}

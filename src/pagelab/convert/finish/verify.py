@@ -9,7 +9,7 @@ from pagelab.convert.finish.sessions import transaction
 from pagelab.convert.old_cluster.schema import BPCHAR, BTREE, Family, Index
 from pagelab.convert.results import described, finding_on
 from pagelab.errors import PagelabError
-from pagelab.progress import Step
+from pagelab.progress import Step, report_progress
 from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of
 from pagelab.storage import Relation
 
@@ -39,7 +39,7 @@ def verify_database(work: IndexWork) -> None:
     with transaction(server, keeps=False):
         server.run(f"{_CREATE_FUNCTIONS}; SAVEPOINT unlocked")
         for done, (relation, statement) in enumerate(plain):
-            work.progress(Step(label, done, total))
+            report_progress(Step(label, done, total))
             try:
                 for [complaint] in server.run(f"{statement}; ROLLBACK TO unlocked"):
                     raise _fault(relation, from_hex(complaint))
@@ -47,7 +47,7 @@ def verify_database(work: IndexWork) -> None:
                 require_lasting(error, f"verify {described(relation)}")
                 raise _fault(relation, error.detail) from None
     for done, index in enumerate(others, len(plain)):
-        work.progress(Step(label, done, total))
+        report_progress(Step(label, done, total))
         _verify_with_user_code(work, index)
     for index in indexes:
         if not _can_find_rows(index):

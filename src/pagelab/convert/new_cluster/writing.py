@@ -17,7 +17,7 @@ from pagelab.convert.pages.sample import TABLE_BYTES, Sample, choose_sample
 from pagelab.convert.plan import Plan
 from pagelab.convert.results import Blocked, Finding
 from pagelab.errors import PagelabError, from_os_error
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 from pagelab.registry.clusters import MARKER, marker_for, remember_cluster
 from pagelab.storage.rewrite import Files, compile_remaining_kernels
 
@@ -33,19 +33,19 @@ _KEEP_SERVER_FROM_WORKING = (
 )
 
 
-def write_cluster(plan: Plan, new: Path, configuration: Configuration, progress: Progress) -> Ledger:
+def write_cluster(plan: Plan, new: Path, configuration: Configuration) -> Ledger:
     places, ownership, ledger = plan.places, skeleton.ownership_of(plan.request.old), Ledger()
     try:
         with staged(new, ownership, places.version_directory, places.tablespaces, places.wal) as staging:
             with synced_at_end(staging, places.outside):
-                with closing(_fill(staging, plan, configuration, ledger, None, progress)) as blockers:
+                with closing(_fill(staging, plan, configuration, ledger, None)) as blockers:
                     if blocker := next(blockers, None):
                         raise Blocked([blocker])
                 skeleton.write_configuration(staging, configuration.files)
                 if build := plan.target.install.build:
                     marker = json.dumps(marker_for(build), indent=2) + "\n"
                     ownership.write(staging.path / MARKER, marker.encode())
-                progress(Step("Syncing to disk"))
+                report_progress(Step("Syncing to disk"))
             plan.old.directory.require_unchanged()
             staging.publish()
     except OSError as error:
@@ -60,14 +60,14 @@ def write_cluster(plan: Plan, new: Path, configuration: Configuration, progress:
     return ledger
 
 
-def rehearse(plan: Plan, survey: Ledger, progress: Progress) -> list[Finding]:
+def rehearse(plan: Plan, survey: Ledger) -> list[Finding]:
     """Convert the catalogs and a sample of the rows, let the new server finish them, and list what fails."""
     if any(blocker.kind in _KEEP_SERVER_FROM_WORKING for blocker in plan.blockers):
         return []
     places, ownership = plan.places, skeleton.ownership_of(plan.request.old)
     configuration = plan.configuration or Configuration(plan.request.old, plan.request.old)
     altered = {table.path for schema in plan.old.schemas for table, _ in tables_to_alter(plan, schema)}
-    sample = choose_sample(plan.old, survey, altered, progress)
+    sample = choose_sample(plan.old, survey, altered)
     with (
         scratch_directory(Path(tempfile.gettempdir())) as scratch,
         staged(
@@ -76,7 +76,7 @@ def rehearse(plan: Plan, survey: Ledger, progress: Progress) -> list[Finding]:
     ):
         compile_remaining_kernels(plan.old.directory, scratch)
         try:
-            return list(_fill(staging, plan, configuration, Ledger(), sample, progress))
+            return list(_fill(staging, plan, configuration, Ledger(), sample))
         except Blocked as blocked:  # The catalogs themselves cannot be converted.
             return list(blocked.blockers)
 
@@ -87,7 +87,6 @@ def _fill(
     configuration: Configuration,
     ledger: Ledger,
     sample: Sample | None,
-    progress: Progress,
 ) -> Generator[Finding, None, None]:
     """Write all but the configuration, and yield a blocker for each step that the new server cannot do."""
     request, old, target = plan.request, plan.old, plan.target
@@ -102,4 +101,4 @@ def _fill(
         others = [one for one in plan.other_files if not sample or one.lstat().st_size <= TABLE_BYTES]
         copy_other_files(others, request.old, staging.path, staging.ownership)
         skeleton.write_configuration(staging, configuration.carried_files)
-        yield from finish_cluster(plan, configuration, staging, ledger, progress)
+        yield from finish_cluster(plan, configuration, staging, ledger)

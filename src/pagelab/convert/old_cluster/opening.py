@@ -10,7 +10,7 @@ from pagelab.convert.request import STOCK_SIZES
 from pagelab.errors import Refused
 from pagelab.pgdata.control import read_control
 from pagelab.pgdata.pid_file import server_pid
-from pagelab.progress import Progress, Step, silent
+from pagelab.progress import Step, report_progress
 from pagelab.registry.clusters import build_for, format_pairs
 from pagelab.server import check_copyable, needs_recovery, recover_copy
 
@@ -32,23 +32,23 @@ def require_stopped(old: Path) -> None:
 
 
 @contextmanager
-def at_rest(old: Path, progress: Progress) -> Iterator[Path]:
+def at_rest(old: Path) -> Iterator[Path]:
     if not needs_recovery(old):
         yield old
         return
     check_copyable(old)
-    bindir = bindir_for(old, progress)
+    bindir = bindir_for(old)
     with scratch_directory(place_for_servers()) as scratch:
-        progress(Step("Recovering a scratch copy"))
+        report_progress(Step("Recovering a scratch copy"))
         recover_copy(old, scratch / "copy", bindir)
         yield scratch / "copy"
 
 
-def bindir_for(old: Path, progress: Progress = silent) -> Path:
+def bindir_for(old: Path) -> Path:
     """Find or build a PostgreSQL that can run the cluster as it is."""
     control = read_control(old)
     spec = ",".join([f"pg={control.major}", *format_pairs(control.format)])
-    return existing_bindir_for(old) or Path(ensure_build(spec, progress).bindir)
+    return existing_bindir_for(old) or Path(ensure_build(spec).bindir)
 
 
 def existing_bindir_for(old: Path) -> Path | None:

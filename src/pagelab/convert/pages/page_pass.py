@@ -14,7 +14,6 @@ from pagelab.convert.pages.worker_pool import Crew
 from pagelab.convert.preflight.declared_widths import may_have_unfit_entries, may_have_unfit_rows
 from pagelab.errors import Corrupt
 from pagelab.geometry import Geometry
-from pagelab.progress import Progress
 from pagelab.storage import MOST_BLOCKS, Relation, thread_count
 from pagelab.storage.rewrite import Destination, OldTree, Workshop
 
@@ -27,7 +26,6 @@ class Pass:
     geometry: Geometry
     jobs: int | None
     work_mem_bytes: int
-    progress: Progress
     seeks_lz4: bool = False
     accepted: frozenset[str] = frozenset()
     deferred: frozenset[str | None] = frozenset()
@@ -106,9 +104,7 @@ class Pass:
         return MOST_LIKELY_GROWTH * largest > MOST_BLOCKS * self.geometry.block_size
 
     def _crew(self, label: str, total_bytes: int) -> Crew:
-        return Crew(
-            thread_count(self.jobs), label, total_bytes, self.progress, self.old.directory.require_unchanged
-        )
+        return Crew(thread_count(self.jobs), label, total_bytes, self.old.directory.require_unchanged)
 
     def _rewriter(self, crew: Crew, destination: Destination, new: Path | None) -> FamilyRewriter:
         shop = Workshop(self.old.directory, self.geometry, destination, crew.tick, self.seeks_lz4)

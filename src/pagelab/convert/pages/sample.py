@@ -14,7 +14,7 @@ from pagelab.base.units import MB
 from pagelab.convert.old_cluster.schema import BTREE, Family, Index, OldCluster
 from pagelab.convert.pages.relation_log import Ledger
 from pagelab.convert.pages.table_rewriter import FamilyRewriter
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 from pagelab.storage import (
     OFFSET_BITS,
     Extent,
@@ -46,9 +46,7 @@ class Sample:
         return family.table.path in self.whole or family.table.path in self.blocks
 
 
-def choose_sample(
-    old: OldCluster, survey: Ledger, altered: Collection[str | None], progress: Progress
-) -> Sample:
+def choose_sample(old: OldCluster, survey: Ledger, altered: Collection[str | None]) -> Sample:
     """`altered` has the paths of the tables whose definitions the new server will change."""
     sample, spare_bytes = Sample(survey), _TOTAL_BYTES
     blockers = {(one.database, one.schema, one.relation): one.kind for one in survey.blockers}
@@ -70,7 +68,7 @@ def choose_sample(
             elif indexes and size <= table_bytes and not any(kinds):
                 sample.whole.add(table.path)
             elif indexes:
-                progress(Step(f'Choosing rows of "{table.name}"'))
+                report_progress(Step(f'Choosing rows of "{table.name}"'))
                 sample.blocks[table.path] = _chosen_blocks(old, family, indexes, table_bytes)
             elif needs_all and is_spare and not any(kinds):
                 sample.whole.add(table.path)

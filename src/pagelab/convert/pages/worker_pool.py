@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Self, TypeVar
 
 from pagelab.base.units import format_size
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 
 _Result = TypeVar("_Result")
 
@@ -21,12 +21,10 @@ _SECONDS_BEFORE_ESTIMATE = 2
 class Crew:
     """`watch` is called every second, and may raise."""
 
-    def __init__(
-        self, threads: int, label: str, total_bytes: int, progress: Progress, watch: Callable[[], None]
-    ) -> None:
+    def __init__(self, threads: int, label: str, total_bytes: int, watch: Callable[[], None]) -> None:
         self._pool = ThreadPoolExecutor(threads, "pagelab-convert")
         self._ahead = _JOBS_AHEAD_PER_THREAD * threads
-        self._label, self._total_bytes, self._progress, self._watch = label, total_bytes, progress, watch
+        self._label, self._total_bytes, self._watch = label, total_bytes, watch
         self._owner = threading.current_thread()
         self._lock = threading.Lock()
         self._done_bytes = 0.0
@@ -76,6 +74,6 @@ class Crew:
         if now - self._reported > _REPORT_SECONDS:
             self._reported, spent = now, now - self._started
             left = spent * max(total - done, 0) / done if done and spent > _SECONDS_BEFORE_ESTIMATE else None
-            self._progress(
+            report_progress(
                 Step(f"{self._label}: {format_size(done)} of {format_size(total)}", done, total, left)
             )

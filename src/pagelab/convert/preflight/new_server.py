@@ -16,7 +16,6 @@ from pagelab.build import Install, ensure_install
 from pagelab.convert.request import Request
 from pagelab.errors import Refused
 from pagelab.pgdata.control import Control, control_path, read_control
-from pagelab.progress import Progress
 from pagelab.registry.builds import list_builds
 from pagelab.server import create_private_cluster
 
@@ -31,9 +30,9 @@ class Target:
 
 
 @contextmanager
-def preparing_target(request: Request, progress: Progress) -> Iterator[Callable[[], Target]]:
+def preparing_target(request: Request) -> Iterator[Callable[[], Target]]:
     """Yields a function that waits for it. initdb runs meanwhile, on a core that would be idle."""
-    install = ensure_install(request.spec, progress)
+    install = ensure_install(request.spec)
     if install.build is None:
         kept = (build for build in list_builds() if Path(build.bindir).resolve() == install.bindir)
         install = replace(install, build=next(kept, None))

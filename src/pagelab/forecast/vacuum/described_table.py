@@ -16,7 +16,7 @@ from pagelab.forecast.vacuum.forecast import (
 )
 from pagelab.forecast.vacuum.spread import FINEST_SHARE, Spread, spread_dead_rows
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, LINE_POINTER_BYTES, PAGE_HEADER_BYTES, Geometry
-from pagelab.progress import Progress, Step, silent
+from pagelab.progress import Progress, Step, report_progress, reporting_to
 from pagelab.storage import announce_compilation
 
 _MAX_BLOCKS = (1 << 32) - 1
@@ -36,34 +36,35 @@ def forecast_vacuum_of_rows(
     block_size: int = DEFAULT_BLOCK_SIZE,
     index_cleanup: Choice = "auto",
     parallel: Choice = "auto",
-    progress: Progress = silent,
+    progress: Progress | None = None,
 ) -> VacuumForecast:
     """`rows` counts the dead too. Without `rows_per_page`, `tuple_bytes` or `columns`, a row is one int."""
-    check_block_size(block_size)
-    geometry = Geometry.of(block_size)
-    check_choice("index_cleanup", index_cleanup)
-    check_choice("parallel", parallel)
-    sweep = Sweep(geometry, major, maintenance_work_mem_kb, index_cleanup, parallel=parallel == "on")
-    if spread not in get_args(Spread):
-        raise Refused(f'there is no spread "{spread}"', hint=f"Choose {' or '.join(get_args(Spread))}.")
-    if not 0 <= dead_share <= 1:
-        raise Refused(
-            f"a share of {float(dead_share):g} is not between 0 and 1", hint="Write it like 0.2 or 20%."
-        )
-    rows_per_page, warnings = _density(geometry, rows_per_page, tuple_bytes, columns)
-    most_rows = _MAX_BLOCKS * rows_per_page
-    if not 0 <= rows <= most_rows:
-        raise Refused(
-            f"a table cannot have {rows:,} rows",
-            detail=f"At {rows_per_page} a page it holds from 0 to {most_rows:,}.",
-        )
-    blocks = ceil_div(rows, rows_per_page)
-    share = Fraction(dead_share).limit_denominator(FINEST_SHARE)
-    with announce_compilation(progress):
-        for pages in spread_dead_rows(rows, rows_per_page, share, spread):
-            sweep.add(pages)
-            progress(Step("Working through the pages", int(pages.blocks.max(initial=0)), blocks))
-    return sweep.forecast(blocks, warnings)
+    with reporting_to(progress):
+        check_block_size(block_size)
+        geometry = Geometry.of(block_size)
+        check_choice("index_cleanup", index_cleanup)
+        check_choice("parallel", parallel)
+        sweep = Sweep(geometry, major, maintenance_work_mem_kb, index_cleanup, parallel=parallel == "on")
+        if spread not in get_args(Spread):
+            raise Refused(f'there is no spread "{spread}"', hint=f"Choose {' or '.join(get_args(Spread))}.")
+        if not 0 <= dead_share <= 1:
+            raise Refused(
+                f"a share of {float(dead_share):g} is not between 0 and 1", hint="Write it like 0.2 or 20%."
+            )
+        rows_per_page, warnings = _density(geometry, rows_per_page, tuple_bytes, columns)
+        most_rows = _MAX_BLOCKS * rows_per_page
+        if not 0 <= rows <= most_rows:
+            raise Refused(
+                f"a table cannot have {rows:,} rows",
+                detail=f"At {rows_per_page} a page it holds from 0 to {most_rows:,}.",
+            )
+        blocks = ceil_div(rows, rows_per_page)
+        share = Fraction(dead_share).limit_denominator(FINEST_SHARE)
+        with announce_compilation():
+            for pages in spread_dead_rows(rows, rows_per_page, share, spread):
+                sweep.add(pages)
+                report_progress(Step("Working through the pages", int(pages.blocks.max(initial=0)), blocks))
+        return sweep.forecast(blocks, warnings)
 
 
 def _density(

@@ -13,7 +13,7 @@ from pagelab.forecast.vacuum.forecast import (
     VacuumForecast,
     check_choice,
 )
-from pagelab.progress import Progress, silent
+from pagelab.progress import Progress, reporting_to
 from pagelab.storage import Cluster, DeadItems, Relation, announce_compilation, open_cluster, scan_dead_items
 
 _MIN_PARALLEL_INDEX_BYTES = 512 * KB  # The default of min_parallel_index_scan_size.
@@ -34,28 +34,29 @@ def forecast_vacuum(
     approximate: bool = False,
     index_cleanup: Choice | None = None,
     parallel: Choice = "auto",
-    progress: Progress = silent,
+    progress: Progress | None = None,
 ) -> VacuumForecast:
     """Reads the table once and writes nothing. `major` asks what another release would do with it."""
-    check_choice("index_cleanup", index_cleanup or "auto")
-    check_choice("parallel", parallel)
-    cluster = open_cluster(directory, approximate=approximate, progress=progress)
-    major = cluster.control.major if major is None else major
-    table = cluster.find_relation(relation, database)
-    indexes = [index for index in cluster.indexes(table) if index.is_ready]
-    sweep = Sweep(
-        cluster.geometry,
-        major,
-        maintenance_work_mem_kb,
-        _own_index_cleanup(table) if index_cleanup is None else index_cleanup,
-        parallel=_goes_parallel(cluster, indexes) if parallel == "auto" else parallel == "on",
-    )
-    blocks = 0
-    with announce_compilation(progress):
-        for items in scan_dead_items(cluster, table, progress=progress):
-            sweep.add(dead_pages(items))
-            blocks += items.scanned_blocks
-    return sweep.forecast(blocks, cluster.warnings, table.qualified_name, len(indexes))
+    with reporting_to(progress):
+        check_choice("index_cleanup", index_cleanup or "auto")
+        check_choice("parallel", parallel)
+        cluster = open_cluster(directory, approximate=approximate)
+        major = cluster.control.major if major is None else major
+        table = cluster.find_relation(relation, database)
+        indexes = [index for index in cluster.indexes(table) if index.is_ready]
+        sweep = Sweep(
+            cluster.geometry,
+            major,
+            maintenance_work_mem_kb,
+            _own_index_cleanup(table) if index_cleanup is None else index_cleanup,
+            parallel=_goes_parallel(cluster, indexes) if parallel == "auto" else parallel == "on",
+        )
+        blocks = 0
+        with announce_compilation():
+            for items in scan_dead_items(cluster, table):
+                sweep.add(dead_pages(items))
+                blocks += items.scanned_blocks
+        return sweep.forecast(blocks, cluster.warnings, table.qualified_name, len(indexes))
 
 
 def dead_pages(items: DeadItems) -> DeadPages:

@@ -12,20 +12,18 @@ from pagelab.lab.rounds.servers import Bench, WorkloadFailed
 from pagelab.lab.rounds.survey import stored_survey
 from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.workload import Workload
-from pagelab.progress import Notice, Progress
+from pagelab.progress import Notice, report_progress
 
 
-def announce_missing_perf(progress: Progress) -> None:
+def announce_missing_perf() -> None:
     """Before the builds and the rounds, so that there is time to install it."""
     try:
         check_perf()
     except PerfUnavailable as error:
-        progress(Notice(str(error)))
+        report_progress(Notice(str(error)))
 
 
-def add_profiles(
-    store: RunStore, bench: Bench, workspace: Workspace, workloads: list[Workload], progress: Progress
-) -> None:
+def add_profiles(store: RunStore, bench: Bench, workspace: Workspace, workloads: list[Workload]) -> None:
     """Those that are missing. Whatever goes wrong here is a warning, and the verdicts stand."""
     labels = [variant.label for variant in bench.variants]
     chosen = worth_profiling(summarise(store).results)
@@ -40,9 +38,7 @@ def add_profiles(
         positions = sorted(map(labels.index, sides))
         try:
             job = workspace.load(bench.variants, workload, store.get("tunings")[label]["given"])
-            recorded = record_profiles(
-                bench, job, stored_survey(store.get("surveys")[label]), positions, progress
-            )
+            recorded = record_profiles(bench, job, stored_survey(store.get("surveys")[label]), positions)
         except PerfUnavailable as error:
             warnings.append(str(error))
             break

@@ -24,7 +24,7 @@ from pagelab.lab.rounds.remote.scheduler import Scheduler
 from pagelab.lab.runs.store import RunStore, holds_run, open_run
 from pagelab.lab.study.model import MAX_ROUNDS, History, Study
 from pagelab.lab.study.workload_files import resolve_workloads
-from pagelab.progress import Notice, Progress, Step
+from pagelab.progress import Notice, report_progress, steps_prefixed
 
 DEFAULT_BUDGET_SECONDS = 300  # For each comparison.
 _ROOM_FOR_A_BUILD_BYTES = 1 * GB
@@ -42,9 +42,9 @@ def pinned_history(history: History) -> History:
     return History(repository=str(repository), good=good, bad=bad)
 
 
-def run_bisection(study: Study, directory: Path, scheduler: Scheduler | None, progress: Progress) -> Run:
+def run_bisection(study: Study, directory: Path, scheduler: Scheduler | None) -> Run:
     with contextlib.chdir(study.directory):
-        commits, workloads = _Commits(study, progress), resolve_workloads(study)
+        commits, workloads = _Commits(study), resolve_workloads(study)
         if not holds_run(directory):  # What is refused leaves nothing behind.
             commits.check_ends()
         with open_run(directory, writing=True) as store:
@@ -57,7 +57,7 @@ def run_bisection(study: Study, directory: Path, scheduler: Scheduler | None, pr
             budget = math.inf if study.rounds else study.budget or DEFAULT_BUDGET_SECONDS
             findings = search(
                 Stretch(0, len(commits.chain) - 1, tuple(each.label for each in workloads)),
-                _Steps(commits, store, scheduler, progress),
+                _Steps(commits, store, scheduler),
                 Rule(study.rounds or FIRST_ROUNDS, study.margin, budget),
             )
             store.put(warnings=_doubts(findings, commits.chain), is_complete=True)
@@ -85,9 +85,9 @@ def _doubts(findings: Findings, chain: list[Revision]) -> dict[str, str]:
 class _Commits:
     """The range, and whether a commit of it builds and starts."""
 
-    def __init__(self, study: Study, progress: Progress) -> None:
+    def __init__(self, study: Study) -> None:
         assert study.bisect is not None
-        self._study, self._progress = study, progress
+        self._study = study
         self._repository, good, bad = Path(study.bisect.repository), study.bisect.good, study.bisect.bad
         after = revisions(self._repository, f"{good}..{bad}")
         # If the good commit came in by a merge, the first parents before that merge do not have it.
@@ -112,9 +112,9 @@ class _Commits:
         """It gets a cluster of its own, so its catalog version does not matter."""
         if position not in self._usable:
             revision = self.chain[position]
-            self._progress(Notice(f"Trying {revision.short} {revision.subject}"))
+            report_progress(Notice(f"Trying {revision.short} {revision.subject}"))
             with open_workspace() as workspace:
-                set_up(self.study_of(position), workspace, self._progress)
+                set_up(self.study_of(position), workspace)
             self._usable.add(position)
 
     def check_ends(self) -> None:
@@ -127,10 +127,8 @@ class _Commits:
 
 
 class _Steps:
-    def __init__(
-        self, commits: _Commits, store: RunStore, scheduler: Scheduler | None, progress: Progress
-    ) -> None:
-        self._commits, self._store, self._scheduler, self._progress = commits, store, scheduler, progress
+    def __init__(self, commits: _Commits, store: RunStore, scheduler: Scheduler | None) -> None:
+        self._commits, self._store, self._scheduler = commits, store, scheduler
 
     def compare(
         self, stretch: Stretch, rule: Rule, purpose: Purpose, middle: int | None
@@ -154,7 +152,7 @@ class _Steps:
             if middle is not None and failure.variant == chain[middle].short:
                 raise self._skip(middle, f"{failure.label} failed: {failure.cause}")
         for result in run.results:
-            self._progress(
+            report_progress(
                 Notice(
                     f"{old.short}..{new.short}, {result.label}: {result.change_percent:+.1f}% "
                     f"({result.low_percent:+.1f} to {result.high_percent:+.1f}) in {result.rounds} rounds"
@@ -171,11 +169,6 @@ class _Steps:
             step.put(comparisons=rule.comparisons)
             return rule.rounds_wanted(ratios_so_far(step).values(), step.round_seconds())
 
-        def progress(event: Step | Notice) -> None:
-            self._progress(
-                event._replace(label=f"{name}: {event.label}") if isinstance(event, Step) else event
-            )
-
         study = self._commits.study_of(
             stretch.old,
             stretch.new,
@@ -185,7 +178,8 @@ class _Steps:
             seed=int(digest_of([self._store.get("seed"), name]), 16),  # Other steps, other layouts.
         )
         directory = step_directory(self._store, name)
-        run_experiment(study, directory, self._scheduler, progress, only=stretch.workloads, plan=plan)
+        with steps_prefixed(f"{name}: "):
+            run_experiment(study, directory, self._scheduler, only=stretch.workloads, plan=plan)
 
     def _check(self, position: int) -> None:
         try:
@@ -204,5 +198,5 @@ class _Steps:
     def _skip(self, position: int, reason: str) -> Unusable:
         revision = self._commits.chain[position]
         self._store.add_entry("skipped", revision.commit, reason)
-        self._progress(Notice(f"Skipping {revision.short}: {reason}"))
+        report_progress(Notice(f"Skipping {revision.short}: {reason}"))
         return Unusable()

@@ -15,7 +15,7 @@ from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.model import MAX_ROUNDS, MIN_ROUNDS, Study
 from pagelab.lab.study.settings import Tuning
 from pagelab.lab.study.workload import Workload
-from pagelab.progress import Notice, Progress, Step
+from pagelab.progress import Notice, Step, report_progress
 
 # Without layouts to average over, far fewer rounds give an answer.
 DEFAULT_BUDGET_SECONDS, DEFAULT_BUDGET_SECONDS_FOR_ONE_BINARY = 120, 25
@@ -25,8 +25,8 @@ Plan = Callable[[RunStore], int]  # How many rounds are wanted in all, given tho
 
 
 class Measurement:
-    def __init__(self, study: Study, store: RunStore, bench: Bench, progress: Progress) -> None:
-        self._study, self._store, self._bench, self._progress = study, store, bench, progress
+    def __init__(self, study: Study, store: RunStore, bench: Bench) -> None:
+        self._study, self._store, self._bench = study, store, bench
         self._layouts_differ = len({variant.install.identity for variant in bench.variants}) > 1
         self._budget_seconds = study.budget or self._default_budget_seconds()
         self._said: set[str] = set()
@@ -38,7 +38,7 @@ class Measurement:
         remaining = [workload for workload in workloads if workload.label not in failed]
         surveyed: dict[str, tuple[Job, Survey]] = {}
         for done, workload in enumerate(remaining):
-            self._progress(Step(f"Preparing {workload.label}", done, len(remaining)))
+            report_progress(Step(f"Preparing {workload.label}", done, len(remaining)))
             try:
                 job = workspace.load(self._bench.variants, workload, tunings[workload.label].given)
                 surveyed[workload.label] = job, self._survey(job, workspace)
@@ -70,7 +70,7 @@ class Measurement:
         """Said once, at once; the latest wording becomes a footnote."""
         if topic not in self._said:
             self._said.add(topic)
-            self._progress(Notice(text))
+            report_progress(Notice(text))
         if self._store.get("warnings").get(topic) != text:
             self._store.add_entry("warnings", topic, text)
 
@@ -141,11 +141,11 @@ class Measurement:
         def show(share: float, hosts: int) -> None:
             if not self._study.rounds and len(seconds) < MIN_ROUNDS:
                 spent, budget = sum(seconds), self._budget_seconds
-                self._progress(Step("Measuring", spent, budget, max(budget - spent, 0) / hosts))
+                report_progress(Step("Measuring", spent, budget, max(budget - spent, 0) / hosts))
             else:
                 done = len(seconds) + share
                 left = (planned - done) * statistics.fmean(seconds) / hosts if seconds else None
-                self._progress(Step(f"Measuring {planned} rounds", done, planned, left))
+                report_progress(Step(f"Measuring {planned} rounds", done, planned, left))
 
         return show
 
@@ -153,4 +153,4 @@ class Measurement:
         self._store.add_entry(
             "failures", label, {"variant": failure.variant, "cause": failure.cause, "log": failure.log}
         )
-        self._progress(Notice(f'{label} failed on "{failure.variant}" and drops out. The report says why.'))
+        report_progress(Notice(f'{label} failed on "{failure.variant}" and drops out. The report says why.'))

@@ -16,7 +16,7 @@ from pagelab.lab.study.settings import Tuner, Tuning
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Workload
 from pagelab.pgdata.control import control_path
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 from pagelab.server import restore_copy
 
 
@@ -29,11 +29,10 @@ class Workspace:
         self,
         variants: list[Variant],
         workloads: list[Workload],
-        progress: Progress,
         check_names: Callable[[Collection[str]], None] = lambda _: None,
     ) -> dict[str, Tuning]:
         """`check_names` is shown the settings that any variant knows."""
-        progress(Step("Checking the settings"))
+        report_progress(Step("Checking the settings"))
         clusters = []
         for variant in variants:
             clusters.append(self.scratch / f"empty-{variant.install.identity}")
@@ -44,7 +43,7 @@ class Workspace:
         check_names(tuner.setting_names)
         tunings = {}
         for done, workload in enumerate(workloads):
-            progress(Step("Checking the settings", done, len(workloads)))
+            report_progress(Step("Checking the settings", done, len(workloads)))
             tunings[workload.label] = tuner.tune(workload)
         return tunings
 

@@ -17,7 +17,6 @@ from pagelab.lab.analysis.result_types import SeriesStep
 from pagelab.lab.study.model import MAX_VARIANTS, Study
 from pagelab.lab.study.patch_series import unroll
 from pagelab.pgdata.control import Control
-from pagelab.progress import Progress
 from pagelab.registry.clusters import format_pairs
 
 OLDEST_MAJOR = 14
@@ -68,16 +67,16 @@ def with_series(specs: dict[str, Spec], study: Study) -> tuple[dict[str, Spec], 
     return specs, steps
 
 
-def prepare_variants(specs: dict[str, Spec], progress: Progress) -> list[Variant]:
-    check_buildable(specs.values(), progress)
+def prepare_variants(specs: dict[str, Spec]) -> list[Variant]:
+    check_buildable(specs.values())
     variants = []
     for label, spec in specs.items():
-        install = ensure_install(spec, progress)
+        install = ensure_install(spec)
         if install.major < OLDEST_MAJOR:
             raise Refused(
                 f'variant "{label}" is PostgreSQL {install.version}', hint=f"Use {OLDEST_MAJOR} or later."
             )
-        can_relink = install.build is not None and ensure_objects(install.build, spec, progress)
+        can_relink = install.build is not None and ensure_objects(install.build, spec)
         variants.append(Variant(label, spec, install, can_relink))
     return variants
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from pagelab.errors import Refused, did_you_mean
 from pagelab.geometry import Geometry
 from pagelab.pgdata.control import Control
-from pagelab.progress import Progress, silent
+from pagelab.progress import Progress, reporting_to
 from pagelab.storage.catalog.names import parse_sql_name
 from pagelab.storage.catalog.relation import Database, Relation
 from pagelab.storage.catalog.relation_files import Catalog
@@ -86,12 +86,13 @@ class Cluster:
 
 
 def open_cluster(
-    path: str | os.PathLike[str], *, approximate: bool = False, progress: Progress = silent
+    path: str | os.PathLike[str], *, approximate: bool = False, progress: Progress | None = None
 ) -> Cluster:
     """Refuses a cluster that is running or was not shut down cleanly, unless `approximate`."""
-    directory = DataDirectory(Path(path), approximate=approximate)
-    with announce_compilation(progress), directory.reading():
-        return Cluster(directory)
+    with reporting_to(progress):
+        directory = DataDirectory(Path(path), approximate=approximate)
+        with announce_compilation(), directory.reading():
+            return Cluster(directory)
 
 
 def _warnings(directory: DataDirectory) -> tuple[str, ...]:

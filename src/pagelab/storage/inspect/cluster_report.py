@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pagelab.errors import Corrupt
 from pagelab.pgdata.control import Control
-from pagelab.progress import Progress, Step, silent
+from pagelab.progress import Progress, Step, report_progress, reporting_to
 from pagelab.storage.catalog.cluster import Cluster
 from pagelab.storage.catalog.relation import Database, Relation
 from pagelab.storage.catalog.rows import CatalogRows
@@ -80,50 +80,51 @@ def inspect_cluster(
     database: str | None = None,
     relation: str | None = None,
     jobs: int | None = None,
-    progress: Progress = silent,
+    progress: Progress | None = None,
 ) -> Inspection:
     """Read one relation, one database or everything. Damage does not stop it: the result lists it."""
-    threads = thread_count(jobs)
-    errors: dict[Database, str] = {}
-    if relation is not None:
-        chosen, whole = [cluster.find_relation(relation, database)], set()
-        witnesses = cluster.indexes(chosen[0]) if cluster.is_exact else ()
-    else:
-        named = cluster.databases if database is None else [cluster.find_database(database)]
-        chosen = _stored_relations(cluster, [one for one in named if one.is_valid], errors, progress)
-        whole = {one for one in named if one.is_valid and one not in errors}
-        witnesses = ()
-    with cluster._directory.reading():
-        read = [*chosen, *witnesses]
-        tallies = tally_relations(cluster._directory, read, threads, progress)
-        doubts = list(_weak_signs_of_loss(cluster, read, tallies))
-    reports = _relation_reports(cluster, chosen, tallies[: len(chosen)])
-    by_database = defaultdict(list)
-    for report in reports:
-        by_database[report.database].append(report)
-    return Inspection(
-        path=str(cluster.path),
-        block_size=cluster.geometry.block_size,
-        is_exact=cluster.is_exact,
-        control=cluster.control,
-        databases=tuple(
-            _database_report(one, by_database[one.name])
-            if one in whole
-            else DatabaseReport(one.name, one.oid, one.encoding, error=errors.get(one))
-            for one in cluster.databases
-        ),
-        relations=reports,
-        warnings=(*cluster.warnings, *_warnings(cluster, chosen), *doubts),
-    )
+    with reporting_to(progress):
+        threads = thread_count(jobs)
+        errors: dict[Database, str] = {}
+        if relation is not None:
+            chosen, whole = [cluster.find_relation(relation, database)], set()
+            witnesses = cluster.indexes(chosen[0]) if cluster.is_exact else ()
+        else:
+            named = cluster.databases if database is None else [cluster.find_database(database)]
+            chosen = _stored_relations(cluster, [one for one in named if one.is_valid], errors)
+            whole = {one for one in named if one.is_valid and one not in errors}
+            witnesses = ()
+        with cluster._directory.reading():
+            read = [*chosen, *witnesses]
+            tallies = tally_relations(cluster._directory, read, threads)
+            doubts = list(_weak_signs_of_loss(cluster, read, tallies))
+        reports = _relation_reports(cluster, chosen, tallies[: len(chosen)])
+        by_database = defaultdict(list)
+        for report in reports:
+            by_database[report.database].append(report)
+        return Inspection(
+            path=str(cluster.path),
+            block_size=cluster.geometry.block_size,
+            is_exact=cluster.is_exact,
+            control=cluster.control,
+            databases=tuple(
+                _database_report(one, by_database[one.name])
+                if one in whole
+                else DatabaseReport(one.name, one.oid, one.encoding, error=errors.get(one))
+                for one in cluster.databases
+            ),
+            relations=reports,
+            warnings=(*cluster.warnings, *_warnings(cluster, chosen), *doubts),
+        )
 
 
 def _stored_relations(
-    cluster: Cluster, databases: Sequence[Database], errors: dict[Database, str], progress: Progress
+    cluster: Cluster, databases: Sequence[Database], errors: dict[Database, str]
 ) -> list[Relation]:
     own: list[Relation] = []
     shared: list[Relation] = []
     for done, database in enumerate(databases):
-        progress(Step("Reading catalogs", done, len(databases)))
+        report_progress(Step("Reading catalogs", done, len(databases)))
         try:
             stored = [one for one in cluster.relations(database) if one.path]
         except Corrupt as error:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pagelab.errors import Refused
-from pagelab.progress import Progress, Step, silent
+from pagelab.progress import Progress, Step, report_progress
 from pagelab.storage.catalog.cluster import Cluster
 from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.forks import Extent, split
@@ -30,7 +30,7 @@ class DeadItems:
 
 
 def scan_dead_items(
-    cluster: Cluster, table: Relation, *, jobs: int | None = None, progress: Progress = silent
+    cluster: Cluster, table: Relation, *, jobs: int | None = None, progress: Progress | None = None
 ) -> Iterator[DeadItems]:
     """In block order. The first damaged page raises `Corrupt`."""
     if table.path is None or not table.is_heap or table.kind == "sequence":
@@ -65,5 +65,5 @@ def scan_dead_items(
         parts = split(fork.whole(), JOB_BYTES >> cluster.geometry.block_shift)
         for items in run_jobs(directory, scan, parts, thread_count(jobs)):
             done += items.scanned_blocks
-            progress(Step(f"Reading {table.qualified_name}", done, fork.blocks))
+            (progress or report_progress)(Step(f"Reading {table.qualified_name}", done, fork.blocks))
             yield items

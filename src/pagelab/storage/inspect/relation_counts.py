@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pagelab.geometry import Geometry
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 from pagelab.storage.catalog.relation import Database, Relation
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.forks import FORKS, INIT_FORK, MAIN_FORK, VISIBILITY_FORK, Extent, Fork, split
@@ -63,9 +63,7 @@ class _Job(NamedTuple):
     )  # A table's main fork fills these in, and an index is held against them.
 
 
-def tally_relations(
-    directory: DataDirectory, relations: Sequence[Relation], threads: int, progress: Progress
-) -> list[Tally]:
+def tally_relations(directory: DataDirectory, relations: Sequence[Relation], threads: int) -> list[Tally]:
     geometry = directory.geometry
     forks = [_find_forks(directory, relation) for relation in relations]
     tallies = [_measure(of_one, geometry) for of_one in forks]
@@ -100,7 +98,9 @@ def tally_relations(
         for job, part in run_jobs(directory, work, jobs(of_indexes), threads):
             tallies[job.position].add(part)
             done += job.extent.blocks << geometry.block_shift
-            progress(Step("Reading pages", done, total, (time.monotonic() - started) * (total / done - 1)))
+            report_progress(
+                Step("Reading pages", done, total, (time.monotonic() - started) * (total / done - 1))
+            )
     witnesses = [
         (table_of(one), tally) for one, tally in zip(relations, tallies, strict=True) if proves_loss(one)
     ]

@@ -27,7 +27,7 @@ from numba.extending import register_jitable
 
 from pagelab.base.files import make_public_directory
 from pagelab.base.home import cache_directory
-from pagelab.progress import Notice, Progress, Step, silent
+from pagelab.progress import Notice, Progress, Step, current_listener, silent
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -54,9 +54,9 @@ def inline(function: _Function) -> _Function:
 
 
 @contextmanager
-def announce_compilation(progress: Progress) -> Iterator[None]:
+def announce_compilation(progress: Progress | None = None) -> Iterator[None]:
     """If any thread has to compile during the block, say why once, and name this thread's kernels."""
-    listener = progress, threading.current_thread()
+    listener = current_listener() if progress is None else progress, threading.current_thread()
     _listeners.append(listener)
     try:
         yield

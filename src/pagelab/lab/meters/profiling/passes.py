@@ -23,7 +23,7 @@ from pagelab.lab.meters.profiling.sources import Sources
 from pagelab.lab.rounds.servers import Bench, Job, blamed_on
 from pagelab.lab.rounds.survey import Survey
 from pagelab.lab.study.variants import Variant
-from pagelab.progress import Progress, Step
+from pagelab.progress import Step, report_progress
 
 LEAST_PASSES, WANTED_PASSES = 3, 8
 PASS_SECONDS = 0.3  # For each side, as is the next.
@@ -47,9 +47,7 @@ class _Passes:
         return sum((tally.instructions for tally in self.tallies), Counter())
 
 
-def record_profiles(
-    bench: Bench, job: Job, survey: Survey, positions: Sequence[int], progress: Progress
-) -> Recorded:
+def record_profiles(bench: Bench, job: Job, survey: Survey, positions: Sequence[int]) -> Recorded:
     """Of the variants at these positions. Raises PerfUnavailable, or WorkloadFailed."""
     label = f"Profiling {job.workload.label}"
     busy_cores = min(job.workload.clients, len(os.sched_getaffinity(0)))
@@ -59,9 +57,9 @@ def record_profiles(
         started = time.monotonic()
         while (share := profiler.share_done(time.monotonic() - started)) < 1:
             left = (time.monotonic() - started) * (1 / share - 1) if share else None
-            progress(Step(label, share, 1, left))
+            report_progress(Step(label, share, 1, left))
             profiler.run_pass(scratch / "perf.data")
-    progress(Step(f"{label}: reading the suspects' code"))
+    report_progress(Step(f"{label}: reading the suspects' code"))
     return profiler.finish()
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from pagelab.build import Recipe, apply_patch, make_recipe
 from pagelab.errors import PagelabError
 from pagelab.lab.study.variants import Variant
-from pagelab.progress import silent
 
 _BUILD_TREE = "postgresql/"  # How the debug data of our builds names the top of the source.
 _LONGEST_LINE = 160
@@ -51,7 +50,7 @@ class Sources:
         build = self._variant.install.build
         if build is None or self._variant.spec.stock:
             return None
-        recipe = make_recipe(self._variant.spec, silent)
+        recipe = make_recipe(self._variant.spec)
         return recipe if recipe.key in (build.key, build.objects) else None
 
 

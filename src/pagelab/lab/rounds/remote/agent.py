@@ -25,7 +25,6 @@ from pagelab.lab.rounds.remote.assignment import Answer, Assignment, Request, tr
 from pagelab.lab.rounds.remote.worker import greet
 from pagelab.lab.rounds.servers import Bench, WorkloadFailed
 from pagelab.lab.study.variants import prepare_variants
-from pagelab.progress import silent
 
 _IDLE_SECONDS = 600  # Then the run's coordinator has probably been killed. If not, a new agent is started.
 
@@ -36,12 +35,12 @@ class Agent:
         with contextlib.suppress(OSError):  # Only a setup file that reads others needs it.
             os.chdir(assignment.directory)
         orders, duties = assignment.orders, assignment.duties
-        variants = prepare_variants({label: order.local_spec() for label, order in orders.items()}, silent)
+        variants = prepare_variants({label: order.local_spec() for label, order in orders.items()})
         for variant in variants:
             _require_equal(traits_of(variant), orders[variant.label].traits, f'variant "{variant.label}"')
         workloads = [duty.workload for duty in duties.values()]
         _require_equal(workspace.data_digests(workloads), assignment.data_digests, "the data")
-        for label, tuning in workspace.tune(variants, workloads, silent).items():
+        for label, tuning in workspace.tune(variants, workloads).items():
             _require_equal({"settings": tuning.given}, {"settings": duties[label].settings}, label)
         self._tasks = {
             label: Task(workspace.load(variants, duty.workload, duty.settings), duty.survey, duty.pace)

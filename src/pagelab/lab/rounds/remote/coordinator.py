@@ -25,7 +25,7 @@ from pagelab.lab.rounds.remote.worker import Greeting, dismiss, greet, relay
 from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.model import Study
 from pagelab.lab.study.variants import Variant
-from pagelab.progress import Notice, Progress, Step
+from pagelab.progress import Notice, Step, report_progress
 
 _POLL_SECONDS = 1
 _PATIENCE_SECONDS = 600  # Without any worker.
@@ -48,10 +48,9 @@ class RemotePlayer:
         workspace: Workspace,
         store: RunStore,
         warn: Callable[[str, str], None],
-        progress: Progress,
     ) -> None:
         self._scheduler, self._study, self._variants, self._workspace = scheduler, study, variants, workspace
-        self._store, self._warn, self._progress = store, warn, progress
+        self._store, self._warn = store, warn
         self._token, self._assignment = uuid.uuid4().hex, b""
         self._names: dict[str, str] = {}  # Of each machine.
         self._host_of: dict[str, str] = {}  # For each worker that was greeted, in the order they came.
@@ -158,7 +157,7 @@ class RemotePlayer:
         return time.monotonic() - failed_at < _SHUTDOWN_SECONDS
 
     def _lose(self, host: str, number: int) -> None:
-        self._progress(Notice(f"Round {number + 1} was lost with its worker on {host}, and will be redone."))
+        report_progress(Notice(f"Round {number + 1} was lost with its worker on {host}, and will be redone."))
         self._warn(
             f"lost {host}", f"A worker on {host} was lost; nothing of its unfinished round is counted."
         )
@@ -177,4 +176,4 @@ class RemotePlayer:
         if waited_seconds > _PATIENCE_SECONDS:
             message = f"the scheduler has had no worker for {format_seconds(_PATIENCE_SECONDS)}"
             raise PagelabError(message, hint=RESUME_HINT)
-        self._progress(Step(f"Waiting for a worker to join {self._scheduler.address}"))
+        report_progress(Step(f"Waiting for a worker to join {self._scheduler.address}"))

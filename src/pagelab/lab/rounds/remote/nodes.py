@@ -8,7 +8,7 @@ from typing import Any
 from pagelab.errors import PagelabError, Refused
 from pagelab.lab.rounds.remote.key import security
 from pagelab.lab.rounds.remote.scheduler import connect, quiet_dask
-from pagelab.progress import Notice, Progress
+from pagelab.progress import Notice, report_progress
 
 _LAST_PORT = 65535
 _JOIN_SECONDS = 60
@@ -26,7 +26,7 @@ def run_scheduler(host: str, port: int, on_ready: Callable[[str], None]) -> None
     _serve(lambda: _without_http(Scheduler)(**options), "scheduler", on_ready)
 
 
-def run_worker(address: str, host: str | None, port: int, progress: Progress) -> None:
+def run_worker(address: str, host: str | None, port: int) -> None:
     """Serve until interrupted, or until the scheduler is gone."""
     settings = security()
     from distributed import Worker
@@ -44,9 +44,9 @@ def run_worker(address: str, host: str | None, port: int, progress: Progress) ->
     _serve(
         lambda: _without_http(Worker)(address, host=own_host, port=port, protocol="tls", **options),
         "worker",
-        lambda own_address: progress(Notice(f"The worker at {own_address} has joined {address}.")),
+        lambda own_address: report_progress(Notice(f"The worker at {own_address} has joined {address}.")),
     )
-    progress(Notice("The scheduler has gone, so this worker ends."))
+    report_progress(Notice("The scheduler has gone, so this worker ends."))
 
 
 def _address_towards(scheduler_address: str) -> str:
