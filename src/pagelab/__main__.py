@@ -28,6 +28,7 @@ def main() -> int:
 
 
 def _run(arguments: list[str]) -> int:
+    arguments = _start_debug_log(arguments)
     if arguments[:1] == ["exec"]:
         spec, words = os.environ.get("PAGELAB_BUILD"), arguments[1:]
         if words and words[0].partition("=")[0] == "--build":
@@ -41,17 +42,32 @@ def _run(arguments: list[str]) -> int:
 
         sys.stdout.write(overview())
         return 0
+    return _run_command(arguments)
+
+
+def _run_command(arguments: list[str]) -> int:
     _unwind_on_termination()
     from pagelab.cli.app import run
 
     return run(arguments)
 
 
+def _start_debug_log(arguments: list[str]) -> list[str]:
+    """Return the arguments without --verbose. After `exec` or `--`, that option is another program's."""
+    own = next((at for at, word in enumerate(arguments) if word in ("exec", "--")), len(arguments))
+    is_verbose, file = "--verbose" in arguments[:own], os.environ.get("PAGELAB_LOG")
+    if is_verbose or file:
+        from pagelab.base.debug_log import start_debug_log
+
+        start_debug_log(to_stderr=is_verbose, file=file)
+    return [word for word in arguments[:own] if word != "--verbose"] + arguments[own:]
+
+
 def _exec(program: str, words: list[str], spec: str | None) -> int:
     initdb_words = initdb_arguments(program, words)
     if initdb_words is None:
         launch(program, words, spec, _find_build)
-    return _run(["initdb", "--drop-in", *([f"--spec={spec}"] if spec else []), *initdb_words])
+    return _run_command(["initdb", "--drop-in", *([f"--spec={spec}"] if spec else []), *initdb_words])
 
 
 def _find_build(spec: str) -> Build:

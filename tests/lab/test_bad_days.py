@@ -9,7 +9,7 @@ import pytest
 
 import pagelab as library
 from pagelab.base.files import file_sha256
-from pagelab.base.processes import dies_with_us
+from pagelab.base.processes import start_process
 from pagelab.errors import Refused
 from pagelab.server.private_server import Server, create_private_cluster
 from support import PAGELAB, output_of, wait_until
@@ -48,13 +48,12 @@ def start_run(installed, out, rounds):
         "--out",
         out,
     ]
-    return subprocess.Popen(
+    return start_process(
         command,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=dies_with_us(),
     )
 
 

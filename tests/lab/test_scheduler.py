@@ -15,7 +15,7 @@ import pytest
 from distributed import Client
 
 import pagelab as library
-from pagelab.base.processes import dies_with_us
+from pagelab.base.processes import start_process
 from pagelab.errors import PagelabError, Refused
 from pagelab.lab.rounds.remote.key import key_path, make_key, security
 from pagelab.lab.rounds.remote.scheduler import connect
@@ -37,13 +37,12 @@ class Cluster:
         (lab / "diary.sql").write_text(DIARY.format(lab=lab))
 
     def start(self, *arguments, **environment):
-        process = subprocess.Popen(
+        process = start_process(
             [PAGELAB, "dask", *arguments],
             env=os.environ | {"DASK_TEMPORARY_DIRECTORY": str(self.lab)} | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            preexec_fn=dies_with_us(),
         )
         self.stack.callback(process.wait)
         self.stack.callback(process.kill)
@@ -63,12 +62,11 @@ class Cluster:
             "diary.sql",
         ]
         words += ["--metric", "cost", "--out", "run", "--scheduler", self.address, "--json", *options]
-        process = subprocess.Popen(
+        process = start_process(
             [PAGELAB, *words],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=dies_with_us(),
         )
         self.stack.callback(process.kill)
         return process

@@ -85,5 +85,6 @@ def test_map_counts_match_a_naive_reading(geometry):
 
 
 def test_importing_is_cheap():
-    code = "import sys, pagelab.geometry, pagelab.storage, pagelab.cli.commands.inspect; print('numpy' in sys.modules)"
+    modules = "pagelab.geometry, pagelab.storage, pagelab.cli.commands.inspect"
+    code = f"import sys, {modules}; print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -1,59 +1,103 @@
-"""Child processes that never outlive pagelab, and PostgreSQL's programs run as the right user."""
+"""The one way to start a process. It is logged, runs as the right user, and never outlives pagelab."""
 
-import ctypes
+import errno
 import os
+import shutil
 import signal
 import subprocess
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from pagelab.base.accounts import Account
-from pagelab.errors import ServerFailed
+from pagelab.base.debug_log import log_command
+from pagelab.errors import Refused, ServerFailed
 
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
+Command = Sequence[str | bytes | Path]
 
-Command = Sequence[str | Path]
+_SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 
 
-def dies_with_us(last_signal: int = signal.SIGKILL, cores: Collection[int] = ()) -> Callable[[], None]:
-    """A `preexec_fn`: the kernel sends the child `last_signal` when the thread that started it ends."""
-    parent = os.getpid()
+def start_process(command: Command, **options: Any) -> "subprocess.Popen[Any]":
+    """Start a process. It takes the options of `subprocess.Popen`, and those of `_prepared`."""
+    with _prepared(command, **options) as arguments:
+        return subprocess.Popen(**arguments)
 
-    def prepare() -> None:
-        # A shell that starts us in the background makes us ignore these, and children would inherit that.
-        for inherited in (signal.SIGINT, signal.SIGQUIT):
-            signal.signal(inherited, signal.SIG_DFL)
-        _prctl(_PR_SET_PDEATHSIG, last_signal)
-        if os.getppid() != parent:
-            os._exit(1)
-        if cores:
-            os.sched_setaffinity(0, cores)
 
-    return prepare
+def run_process(command: Command, **options: Any) -> "subprocess.CompletedProcess[Any]":
+    """Run a process to its end. It takes the options of `subprocess.run`, and those of `_prepared`."""
+    with _prepared(command, **options) as arguments:
+        return subprocess.run(**arguments)
+
+
+@contextmanager
+def _prepared(
+    command: Command,
+    *,
+    account: Account | None = None,
+    death_signal: signal.Signals = signal.SIGKILL,
+    cores: Collection[int] = (),
+    **options: Any,
+) -> Iterator[dict[str, Any]]:
+    """The process runs as `account`, on `cores`, and gets `death_signal` when the starting thread ends.
+
+    Python code between fork and exec could deadlock in a program with threads. So setpriv asks the kernel for
+    the signal, and the process inherits the cores from this thread.
+    """
+    log_command(command, options.get("cwd"))
+    environment = dict(os.environ if options.get("env") is None else options["env"])
+    program = os.fsdecode(command[0])
+    wanted = os.path.join(options.get("cwd") or "", program) if "/" in program else program
+    if not shutil.which(wanted, path=environment.get("PATH", os.defpath)):
+        number = errno.EACCES if "/" in program and os.path.exists(wanted) else errno.ENOENT
+        raise OSError(number, os.strerror(number), program)
+    prefix = [_system_program("setpriv"), f"--pdeathsig={death_signal.name}", "--"]
+    # A shell that starts pagelab in the background makes it ignore these, and a server must not.
+    if signal.SIG_IGN in map(signal.getsignal, (signal.SIGINT, signal.SIGQUIT)):
+        prefix = [_system_program("env"), "--default-signal=INT,QUIT", *prefix]
+    if account:
+        options |= account.subprocess_options() | {"env": account.environment(environment)}
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    if options.get("text") or options.get("encoding"):
+        options.setdefault("errors", "replace")
+    own_cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores or own_cores)
+    try:
+        yield {"args": [*prefix, *command], **options}
+    finally:
+        os.sched_setaffinity(0, own_cores)
+
+
+def _system_program(name: str) -> str:
+    if not (path := shutil.which(name, path=_SYSTEM_PATH) or shutil.which(name)):
+        raise Refused(f"pagelab needs the program {name}", hint="Install util-linux and coreutils.")
+    return path
 
 
 def clean_environment() -> dict[str, str]:
-    """Ours, less what would point PostgreSQL's programs elsewhere or translate their messages."""
+    """Return pagelab's environment, less what would redirect PostgreSQL's programs or translate them."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("PG", "LC_", "LANG"))}
     return kept | {"LC_ALL": "C"}
 
 
 def run_program(command: Command, account: Account, *, cwd: Path = Path("/"), stdin: str = "") -> str:
     """Run one of PostgreSQL's programs to its end, and return what it printed."""
-    done = subprocess.run(
+    done = run_process(
         command,
+        account=account,
+        death_signal=signal.SIGTERM,
         input=stdin,
         capture_output=True,
         encoding="utf-8",
-        errors="replace",
         cwd=cwd,
-        env=account.environment(clean_environment()),
-        preexec_fn=dies_with_us(signal.SIGTERM),
-        **account.subprocess_options(),
+        env=clean_environment(),
     )
     if done.returncode != 0:
-        raise ServerFailed(f"{Path(command[0]).name} failed", detail=last_lines(done.stderr or done.stdout))
+        raise ServerFailed(
+            f"{Path(os.fsdecode(command[0])).name} failed", detail=last_lines(done.stderr or done.stdout)
+        )
     return str(done.stdout)
 
 

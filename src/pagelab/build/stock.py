@@ -1,7 +1,6 @@
 """Ready-made releases from conda-forge, for comparisons that need no compiler."""
 
 import os
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from pagelab.base.files import digest_of, make_public_directory, remove_tree
 from pagelab.base.home import cache_directory
 from pagelab.base.in_use import hold
-from pagelab.base.processes import dies_with_us, last_lines
+from pagelab.base.processes import last_lines, run_process
 from pagelab.build.compile.publish import describe, publish
 from pagelab.build.spec import Spec
 from pagelab.errors import PagelabError, Refused
@@ -30,13 +29,11 @@ def install_stock(spec: Spec, key: str) -> Build:
     hold(Path(cache_directory(), "conda"))
     report_progress(Notice(f"Fetching PostgreSQL {spec.stock} from conda-forge. This happens once."))
     # In a process of its own: the installer's threads would outlive the call, and it cannot be interrupted.
-    done = subprocess.run(
+    done = run_process(
         [sys.executable, "-m", __name__, spec.stock, directory],
         capture_output=True,
         text=True,
-        errors="replace",
         umask=0o022,
-        preexec_fn=dies_with_us(),
     )
     if done.returncode != 0:
         remove_tree(directory)

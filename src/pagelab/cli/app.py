@@ -29,7 +29,7 @@ def make_app() -> App:
 def run(arguments: list[str]) -> int:
     if sys.getfilesystemencoding() == "ascii":
         # Python could then pass no accented name or value to a file or a program. Its mode is fixed at start.
-        os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", "pagelab", *arguments])
+        os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", "pagelab", *sys.argv[1:]])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:

@@ -28,4 +28,5 @@ def overview() -> str:
     width = max(map(len, COMMANDS))
     lines = [f"  {name:{width}}  {summary}" for name, (_, summary) in COMMANDS.items()]
     closing = "`pagelab COMMAND --help` says more, and `pagelab --version` which pagelab this is."
-    return "\n".join(["Usage: pagelab COMMAND", "", SUMMARY, "", *lines, "", closing, ""])
+    verbose = "--verbose, or PAGELAB_LOG=FILE, logs every command and SQL statement that pagelab runs."
+    return "\n".join(["Usage: pagelab COMMAND", "", SUMMARY, "", *lines, "", closing, verbose, ""])

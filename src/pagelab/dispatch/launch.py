@@ -2,6 +2,7 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes longer to import than dispatch to run.
 import os
+import sys
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -90,6 +91,8 @@ def _launch(program: str, words: list[str], spec: str | None, find_build: Callab
     if program in ("postgres", "pg_ctl") and directories and os.path.exists(control_path(directories[0])):
         remember_cluster(directories[0])
 
+    if debug_log := sys.modules.get("pagelab.base.debug_log"):  # It is slow to import, and loaded if wanted.
+        debug_log.log_command([path, *words])
     if account.is_borrowed and account.obstacle("."):
         os.chdir("/")  # PostgreSQL's programs complain about a working directory that they cannot enter.
     account.become()

@@ -27,15 +27,14 @@ def require_same_sizes(program: str, build: Build, directories: list[str]) -> No
 def require_same_sizes_as_server(
     build: Build, connection: str, target: str, account: Account, environment: dict[str, str]
 ) -> None:
-    import subprocess
+    from pagelab.base.processes import run_process  # Every other dispatched program must not wait for it.
 
-    answer = subprocess.run(
+    answer = run_process(
         [f"{build.bindir}/psql", "-XAt", "-F", " ", "-c", _SIZES_QUERY, "-d", connection],
         capture_output=True,
         text=True,
-        errors="replace",
         env=environment,
-        **account.subprocess_options(),
+        account=account,
     )
     if answer.returncode != 0:
         raise Refused(

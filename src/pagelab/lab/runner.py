@@ -68,7 +68,7 @@ def run_study(
                 raise Refused(
                     "the length of a run cannot be changed",
                     detail="Going on until the result looks certain would fake its intervals.",
-                    hint="Start a new run; `pagelab report RUN --json` has the command that repeats this one.",
+                    hint="Start a new run. `pagelab report RUN --json` has the command that repeats it.",
                 )
             with open_run(Path(path)) as store:
                 study, out = make_study(stored_study(store)), out or path

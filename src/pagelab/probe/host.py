@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from pagelab.base.processes import clean_environment, dies_with_us
+from pagelab.base.processes import clean_environment, run_process
 
 _AT_FDCWD = -100
 _STATX_WRITE_ATOMIC = 0x10000
@@ -111,18 +111,16 @@ class Host:
         if program is None:
             return None
         try:
-            return subprocess.run(
+            done = run_process(
                 [program, *arguments],
-                stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
-                errors="replace",
                 env=clean_environment(),
                 timeout=_TOOL_SECONDS,
-                preexec_fn=dies_with_us(),
-            ).stdout
+            )
         except (OSError, subprocess.TimeoutExpired):
             return ""
+        return str(done.stdout)
 
 
 def text_of(path: Path) -> str:

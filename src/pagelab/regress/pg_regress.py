@@ -12,7 +12,7 @@ from pathlib import Path
 from psycopg.conninfo import conninfo_to_dict
 
 from pagelab.base.files import make_public_directory
-from pagelab.base.processes import clean_environment, dies_with_us, last_lines
+from pagelab.base.processes import clean_environment, last_lines, start_process
 from pagelab.base.units import KB, format_seconds
 from pagelab.errors import ServerFailed
 from pagelab.progress import Step, report_progress
@@ -53,17 +53,15 @@ def run_suite(
         *suite.options,
     ]
     printed = ""
-    with subprocess.Popen(
+    with start_process(
         command,
         cwd=suite.directory,  # Some tests name their data files relative to it.
-        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=server.account.environment(clean_environment()),
+        env=clean_environment(),
         umask=0o022,
         start_new_session=True,
-        preexec_fn=dies_with_us(),
-        **server.account.subprocess_options(),
+        account=server.account,
     ) as driver:
         try:
             for text in _output_of(driver, suite, timeout_seconds):

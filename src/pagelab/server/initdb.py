@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pagelab.base.accounts import Account, server_account
 from pagelab.base.files import make_public_directory, require_makeable, write_json
-from pagelab.base.processes import dies_with_us, last_lines
+from pagelab.base.processes import last_lines, run_process, start_process
 from pagelab.build import Spec, ensure_build, parse_spec
 from pagelab.dispatch.arguments import Arguments, parse
 from pagelab.dispatch.launch import HOME_HINT, REACH_HINT, makes_cluster, original_environment
@@ -166,17 +166,17 @@ def _run_initdb(build: Build, target: Path, options: list[str], account: Account
     lent = {path: path.stat() for path in directories if account.is_borrowed and not any(path.iterdir())}
     for path in lent:
         account.give(path.resolve())
-    with subprocess.Popen(
+    with start_process(
         [f"{build.bindir}/initdb", *options, "-D", target],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        errors="replace",
+        stdin=None,
         close_fds=False,  # It inherits the password's file.
         cwd="/" if account.is_borrowed and account.obstacle(".") else None,
-        env=account.environment(original_environment()),
-        preexec_fn=dies_with_us(signal.SIGTERM),
-        **account.subprocess_options(),
+        env=original_environment(),
+        death_signal=signal.SIGTERM,
+        account=account,
     ) as process:
         try:
             output, complaints = process.communicate()
@@ -222,13 +222,12 @@ def _start(target: Path, account: Account) -> tuple[int, str]:
     for _ in range(_START_TRIES):  # Another server can take a free port before ours does.
         if port_is_ours_to_choose:
             _append_settings(target, {"port": str(_free_port())})
-        done = subprocess.run(
+        done = run_process(
             start_command([f"{build_for(target).bindir}/pg_ctl"], target),
-            stdin=subprocess.DEVNULL,
             capture_output=True,
             cwd=target,
-            env=account.environment(original_environment()),
-            **account.subprocess_options(),
+            env=original_environment(),
+            account=account,
         )
         if done.returncode == 0:
             recorded = read_pid_file(target)

@@ -4,15 +4,19 @@ import os
 import signal
 import subprocess
 import tempfile
-import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from pagelab.base.accounts import server_account
-from pagelab.base.processes import clean_environment, dies_with_us, last_lines, run_program
+from pagelab.base.processes import (
+    clean_environment,
+    last_lines,
+    run_program,
+    start_process,
+)
 from pagelab.base.scratch import scratch_directory
 from pagelab.base.units import format_seconds
 from pagelab.errors import ServerFailed
@@ -30,7 +34,6 @@ _PATIENCE_SECONDS = 600
 _LONGEST_SOCKET_PARENT = 50  # The whole path must fit in 107 bytes.
 _PRIVATE_RULES = Path("s", "hba.conf")  # Within the server's scratch directory.
 _PRIVATE = {"listen_addresses": "", "port": _PORT, "logging_collector": "off", "log_destination": "stderr"}
-_ENVIRONMENT_LOCK = threading.Lock()
 
 
 def create_private_cluster(
@@ -52,20 +55,6 @@ def is_private_start(settings: Mapping[str, str]) -> bool:
     """Tell whether the settings of a recorded command line are those of a `Server`."""
     rules = Path(settings.get("hba_file", ""))
     return rules.match(str(_PRIVATE_RULES)) and settings.get("unix_socket_directories") == f'"{rules.parent}"'
-
-
-@contextmanager
-def _hidden_libpq_variables() -> Iterator[None]:
-    """No connection option undoes PGSERVICE, so libpq must not see it. `os.environ` stays as it is."""
-    with _ENVIRONMENT_LOCK:
-        hidden = {name: value for name, value in os.environ.items() if name.startswith("PG")}
-        try:
-            for name in hidden:
-                os.unsetenv(name)
-            yield
-        finally:
-            for name, value in hidden.items():
-                os.putenv(name, value)
 
 
 class Server:
@@ -132,17 +121,10 @@ class Server:
             self._process.send_signal(signal.SIGQUIT if immediate else signal.SIGINT)
 
     def connect(self, database: str = "postgres", options: str = "") -> Connection:
-        """In autocommit, with nothing taken from the caller's PG* variables."""
-        import psycopg
+        """Connect in autocommit mode, taking nothing from the caller's PG* variables."""
+        from pagelab.server.connections import connect
 
-        with _hidden_libpq_variables():
-            return psycopg.connect(
-                self.conninfo(database),
-                options=options,
-                connect_timeout=_PATIENCE_SECONDS,
-                autocommit=True,
-                prepare_threshold=None,
-            )
+        return connect(self.conninfo(database), options)
 
     def conninfo(self, database: str = "postgres") -> str:
         from psycopg.conninfo import make_conninfo
@@ -180,17 +162,17 @@ class Server:
         private = _PRIVATE | {"unix_socket_directories": f'"{self.socket_directory}"', "hba_file": rules}
         own_address = {"PGHOST": str(self.socket_directory), "PGPORT": str(_PORT)}
         with self._log_path.open("ab") as log:
-            self._process = subprocess.Popen(
+            self._process = start_process(
                 [self.bindir / "postgres", "-D", self.directory, *setting_options(self.settings | private)],
-                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 cwd="/",
                 # A loopback dblink or foreign server must come here, and not to the machine's own server.
-                env=self.account.environment(clean_environment()) | own_address,
+                env=clean_environment() | own_address,
                 start_new_session=True,
-                preexec_fn=dies_with_us(signal.SIGQUIT, self.cores),
-                **self.account.subprocess_options(),
+                death_signal=signal.SIGQUIT,
+                cores=self.cores,
+                account=self.account,
             )
 
     def _wait_until_ready(self, timeout_seconds: float) -> None:

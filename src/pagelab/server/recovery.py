@@ -2,10 +2,10 @@
 
 import os
 import re
-import subprocess
 from pathlib import Path
 
 from pagelab.base.accounts import server_account
+from pagelab.base.processes import run_process
 from pagelab.errors import Refused
 from pagelab.pgdata.config_files import settings_text
 from pagelab.pgdata.control import Control, read_control
@@ -89,7 +89,7 @@ def _refuse_tablespace_creation(copy: Path, bindir: Path) -> None:
         position, timeline = start[1], int(start[2], 16)
     options = ["-s", position, "-t", str(timeline), "-r", "Tablespace"]
     # It always ends with an error, at the end of the WAL.
-    records = subprocess.run([bindir / "pg_waldump", "-p", copy, *options], capture_output=True).stdout
+    records = run_process([bindir / "pg_waldump", "-p", copy, *options], capture_output=True).stdout
     if b"CREATE" in records:
         hint = "Take the backup again, or let the standby replay it."
         raise Refused("the WAL that is still to be replayed creates a tablespace", hint=hint)

@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Self
 
 from pagelab.base.accounts import server_account
-from pagelab.base.processes import clean_environment, dies_with_us, last_lines
+from pagelab.base.debug_log import log_statement
+from pagelab.base.processes import clean_environment, last_lines, start_process
 from pagelab.base.units import GB, exact_size
 from pagelab.errors import ServerFailed
 from pagelab.pgdata.control import Control
@@ -60,16 +61,16 @@ class SingleUser:
 
     def __enter__(self) -> Self:
         self._log = tempfile.TemporaryFile("a+b", buffering=0)
-        self._process = subprocess.Popen(
+        self._process = start_process(
             self._command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             cwd="/",
-            env=self._account.environment(clean_environment()),
+            env=clean_environment(),
             start_new_session=True,
-            preexec_fn=dies_with_us(signal.SIGQUIT),
-            **self._account.subprocess_options(),
+            death_signal=signal.SIGQUIT,
+            account=self._account,
         )
         try:
             self._read_answer()
@@ -91,6 +92,7 @@ class SingleUser:
         """Run one line of SQL and return its rows. Select no nulls, and select text through `hex_of`."""
         assert self._process.stdin is not None
         assert "\n" not in statement
+        log_statement(statement)
         with suppress(BrokenPipeError):  # What it logged before it ended is the better error.
             self._process.stdin.write(os.fsencode(statement) + b"\n")
             self._process.stdin.flush()

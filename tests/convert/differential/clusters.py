@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import psycopg
 
 from pagelab.base.accounts import server_account
-from pagelab.base.processes import clean_environment, dies_with_us, last_lines
+from pagelab.base.processes import clean_environment, last_lines, start_process
 from pagelab.pgdata.config_files import quote_value
 from pagelab.pgdata.pid_file import read_pid_file
 from pagelab.server.private_server import create_private_cluster
@@ -96,7 +96,7 @@ def running(bindir, directory, options=()):
     """
     account, log_path = server_account(), directory.with_name(f"{directory.name}.log")
     with log_path.open("ab") as log:
-        process = subprocess.Popen(
+        process = start_process(
             [bindir / "postgres", "-D", directory, *options],
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -104,7 +104,7 @@ def running(bindir, directory, options=()):
             cwd="/",
             env=account.environment(clean_environment()),
             start_new_session=True,
-            preexec_fn=dies_with_us(signal.SIGQUIT),
+            death_signal=signal.SIGQUIT,
             **account.subprocess_options(),
         )
     try:

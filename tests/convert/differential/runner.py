@@ -8,13 +8,13 @@ import re
 import sys
 import tempfile
 import textwrap
+import threading
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from differential.trial import STAND_INS, prepare_size, run_seed
 from pagelab import PagelabError
-from pagelab.base.processes import dies_with_us
 from pagelab.base.scratch import scratch_directory
 from pagelab.geometry import BLOCK_SIZES
 
@@ -33,7 +33,7 @@ def main():
             for seed in arguments.seeds
         ]
         context = multiprocessing.get_context("fork")
-        with ProcessPoolExecutor(arguments.jobs, context, _start_worker, [dies_with_us()]) as pool:
+        with ProcessPoolExecutor(arguments.jobs, context, _start_worker) as pool:
             for (seed, old, new, _), verdict in zip(tasks, pool.map(_run_task, tasks), strict=True):
                 faults = sorted({fault for fault, _ in verdict.faults})
                 label = verdict.outcome or f"FAILED: {', '.join(faults)}"
@@ -53,8 +53,12 @@ def main():
     return 1 if repeats else 0
 
 
-def _start_worker(die_with_parent):
-    die_with_parent()
+def _start_worker():
+    def end_with_parent():
+        multiprocessing.parent_process().join()
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
     os.setpgrp()  # Ctrl-C then does not reach the worker, which ends its seed and cleans up.
 
 

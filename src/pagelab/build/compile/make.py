@@ -13,7 +13,7 @@ from pathlib import Path
 from pagelab.base.files import make_public_directory
 from pagelab.base.home import cache_directory
 from pagelab.base.in_use import hold
-from pagelab.base.processes import dies_with_us
+from pagelab.base.processes import start_process
 from pagelab.base.scratch import scratch_directory, work_place
 from pagelab.errors import BuildFailed
 
@@ -80,18 +80,16 @@ class BuildLog:
 
     def _start(self, command: list[str], directory: Path) -> subprocess.Popen[str]:
         # If we are killed, make gets SIGTERM, and its children die on writing to the closed pipe.
-        return subprocess.Popen(
+        return start_process(
             command,
             cwd=directory,
             env=self.environment,
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            errors="replace",
             umask=0o022,
             start_new_session=True,
-            preexec_fn=dies_with_us(signal.SIGTERM),
+            death_signal=signal.SIGTERM,
         )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from pagelab.base.files import make_public_directory, remove_tree, write_json
 from pagelab.base.home import cache_directory
 from pagelab.base.in_use import hold
-from pagelab.base.processes import dies_with_us, last_lines
+from pagelab.base.processes import last_lines, run_process, start_process
 from pagelab.base.scratch import scratch_directory
 from pagelab.build.compile.toolchain import build_environment
 from pagelab.errors import BuildFailed
@@ -41,7 +41,7 @@ def keep_objects(key: str, command: list[str], backend: Path) -> None:
         for word, name in names.items():
             shutil.copyfile(backend / word, kept / name)
         if shutil.which("strip"):
-            subprocess.run(["strip", "--strip-debug", *names.values()], cwd=kept, capture_output=True)
+            run_process(["strip", "--strip-debug", *names.values()], cwd=kept, capture_output=True)
         write_json(kept / _LINK_COMMAND, [names.get(word, word) for word in command])
         remove_tree(objects_directory(key))
         kept.rename(objects_directory(key))
@@ -63,16 +63,14 @@ class Relinking:
         self._bindir = make_public_directory(target / "bin")
         for name in ("lib", "share"):
             (target / name).symlink_to(install / name)
-        self._process = subprocess.Popen(
+        self._process = start_process(
             [*shuffled, *linker, "-o", str(self._bindir / "postgres")],
             cwd=directory,
             env=build_environment(),
             stderr=subprocess.PIPE,
             text=True,
-            errors="replace",
             umask=0o022,
             start_new_session=True,
-            preexec_fn=dies_with_us(),
         )
 
     def wait(self) -> Path:

@@ -3,9 +3,9 @@
 import os
 import platform
 import shutil
-import subprocess
 from dataclasses import dataclass
 
+from pagelab.base.processes import run_process
 from pagelab.errors import Refused
 
 TIME_ZONES = "/usr/share/zoneinfo"
@@ -149,5 +149,5 @@ def _system() -> str:
 
 
 def _output(command: list[str], stdin: str = "") -> str:
-    done = subprocess.run(command, input=stdin, capture_output=True, text=True, env=build_environment())
+    done = run_process(command, input=stdin, capture_output=True, text=True, env=build_environment())
     return done.stdout.strip() if done.returncode == 0 else ""

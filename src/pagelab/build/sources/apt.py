@@ -8,7 +8,7 @@ import subprocess
 from functools import cached_property
 from pathlib import Path
 
-from pagelab.base.processes import clean_environment, dies_with_us, last_lines
+from pagelab.base.processes import clean_environment, last_lines, run_process
 from pagelab.build.spec import MAJORS
 from pagelab.errors import PagelabError
 from pagelab.progress import Step, report_progress
@@ -92,13 +92,10 @@ class DebianSources:
         return self._run(program, "-c", os.fspath(self._directory / "apt.conf"), *arguments)
 
     def _run(self, *command: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(
+        return run_process(
             command,
             cwd=self._directory,
-            stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            errors="replace",
             env=clean_environment(),
-            preexec_fn=dies_with_us(),
         )

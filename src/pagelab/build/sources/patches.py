@@ -10,7 +10,7 @@ from pathlib import Path
 from pagelab.base.files import make_public_directory, write_atomically
 from pagelab.base.home import cache_directory
 from pagelab.base.in_use import hold
-from pagelab.base.processes import last_lines
+from pagelab.base.processes import last_lines, run_process
 from pagelab.base.units import MB
 from pagelab.build.compile.toolchain import build_environment, require_tools
 from pagelab.build.sources.mail import bodies_of, split_mails, subject_of
@@ -97,7 +97,7 @@ def _all_context_matches(text: bytes, tree: Path) -> bool:
     environment = build_environment() | {"GIT_CEILING_DIRECTORIES": str(tree.resolve().parent)}
     command = ["git", "apply", "--check", "--unidiff-zero", "--whitespace=nowarn", _strip_option(text)]
     return bool(shutil.which("git")) and (
-        subprocess.run(command, input=text, cwd=tree, capture_output=True, env=environment).returncode == 0
+        run_process(command, input=text, cwd=tree, capture_output=True, env=environment).returncode == 0
     )
 
 
@@ -109,7 +109,7 @@ def _strip_option(text: bytes) -> str:
 
 def _run_patch(text: bytes, tree: Path, *options: str) -> tuple[bool, str]:
     tidy = ("--force", "--no-backup-if-mismatch", "--reject-file=-")
-    done = subprocess.run(
+    done = run_process(
         ["patch", _strip_option(text), *tidy, *options],
         input=text,
         cwd=tree,

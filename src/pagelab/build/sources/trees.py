@@ -5,14 +5,13 @@ import hashlib
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from pagelab.base.files import digest_of, file_sha256
 from pagelab.base.home import cache_directory
-from pagelab.base.processes import dies_with_us, last_lines
+from pagelab.base.processes import last_lines, run_process
 from pagelab.base.scratch import locked, scratch_directory
 from pagelab.build.compile.toolchain import require_tools
 from pagelab.build.sources.releases import release_tarball
@@ -165,9 +164,7 @@ def git_output(repository: Path, *arguments: str) -> str:
 
 
 def _output(command: list[str | Path], directory: Path, failure: str) -> str:
-    done = subprocess.run(
-        command, cwd=directory, stdin=subprocess.DEVNULL, capture_output=True, preexec_fn=dies_with_us()
-    )
+    done = run_process(command, cwd=directory, capture_output=True)
     if done.returncode != 0:
         raise Refused(failure, detail=last_lines(done.stderr.decode(errors="replace"), 4), hint=_SOURCE_HINT)
     return os.fsdecode(done.stdout)

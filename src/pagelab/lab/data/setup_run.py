@@ -10,7 +10,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pagelab.base.processes import Command, clean_environment, dies_with_us, last_lines
+from pagelab.base.processes import (
+    Command,
+    clean_environment,
+    last_lines,
+    start_process,
+)
 from pagelab.lab.data.setup_errors import SetupError, parse_errors
 from pagelab.lab.data.setup_file import END_OF_DATA, SetupFile, script_parts
 from pagelab.server import Server
@@ -125,14 +130,12 @@ def _run(command: Command, script: Iterable[bytes] | None = None) -> tuple[bool,
     with (
         tempfile.TemporaryFile() as output,
         open(reading_end, "rb") as reader,
-        subprocess.Popen(
+        start_process(
             command if script is None else [*command, "-f", script_name],
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=output,
             pass_fds=[reading_end],
             env=clean_environment(),
-            preexec_fn=dies_with_us(),
         ) as process,
     ):
         try:
@@ -146,6 +149,6 @@ def _run(command: Command, script: Iterable[bytes] | None = None) -> tuple[bool,
         printed = output.read().decode(errors="surrogateescape")
     errors = parse_errors(printed, script_name)
     if process.returncode and not errors:
-        ending = f"{Path(command[0]).name} ended with status {process.returncode}."
+        ending = f"{Path(str(command[0])).name} ended with status {process.returncode}."
         errors = [SetupError(f"{ending}\n{last_lines(printed, 4)}".strip())]
     return process.returncode == 0, errors

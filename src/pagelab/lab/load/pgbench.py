@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 
 from psycopg.conninfo import make_conninfo
 
-from pagelab.base.processes import clean_environment, dies_with_us
+from pagelab.base.processes import clean_environment, start_process
 from pagelab.base.units import format_seconds
 from pagelab.lab.load.answers import Answers
 from pagelab.lab.load.pgbench_errors import SCRIPT_NAME, cause_of_failure
@@ -102,16 +102,14 @@ class PgbenchSide(Side):
         workload, placement = self.workload, self.placement
         fixed = ["--no-vacuum", f"--transactions={workload.transactions}", f"--random-seed={seed}"]
         with (
-            subprocess.Popen(
+            start_process(
                 [placement.client / "pgbench", *self._script_options(), *fixed, *options, conninfo.encode()],
                 cwd=self.server.socket_directory,
-                stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 encoding="utf-8",
-                errors="replace",
                 env=clean_environment(),
-                preexec_fn=dies_with_us(cores=self._client_cores),
+                cores=self._client_cores,
             ) as process,
             meanwhile,
         ):
@@ -125,7 +123,7 @@ class PgbenchSide(Side):
         if process.returncode != 0:
             failure = ConnectionLost if "the backend died" in complaints else OperationFailed
             raise failure(cause_of_failure(complaints, workload.run[0] if workload.run else None))
-        return printed
+        return str(printed)
 
     def _script_options(self) -> list[str]:
         if not self.workload.run:

@@ -1,12 +1,11 @@
 """Exact counts of what an operation did, from the server's own statistics and WAL."""
 
 import re
-import subprocess
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from pagelab.base.processes import clean_environment
+from pagelab.base.processes import clean_environment, run_process
 from pagelab.lab.data.bookkeeping import own_query
 from pagelab.lab.data.loading import wait_until_alone
 from pagelab.server import Connection
@@ -106,7 +105,7 @@ def wal_records(tools: Path, directory: Path, start: str, end: str, files: Seque
         end,
         *files,
     ]
-    printed = subprocess.run(command, capture_output=True, text=True, env=clean_environment()).stdout
+    printed = run_process(command, capture_output=True, text=True, env=clean_environment()).stdout
     counts: dict[str, float] = {}
     share = r" +\( *[\d.]+\) +"
     for manager, records, image_bytes in re.findall(rf"(?m)^(\w+) +(\d+){share}\d+{share}(\d+)", printed):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
-from pagelab.base.processes import dies_with_us
+from pagelab.base.processes import start_process
 from pagelab.errors import PagelabError, Refused
 from pagelab.server import Connection
 from pagelab.text.user_files import read_user_text
@@ -43,7 +43,7 @@ def load_tables(connection: Connection, scale: float, tables: Iterable[str] = tu
     for table in tables:
         command = [generator, "csv", "--scale-factor", str(scale), "--tables", table, "--stdout", "--quiet"]
         with (
-            subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=dies_with_us()) as process,
+            start_process(command, stdout=subprocess.PIPE) as process,
             connection.transaction(),
         ):
             assert process.stdout is not None

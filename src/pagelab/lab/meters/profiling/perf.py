@@ -13,7 +13,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pagelab.base.processes import Command, clean_environment, dies_with_us, last_lines
+from pagelab.base.processes import (
+    Command,
+    clean_environment,
+    last_lines,
+    run_process,
+    start_process,
+)
 from pagelab.base.units import KB
 from pagelab.errors import PagelabError
 
@@ -68,7 +74,7 @@ class Sampler:
         # echo, and learns the other from the end of its input, even if we are killed.
         command = [*self.command(output), f"--pid={','.join(map(str, pids))}", "--", "cat"]
         with tempfile.TemporaryFile("w+", errors="replace") as complaints:
-            with subprocess.Popen(
+            with start_process(
                 command,
                 bufsize=0,
                 stdin=subprocess.PIPE,
@@ -76,7 +82,7 @@ class Sampler:
                 stderr=complaints,
                 env=_environment(),
                 start_new_session=True,
-                preexec_fn=dies_with_us(cores=self.cores),
+                cores=self.cores,
             ) as perf:
                 assert perf.stdin is not None
                 assert perf.stdout is not None
@@ -116,15 +122,12 @@ def read_recording(path: Path) -> Iterator[str]:
     """The lines of `perf script`. The programs that were sampled must still be in place."""
     command = ["perf", "script", f"--input={path}", "--fields=pid,time,event,ip,sym,symoff,dso"]
     with tempfile.TemporaryFile("w+", errors="replace") as complaints:
-        with subprocess.Popen(
+        with start_process(
             [*command, "--no-inline", "--show-task-events", "--show-lost-events"],
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=complaints,
             text=True,
-            errors="replace",
             env=_environment(),
-            preexec_fn=dies_with_us(),
         ) as perf:
             assert perf.stdout is not None
             yield from perf.stdout
@@ -134,14 +137,11 @@ def read_recording(path: Path) -> Iterator[str]:
 
 
 def run_tool(command: Command) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
+    return run_process(
         command,
-        stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        errors="replace",
         env=_environment(),
-        preexec_fn=dies_with_us(),
     )
 
 

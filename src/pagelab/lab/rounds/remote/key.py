@@ -5,13 +5,12 @@ must show that certificate, so whoever lacks the file can neither send work, nor
 """
 
 import os
-import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pagelab.base.files import write_atomically
-from pagelab.base.processes import last_lines
+from pagelab.base.processes import last_lines, run_process
 from pagelab.build import require_tools
 from pagelab.errors import PagelabError, Refused
 
@@ -32,7 +31,7 @@ def make_key() -> bool:
     require_tools("openssl", purpose="make a key")
     command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
     command += ["-subj", "/CN=pagelab", "-days", str(_VALID_DAYS), "-keyout", "-"]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    done = run_process(command, capture_output=True, text=True)
     if done.returncode != 0:
         raise PagelabError("openssl could not make a key", detail=last_lines(done.stderr))
     write_atomically(key_path(), done.stdout, mode=0o600)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pagelab import __version__
-from pagelab.base.processes import dies_with_us
+from pagelab.base.processes import start_process
 
 _agents: dict[str, subprocess.Popen[bytes]] = {}  # By the token of their run.
 _dismissed: set[str] = set()
@@ -42,12 +42,12 @@ def relay(token: str, assignment: bytes, request: object) -> Any:
             return None
         is_new = token not in _agents or _agents[token].poll() is not None
         if is_new:
-            _agents[token] = subprocess.Popen(
+            _agents[token] = start_process(
                 [sys.executable, "-P", "-m", "pagelab.lab.rounds.remote.agent"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=True,
-                preexec_fn=dies_with_us(signal.SIGTERM),
+                death_signal=signal.SIGTERM,
             )
         agent = _agents[token]
     assert agent.stdin is not None

@@ -1,0 +1,57 @@
+"""Connects to a private server, whatever the caller's environment says, and logs each statement."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import psycopg
+from psycopg import sql
+
+from pagelab.base.debug_log import is_logging, log_statement
+
+_CONNECT_SECONDS = 600
+_ENVIRONMENT_LOCK = threading.Lock()
+
+
+def connect(conninfo: str, options: str) -> psycopg.Connection[tuple[Any, ...]]:
+    """The connection is in autocommit mode."""
+    with _hidden_libpq_variables():
+        return psycopg.connect(
+            conninfo,
+            options=options,
+            connect_timeout=_CONNECT_SECONDS,
+            autocommit=True,
+            prepare_threshold=None,
+            cursor_factory=_LoggingCursor if is_logging() else None,
+        )
+
+
+class _LoggingCursor(psycopg.Cursor[Any]):
+    """Parameters are left out of the log, since they may be secret."""
+
+    def execute(self, query: Any, *arguments: Any, **options: Any) -> Self:
+        self._log(query)
+        return super().execute(query, *arguments, **options)
+
+    def copy(self, statement: Any, *arguments: Any, **options: Any) -> Any:
+        self._log(statement)
+        return super().copy(statement, *arguments, **options)
+
+    def _log(self, query: str | bytes | sql.Composable) -> None:
+        log_statement(query.as_string(self) if isinstance(query, sql.Composable) else os.fsdecode(query))
+
+
+@contextmanager
+def _hidden_libpq_variables() -> Iterator[None]:
+    """No connection option undoes PGSERVICE, so libpq must not see it. `os.environ` stays as it is."""
+    with _ENVIRONMENT_LOCK:
+        hidden = {name: value for name, value in os.environ.items() if name.startswith("PG")}
+        try:
+            for name in hidden:
+                os.unsetenv(name)
+            yield
+        finally:
+            for name, value in hidden.items():
+                os.putenv(name, value)
