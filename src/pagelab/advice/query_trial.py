@@ -17,12 +17,14 @@ from pagelab.build import parse_spec
 from pagelab.errors import Refused
 from pagelab.lab import SMALLEST_DIRECT_IO_BLOCK, Run, compare, make_study, resolve_workloads
 from pagelab.pgdata.control import Control
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.progress import Notice, report_progress
 from pagelab.registry.clusters import format_pairs
 
 DEFAULT_BUDGET = "2min"
 
-_FIRST_MAJOR_WITH_DIRECT_IO = 16
 _LEAST_MEMORY_BYTES = MB
 _COPIES = 2  # Of each variant: one as converted, and one to work on.
 _CONVERSION_BYTES_PER_SECOND = GB / 10
@@ -103,7 +105,7 @@ class Trial:
         settings = dict.fromkeys(("shared_buffers", "effective_cache_size"), exact_size(memory))
         remark = f"Each server had {exact_size(memory)} of cache for {data_bytes / MB:,.0f}MB of data"
         if (
-            self.control.major < _FIRST_MAJOR_WITH_DIRECT_IO
+            not major_version(self.control.major).has_direct_io
             or min(sizes).block_size < SMALLEST_DIRECT_IO_BLOCK
         ):
             return settings, f"{remark}, and the kernel's too: direct I/O needs PostgreSQL 16 and 4k or more."

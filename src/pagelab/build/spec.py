@@ -11,8 +11,10 @@ from typing import Any
 from pagelab.base.units import GB, exact_size, parse_block_size, parse_size, short_size
 from pagelab.errors import Refused, did_you_mean
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES, WAL_BLOCK_SIZES
+from pagelab.pgdata.majors import (
+    READABLE_MAJORS,
+)
 
-MAJORS = (18, 17, 16, 15)
 SETTING_NAME = r"[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)*"
 
 _MAX_BLOCKS_PER_SEGMENT = 2**31 - 1
@@ -183,10 +185,10 @@ def _check_combination(spec: Spec) -> None:
                 f'SPEC "{spec}" asks to compile what {given}= takes ready-made',
                 hint=f"Beside {given}=, use only extension=, make=, set.NAME= and name=.",
             )
-    if spec.pg and not spec.source and int(spec.pg.partition(".")[0]) not in MAJORS:
+    if spec.pg and not spec.source and int(spec.pg.partition(".")[0]) < READABLE_MAJORS[0]:
         raise Refused(
             f"pagelab does not build release {spec.pg}",
-            hint=f"Choose {min(MAJORS)} to {max(MAJORS)}. For a development version, use source=REPO@REV.",
+            hint=f"Choose {READABLE_MAJORS[0]} or later. For a development version, use source=REPO@REV.",
         )
     blocks, remainder = divmod(spec.segment_bytes, spec.block_size)
     if remainder or not 0 < blocks <= _MAX_BLOCKS_PER_SEGMENT:

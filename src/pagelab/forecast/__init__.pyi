@@ -1,4 +1,3 @@
-from .limits import NEWEST_MAJOR as NEWEST_MAJOR
 from .limits import setting_text as setting_text
 from .sort.forecast import DEFAULT_WORK_MEM_KB as DEFAULT_WORK_MEM_KB
 from .sort.forecast import PassThreshold as PassThreshold

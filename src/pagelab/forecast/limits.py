@@ -5,18 +5,18 @@ from collections.abc import Callable
 from pagelab.base.units import KB, exact_size, parse_block_size
 from pagelab.errors import Refused
 from pagelab.geometry import BLOCK_SIZES
+from pagelab.pgdata.majors import (
+    READABLE_MAJORS,
+    READABLE_RANGE,
+)
 
-MAJORS = (15, 16, 17, 18)
-NEWEST_MAJOR = MAJORS[-1]
 MAX_SETTING_KB = (1 << 31) - 1
 MAX_ALIGN = 8
 
 
 def check_major(major: int) -> None:
-    if major not in MAJORS:
-        raise Refused(
-            f"there is no forecast for PostgreSQL {major}", hint=f"Choose {MAJORS[0]} to {MAJORS[-1]}."
-        )
+    if major not in READABLE_MAJORS:
+        raise Refused(f"there is no forecast for PostgreSQL {major}", hint=f"Choose {READABLE_RANGE}.")
 
 
 def check_block_size(block_size: int) -> None:

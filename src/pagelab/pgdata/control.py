@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 from pagelab.errors import Corrupt, Refused, unreadable
 from pagelab.geometry import BLOCK_SIZES, WAL_BLOCK_SIZES
+from pagelab.pgdata.majors import (
+    MAJORS,
+    READABLE_RANGE,
+    major_version,
+)
 
-RELEASED_CATALOGS = {202209061: 15, 202307071: 16, 202406281: 17, 202506291: 18}
 STATES = (
     "starting up",
     "shut down",
@@ -43,7 +47,7 @@ class ClusterFormat(NamedTuple):
 
 
 class Control(NamedTuple):
-    """The control data of a cluster of PostgreSQL 15 to 18."""
+    """The control data of a cluster whose major version pagelab can read."""
 
     format: ClusterFormat
     major: int
@@ -120,22 +124,22 @@ def read_control(data_directory: str | os.PathLike[str]) -> Control:
         raise Refused(
             f'"{path}" is from an unknown version of PostgreSQL',
             detail=f"Control version {found.control_version}, catalog version {found.catalog_version}.",
-            hint="pagelab reads the files of releases 15 to 18.",
+            hint=f"pagelab reads the files of releases {READABLE_RANGE}.",
         )
     fields = {name: struct.unpack_from("=" + code, content, at)[0] for name, (code, at) in _FIELDS.items()}
     if fields["state"] >= len(STATES):
         raise _damaged(path, f"It records the unknown state {fields['state']}.")
     fields["state"] = STATES[fields["state"]]
-    fields["char_is_signed"] |= major < 18
+    fields["char_is_signed"] |= not major_version(major).records_char_signedness
     return Control(format=found, major=major, **fields)
 
 
 def released_major(found: ClusterFormat) -> int | None:
     """The supported release that writes this format, if there is one."""
-    major = RELEASED_CATALOGS.get(found.catalog_version)
-    if major is None or found.control_version != (major * 100 if major >= 17 else 1300):
-        return None
-    return major
+    versions = found.control_version, found.catalog_version
+    return next(
+        (one.number for one in MAJORS if (one.control_version, one.catalog_version) == versions), None
+    )
 
 
 def _read_checked(path: str) -> bytes:

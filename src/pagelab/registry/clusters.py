@@ -13,6 +13,9 @@ from pagelab.base.units import exact_size, short_size
 from pagelab.errors import Corrupt, Refused
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES
 from pagelab.pgdata.control import ClusterFormat, read_format, released_major
+from pagelab.pgdata.majors import (
+    READABLE_RANGE,
+)
 from pagelab.registry.builds import Build, list_builds, read_record
 
 MARKER = "pagelab.json"
@@ -110,7 +113,7 @@ def _no_build(data_directory: str, needs: Needs, builds: list[Build]) -> Refused
         return Refused(
             message,
             detail=f"Its pg_control has version {found.control_version} and catalog version "
-            f"{found.catalog_version}, which no release from 15 to 18 writes.",
+            f"{found.catalog_version}, which no release from {READABLE_RANGE} writes.",
             hint="Run it with the PostgreSQL that made it. For a development version, build that with "
             "`pagelab builds add source=REPO@REV,...` and name it: pagelab exec --build SPEC PROGRAM",
         )

@@ -9,6 +9,9 @@ from pagelab.base.processes import run_process
 from pagelab.errors import Refused
 from pagelab.pgdata.config_files import settings_text
 from pagelab.pgdata.control import Control, read_control
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.server.copies import restore_copy
 from pagelab.server.single_user import SingleUser, wal_room
 
@@ -45,7 +48,7 @@ def needs_recovery(directory: Path) -> bool:
 
 
 def settings_for_copies(control: Control) -> str:
-    origins = "max_active_replication_origins" if control.major >= 18 else "max_replication_slots"
+    origins = major_version(control.major).replication_origins_setting
     fixed = {"allow_in_place_tablespaces": "on", "wal_level": "replica", "max_prepared_transactions": _ROOM}
     if control.oldest_commit_timestamp_xid:  # A start without this setting would delete them.
         fixed["track_commit_timestamp"] = "on"

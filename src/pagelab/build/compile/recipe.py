@@ -14,14 +14,16 @@ from pagelab.build.compile.toolchain import SEARCH_VARIABLES, Toolchain, find_to
 from pagelab.build.sources.patches import Patch, apply_patch, read_patches
 from pagelab.build.sources.releases import choose_release
 from pagelab.build.sources.trees import Source, release_source, tree_version, user_source
-from pagelab.build.spec import MAJORS, Spec, flag_words
+from pagelab.build.spec import Spec, flag_words
 from pagelab.errors import Refused
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES
+from pagelab.pgdata.majors import (
+    READABLE_MAJORS,
+    major_version,
+)
 
 # Builds are relocatable, so one prefix serves all, and ccache sees the same headers in each.
 PREFIX = "/usr/local/pgsql"
-
-_FIRST_MAJOR_WITH_SMALL_SEGMENTS = 16
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,11 @@ class Recipe:
         major = version_numbers(version)[0]
         if self.spec.pg and self.spec.pg not in (version, str(major)):
             raise Refused(f"the source is PostgreSQL {version}, not {self.spec.pg}", hint="Leave pg= out.")
-        if major < min(MAJORS):
-            raise Refused(f"pagelab does not build PostgreSQL {version}", hint=f"Use {min(MAJORS)} or later.")
-        if self.spec.segment_bytes % GB and major < _FIRST_MAJOR_WITH_SMALL_SEGMENTS:
+        if major < READABLE_MAJORS[0]:
+            raise Refused(
+                f"pagelab does not build PostgreSQL {version}", hint=f"Use {READABLE_MAJORS[0]} or later."
+            )
+        if self.spec.segment_bytes % GB and not major_version(major).has_segments_under_a_gigabyte:
             raise Refused(f"PostgreSQL {major} counts segments in whole gigabytes", hint="Try segment=1GB.")
 
 

@@ -9,8 +9,10 @@ from functools import cached_property
 from pathlib import Path
 
 from pagelab.base.processes import clean_environment, last_lines, run_process
-from pagelab.build.spec import MAJORS
 from pagelab.errors import PagelabError
+from pagelab.pgdata.majors import (
+    READABLE_MAJORS,
+)
 from pagelab.progress import Step, report_progress
 
 # A Debian release carries one major, so the others come from its neighbours.
@@ -63,7 +65,10 @@ class DebianSources:
         # One suite that is not served must not spoil the others.
         update = self._private("apt-get", "update")
         shown = self._private(
-            "apt-cache", "showsrc", "--only-source", *(f"postgresql-{major}" for major in MAJORS)
+            "apt-cache",
+            "showsrc",
+            "--only-source",
+            *(f"postgresql-{major}" for major in reversed(READABLE_MAJORS)),
         )
         found = re.findall(r"(?m)^Version: ((\d+\.\d+)-\S+)$", shown.stdout)
         if not found:

@@ -12,8 +12,10 @@ from pagelab.base.files import make_public_directory, write_json
 from pagelab.base.home import cache_directory, home_directory
 from pagelab.base.in_use import hold
 from pagelab.base.scratch import locked, scratch_directory
-from pagelab.build.spec import MAJORS
 from pagelab.errors import PagelabError, Refused
+from pagelab.pgdata.majors import (
+    READABLE_MAJORS,
+)
 from pagelab.progress import Notice, report_progress
 from pagelab.registry.builds import read_record
 
@@ -37,7 +39,7 @@ def choose_release(wanted: str, *, update: bool = False) -> str:
     if not update and (version := _remembered().get(wanted or _NEWEST)):
         return version
     with locked(_directory() / "lock"):
-        majors = [wanted] if wanted else [str(major) for major in MAJORS]
+        majors = [wanted] if wanted else [str(major) for major in reversed(READABLE_MAJORS)]
         version = _fetch_newest(majors, accepts_older=not update)
         chosen = _remembered()
         major = version.partition(".")[0]

@@ -11,8 +11,11 @@ import pagelab.forecast
 from pagelab.base.units import KB, parse_block_size, parse_size
 from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, show_tables
 from pagelab.errors import Refused
-from pagelab.forecast import NEWEST_MAJOR, Allocator, forecast_sort
+from pagelab.forecast import Allocator, forecast_sort
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
+from pagelab.pgdata.majors import (
+    NEWEST_MAJOR,
+)
 from pagelab.report import sort_tables, vacuum_table
 
 app = App(name="forecast", help="Predict what a sort or a vacuum will do with its memory.")

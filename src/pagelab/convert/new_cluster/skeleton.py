@@ -14,6 +14,9 @@ from pagelab.convert.old_cluster.schema import OldCluster
 from pagelab.convert.pages.catalog_edits import horizons
 from pagelab.convert.preflight.new_server import Target
 from pagelab.pgdata.control import control_path
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.storage import FIRST_USER_OID, DataDirectory
 
 _OIDS = 1 << 32
@@ -78,7 +81,7 @@ def write_control(staging: Staging, source: DataDirectory, target: Target, last_
         options["commit-timestamp-ids"] = (
             f"{old.oldest_commit_timestamp_xid},{old.newest_commit_timestamp_xid}"
         )
-    if old.major >= 18:
+    if major_version(old.major).records_char_signedness:
         options["char-signedness"] = "signed" if old.char_is_signed else "unsigned"
     words = [f"--{name}={value}" for name, value in options.items()]
     run_program(

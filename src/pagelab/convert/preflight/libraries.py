@@ -10,6 +10,9 @@ from psycopg import sql
 from pagelab.convert.old_cluster.schema import OldCluster
 from pagelab.convert.preflight import requirements as needs
 from pagelab.convert.results import Finding, sentence
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.server import Server
 
 _PATH = "dynamic_library_path"
@@ -42,8 +45,9 @@ def library_blockers(
         paths = [usual, *(one[_PATH] for (_, role), one in own.items() if role != _ALL and _PATH in one)]
         functions = [(f'functions in database "{name}" need', one.file) for one in needs.libraries(schema)]
         for user, file in [*functions, ("--verify needs", "$libdir/amcheck")] if verifies else functions:
-            # From 18 on, a function's library is looked for on the path even if it is said to be in $libdir.
-            is_searched = old.directory.control.major >= 18 and file.count("/") == 1
+            is_searched = (
+                major_version(old.directory.control.major).searches_path_for_libdir and file.count("/") == 1
+            )
             searched = file.removeprefix("$libdir/") if is_searched else file
             yield from check(user, None if user.startswith("--") else name, searched, paths)
         for (database, role), one in own.items():

@@ -16,6 +16,9 @@ from pagelab.build import Install, ensure_install
 from pagelab.convert.request import Request
 from pagelab.errors import Refused
 from pagelab.pgdata.control import Control, control_path, read_control
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.registry.builds import list_builds
 from pagelab.server import create_private_cluster
 
@@ -42,9 +45,9 @@ def preparing_target(request: Request) -> Iterator[Callable[[], Target]]:
             hint="A conversion keeps the major version. Run pg_upgrade before or after it.",
         )
     server_account(request.old).require_reach(install.bindir, "the programs in", "Move them to where it can.")
-    checksums = (
-        ["--data-checksums"] if request.has_checksums else ["--no-data-checksums"] * (install.major >= 18)
-    )
+    checksums = ["--data-checksums"] if request.has_checksums else []
+    if not request.has_checksums and major_version(install.major).has_checksums_by_default:
+        checksums = ["--no-data-checksums"]
     with scratch_directory(Path(tempfile.gettempdir())) as scratch, ThreadPoolExecutor(1) as pool:
         empty = scratch / "empty"
         made = pool.submit(create_private_cluster, install.bindir, empty, ["--wal-segsize=1", *checksums])

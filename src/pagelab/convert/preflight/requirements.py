@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pagelab.convert.old_cluster.schema import OldCluster, Schema
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.storage import FIRST_UNPINNED_OID, FIRST_USER_OID, Relation, decode_name
 
 LIBC, ICU = "c", "i"
@@ -75,24 +78,23 @@ def tables_with_xml(old: OldCluster) -> Iterator[Relation]:
 
 
 def locales(old: OldCluster) -> Iterator[Locale]:
-    rows = old.schemas[0].rows
-    own = "datlocale" if rows.has_column("pg_database", "datlocale") else "daticulocale"
+    rows, major = old.schemas[0].rows, major_version(old.directory.control.major)
+    own = major.database_locale_column
     for name, provider, *locale in rows.select(
         "pg_database", "datname", "datlocprovider", "datcollate", "datctype", own, "datcollversion"
     ):
         yield from _uses(decode_name(name), f'database "{decode_name(name)}"', chr(provider), *locale)
     for schema in old.schemas:
-        yield from _collations(schema)
+        yield from _collations(schema, major.collation_locale_column)
 
 
-def _collations(schema: Schema) -> Iterator[Locale]:
+def _collations(schema: Schema, own: str) -> Iterator[Locale]:
     """initdb imports hundreds. Only those that something depends on matter."""
     rows, database = schema.rows, schema.database
     used = {
         oid for catalog, oid in rows.select("pg_depend", "refclassid", "refobjid") if catalog == _PG_COLLATION
     }
     used |= {oid for [oid] in rows.select("pg_attribute", "attcollation", least_oid=FIRST_UNPINNED_OID)}
-    own = "colllocale" if rows.has_column("pg_collation", "colllocale") else "colliculocale"
     for name, provider, *locale in rows.select(
         "pg_collation", "collname", "collprovider", "collcollate", "collctype", own, "collversion", oids=used
     ):

@@ -23,6 +23,9 @@ from pagelab.convert.request import Request
 from pagelab.convert.results import Finding, finding_on, sentence
 from pagelab.errors import ServerFailed
 from pagelab.pgdata.config_files import settings_text
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.server import Connection, Server
 
 _IDLE = {
@@ -137,7 +140,7 @@ class Probe:
 
     def _version_of(self, locale: Locale) -> object:
         """CREATE COLLATION would refuse a locale of another encoding, so borrow an existing row."""
-        own = "colllocale" if self._target.install.major >= 17 else "colliculocale"
+        own = major_version(self._target.install.major).collation_locale_column
         with self._connection.transaction(force_rollback=True):
             self._connection.execute(
                 f"UPDATE pg_collation SET collprovider = %(provider)s, collcollate = %(name)s,"

@@ -9,7 +9,6 @@ from pagelab.errors import Refused
 from pagelab.forecast.columns import row_width
 from pagelab.forecast.limits import (
     MAX_SETTING_KB,
-    NEWEST_MAJOR,
     check_block_size,
     check_major,
     check_setting,
@@ -19,6 +18,9 @@ from pagelab.forecast.sort import tuplesort
 from pagelab.forecast.sort.tapes import Runs, merge_inputs, written_bytes
 from pagelab.forecast.sort.tuplesort import MAX_RUNS, MAX_SLOTS, MIN_WORK_MEM_KB, Allocator, Ledger
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
+from pagelab.pgdata.majors import (
+    NEWEST_MAJOR,
+)
 
 DEFAULT_WORK_MEM_KB = 4096
 _MAX_ROWS = 10**15

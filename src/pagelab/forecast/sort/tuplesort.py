@@ -10,6 +10,9 @@ from typing import Literal, NamedTuple
 
 from pagelab.forecast.columns import Column
 from pagelab.forecast.limits import align
+from pagelab.pgdata.majors import (
+    major_version,
+)
 
 Allocator = Literal["aset", "generation", "bump"]
 
@@ -33,12 +36,14 @@ class RowCost(NamedTuple):
 
 def usual_allocator(major: int) -> Allocator:
     """Of a sort without LIMIT. With one, every release uses aset."""
-    return "bump" if major >= 17 else "generation"
+    return "bump" if major_version(major).sorts_in_bump_context else "generation"
 
 
 def sorts_bare_values(major: int, columns: Sequence[Column]) -> bool:
     """A single column is sorted without a tuple around it."""
-    return len(columns) == 1 and (columns[0].by_value or major >= 16)
+    return len(columns) == 1 and (
+        columns[0].by_value or major_version(major).sorts_single_values_by_reference
+    )
 
 
 def tuple_cost(major: int, allocator: Allocator, tuple_bytes: int) -> RowCost:
@@ -50,7 +55,9 @@ def value_cost(major: int, allocator: Allocator, column: Column) -> RowCost:
     if column.by_value:  # It lives in its slot.
         return RowCost(0, _LENGTH_WORD_BYTES + _DATUM_BYTES)
     # From 17 on the copy is made but never entered in the ledger.
-    charge = 0 if major >= 17 else _chunk_bytes(major, allocator, column.size_bytes)
+    charge = (
+        0 if major_version(major).sorts_in_bump_context else _chunk_bytes(major, allocator, column.size_bytes)
+    )
     return RowCost(charge, _LENGTH_WORD_BYTES + column.size_bytes)
 
 
@@ -112,7 +119,7 @@ class Ledger(NamedTuple):
 def _chunk_bytes(major: int, allocator: Allocator, size: int) -> int:
     if allocator == "bump":
         return align(size)
-    header = {"aset": 16, "generation": 24}[allocator] if major == 15 else 8
+    header = 8 if major_version(major).has_small_chunk_headers else {"aset": 16, "generation": 24}[allocator]
     if allocator == "aset" and size <= _LARGEST_ROUNDED_ASET_CHUNK:
         return header + align(1 << (size - 1).bit_length())
     return header + align(size)

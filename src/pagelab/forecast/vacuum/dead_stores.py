@@ -16,7 +16,6 @@ from pagelab.forecast.limits import MAX_SETTING_KB, ceil_div
 from pagelab.forecast.vacuum.shared_tree import LIMIT_PER_SEGMENT, SharedTree, area_bytes, segment_cap
 from pagelab.storage import LIMIT_PER_LEAF_BLOCK, MAX_LEAF_BLOCK_BYTES, VacuumTree, leaf_block_cap
 
-FIRST_TREE_MAJOR = 17
 MIN_ARRAY_SETTING_KB, MIN_TREE_SETTING_KB = 1024, 64
 
 _ADDRESS_BYTES, _ARRAY_HEADER_BYTES = 6, 8

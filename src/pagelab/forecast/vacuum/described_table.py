@@ -6,7 +6,7 @@ from typing import get_args
 from pagelab.base.units import short_size
 from pagelab.errors import Refused
 from pagelab.forecast.columns import row_width
-from pagelab.forecast.limits import NEWEST_MAJOR, align, ceil_div, check_block_size
+from pagelab.forecast.limits import align, ceil_div, check_block_size
 from pagelab.forecast.vacuum.forecast import (
     DEFAULT_MAINTENANCE_WORK_MEM_KB,
     Choice,
@@ -16,6 +16,9 @@ from pagelab.forecast.vacuum.forecast import (
 )
 from pagelab.forecast.vacuum.spread import FINEST_SHARE, Spread, spread_dead_rows
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, LINE_POINTER_BYTES, PAGE_HEADER_BYTES, Geometry
+from pagelab.pgdata.majors import (
+    NEWEST_MAJOR,
+)
 from pagelab.progress import Progress, Step, report_progress, reporting_to
 from pagelab.storage import announce_compilation
 

@@ -6,9 +6,8 @@ from typing import Literal, get_args
 
 from pagelab.base.units import MB
 from pagelab.errors import Refused
-from pagelab.forecast.limits import NEWEST_MAJOR, check_major, check_setting, setting_text
+from pagelab.forecast.limits import check_major, check_setting, setting_text
 from pagelab.forecast.vacuum.dead_stores import (
-    FIRST_TREE_MAJOR,
     MIN_ARRAY_SETTING_KB,
     MIN_TREE_SETTING_KB,
     ArrayStore,
@@ -19,6 +18,10 @@ from pagelab.forecast.vacuum.dead_stores import (
     relapses,
 )
 from pagelab.geometry import Geometry
+from pagelab.pgdata.majors import (
+    NEWEST_MAJOR,
+    major_version,
+)
 
 Choice = Literal["auto", "on", "off"]
 
@@ -61,7 +64,7 @@ class Sweep:
         self, geometry: Geometry, major: int, setting_kb: int, index_cleanup: Choice, *, parallel: bool
     ) -> None:
         check_major(major)
-        self._uses_tree = major >= FIRST_TREE_MAJOR
+        self._uses_tree = major_version(major).keeps_dead_tids_in_tree
         least_kb = MIN_TREE_SETTING_KB if self._uses_tree else MIN_ARRAY_SETTING_KB
         check_setting("maintenance_work_mem", setting_kb, least_kb, major)
         self._geometry, self._major, self._setting_kb = geometry, major, setting_kb

@@ -8,12 +8,12 @@ from pathlib import Path
 from pagelab.base.processes import clean_environment, run_process
 from pagelab.lab.data.bookkeeping import own_query
 from pagelab.lab.data.loading import wait_until_alone
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.server import Connection
 from pagelab.storage import FIRST_USER_OID
 
-_FIRST_MAJOR_THAT_FLUSHES_ON_DEMAND = 15
-_FIRST_MAJOR_WITH_MERGE_PASSES = 15  # The polyphase merge before it has none.
-_FIRST_MAJOR_WITH_WAL_IO = 18
 _STATISTICS_DELAY_SECONDS = 0.6
 
 _TOTALS = {
@@ -36,7 +36,7 @@ class Counting:
         self._connection, self._tools, self._directory = connection, tools, directory
         self.major = connection.info.server_version // 10_000
         self._queries = _TOTALS | (
-            {"wal_written_bytes": _WAL_WRITTEN} if self.major >= _FIRST_MAJOR_WITH_WAL_IO else {}
+            {"wal_written_bytes": _WAL_WRITTEN} if major_version(self.major).counts_wal_io else {}
         )
         self._sizes()  # Reading catalogs for the first time can write WAL.
         self._before = self._totals()
@@ -70,7 +70,7 @@ class Counting:
 def flush_statistics(connection: Connection) -> None:
     """Make the server's statistics include all that this session and those before it have done."""
     wait_until_alone(connection)
-    if connection.info.server_version // 10_000 >= _FIRST_MAJOR_THAT_FLUSHES_ON_DEMAND:
+    if major_version(connection.info.server_version // 10_000).flushes_statistics_on_demand:
         own_query(connection, "SELECT pg_stat_force_next_flush()")
     else:
         for _ in range(2):  # A session reports, and then the collector does, twice a second at most.
@@ -122,7 +122,7 @@ def counts_in_messages(messages: list[str], major: int) -> dict[str, float]:
     counts: dict[str, float] = {}
     if re.search(r"begin \w+ sort", text):
         counts["sort_runs"] = len(re.findall(r"finished writing (?:final )?run", text))
-        if major >= _FIRST_MAJOR_WITH_MERGE_PASSES:
+        if major_version(major).has_merge_passes:
             counts["merge_passes"] = text.count("starting merge pass")
     if "vacuuming" in text:
         scanned = re.findall(r'scanned index "(.*)" to remove', text)  # Before 15, a line for each pass.

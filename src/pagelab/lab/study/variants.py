@@ -17,9 +17,10 @@ from pagelab.lab.analysis.result_types import SeriesStep
 from pagelab.lab.study.model import MAX_VARIANTS, Study
 from pagelab.lab.study.patch_series import unroll
 from pagelab.pgdata.control import Control
+from pagelab.pgdata.majors import (
+    OLDEST_MAJOR,
+)
 from pagelab.registry.clusters import format_pairs
-
-OLDEST_MAJOR = 14
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,9 @@ import numpy as np
 
 from pagelab.errors import Corrupt
 from pagelab.pgdata.control import crc32c
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.storage.catalog.names import ENCODINGS, decode_name
 from pagelab.storage.catalog.relation import FIRST_USER_OID, Database, Relation
 from pagelab.storage.files.data_directory import DataDirectory
@@ -41,21 +44,6 @@ _KINDS = _STORED_KINDS | {
 _PERSISTENCES = {"p": "permanent", "u": "unlogged", "t": "temporary"}
 
 
-class _Layout(NamedTuple):
-    map_slots: int
-    pg_class: struct.Struct  # All of its fixed-width columns.
-    relacl_column: int  # From 0. reloptions follows it.
-    acl_alignment: int
-
-
-_CLASS_15 = struct.Struct("<I64sI12xIIII8xIx?cc24x")
-_CLASS_18 = struct.Struct("<I64sI12xIIII12xIx?cc24x")
-_LAYOUTS = {
-    15: _Layout(62, _CLASS_15, 30, 4),
-    16: _Layout(64, _CLASS_15, 30, 8),
-    17: _Layout(64, _CLASS_15, 30, 8),
-    18: _Layout(64, _CLASS_18, 31, 8),
-}
 _DATABASE_ROW = struct.Struct("<I64s4xI4xi8xI")  # oid, name, encoding, connection limit, tablespace
 _NAMED_ROW = struct.Struct("<I64s")
 _METHOD_ROW = struct.Struct("<I64sI")  # oid, name, handler
@@ -87,7 +75,8 @@ class _IndexRow(NamedTuple):
 class Catalog:
     def __init__(self, directory: DataDirectory) -> None:
         self._directory = directory
-        self._layout = _LAYOUTS[directory.control.major]
+        self._major = major_version(directory.control.major)
+        self._class_row = struct.Struct(self._major.pg_class_format)
         self._global = directory.path / "global"
 
     def databases(self) -> list[Database]:
@@ -180,7 +169,7 @@ class Catalog:
         return self._read_map(self._global, _PG_DATABASE)
 
     def _read_map(self, directory: Path, needed_oid: int) -> dict[int, int]:
-        path, size = directory / "pg_filenode.map", 8 + 8 * self._layout.map_slots
+        path, size = directory / "pg_filenode.map", 8 + 8 * self._major.filenode_map_slots
         content = read_file(path, size + 4)
         if content is None:
             hint = " Is its tablespace mounted?" if "pg_tblspc" in directory.parts else ""
@@ -196,13 +185,13 @@ class Catalog:
         return parsed_rows(self._directory, str(path), parse)
 
     def _parse_class(self, row: bytes) -> _ClassRow:
-        layout = self._layout
-        *columns, persistence, kind = layout.pg_class.unpack_from(row, row[T_HOFF])
+        relacl = self._major.pg_class_relacl_column  # reloptions follows it.
+        *columns, persistence, kind = self._class_row.unpack_from(row, row[T_HOFF])
         options = []
-        if has_value(row, layout.relacl_column + 1):
-            end = row[T_HOFF] + layout.pg_class.size
-            if has_value(row, layout.relacl_column):
-                _, end = varlena.value_span(row, end, layout.acl_alignment)
+        if has_value(row, relacl + 1):
+            end = row[T_HOFF] + self._class_row.size
+            if has_value(row, relacl):
+                _, end = varlena.value_span(row, end, self._major.aclitem_alignment)
             start, end = varlena.value_span(row, end, 4)
             options = varlena.text_array(varlena.payload(row[start:end]))
         return _ClassRow._make(

@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.storage.catalog.cluster import Cluster
 from pagelab.storage.catalog.relation import Column, Database, Relation
 from pagelab.storage.catalog.relation_files import has_value, naming_catalog, parsed_rows
@@ -20,15 +23,6 @@ _POINTER = struct.Struct("<2xiIII")  # full size, stored size and method, value,
 _CHUNK = struct.Struct("<Ii")
 _STORED_SIZE_MASK = (1 << 30) - 1
 
-# table, name, type, length, number, type modifier, alignment, storage, is dropped
-_ATTRIBUTE_16 = struct.Struct("<I64sIhh4xi3xcc6x?")
-_ATTRIBUTE_ROWS = {
-    15: struct.Struct("<I64sI4xhh8xixcc6x?"),
-    16: _ATTRIBUTE_16,
-    17: _ATTRIBUTE_16,
-    18: struct.Struct("<I64sIhhi3xcc6x?"),
-}
-
 
 class CatalogRows:
     """Of one database, with the shared catalogs. Numbers come as integers, and all else as bytes or None."""
@@ -43,7 +37,9 @@ class CatalogRows:
             with naming_catalog(name, database):
                 self._require_whole(self._catalogs[name], cluster.indexes(self._catalogs[name]))
         with naming_catalog("pg_attribute", database):
-            self.columns = self._read_columns(_ATTRIBUTE_ROWS[cluster.control.major])
+            self.columns = self._read_columns(
+                struct.Struct(major_version(cluster.control.major).pg_attribute_format)
+            )
 
     def has_column(self, catalog: str, name: str) -> bool:
         return any(column.name == name.encode() for column in self.columns[self._catalogs[catalog].oid])

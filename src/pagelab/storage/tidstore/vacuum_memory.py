@@ -11,6 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pagelab.base.units import KB, MB
+from pagelab.pgdata.majors import (
+    major_version,
+)
 from pagelab.storage.kernels.jit import inline, kernel
 
 MIN_LEAF_BLOCK_BYTES, MAX_LEAF_BLOCK_BYTES = 8 * KB, 8 * MB
@@ -61,7 +64,11 @@ class VacuumTree:
     def __init__(self, major: int, limit_bytes: int, *, unlimited: bool = False) -> None:
         self._states = np.zeros(1, _STATE)
         self._tree = tree = self._states[0]
-        structures, context = (_STRUCTURES_BYTES_17, _ITERATION_CONTEXT_BYTES_17) if major == 17 else (0, 0)
+        structures, context = (
+            (_STRUCTURES_BYTES_17, _ITERATION_CONTEXT_BYTES_17)
+            if major_version(major).tid_tree_has_iteration_context
+            else (0, 0)
+        )
         tree["limit_bytes"] = np.iinfo(np.int64).max if unlimited else limit_bytes
         tree["empty_bytes"] = MIN_LEAF_BLOCK_BYTES + context
         headers = _BUMP_CONTEXT_BYTES + _LEAF_BLOCK_HEADER_BYTES + structures
