@@ -27,8 +27,8 @@ from pagelab.geometry import Geometry
 from pagelab.progress import Progress, reporting_to
 
 if TYPE_CHECKING:
-    from pagelab.convert.pages.page_pass import Pass
-    from pagelab.convert.pages.relation_log import Ledger
+    from pagelab.convert.pages.page_pass import PagePass
+    from pagelab.convert.pages.relation_log import RelationLog
     from pagelab.convert.plan import Plan
 
 # A check may not write, so it cannot measure these.
@@ -52,10 +52,10 @@ def convert_cluster(
             plan.look_for_blockers()
             if plan.blockers or plan.configuration is None or request.new is None:
                 raise Blocked(plan.blockers)
-            ledger = write_cluster(plan, request.new, plan.configuration)
+            relation_log = write_cluster(plan, request.new, plan.configuration)
         install = plan.target.install
         return Conversion(
-            **_figures(plan.pages, ledger, [], plan.warnings),
+            **_figures(plan.pages, relation_log, [], plan.warnings),
             old=request.old,
             new=request.new,
             version=install.version,
@@ -68,7 +68,7 @@ def convert_cluster(
             config_file=plan.configuration.source,
             has_checksums=request.has_checksums,
             is_verified=request.verify,
-            unverified=in_order(ledger.unverified),
+            unverified=in_order(relation_log.unverified),
             seconds=time.monotonic() - started,
             left_behind=left_behind(request.old),
         )
@@ -86,14 +86,14 @@ def check_conversion(
         from pagelab.convert.preflight.cluster_state import left_behind
 
         started = time.monotonic()
-        ledger = plan.survey()
+        relation_log = plan.survey()
         seconds = _FIXED_SECONDS + time.monotonic() - started
-        for size in ledger.sizes.values():
+        for size in relation_log.sizes.values():
             seconds += size.new_bytes / (
                 REBUILD_BYTES_PER_SECOND if size.is_rebuilt else WRITE_BYTES_PER_SECOND
             )
-        plan.blockers += rehearse(plan, ledger)
-        figures = _figures(plan.pages, ledger, plan.blockers, plan.warnings)
+        plan.blockers += rehearse(plan, relation_log)
+        figures = _figures(plan.pages, relation_log, plan.blockers, plan.warnings)
         return Check(**figures, downtime_seconds=seconds, left_behind=left_behind(plan.request.old))
 
 
@@ -105,7 +105,7 @@ def survey_sizes(
 ) -> dict[int, Survey]:
     """What the data would be at each size. No build is needed, and so none is checked."""
     from pagelab.convert.old_cluster.schema import read_cluster
-    from pagelab.convert.pages.page_pass import Pass
+    from pagelab.convert.pages.page_pass import PagePass
     from pagelab.convert.preflight.cluster_state import cluster_findings, sort_out
     from pagelab.storage import announce_compilation
 
@@ -115,7 +115,7 @@ def survey_sizes(
         old = read_cluster(source)
         findings = sort_out(cluster_findings(old, cluster), ACCEPTABLE)
         for size in map(parse_block_size, block_sizes):
-            pages = Pass(
+            pages = PagePass(
                 old,
                 Geometry.of(size),
                 checked_jobs(jobs),
@@ -145,16 +145,18 @@ def _planned(request: Request) -> Iterator["Plan"]:
 
 
 def _figures(
-    pages: "Pass", ledger: "Ledger", blockers: list[Finding], warnings: list[Finding]
+    pages: "PagePass", relation_log: "RelationLog", blockers: list[Finding], warnings: list[Finding]
 ) -> dict[str, Any]:
     """The fields of a `Survey`."""
-    relations = sorted(ledger.sizes.values(), key=lambda one: (one.database or "", one.schema, one.name))
+    relations = sorted(
+        relation_log.sizes.values(), key=lambda one: (one.database or "", one.schema, one.name)
+    )
     return {
         "block_size": pages.geometry.block_size,
         "old_block_size": pages.old.directory.geometry.block_size,
         "old_bytes": sum(pages.old.sizes.values()),
         "new_bytes": sum(one.new_bytes for one in relations),
-        "blockers": in_order([*blockers, *ledger.blockers]),
-        "warnings": in_order([*warnings, *ledger.warnings]),
+        "blockers": in_order([*blockers, *relation_log.blockers]),
+        "warnings": in_order([*warnings, *relation_log.warnings]),
         "relations": tuple(relations),
     }

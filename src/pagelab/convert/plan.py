@@ -12,8 +12,8 @@ from pagelab.convert.config.translation import Configuration, Translation
 from pagelab.convert.new_cluster.commit_timestamps import logs_bytes
 from pagelab.convert.new_cluster.other_files import find_other_files, unreadable
 from pagelab.convert.old_cluster.schema import OldCluster, read_cluster
-from pagelab.convert.pages.page_pass import MOST_LIKELY_GROWTH, Pass
-from pagelab.convert.pages.relation_log import Ledger
+from pagelab.convert.pages.page_pass import MOST_LIKELY_GROWTH, PagePass
+from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.preflight.cluster_state import cluster_findings, disabled_subscriptions, sort_out
 from pagelab.convert.preflight.deferred_indexes import deferred_indexes
 from pagelab.convert.preflight.locations import Places, find_places, shortages
@@ -38,17 +38,17 @@ class Plan:
     places: Places
     units: BlockUnits
     configuration: Configuration | None
-    pages: Pass
+    pages: PagePass
     other_files: list[Path]
     blockers: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
 
-    def survey(self) -> Ledger:
+    def survey(self) -> RelationLog:
         """Read every page and return the new sizes, without writing."""
-        ledger = self.pages.survey()
-        sizes = {path: size.new_bytes for path, size in ledger.sizes.items() if path}
-        self.blockers += [*ledger.blockers, *shortages(self._needs(sizes))]
-        return ledger
+        relation_log = self.pages.survey()
+        sizes = {path: size.new_bytes for path, size in relation_log.sizes.items() if path}
+        self.blockers += [*relation_log.blockers, *shortages(self._needs(sizes))]
+        return relation_log
 
     def look_for_blockers(self) -> None:
         """Finds what `survey` would, but for damage, and reads only where a blocker is possible."""
@@ -95,7 +95,7 @@ def make_plan(request: Request, source: Path, wait_for_target: Callable[[], Targ
         # initdb is still at work. Counting one small table meanwhile loads most of the kernels.
         warm_up = [family for family in old.schemas[0].families if family.is_catalog("pg_database")]
         with reporting_to(silent):
-            Pass(old, old.directory.geometry, 1, request.work_mem_bytes).survey(warm_up)
+            PagePass(old, old.directory.geometry, 1, request.work_mem_bytes).survey(warm_up)
         report_progress(Step("Asking the new server"))
         target = wait_for_target()
         other_files = find_other_files(request.old, old, target.empty_cluster)
@@ -127,7 +127,9 @@ def make_plan(request: Request, source: Path, wait_for_target: Callable[[], Targ
     geometry = Geometry.of(target.control.format.block_size)
     found += [*unreadable(other_files), *unfit_declarations(old, geometry, deferred)]
     blockers, accepted = sort_out(found, request.accepted)
-    pages = Pass(old, geometry, request.jobs, request.work_mem_bytes, seeks_lz4, request.accepted, deferred)
+    pages = PagePass(
+        old, geometry, request.jobs, request.work_mem_bytes, seeks_lz4, request.accepted, deferred
+    )
     return Plan(
         request, old, target, places, units, configuration, pages, other_files, blockers, warnings + accepted
     )

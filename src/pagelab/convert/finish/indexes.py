@@ -12,7 +12,7 @@ from pagelab.convert.finish.failures import blocker_for
 from pagelab.convert.finish.sessions import Sessions, sql_name
 from pagelab.convert.finish.user_code import run_as_client
 from pagelab.convert.old_cluster.schema import BTREE, Index, Schema
-from pagelab.convert.pages.relation_log import Ledger
+from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.plan import Plan
 from pagelab.convert.preflight.too_wide import TOO_WIDE, deferral_hint, does_not_fit
 from pagelab.convert.results import Finding, described, finding_on
@@ -31,7 +31,7 @@ _LIMIT_EXCEEDED = "54"
 class IndexWork:
     plan: Plan
     schema: Schema
-    ledger: Ledger
+    relation_log: RelationLog
     sessions: Sessions
     clients: Clients
     _passed: set[trials.Definition] = field(default_factory=set)
@@ -40,7 +40,7 @@ class IndexWork:
         """Yield a blocker for each index that fails. The quick steps come first, for all indexes."""
         chosen: list[tuple[Client, Index]] = []
         for index in self.schema.indexes.values():
-            if self.ledger.is_rebuilt(index.relation):
+            if self.relation_log.is_rebuilt(index.relation):
                 client = self._choose_client(index)
                 if isinstance(client, Finding):
                     yield client
@@ -54,7 +54,7 @@ class IndexWork:
                 chosen.remove((client, index))
                 yield blocker
         for client, index in chosen:
-            if self.ledger.is_rebuilt(index.relation) and (blocker := self._rebuild(client, index)):
+            if self.relation_log.is_rebuilt(index.relation) and (blocker := self._rebuild(client, index)):
                 yield blocker
 
     def writers_of(self, index: Index) -> dict[Client, str]:
@@ -114,7 +114,7 @@ class IndexWork:
         grows = self.plan.pages.geometry.block_size > self.plan.old.directory.geometry.block_size
         return (
             grows
-            and self.ledger.is_rebuilt(index.relation)
+            and self.relation_log.is_rebuilt(index.relation)
             and sum(map(is_compressible, index.tree.columns)) > 1
         )
 
@@ -153,7 +153,7 @@ class IndexWork:
             # It serves no query and enforces nothing, and may be invalid because of this very error.
             detail = f"It is left empty, and writes no longer maintain it. {error.detail}"
             hint = "REINDEX it or drop it."
-            self.ledger.warnings.append(
+            self.relation_log.warnings.append(
                 finding_on(index.relation, "invalid-index", "is invalid", detail, hint)
             )
         return None

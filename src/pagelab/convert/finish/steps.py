@@ -14,7 +14,7 @@ from pagelab.convert.finish.verify import verify_database
 from pagelab.convert.new_cluster.commit_timestamps import has_commit_timestamps
 from pagelab.convert.new_cluster.staging import Staging
 from pagelab.convert.old_cluster.schema import Schema
-from pagelab.convert.pages.relation_log import Ledger
+from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.plan import Plan
 from pagelab.convert.results import Finding
 from pagelab.errors import ServerFailed
@@ -30,7 +30,7 @@ _RECORDED_IN_CONTROL = ("wal_level", "max_wal_senders", "wal_log_hints")
 
 
 def finish_cluster(
-    plan: Plan, configuration: Configuration, staging: Staging, ledger: Ledger
+    plan: Plan, configuration: Configuration, staging: Staging, relation_log: RelationLog
 ) -> Iterator[Finding]:
     """Yield a blocker for each step that fails. Even with nothing to do, the server opens each database."""
     configured, control = configuration.settings_in(staging.path), plan.old.directory.control
@@ -48,7 +48,7 @@ def finish_cluster(
         name, bindir = schema.database.name, plan.target.install.bindir
         try:
             with Sessions(bindir, staging.path, schema.database, {**options, **wal}) as sessions:
-                yield from steps(IndexWork(plan, schema, ledger, sessions, Clients(schema, configured)))
+                yield from steps(IndexWork(plan, schema, relation_log, sessions, Clients(schema, configured)))
         except FinishingFailed:
             raise
         except ServerFailed as error:

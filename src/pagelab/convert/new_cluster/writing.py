@@ -12,7 +12,7 @@ from pagelab.convert.finish import finish_cluster, tables_to_alter
 from pagelab.convert.new_cluster import skeleton
 from pagelab.convert.new_cluster.other_files import copy_other_files
 from pagelab.convert.new_cluster.staging import Staging, staged, synced_at_end
-from pagelab.convert.pages.relation_log import Ledger
+from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.pages.sample import TABLE_BYTES, Sample, choose_sample
 from pagelab.convert.plan import Plan
 from pagelab.convert.results import Blocked, Finding
@@ -33,12 +33,12 @@ _KEEP_SERVER_FROM_WORKING = (
 )
 
 
-def write_cluster(plan: Plan, new: Path, configuration: Configuration) -> Ledger:
-    places, ownership, ledger = plan.places, skeleton.ownership_of(plan.request.old), Ledger()
+def write_cluster(plan: Plan, new: Path, configuration: Configuration) -> RelationLog:
+    places, ownership, relation_log = plan.places, skeleton.ownership_of(plan.request.old), RelationLog()
     try:
         with staged(new, ownership, places.version_directory, places.tablespaces, places.wal) as staging:
             with synced_at_end(staging, places.outside):
-                with closing(_fill(staging, plan, configuration, ledger, None)) as blockers:
+                with closing(_fill(staging, plan, configuration, relation_log, None)) as blockers:
                     if blocker := next(blockers, None):
                         raise Blocked([blocker])
                 skeleton.write_configuration(staging, configuration.files)
@@ -57,10 +57,10 @@ def write_cluster(plan: Plan, new: Path, configuration: Configuration) -> Ledger
         raise
     if plan.target.install.build:
         remember_cluster(str(new))
-    return ledger
+    return relation_log
 
 
-def rehearse(plan: Plan, survey: Ledger) -> list[Finding]:
+def rehearse(plan: Plan, survey: RelationLog) -> list[Finding]:
     """Convert the catalogs and a sample of the rows, let the new server finish them, and list what fails."""
     if any(blocker.kind in _KEEP_SERVER_FROM_WORKING for blocker in plan.blockers):
         return []
@@ -76,7 +76,7 @@ def rehearse(plan: Plan, survey: Ledger) -> list[Finding]:
     ):
         compile_remaining_kernels(plan.old.directory, scratch)
         try:
-            return list(_fill(staging, plan, configuration, Ledger(), sample))
+            return list(_fill(staging, plan, configuration, RelationLog(), sample))
         except Blocked as blocked:  # The catalogs themselves cannot be converted.
             return list(blocked.blockers)
 
@@ -85,7 +85,7 @@ def _fill(
     staging: Staging,
     plan: Plan,
     configuration: Configuration,
-    ledger: Ledger,
+    relation_log: RelationLog,
     sample: Sample | None,
 ) -> Generator[Finding, None, None]:
     """Write all but the configuration, and yield a blocker for each step that the new server cannot do."""
@@ -94,11 +94,11 @@ def _fill(
     # pg_resetwal syncs, which is quick only before the disk is busy.
     skeleton.write_control(staging, old.directory, target, [])
     with closing(Files(target.control.format, request.has_checksums, staging.ownership)) as files:
-        plan.pages.write(files, staging.path, ledger, sample)
-        if ledger.last_value_ids:
-            skeleton.write_control(staging, old.directory, target, ledger.last_value_ids)
+        plan.pages.write(files, staging.path, relation_log, sample)
+        if relation_log.last_value_ids:
+            skeleton.write_control(staging, old.directory, target, relation_log.last_value_ids)
         # An index's functions may need an extension's files.
         others = [one for one in plan.other_files if not sample or one.lstat().st_size <= TABLE_BYTES]
         copy_other_files(others, request.old, staging.path, staging.ownership)
         skeleton.write_configuration(staging, configuration.carried_files)
-        yield from finish_cluster(plan, configuration, staging, ledger)
+        yield from finish_cluster(plan, configuration, staging, relation_log)

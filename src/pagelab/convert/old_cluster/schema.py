@@ -53,11 +53,11 @@ class Index:
 
 
 @dataclass
-class Family:
+class TableWithIndexes:
     table: Relation  # Or a sequence.
     columns: list[Column]
     indexes: list[Index]
-    toast: "Family | None" = None
+    toast: "TableWithIndexes | None" = None
 
     def relations(self) -> Iterator[Relation]:
         yield self.table
@@ -75,7 +75,7 @@ class Schema:
     database: Database
     rows: CatalogRows
     relations: dict[int, Relation]
-    families: list[Family] = field(default_factory=list)
+    families: list[TableWithIndexes] = field(default_factory=list)
     indexes: dict[int, Index] = field(default_factory=dict)  # By OID, with partitioned and shared ones.
     parents: dict[int, int] = field(default_factory=dict)  # Of each partition of a table or an index.
     empty_tables: set[int] = field(default_factory=set)  # A partition is here only if all its siblings are.
@@ -99,13 +99,13 @@ class OldCluster:
     sizes: dict[str, int]  # Of each relation's main fork, by path.
 
     @property
-    def families(self) -> list[Family]:
+    def families(self) -> list[TableWithIndexes]:
         return [family for schema in self.schemas for family in schema.families]
 
     def bytes_of(self, relation: Relation) -> int:
         return self.sizes[str(relation.path)]
 
-    def total_bytes(self, family: Family) -> int:
+    def total_bytes(self, family: TableWithIndexes) -> int:
         return sum(map(self.bytes_of, family.relations()))
 
     def owner_of(self, table: Relation) -> Relation:
@@ -143,7 +143,7 @@ def _read_schema(cluster: Cluster, database: Database, *, with_shared: bool) -> 
         if parent in relations and relations[parent].kind.startswith("partitioned"):
             schema.parents[child] = parent
     families = {
-        one.oid: Family(one, schema.rows.columns[one.oid], indexes[one.oid])
+        one.oid: TableWithIndexes(one, schema.rows.columns[one.oid], indexes[one.oid])
         for one in relations.values()
         if one.path and one.kind != "index" and (one.database or with_shared)
     }

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Iterator
 
 from pagelab.convert.new_cluster.commit_timestamps import has_commit_timestamps
-from pagelab.convert.old_cluster.schema import Family, Schema
-from pagelab.convert.pages.relation_log import Ledger
+from pagelab.convert.old_cluster.schema import Schema, TableWithIndexes
+from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.pgdata.control import Control
 from pagelab.storage import LENGTH_BITS, T_HOFF, Bytes, Integers
 from pagelab.storage.rewrite import RowEdit
@@ -22,13 +22,13 @@ def horizons(control: Control) -> tuple[int, int]:
 
 
 class CatalogEdits:
-    def __init__(self, schema: Schema, control: Control, ledger: Ledger, block_size: int) -> None:
-        self._schema, self._ledger, self._block_size = schema, ledger, block_size
+    def __init__(self, schema: Schema, control: Control, relation_log: RelationLog, block_size: int) -> None:
+        self._schema, self._ledger, self._block_size = schema, relation_log, block_size
         xid, multixact = horizons(control)
         # VACUUM would discard all commit timestamps from before an advanced horizon.
         self._horizons = None if has_commit_timestamps(control) else xid, multixact
 
-    def edit_for(self, family: Family) -> RowEdit | None:
+    def edit_for(self, family: TableWithIndexes) -> RowEdit | None:
         edits = {"pg_class": self._classes, "pg_database": self._databases, "pg_index": self._indexes}
         return edits.get(family.table.name) if family.table.schema == "pg_catalog" else None
 

@@ -7,7 +7,7 @@ from pagelab.storage import Relation
 
 
 @dataclass
-class Ledger:
+class RelationLog:
     """All threads add to it. Relations go by their old path, since every database lists the shared ones."""
 
     sizes: dict[str | None, RelationSize] = field(default_factory=dict)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pagelab.base.units import MB
-from pagelab.convert.old_cluster.schema import BTREE, Family, Index, OldCluster
-from pagelab.convert.pages.relation_log import Ledger
-from pagelab.convert.pages.table_rewriter import FamilyRewriter
+from pagelab.convert.old_cluster.schema import BTREE, Index, OldCluster, TableWithIndexes
+from pagelab.convert.pages.relation_log import RelationLog
+from pagelab.convert.pages.table_rewriter import TableRewriter
 from pagelab.progress import Step, report_progress
 from pagelab.storage import (
     OFFSET_BITS,
@@ -26,7 +26,15 @@ from pagelab.storage import (
     read_entries,
 )
 from pagelab.storage import value_sizes as sizes
-from pagelab.storage.rewrite import VALUE_ID, Chunks, HeapRewrite, RewrittenHeap, RowEdit, Runner, Workshop
+from pagelab.storage.rewrite import (
+    VALUE_ID,
+    Chunks,
+    HeapRewrite,
+    RewriteContext,
+    RewrittenHeap,
+    RowEdit,
+    Runner,
+)
 
 TABLE_BYTES = 16 * MB
 _TOTAL_BYTES = 256 * MB  # Of the tables whose indexes are rebuilt, and again of all others.
@@ -38,15 +46,15 @@ _SPREAD_PLACES = 64
 class Sample:
     """Tables go by their path. One that is in neither collection is left out, files and all."""
 
-    survey: Ledger
+    survey: RelationLog
     whole: set[str | None] = field(default_factory=set)
     blocks: dict[str | None, list[int]] = field(default_factory=dict)
 
-    def includes(self, family: Family) -> bool:
+    def includes(self, family: TableWithIndexes) -> bool:
         return family.table.path in self.whole or family.table.path in self.blocks
 
 
-def choose_sample(old: OldCluster, survey: Ledger, altered: Collection[str | None]) -> Sample:
+def choose_sample(old: OldCluster, survey: RelationLog, altered: Collection[str | None]) -> Sample:
     """`altered` has the paths of the tables whose definitions the new server will change."""
     sample, spare_bytes = Sample(survey), _TOTAL_BYTES
     blockers = {(one.database, one.schema, one.relation): one.kind for one in survey.blockers}
@@ -78,11 +86,13 @@ def choose_sample(old: OldCluster, survey: Ledger, altered: Collection[str | Non
     return sample
 
 
-def _judged_indexes(family: Family, survey: Ledger) -> list[Index]:
+def _judged_indexes(family: TableWithIndexes, survey: RelationLog) -> list[Index]:
     return [index for index in family.indexes if survey.is_rebuilt(index.relation)]
 
 
-def _chosen_blocks(old: OldCluster, family: Family, indexes: list[Index], table_bytes: int) -> list[int]:
+def _chosen_blocks(
+    old: OldCluster, family: TableWithIndexes, indexes: list[Index], table_bytes: int
+) -> list[int]:
     directory, reader = old.directory, PageReader(old.directory)
     total = old.bytes_of(family.table) // directory.geometry.block_size
     wanted = max(min(total * table_bytes // old.total_bytes(family), total), 1)
@@ -119,28 +129,28 @@ class _Largest:
 
 
 @dataclass(frozen=True)
-class SampleRewriter(FamilyRewriter):
+class SampleRewriter(TableRewriter):
     sample: Sample
 
     def rewrite_table(
-        self, family: Family, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
+        self, family: TableWithIndexes, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
     ) -> RewrittenHeap | None:
         table = family.table
         if table.path in self.sample.whole:
             return super().rewrite_table(family, runner, work_mem_bytes, edit)
-        shop = _SampledWorkshop(
-            self.shop.source,
-            self.shop.geometry,
-            self.shop.destination,
-            self.shop.tick,
+        context = _SampledContext(
+            self.context.source,
+            self.context.geometry,
+            self.context.destination,
+            self.context.tick,
             blocks={table.path: self.sample.blocks[table.path]},
         )
         with ExitStack() as sorts:
             toast = None
             if family.toast:
-                chunks = _SampledChunks(self.shop, family.toast.table, work_mem_bytes, str(self.new))
+                chunks = _SampledChunks(self.context, family.toast.table, work_mem_bytes, str(self.new))
                 toast = sorts.enter_context(closing(chunks))
-            heap = HeapRewrite(shop, table, family.columns, self._path(table), toast).run(runner)
+            heap = HeapRewrite(context, table, family.columns, self._path(table), toast).run(runner)
             self._record(table, *heap.size)
             if family.toast and toast:
                 toast.read_wanted(runner)
@@ -149,14 +159,16 @@ class SampleRewriter(FamilyRewriter):
             if self.sample.survey.is_rebuilt(index.relation):
                 self._leave_to_server(index, "")
             elif table.is_system and index.relation.access_method == BTREE:
-                self._record_size(index, index.tree.builder(shop, self._path(index.relation), True).finish())
+                self._record_size(
+                    index, index.tree.builder(context, self._path(index.relation), True).finish()
+                )
             else:
                 self._write_placeholder(index)
         return None
 
 
 @dataclass(frozen=True)
-class _SampledWorkshop(Workshop):
+class _SampledContext(RewriteContext):
     blocks: Mapping[str | None, list[int]] = field(default_factory=dict)
 
     def batches_of(self, relation: Relation) -> Iterator[Extent]:

@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 
 from pagelab.base.units import GB, KB, MB
-from pagelab.convert.old_cluster.schema import Family, OldCluster
-from pagelab.convert.pages.table_rewriter import FamilyRewriter
-from pagelab.convert.pages.worker_pool import Crew
+from pagelab.convert.old_cluster.schema import OldCluster, TableWithIndexes
+from pagelab.convert.pages.table_rewriter import TableRewriter
+from pagelab.convert.pages.worker_pool import WorkerPool
 from pagelab.storage import read_ahead
 from pagelab.storage.rewrite import HEAP_BATCH_BYTES, RowEdit, one_by_one
 
-Task = tuple[Family, RowEdit | None]
+Task = tuple[TableWithIndexes, RowEdit | None]
 
 _SMALL_SORT_BYTES = 8 * MB  # Each thread may have one of these beside the one large sort.
 _TABLES_IN_HAND_BYTES = 16 * GB  # A table's address map lives until its last index is done.
@@ -28,10 +28,10 @@ _TINY_BYTES = 256 * KB
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def rewrite_all(crew: Crew, rewriter: FamilyRewriter, tasks: list[Task], work_mem_bytes: int) -> None:
+def rewrite_all(workers: WorkerPool, rewriter: TableRewriter, tasks: list[Task], work_mem_bytes: int) -> None:
     bytes_of = rewriter.old.bytes_of
 
-    def heap_bytes(family: Family) -> int:
+    def heap_bytes(family: TableWithIndexes) -> int:
         return bytes_of(family.table) + (bytes_of(family.toast.table) if family.toast else 0)
 
     tasks = sorted(tasks, key=lambda task: heap_bytes(task[0]), reverse=True)
@@ -40,15 +40,17 @@ def rewrite_all(crew: Crew, rewriter: FamilyRewriter, tasks: list[Task], work_me
     for family, edit in tasks[: len(tasks) - len(small)]:
         room_bytes = _TABLES_IN_HAND_BYTES - heap_bytes(family)
         while indexing and (indexing[0][1].done() or sum(size for size, _ in indexing) > room_bytes):
-            crew.result(indexing.popleft()[1])
-        if heap := rewriter.rewrite_table(family, crew.in_order, work_mem_bytes, edit):
+            workers.result(indexing.popleft()[1])
+        if heap := rewriter.rewrite_table(family, workers.in_order, work_mem_bytes, edit):
             for index in sorted(family.indexes, key=lambda one: bytes_of(one.relation), reverse=True):
                 job = functools.partial(rewriter.rewrite_index, index, heap)
-                indexing.append((heap_bytes(family), crew.submit(job)))
+                indexing.append((heap_bytes(family), workers.submit(job)))
     rewrite = functools.partial(_rewrite_whole, rewriter, min(work_mem_bytes, _SMALL_SORT_BYTES))
-    list(crew.in_order(functools.partial(rewrite, group) for group in _fetched_groups(rewriter.old, small)))
+    list(
+        workers.in_order(functools.partial(rewrite, group) for group in _fetched_groups(rewriter.old, small))
+    )
     for _, future in indexing:
-        crew.result(future)
+        workers.result(future)
 
 
 def _fetched_groups(old: OldCluster, tasks: list[Task]) -> Iterator[list[Task]]:
@@ -69,7 +71,7 @@ def _fetched_groups(old: OldCluster, tasks: list[Task]) -> Iterator[list[Task]]:
         yield group
 
 
-def _rewrite_whole(rewriter: FamilyRewriter, work_mem_bytes: int, tasks: list[Task]) -> None:
+def _rewrite_whole(rewriter: TableRewriter, work_mem_bytes: int, tasks: list[Task]) -> None:
     is_tiny = rewriter.old.total_bytes(tasks[0][0]) < _TINY_BYTES
     with _ONE_AT_A_TIME if is_tiny else nullcontext():
         for family, edit in tasks:

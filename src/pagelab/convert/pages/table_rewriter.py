@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pagelab.convert.old_cluster.schema import BTREE, Family, Index, OldCluster
-from pagelab.convert.pages.relation_log import Ledger
+from pagelab.convert.old_cluster.schema import BTREE, Index, OldCluster, TableWithIndexes
+from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.preflight.too_wide import TOO_WIDE, unfit_entries, unfit_rows
 from pagelab.convert.request import POSSIBLE_LOSS
 from pagelab.convert.results import Blocked, Finding, RelationSize, finding_on
@@ -26,13 +26,13 @@ from pagelab.storage.rewrite import (
     Chunks,
     HeapRewrite,
     OldTree,
+    RewriteContext,
     RewrittenHeap,
     RewrittenTree,
     RowEdit,
     Runner,
     TooLarge,
     TreeSize,
-    Workshop,
     is_compressible,
     rewrite_sequence,
     rewrite_tree,
@@ -42,33 +42,37 @@ _LONGEST_SHORT_VALUE = 130  # With a full header, the longest value that an inde
 
 
 @dataclass(frozen=True)
-class FamilyRewriter:
+class TableRewriter:
     old: OldCluster
-    shop: Workshop
+    context: RewriteContext
     new: Path | None  # None when nothing is written.
-    ledger: Ledger
+    relation_log: RelationLog
     accepted: frozenset[str]
     deferred: frozenset[str | None]  # The paths of the indexes that --defer-index names.
 
     def rewrite_table(
-        self, family: Family, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
+        self, family: TableWithIndexes, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
     ) -> RewrittenHeap | None:
         """Rewrite a table and its TOAST table. Return what its indexes need, unless they are done too."""
         table = family.table
         with self._blaming(table), ExitStack() as sorts:
 
-            def chunks_of(owner: Family) -> Chunks:
+            def chunks_of(owner: TableWithIndexes) -> Chunks:
                 temporary = None if self.new is None else str(self.new)
-                return sorts.enter_context(closing(Chunks(self.shop, owner.table, work_mem_bytes, temporary)))
+                return sorts.enter_context(
+                    closing(Chunks(self.context, owner.table, work_mem_bytes, temporary))
+                )
 
             if table.kind == "sequence":
-                rewrite_sequence(self.shop, table, self._path(table))
+                rewrite_sequence(self.context, table, self._path(table))
                 self._record(table, blocks=1, rows=1)
-            elif family.is_catalog("pg_largeobject") and self.shop.geometry != self.shop.source.geometry:
+            elif (
+                family.is_catalog("pg_largeobject") and self.context.geometry != self.context.source.geometry
+            ):
                 self._rewrite_chunks(family, chunks_of(family), runner)
             elif table.is_heap:
                 toast = chunks_of(family.toast) if family.toast else None
-                rewrite = HeapRewrite(self.shop, table, family.columns, self._path(table), toast, edit)
+                rewrite = HeapRewrite(self.context, table, family.columns, self._path(table), toast, edit)
                 heap = rewrite.run(runner)
                 self._record_heap(family, heap)
                 if family.toast and toast:
@@ -84,56 +88,62 @@ class FamilyRewriter:
                 self._leave_empty(index)
             elif relation.access_method != BTREE:
                 self._leave_to_server(index, f"It is a {relation.access_method} index.")
-            elif not (old := OldTree(self.shop, relation)).orders_by_address:
+            elif not (old := OldTree(self.context, relation)).orders_by_address:
                 self._leave_to_server(index, "It was built before PostgreSQL 12.")
             else:
-                self._record_tree(index, rewrite_tree(self.shop, index.tree, old, self._path(relation), heap))
+                self._record_tree(
+                    index, rewrite_tree(self.context, index.tree, old, self._path(relation), heap)
+                )
                 return
             self._hold_against_table(relation, heap.line_pointers)
-            self.shop.tick(self.old.bytes_of(relation))
+            self.context.tick(self.old.bytes_of(relation))
 
     def _path(self, relation: Relation) -> str:
-        return f"{self.new}{str(relation.path).removeprefix(str(self.shop.source.path))}"
+        return f"{self.new}{str(relation.path).removeprefix(str(self.context.source.path))}"
 
-    def _rewrite_chunks(self, family: Family, chunks: Chunks, runner: Runner) -> None:
+    def _rewrite_chunks(self, family: TableWithIndexes, chunks: Chunks, runner: Runner) -> None:
         chunks.read(runner)
         pointers = chunks.line_pointers
-        pointers.require_whole(pointers.loss_shown_by_visibility_map(self.shop.buffers.reader))
+        pointers.require_whole(pointers.loss_shown_by_visibility_map(self.context.buffers.reader))
         for index in family.indexes:
             self._hold_against_table(index.relation, pointers)
         self._write_chunks(family, chunks)
 
-    def _write_chunks(self, family: Family, chunks: Chunks) -> None:
+    def _write_chunks(self, family: TableWithIndexes, chunks: Chunks) -> None:
         maintained = [index for index in family.indexes if index.is_maintained]
-        builders = [index.tree.builder(self.shop, self._path(index.relation), True) for index in maintained]
+        builders = [
+            index.tree.builder(self.context, self._path(index.relation), True) for index in maintained
+        ]
         self._record(family.table, *chunks.write(self._path(family.table), builders))
         for index, builder in zip(maintained, builders, strict=True):
             self._record_size(index, builder.finish())
         for index in family.indexes:
-            self.shop.tick(self.old.bytes_of(index.relation))
+            self.context.tick(self.old.bytes_of(index.relation))
             if not index.is_maintained:
                 self._leave_empty(index)
         if chunks.value_ids.last is not None:
-            self.ledger.last_value_ids.append(chunks.value_ids.last)
+            self.relation_log.last_value_ids.append(chunks.value_ids.last)
 
-    def _look_for_lost_rows(self, family: Family, pointers: LinePointers, toast: Chunks | None) -> None:
+    def _look_for_lost_rows(
+        self, family: TableWithIndexes, pointers: LinePointers, toast: Chunks | None
+    ) -> None:
         """Use the evidence that does not come from an index."""
 
         def count_unclaimed() -> int:
             if not toast or not toast.has_unclaimed_chunks:
                 return 0
             # The values of dropped columns may have become unclaimed only just now, so count again.
-            return count_unclaimed_values(self.shop.source, family.table, family.columns, toast.relation)
+            return count_unclaimed_values(self.context.source, family.table, family.columns, toast.relation)
 
-        pointers.require_whole(pointers.loss_shown_by_visibility_map(self.shop.buffers.reader))
+        pointers.require_whole(pointers.loss_shown_by_visibility_map(self.context.buffers.reader))
         if sign := weak_sign_of_loss(pointers, (one.relation for one in family.indexes), count_unclaimed):
             self._suspect_loss(family.table, sign)
 
     def _hold_against_table(self, index: Relation, pointers: LinePointers) -> None:
         """Read an index that is not carried over, only for what it says about its table."""
-        has_entries = self.old.bytes_of(index) > self.shop.source.geometry.block_size
+        has_entries = self.old.bytes_of(index) > self.context.source.geometry.block_size
         if index.is_ready and can_list_entries(index) and (has_entries or index.access_method != BTREE):
-            damage = pointers.loss_shown_by_whole(index, self.shop.buffers.reader)
+            damage = pointers.loss_shown_by_whole(index, self.context.buffers.reader)
             if proves_loss(index):
                 pointers.require_whole(damage)
             elif damage:
@@ -143,24 +153,24 @@ class FamilyRewriter:
         hint = f"Compare it with a backup. If no row is missing, pass --accept {POSSIBLE_LOSS}."
         finding = finding_on(table, POSSIBLE_LOSS, "may have lost rows", sign, hint)
         if POSSIBLE_LOSS in self.accepted:
-            self.ledger.warnings.append(replace(finding, hint=""))
+            self.relation_log.warnings.append(replace(finding, hint=""))
         else:
             self._block(finding)
 
-    def _record_heap(self, family: Family, heap: RewrittenHeap) -> None:
-        table, found = family.table, heap.oddities
+    def _record_heap(self, family: TableWithIndexes, heap: RewrittenHeap) -> None:
+        table, found = family.table, heap.findings
         counts = {name: getattr(found, name) for name in ("moved_values", "inline_rows", "inline_bytes")}
         self._record(table, *heap.size, **counts)
         if found.unfit:
-            self._block(*unfit_rows(self.old, family, found, self.shop.geometry))
-        if found.has_lz4 and self.shop.seeks_lz4:
+            self._block(*unfit_rows(self.old, family, found, self.context.geometry))
+        if found.has_lz4 and self.context.seeks_lz4:
             hint = "Install the lz4 library and its headers, and build again."
             self._block(
                 finding_on(table, "feature", "has values in lz4, which the new build lacks", hint=hint)
             )
 
     def _record_tree(self, index: Index, tree: RewrittenTree) -> None:
-        geometry = self.shop.geometry
+        geometry = self.context.geometry
         self._record_size(index, tree.size)
         if tree.unfit:
             self._block(unfit_entries(index, tree.unfit, geometry))
@@ -171,7 +181,7 @@ class FamilyRewriter:
         elif (
             index.is_valid
             and geometry.index_compression_bytes < min(_LONGEST_SHORT_VALUE, tree.longest_key)
-            and geometry.block_size < self.shop.source.geometry.block_size
+            and geometry.block_size < self.context.source.geometry.block_size
             and any(map(is_compressible, index.tree.columns))
         ):
             self._leave_to_server(
@@ -180,10 +190,10 @@ class FamilyRewriter:
 
     def _leave_to_server(self, index: Index, why: str) -> None:
         self._write_placeholder(index)
-        self.ledger.warnings.append(
+        self.relation_log.warnings.append(
             finding_on(index.relation, "rebuild", "is rebuilt by the new server", why)
         )
-        blocks = -(-self.old.bytes_of(index.relation) // self.shop.geometry.block_size)
+        blocks = -(-self.old.bytes_of(index.relation) // self.context.geometry.block_size)
         self._record(index.relation, blocks, 0, is_rebuilt=True)
 
     def _leave_empty(self, index: Index) -> None:
@@ -194,24 +204,24 @@ class FamilyRewriter:
         else:
             kind, predicate, hint = "invalid-index", "is invalid", "REINDEX it or drop it."
             detail = "As before, queries do not use it and writes do not maintain it. It is left empty."
-        self.ledger.warnings.append(finding_on(index.relation, kind, predicate, detail, hint))
+        self.relation_log.warnings.append(finding_on(index.relation, kind, predicate, detail, hint))
 
     def _write_placeholder(self, index: Index) -> int:
         """Write an empty stand-in for the index, and return its number of blocks."""
-        relation, path, destination = index.relation, self._path(index.relation), self.shop.destination
-        self.ledger.unready.add(relation.path)
+        relation, path, destination = index.relation, self._path(index.relation), self.context.destination
+        self.relation_log.unready.add(relation.path)
         destination.remove(path)
         if relation.access_method == BTREE:
-            return index.tree.builder(self.shop, path, False).finish().blocks
+            return index.tree.builder(self.context, path, False).finish().blocks
         for fork in ["", INIT_FORK] if relation.persistence == "unlogged" else [""]:
-            destination.write(path + fork, 0, self.shop.buffers.new_pages[:0])
+            destination.write(path + fork, 0, self.context.buffers.new_pages[:0])
         return 0
 
     def _record_size(self, index: Index, size: TreeSize) -> None:
         self._record(index.relation, size.blocks, size.entries, depth=size.depth)
 
     def _record(self, relation: Relation, blocks: int, rows: int, **more: Any) -> None:
-        self.ledger.sizes[relation.path] = RelationSize(
+        self.relation_log.sizes[relation.path] = RelationSize(
             relation.database.name if relation.database else None,
             relation.schema,
             relation.name,
@@ -219,16 +229,16 @@ class FamilyRewriter:
             relation.access_method,
             relation.is_system,
             self.old.bytes_of(relation),
-            blocks * self.shop.geometry.block_size,
+            blocks * self.context.geometry.block_size,
             rows,
             **more,
         )
 
     def _block(self, *blockers: Finding) -> None:
         """A real run stops here, and a check goes on to find the others."""
-        self.ledger.blockers += blockers
+        self.relation_log.blockers += blockers
         if self.new is not None:
-            self.shop.source.require_unchanged()
+            self.context.source.require_unchanged()
             raise Blocked(blockers)
 
     @contextmanager

@@ -18,7 +18,7 @@ _WATCH_SECONDS = 1
 _SECONDS_BEFORE_ESTIMATE = 2
 
 
-class Crew:
+class WorkerPool:
     """`watch` is called every second, and may raise."""
 
     def __init__(self, threads: int, label: str, total_bytes: int, watch: Callable[[], None]) -> None:

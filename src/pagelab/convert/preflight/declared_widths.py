@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from pagelab.convert.old_cluster.schema import BPCHAR, Family, Index
+from pagelab.convert.old_cluster.schema import BPCHAR, Index, TableWithIndexes
 from pagelab.geometry import ROW_HEADER_BYTES, Geometry
 from pagelab.storage import (
     ALIGNMENT,
@@ -22,7 +22,7 @@ _MOST_PADDING_BYTES = ALIGNMENT - 1
 _LONGEST_HEADER_BYTES = 16  # Of an index entry, a numeric or a bit string.
 
 
-def may_have_unfit_rows(family: Family, geometry: Geometry) -> bool:
+def may_have_unfit_rows(family: TableWithIndexes, geometry: Geometry) -> bool:
     roles = [role_of(column, family.toast is not None) for column in family.columns]
     kept = (
         column for column, role in zip(family.columns, roles, strict=True) if role not in (DROPPED, MOVABLE)
@@ -38,7 +38,7 @@ def may_have_unfit_entries(index: Index, geometry: Geometry) -> bool:
     )
 
 
-def may_need_toast_table(family: Family, geometry: Geometry) -> bool:
+def may_need_toast_table(family: TableWithIndexes, geometry: Geometry) -> bool:
     """Whether it has none, and the server might now give it one."""
     roles = (role_of(column, has_toast_table=True) for column in family.columns)
     if family.toast or family.table.is_system or MOVABLE not in roles:
@@ -69,7 +69,7 @@ def _packed(length: int, columns: Iterable[Column]) -> int:
     return length
 
 
-def _row_header_bytes(family: Family) -> int:
+def _row_header_bytes(family: TableWithIndexes) -> int:
     return ROW_HEADER_BYTES + len(family.columns) // 8 + 8
 
 

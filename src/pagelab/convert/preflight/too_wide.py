@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator
 
 from pagelab.base.units import exact_size
-from pagelab.convert.old_cluster.schema import BTREE, Family, Index, OldCluster
+from pagelab.convert.old_cluster.schema import BTREE, Index, OldCluster, TableWithIndexes
 from pagelab.convert.preflight.declared_widths import declared_entry_bytes, declared_row_bytes
 from pagelab.convert.request import DECLARED_WIDTHS
 from pagelab.convert.results import Finding, finding_on
 from pagelab.geometry import Geometry
 from pagelab.storage import Relation
-from pagelab.storage.rewrite import Oddities, Unfit, is_compressible
+from pagelab.storage.rewrite import HeapFindings, Unfit, is_compressible
 
 TOO_WIDE = "too-wide"
 
@@ -21,7 +21,9 @@ _WIDE_CATALOG_VALUES = {
 }
 
 
-def unfit_rows(old: OldCluster, family: Family, found: Oddities, geometry: Geometry) -> Iterator[Finding]:
+def unfit_rows(
+    old: OldCluster, family: TableWithIndexes, found: HeapFindings, geometry: Geometry
+) -> Iterator[Finding]:
     table, limit = family.table, geometry.max_row_bytes
     assert found.unfit
     if table.is_system and table.name in _WIDE_CATALOG_VALUES:

@@ -6,14 +6,14 @@ from .btree.rewrite import RewrittenTree as RewrittenTree
 from .btree.rewrite import Tree as Tree
 from .btree.rewrite import rewrite_tree as rewrite_tree
 from .context import HEAP_BATCH_BYTES as HEAP_BATCH_BYTES
+from .context import RewriteContext as RewriteContext
 from .context import Runner as Runner
-from .context import Workshop as Workshop
 from .context import one_by_one as one_by_one
 from .destination import Destination as Destination
 from .destination import Files as Files
 from .destination import TooLarge as TooLarge
+from .heap.rewrite import HeapFindings as HeapFindings
 from .heap.rewrite import HeapRewrite as HeapRewrite
-from .heap.rewrite import Oddities as Oddities
 from .heap.rewrite import RewrittenHeap as RewrittenHeap
 from .heap.rewrite import RowEdit as RowEdit
 from .heap.rewrite import Unfit as Unfit

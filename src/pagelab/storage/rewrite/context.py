@@ -49,7 +49,7 @@ class Buffers:
 
 
 @dataclass(frozen=True)
-class Workshop:
+class RewriteContext:
     source: DataDirectory
     geometry: Geometry  # The new one.
     destination: Destination

@@ -26,7 +26,7 @@ from pagelab.storage.kernels.raw import Bytes, copy_bytes, store_u16
 from pagelab.storage.rewrite.btree import new_level as state
 from pagelab.storage.rewrite.btree.new_level import Level, add_entries, end_level, open_page
 from pagelab.storage.rewrite.btree.pivots import UNREADABLE
-from pagelab.storage.rewrite.context import WRITE_BYTES, Workshop
+from pagelab.storage.rewrite.context import WRITE_BYTES, RewriteContext
 from pagelab.storage.rewrite.destination import require_addressable
 from pagelab.storage.tidstore.addresses import OFFSET_BITS
 
@@ -47,7 +47,7 @@ class TreeBuilder:
 
     def __init__(
         self,
-        shop: Workshop,
+        context: RewriteContext,
         index: Relation,
         path: str,
         key_layout: Integers,
@@ -55,7 +55,7 @@ class TreeBuilder:
         is_unique: bool = True,
         all_equal_image: bool = True,
     ) -> None:
-        self._shop, self._index, self._path, self._layout = shop, index, path, key_layout
+        self._context, self._index, self._path, self._layout = context, index, path, key_layout
         self._all_equal_image = all_equal_image
         self._merges = all_equal_image and not is_unique and index.switch_option("deduplicate_items", True)
         self._levels: list[Level] = []
@@ -81,7 +81,7 @@ class TreeBuilder:
             self._pass_up(height)
             root, height = int(level.state[state.BLOCK]), height + 1
             if len(self._levels) > 1:
-                self._shop.destination.write(self._path, root, level.page.reshape(1, -1))
+                self._context.destination.write(self._path, root, level.page.reshape(1, -1))
         # Most trees have one leaf or none, and take one write.
         self._write_metapage(
             self._path, root, max(height - 1, 0), *[self._levels[0].page] if height == 1 else []
@@ -110,8 +110,8 @@ class TreeBuilder:
         level = self._levels[height]
         if not (closed := level.state[state.CLOSED]):
             return
-        require_addressable(self._next_block, self._shop.geometry)
-        self._shop.destination.write_scattered(self._path, level.blocks[:closed], level.pages[:closed])
+        require_addressable(self._next_block, self._context.geometry)
+        self._context.destination.write_scattered(self._path, level.blocks[:closed], level.pages[:closed])
         if height + 1 == len(self._levels):
             no_bound, first_child = np.zeros(ENTRY_HEADER_BYTES, np.uint8), level.blocks[:1] << OFFSET_BITS
             self._add_to(height + 1, no_bound, np.array([item(0, ENTRY_HEADER_BYTES)]), first_child)
@@ -119,7 +119,7 @@ class TreeBuilder:
         level.state[state.CLOSED] = level.state[state.PIVOT_END] = 0
 
     def _new_level(self, height: int) -> Level:
-        size = self._shop.geometry.block_size
+        size = self._context.geometry.block_size
         fillfactor = (
             _INNER_FILLFACTOR if height else self._index.number_option("fillfactor", _LEAF_FILLFACTOR)
         )
@@ -139,8 +139,8 @@ class TreeBuilder:
 
     def _write_metapage(self, path: str, root: int, level: int, *following: Bytes) -> None:
         content = META.pack(MAGIC, VERSION, root, level, root, level, 0, -1.0, self._all_equal_image)
-        pages = [_metapage(content, self._shop.geometry.block_size), *following]
-        self._shop.destination.write(path, 0, np.array(pages))
+        pages = [_metapage(content, self._context.geometry.block_size), *following]
+        self._context.destination.write(path, 0, np.array(pages))
 
 
 @functools.lru_cache

@@ -23,7 +23,7 @@ from pagelab.storage.format.items import Integers
 from pagelab.storage.kernels.raw import Bytes
 from pagelab.storage.rewrite.btree.entry_limits import longest_key_on
 from pagelab.storage.rewrite.btree.old_pages import take_entries
-from pagelab.storage.rewrite.context import Workshop
+from pagelab.storage.rewrite.context import RewriteContext
 from pagelab.storage.rewrite.destination import runs_of
 from pagelab.storage.rewrite.heap.tid_map import KILLED
 from pagelab.storage.tidstore.addresses import OFFSET_BITS
@@ -42,14 +42,14 @@ class Entries(NamedTuple):
 
 
 class OldTree:
-    def __init__(self, shop: Workshop, index: Relation) -> None:
-        self._shop, self._index = shop, index
-        self._block_size = shop.source.geometry.block_size
-        self._fork = shop.source.forks.find(str(index.path))
+    def __init__(self, context: RewriteContext, index: Relation) -> None:
+        self._context, self._index = context, index
+        self._block_size = context.source.geometry.block_size
+        self._fork = context.source.forks.find(str(index.path))
         self._extents = self._fork.whole()
         if not self._extents:
             self._fail(0, "The index has no metapage.")
-        [batch] = shop.buffers.reader.sound_batches(self._extents[0].part(0, 1))
+        [batch] = context.buffers.reader.sound_batches(self._extents[0].part(0, 1))
         magic, version, self._root, self._top, *_, all_equal_image = META.unpack_from(
             batch.pages[0].data, PAGE_HEADER_BYTES
         )
@@ -63,10 +63,10 @@ class OldTree:
     def longest_key(self) -> int:
         """At least that of any entry. One pass in file order."""
         longest = 0
-        for extent in self._shop.batches_of(self._index):
-            [batch] = self._shop.buffers.reader.sound_batches(extent)
+        for extent in self._context.batches_of(self._index):
+            [batch] = self._context.buffers.reader.sound_batches(extent)
             longest = max(longest, longest_key_on(batch.pages))
-            self._shop.tick(batch.pages.size)
+            self._context.tick(batch.pages.size)
         return longest
 
     def entries(self) -> Iterator[Entries]:
@@ -102,7 +102,7 @@ class OldTree:
                 yield children[start : start + step]
 
     def _read(self, blocks: Integers, level: int) -> tuple[Entries, int, int]:
-        source, own = self._shop.source, self._shop.buffers
+        source, own = self._context.source, self._context.buffers
         blocks = blocks[: len(own.tree_pages)]
         pages = own.tree_pages[: len(blocks)]
         self._fetch(blocks, pages)

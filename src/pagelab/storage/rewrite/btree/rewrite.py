@@ -18,9 +18,9 @@ from pagelab.storage.rewrite.btree.entry_limits import (
 from pagelab.storage.rewrite.btree.new_tree import REINDEX_HINT, TreeBuilder, TreeSize
 from pagelab.storage.rewrite.btree.old_tree import Entries, OldTree
 from pagelab.storage.rewrite.btree.pivots import BYTEWISE, UNPROVABLE
-from pagelab.storage.rewrite.context import Workshop
+from pagelab.storage.rewrite.context import RewriteContext
 from pagelab.storage.rewrite.heap.rewrite import RewrittenHeap, Unfit, more_unfit
-from pagelab.storage.rewrite.heap.tid_map import GONE, KILLED, Census, renumber
+from pagelab.storage.rewrite.heap.tid_map import GONE, KILLED, TidDigest, renumber
 from pagelab.storage.tidstore.addresses import OFFSET_BITS
 
 
@@ -30,10 +30,10 @@ class Tree(NamedTuple):
     bytewise_keys: Sequence[bool]  # For each key column: do equal values always have equal bytes?
     is_unique: bool
 
-    def builder(self, shop: Workshop, path: str, all_equal_image: bool) -> TreeBuilder:
+    def builder(self, context: RewriteContext, path: str, all_equal_image: bool) -> TreeBuilder:
         layout = _key_layout(tuple(self.columns[: len(self.bytewise_keys)]), tuple(self.bytewise_keys))
         return TreeBuilder(
-            shop, self.relation, path, layout, is_unique=self.is_unique, all_equal_image=all_equal_image
+            context, self.relation, path, layout, is_unique=self.is_unique, all_equal_image=all_equal_image
         )
 
 
@@ -50,11 +50,13 @@ class RewrittenTree(NamedTuple):
     unfit_if_inserted: Unfit | None  # These fit only because a smaller block size had compressed them.
 
 
-def rewrite_tree(shop: Workshop, tree: Tree, old: OldTree, path: str, heap: RewrittenHeap) -> RewrittenTree:
-    builder, census = tree.builder(shop, path, old.all_equal_image), Census()
+def rewrite_tree(
+    context: RewriteContext, tree: Tree, old: OldTree, path: str, heap: RewrittenHeap
+) -> RewrittenTree:
+    builder, tid_digest = tree.builder(context, path, old.all_equal_image), TidDigest()
     longest = done_bytes = 0
     unfit = expanded = None
-    may_expand = may_expand_too_far(tree.columns, shop.source.geometry, shop.geometry)
+    may_expand = may_expand_too_far(tree.columns, context.source.geometry, context.geometry)
     for entries in old.entries():
         longest = max(longest, longest_key(entries.keys))
         old_tids = entries.tids & KILLED - 1
@@ -65,36 +67,48 @@ def rewrite_tree(shop: Workshop, tree: Tree, old: OldTree, path: str, heap: Rewr
         if wrongly_killed:
             detail = f"Row {_address(wrongly_killed)} is live, but its entry is marked as dead."
             raise Corrupt("the index does not match its table", detail=detail, hint=REINDEX_HINT)
-        census = census.plus(live, digest)
+        tid_digest = tid_digest.plus(live, digest)
         if may_expand:
-            expanded = more_unfit(expanded, _too_long_once_expanded(shop, tree, entries, old_tids))
-        if longest > shop.geometry.max_index_entry_bytes:
-            unfit = more_unfit(unfit, _leave_out_long(shop, tree, entries, old_tids))
+            expanded = more_unfit(expanded, _too_long_once_expanded(context, tree, entries, old_tids))
+        if longest > context.geometry.max_index_entry_bytes:
+            unfit = more_unfit(unfit, _leave_out_long(context, tree, entries, old_tids))
             live = int((entries.tids != GONE).sum())
         builder.add(*entries, live)
         done_bytes += len(entries.data)
-        shop.tick(len(entries.data))
-    if tree.relation.has_every_row and census != heap.census:
-        raise _mismatch(census, heap.census)
+        context.tick(len(entries.data))
+    if tree.relation.has_every_row and tid_digest != heap.tid_digest:
+        raise _mismatch(tid_digest, heap.tid_digest)
     size = builder.finish()
-    shop.tick(old.size_bytes - done_bytes)
-    return RewrittenTree(size, longest, size.entries == census.count_of_rows, unfit, expanded)
+    context.tick(old.size_bytes - done_bytes)
+    return RewrittenTree(size, longest, size.entries == tid_digest.count_of_rows, unfit, expanded)
 
 
-def _leave_out_long(shop: Workshop, tree: Tree, entries: Entries, old_tids: Integers) -> Unfit | None:
-    newly_compressed = shop.geometry.index_compression_bytes, shop.source.geometry.index_compression_bytes
-    layout, most_bytes = layout_of(tree.columns, is_compressible), shop.geometry.max_index_entry_bytes
-    hopeless, first = drop_long_entries(*entries, most_bytes, layout, shop.buffers.values, newly_compressed)
+def _leave_out_long(
+    context: RewriteContext, tree: Tree, entries: Entries, old_tids: Integers
+) -> Unfit | None:
+    newly_compressed = (
+        context.geometry.index_compression_bytes,
+        context.source.geometry.index_compression_bytes,
+    )
+    layout, most_bytes = layout_of(tree.columns, is_compressible), context.geometry.max_index_entry_bytes
+    hopeless, first = drop_long_entries(
+        *entries, most_bytes, layout, context.buffers.values, newly_compressed
+    )
     if not hopeless:
         return None
     return Unfit(hopeless, _address(int(old_tids[first])), item_length(int(entries.keys[first])))
 
 
-def _too_long_once_expanded(shop: Workshop, tree: Tree, entries: Entries, old_tids: Integers) -> Unfit | None:
-    no_longer_compressed = shop.source.geometry.index_compression_bytes, shop.geometry.index_compression_bytes
-    layout, most_bytes = layout_of(tree.columns, is_compressible), shop.geometry.max_index_entry_bytes
+def _too_long_once_expanded(
+    context: RewriteContext, tree: Tree, entries: Entries, old_tids: Integers
+) -> Unfit | None:
+    no_longer_compressed = (
+        context.source.geometry.index_compression_bytes,
+        context.geometry.index_compression_bytes,
+    )
+    layout, most_bytes = layout_of(tree.columns, is_compressible), context.geometry.max_index_entry_bytes
     count, first, length = count_long_if_expanded(
-        *entries, most_bytes, layout, shop.buffers.values, no_longer_compressed
+        *entries, most_bytes, layout, context.buffers.values, no_longer_compressed
     )
     return Unfit(count, _address(int(old_tids[first])), length) if count else None
 
@@ -103,7 +117,7 @@ def _address(tid: int) -> tuple[int, int]:
     return divmod(tid & KILLED - 1, 1 << OFFSET_BITS)
 
 
-def _mismatch(found: Census, wanted: Census) -> Corrupt:
+def _mismatch(found: TidDigest, wanted: TidDigest) -> Corrupt:
     detail = (
         f"It has entries for {found.count_of_rows:,} live rows, and the table has {wanted.count_of_rows:,}."
     )

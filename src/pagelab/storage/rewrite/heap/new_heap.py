@@ -8,7 +8,7 @@ from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.forks import FREE_SPACE_FORK, INIT_FORK, VISIBILITY_FORK
 from pagelab.storage.format.items import Integers
 from pagelab.storage.kernels.raw import Bytes
-from pagelab.storage.rewrite.context import Workshop
+from pagelab.storage.rewrite.context import RewriteContext
 from pagelab.storage.rewrite.destination import require_addressable
 from pagelab.storage.rewrite.heap.maps import free_space_pages, visibility_pages
 from pagelab.storage.rewrite.heap.new_pages import RowCounts, fill_pages, plan_pages
@@ -20,33 +20,33 @@ class HeapSize(NamedTuple):
 
 
 class NewHeap:
-    def __init__(self, shop: Workshop, relation: Relation, path: str) -> None:
-        self._shop, self._path = shop, path
+    def __init__(self, context: RewriteContext, relation: Relation, path: str) -> None:
+        self._context, self._path = context, path
         self._is_unlogged = relation.persistence == "unlogged"
         fillfactor = relation.number_option("fillfactor", 100)
-        self._reserved_bytes = shop.geometry.block_size * (100 - fillfactor) // 100
+        self._reserved_bytes = context.geometry.block_size * (100 - fillfactor) // 100
         self._categories: dict[int, Bytes] = {}
 
     def plan(self, rows: Integers) -> RowCounts:
         """How many of the rows go on each page."""
         page_rows = np.empty(len(rows), np.uint16)
-        return page_rows[: plan_pages(rows, self._reserved_bytes, self._shop.geometry, page_rows)].copy()
+        return page_rows[: plan_pages(rows, self._reserved_bytes, self._context.geometry, page_rows)].copy()
 
     def write(self, data: Bytes, rows: Integers, page_rows: RowCounts, first_block: int) -> None:
-        shop = self._shop
-        require_addressable(first_block + len(page_rows), shop.geometry)
-        if not shop.destination.keeps_pages or not len(rows):
+        context = self._context
+        require_addressable(first_block + len(page_rows), context.geometry)
+        if not context.destination.keeps_pages or not len(rows):
             return
         self._categories[first_block] = categories = np.empty(len(page_rows), np.uint8)
-        pages = shop.buffers.new_pages
+        pages = context.buffers.new_pages
         for start in range(0, len(page_rows), len(pages)):
             counts, block = page_rows[start : start + len(pages)], first_block + start
-            rows = rows[fill_pages(data, rows, counts, block, shop.geometry, pages, categories[start:]) :]
-            shop.destination.write(self._path, block, pages[: len(counts)])
+            rows = rows[fill_pages(data, rows, counts, block, context.geometry, pages, categories[start:]) :]
+            context.destination.write(self._path, block, pages[: len(counts)])
 
     def finish(self) -> None:
-        write, geometry = self._shop.destination.write, self._shop.geometry
-        no_pages = self._shop.buffers.new_pages[:0]
+        write, geometry = self._context.destination.write, self._context.geometry
+        no_pages = self._context.buffers.new_pages[:0]
         if self._categories:
             categories = np.concatenate([part for _, part in sorted(self._categories.items())])
             write(self._path + VISIBILITY_FORK, 0, visibility_pages(len(categories), geometry))

@@ -10,7 +10,7 @@ from pagelab.storage.format.faults import Damage, DamagedBlock, fault_reason
 from pagelab.storage.format.items import Integers, item_position
 from pagelab.storage.format.page import line_pointer, line_pointer_count, lp_off
 from pagelab.storage.kernels.raw import Bytes
-from pagelab.storage.rewrite.context import Workshop
+from pagelab.storage.rewrite.context import RewriteContext
 from pagelab.storage.rewrite.heap.live_rows import list_live_rows
 
 _PLAIN_HEAP = HeapRules()
@@ -39,8 +39,8 @@ class LiveRows(NamedTuple):
         raise DamagedBlock(Damage(self.batch.extent.file, self.address_of(index)[0], fault_reason(found, 0)))
 
 
-def read_live_rows(shop: Workshop, extent: Extent, rules: HeapRules = _PLAIN_HEAP) -> LiveRows:
-    source, own = shop.source, shop.buffers
+def read_live_rows(context: RewriteContext, extent: Extent, rules: HeapRules = _PLAIN_HEAP) -> LiveRows:
+    source, own = context.source, context.buffers
     [batch] = own.reader.sound_batches(extent, rules)
     rows, gone, longest, infomasks = list_live_rows(
         batch.pages,

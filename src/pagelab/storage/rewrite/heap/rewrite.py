@@ -17,11 +17,11 @@ from pagelab.storage.format.items import LENGTH_BITS, LENGTH_MASK, Integers
 from pagelab.storage.format.tuple_values import POINTER_BYTES, layout_of
 from pagelab.storage.inspect.lost_rows import LinePointers
 from pagelab.storage.kernels.raw import Bytes
-from pagelab.storage.rewrite.context import Runner, Workshop
+from pagelab.storage.rewrite.context import RewriteContext, Runner
 from pagelab.storage.rewrite.heap.new_heap import HeapSize, NewHeap
 from pagelab.storage.rewrite.heap.new_pages import RowCounts
 from pagelab.storage.rewrite.heap.old_heap import LiveRows, read_live_rows, require_sound
-from pagelab.storage.rewrite.heap.tid_map import Census, TidMap, digest_pages, record_starts
+from pagelab.storage.rewrite.heap.tid_map import TidDigest, TidMap, digest_pages, record_starts
 from pagelab.storage.rewrite.heap.wide_rows import blank_rows, role_of, slim_rows
 from pagelab.storage.rewrite.toast.chunk_records import HEADER_BYTES, name_values, record_pointers
 from pagelab.storage.rewrite.toast.rewrite import Chunks
@@ -44,7 +44,7 @@ def more_unfit(before: Unfit | None, after: Unfit | None) -> Unfit | None:
 
 
 @dataclass
-class Oddities:
+class HeapFindings:
     unfit: Unfit | None = None
     unfit_oids: list[int] = field(default_factory=list)  # In a catalog: the first column of each unfit row.
     moved_values: int = 0
@@ -52,7 +52,7 @@ class Oddities:
     inline_bytes: int = 0
     has_lz4: bool = False
 
-    def add(self, other: "Oddities") -> None:
+    def add(self, other: "HeapFindings") -> None:
         self.unfit = more_unfit(self.unfit, other.unfit)
         self.unfit_oids += other.unfit_oids
         self.moved_values += other.moved_values
@@ -63,9 +63,9 @@ class Oddities:
 
 class RewrittenHeap(NamedTuple):
     size: HeapSize
-    oddities: Oddities
+    findings: HeapFindings
     tid_map: TidMap
-    census: Census
+    tid_digest: TidDigest
     line_pointers: LinePointers
 
 
@@ -75,12 +75,12 @@ class _Part(NamedTuple):
     gone: Integers
     rows: int
     digest: int
-    oddities: Oddities
+    findings: HeapFindings
 
 
 @dataclass
 class HeapRewrite:
-    shop: Workshop
+    context: RewriteContext
     table: Relation
     columns: Sequence[Column]
     path: str
@@ -88,14 +88,19 @@ class HeapRewrite:
     edit: RowEdit | None = None
 
     def run(self, runner: Runner) -> RewrittenHeap:
-        heap, oddities, census, gone = NewHeap(self.shop, self.table, self.path), Oddities(), Census(), None
+        heap, findings, tid_digest, gone = (
+            NewHeap(self.context, self.table, self.path),
+            HeapFindings(),
+            TidDigest(),
+            None,
+        )
         page_rows, starts = [], []
-        line_pointers = LinePointers(self.shop.source, self.table)
+        line_pointers = LinePointers(self.context.source, self.table)
         for part in runner(self._jobs(heap, line_pointers)):
             page_rows.append(part.page_rows)
             starts.append(part.starts)
-            census = census.plus(part.rows, part.digest)
-            oddities.add(part.oddities)
+            tid_digest = tid_digest.plus(part.rows, part.digest)
+            findings.add(part.findings)
             if len(part.gone):
                 gone = TidStore() if gone is None else gone
                 gone.add(part.gone)
@@ -103,7 +108,11 @@ class HeapRewrite:
         tree = _nothing_gone() if gone is None else gone.freeze()
         tid_map = TidMap.of(starts, page_rows, tree)
         return RewrittenHeap(
-            HeapSize(sum(map(len, page_rows)), census.count_of_rows), oddities, tid_map, census, line_pointers
+            HeapSize(sum(map(len, page_rows)), tid_digest.count_of_rows),
+            findings,
+            tid_map,
+            tid_digest,
+            line_pointers,
         )
 
     @functools.cached_property
@@ -113,7 +122,7 @@ class HeapRewrite:
     def _jobs(self, heap: NewHeap, line_pointers: LinePointers) -> Iterator[Callable[[], _Part]]:
         start: Future[int] = Future()
         start.set_result(0)
-        for extent in self.shop.batches_of(self.table):
+        for extent in self.context.batches_of(self.table):
             end: Future[int] = Future()
             yield functools.partial(self._rewrite_batch, heap, line_pointers, extent, start, end)
             start = end
@@ -122,10 +131,10 @@ class HeapRewrite:
         self, heap: NewHeap, line_pointers: LinePointers, extent: Extent, start: Future[int], end: Future[int]
     ) -> _Part:
         try:
-            self.shop.tick(0)
-            live = read_live_rows(self.shop, extent)
+            self.context.tick(0)
+            live = read_live_rows(self.context, extent)
             line_pointers.add(live.batch)
-            oddities = self._prepare(live)
+            findings = self._prepare(live)
             page_rows = heap.plan(live.rows)
             first_block = start.result()
         except BaseException as error:
@@ -135,33 +144,33 @@ class HeapRewrite:
         heap.write(live.data, live.rows, page_rows, first_block)
         starts = np.empty(extent.blocks, np.int64)
         record_starts(live.batch.counts, live.pointer_counts, page_rows, first_block, starts)
-        self.shop.tick(len(live.data))
+        self.context.tick(len(live.data))
         return _Part(
             page_rows,
             starts,
             live.gone.copy(),
             len(live.rows),
             digest_pages(page_rows, first_block),
-            oddities,
+            findings,
         )
 
-    def _prepare(self, live: LiveRows) -> Oddities:
+    def _prepare(self, live: LiveRows) -> HeapFindings:
         """Everything that is done to the rows before they are laid out."""
-        oddities, geometry = Oddities(), self.shop.geometry
+        findings, geometry = HeapFindings(), self.context.geometry
         if self.edit:
             self.edit(live.data, live.rows)
         if live.longest > geometry.max_row_bytes:
-            self._slim(live, oddities)
+            self._slim(live, findings)
         if live.longest > geometry.toast_threshold_bytes and self.toast:
             lengths = live.rows & LENGTH_MASK
             long = lengths[lengths > geometry.toast_threshold_bytes]
-            oddities.inline_rows, oddities.inline_bytes = len(long), int(long.sum())
-        if live.infomasks & HEAP_HASEXTERNAL or oddities.moved_values or self.shop.seeks_lz4:
-            oddities.has_lz4 = self._record_pointers(live)
-        return oddities
+            findings.inline_rows, findings.inline_bytes = len(long), int(long.sum())
+        if live.infomasks & HEAP_HASEXTERNAL or findings.moved_values or self.context.seeks_lz4:
+            findings.has_lz4 = self._record_pointers(live)
+        return findings
 
-    def _slim(self, live: LiveRows, oddities: Oddities) -> None:
-        most_bytes, lengths = self.shop.geometry.max_row_bytes, live.rows & LENGTH_MASK
+    def _slim(self, live: LiveRows, findings: HeapFindings) -> None:
+        most_bytes, lengths = self.context.geometry.max_row_bytes, live.rows & LENGTH_MASK
         long_bytes = int(lengths[lengths > most_bytes].sum())
         most_values = long_bytes // POINTER_BYTES
         records = np.empty(long_bytes + most_values * HEADER_BYTES, np.uint8)
@@ -172,7 +181,7 @@ class HeapRewrite:
             self._layout,
             most_bytes,
             self.toast.relation.oid if self.toast else 0,
-            self.shop.buffers.values,
+            self.context.buffers.values,
             np.empty(most_bytes, np.uint8),
             records,
             bounds,
@@ -183,13 +192,13 @@ class HeapRewrite:
         if self.toast and moved:
             name_values(live.data, id_positions, records, bounds, self.toast.take_ids(moved))
             self.toast.add(Records(records, bounds[: moved + 1]))
-        oddities.moved_values = moved
+        findings.moved_values = moved
         if len(unfit := np.flatnonzero(live.rows & LENGTH_MASK > most_bytes)):
-            oddities.unfit = Unfit(
+            findings.unfit = Unfit(
                 len(unfit), live.address_of(unfit[0]), int(live.rows[unfit[0]] & LENGTH_MASK)
             )
             if self.table.is_system:
-                oddities.unfit_oids = live.batch.first_columns(live.rows[unfit] >> LENGTH_BITS).tolist()
+                findings.unfit_oids = live.batch.first_columns(live.rows[unfit] >> LENGTH_BITS).tolist()
             blank_rows(live.data, live.rows, most_bytes)
 
     def _record_pointers(self, live: LiveRows) -> bool:
@@ -199,15 +208,15 @@ class HeapRewrite:
             live.data,
             live.rows,
             batch.extent.first_block,
-            self.shop.source.geometry.block_shift,
+            self.context.source.geometry.block_shift,
             self._layout,
             self.toast.relation.oid if self.toast else -1,
-            self.shop.seeks_lz4,
-            self.shop.buffers.values,
+            self.context.seeks_lz4,
+            self.context.buffers.values,
             records,
             batch.faults,
         )
-        require_sound(self.shop.buffers.reader, batch)
+        require_sound(self.context.buffers.reader, batch)
         if self.toast and count:
             self.toast.add(Records(records, np.arange(count + 1) * HEADER_BYTES))
         return has_lz4

@@ -11,7 +11,7 @@ from pagelab.storage.format.items import item_length, item_position
 from pagelab.storage.format.page import PD_LOWER, PD_UPPER, aligned, set_line_pointer, start_page
 from pagelab.storage.kernels.jit import kernel
 from pagelab.storage.kernels.raw import Bytes, copy_bytes, store_u16, store_u32
-from pagelab.storage.rewrite.context import Workshop
+from pagelab.storage.rewrite.context import RewriteContext
 from pagelab.storage.rewrite.heap.new_pages import freeze
 from pagelab.storage.rewrite.heap.old_heap import read_live_rows
 from pagelab.storage.visibility.vacuum_horizon import SEQUENCE_SPECIAL_BYTES
@@ -20,19 +20,21 @@ _MAGIC = 0x1717
 _MOST_ROW_BYTES = 64
 
 
-def rewrite_sequence(shop: Workshop, sequence: Relation, path: str) -> None:
+def rewrite_sequence(context: RewriteContext, sequence: Relation, path: str) -> None:
     for suffix in (MAIN_FORK, INIT_FORK) if sequence.persistence == "unlogged" else (MAIN_FORK,):
-        fork = shop.source.forks.find(f"{sequence.path}{suffix}")
+        fork = context.source.forks.find(f"{sequence.path}{suffix}")
         extents = fork.whole()
         live = (
-            read_live_rows(shop, extents[0], HeapRules(SEQUENCE_SPECIAL_BYTES)) if fork.blocks == 1 else None
+            read_live_rows(context, extents[0], HeapRules(SEQUENCE_SPECIAL_BYTES))
+            if fork.blocks == 1
+            else None
         )
         if live is None or len(live.rows) != 1 or live.longest > _MOST_ROW_BYTES:
             raise DamagedBlock(Damage(fork.path, 0, "It is not the one page and row of a sequence."))
-        page = np.empty((1, shop.geometry.block_size), np.uint8)
+        page = np.empty((1, context.geometry.block_size), np.uint8)
         _fill(page[0], live.data, int(live.rows[0]))
-        shop.destination.write(path + suffix, 0, page)
-    shop.tick(shop.source.geometry.block_size)
+        context.destination.write(path + suffix, 0, page)
+    context.tick(context.source.geometry.block_size)
 
 
 @kernel

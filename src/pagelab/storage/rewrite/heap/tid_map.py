@@ -45,14 +45,14 @@ class TidMap(NamedTuple):
         return cls(blocks, np.concatenate([*page_rows, _PADDING]), gone)
 
 
-class Census(NamedTuple):
-    """Of a set of new addresses. An index that has each row once has the same census as its table."""
+class TidDigest(NamedTuple):
+    """Of a set of new addresses. An index that has each row once has the same tid_digest as its table."""
 
     count_of_rows: int = 0
     digest: int = 0
 
-    def plus(self, count: int, digest: int) -> "Census":
-        return Census(self.count_of_rows + count, self.digest + digest & _WORD_MASK)
+    def plus(self, count: int, digest: int) -> "TidDigest":
+        return TidDigest(self.count_of_rows + count, self.digest + digest & _WORD_MASK)
 
 
 @inline

@@ -17,7 +17,7 @@ from pagelab.storage.format.items import LENGTH_BITS, LENGTH_MASK, Integers
 from pagelab.storage.inspect.lost_rows import LinePointers
 from pagelab.storage.kernels.raw import Bytes
 from pagelab.storage.rewrite.btree.new_tree import TreeBuilder
-from pagelab.storage.rewrite.context import HEAP_BATCH_BYTES, Runner, Workshop
+from pagelab.storage.rewrite.context import HEAP_BATCH_BYTES, RewriteContext, Runner
 from pagelab.storage.rewrite.destination import TooLarge
 from pagelab.storage.rewrite.heap.new_heap import HeapSize, NewHeap
 from pagelab.storage.rewrite.heap.new_pages import list_addresses
@@ -34,21 +34,21 @@ class Chunks:
     """Takes records from any thread, then writes the relation once."""
 
     def __init__(
-        self, shop: Workshop, relation: Relation, work_mem_bytes: int, temporary: str | None
+        self, context: RewriteContext, relation: Relation, work_mem_bytes: int, temporary: str | None
     ) -> None:
         self.relation = relation
-        self.value_ids = ValueIds(shop.source, relation)
-        self.line_pointers = LinePointers(shop.source, relation)
+        self.value_ids = ValueIds(context.source, relation)
+        self.line_pointers = LinePointers(context.source, relation)
         self.has_unclaimed_chunks = False
-        self._shop = shop
+        self._context = context
         self._make_sort = functools.partial(
-            ExternalSort, KEY, work_mem_bytes, directory=temporary, progress=lambda _: shop.tick(0)
+            ExternalSort, KEY, work_mem_bytes, directory=temporary, progress=lambda _: context.tick(0)
         )
         self._sort: ExternalSort | None = None  # Most TOAST tables are empty, and need none.
         self._lock = threading.Lock()
         self._read_bytes = 0
         self._is_toast = relation.kind == "toast table"
-        old, new = shop.source.control, shop.geometry
+        old, new = context.source.control, context.geometry
         self._old_bytes = old.toast_chunk_bytes if self._is_toast else old.large_object_chunk_bytes
         self._new_bytes = new.toast_chunk_bytes if self._is_toast else new.large_object_chunk_bytes
 
@@ -67,14 +67,14 @@ class Chunks:
 
     def read(self, runner: Runner, only_values: Integers | None = None) -> None:
         """Add the old chunks to the sort. This counts as half of the progress, and writing as the rest."""
-        extents = self._shop.batches_of(self.relation)
+        extents = self._context.batches_of(self.relation)
         self._read_bytes = sum(
             runner(functools.partial(self._record_batch, one, only_values) for one in extents)
         )
 
     def write(self, path: str, indexes: list[TreeBuilder]) -> HeapSize:
         """Call this after `read`, and after the table that points here has been rewritten."""
-        heap, size = NewHeap(self._shop, self.relation, path), HeapSize(0, 0)
+        heap, size = NewHeap(self._context, self.relation, path), HeapSize(0, 0)
         for data, rows in self._new_rows(self._read_bytes / 2):
             page_rows = heap.plan(rows)
             heap.write(data, rows, page_rows, size.blocks)
@@ -87,19 +87,19 @@ class Chunks:
         return size
 
     def _record_batch(self, extent: Extent, only_values: Integers | None) -> int:
-        live = read_live_rows(self._shop, extent)
+        live = read_live_rows(self._context, extent)
         self.line_pointers.add(live.batch)
         if only_values is not None:
             values = live.batch.first_columns(live.rows >> LENGTH_BITS)
             live = live._replace(rows=live.rows[np.isin(values, only_values)])
         records = np.empty(int((live.rows & LENGTH_MASK).sum()), np.uint8)
         bounds = np.empty(len(live.rows) + 1, np.int64)
-        keeps_payload = self._shop.destination.keeps_pages
+        keeps_payload = self._context.destination.keeps_pages
         damaged = record_chunks(live.data, live.rows, self._old_bytes, keeps_payload, records, bounds)
         if damaged >= 0:
             live.fail(damaged, fault(faults.BAD_CHUNK, 0))
         self.add(Records(records, bounds))
-        self._shop.tick(len(live.data) / 2)
+        self._context.tick(len(live.data) / 2)
         return len(live.data)
 
     def _new_rows(self, progress_bytes: float) -> Iterator[tuple[Bytes, Integers]]:
@@ -125,7 +125,7 @@ class Chunks:
                 elif outcome != cutter.DONE:
                     raise self._failure(outcome, state)
                 bounds = bounds[taken:]
-            self._shop.tick(progress_bytes * len(batch) / total)
+            self._context.tick(progress_bytes * len(batch) / total)
         if state[cutter.RECEIVED] != state[cutter.EXPECTED]:
             raise self._failure(cutter.INCOMPLETE, state)
         self.has_unclaimed_chunks = bool(state[cutter.UNCLAIMED])
