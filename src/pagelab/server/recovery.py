@@ -1,11 +1,12 @@
 """A recovered copy of a stopped cluster, a stopped standby or a base backup. The original is only read."""
 
+import itertools
 import os
 import re
 from pathlib import Path
 
 from pagelab.base.accounts import server_account
-from pagelab.base.processes import run_process
+from pagelab.base.processes import Command, run_process
 from pagelab.errors import Refused
 from pagelab.pgdata.config_files import settings_text
 from pagelab.pgdata.control import Control, read_control
@@ -81,18 +82,23 @@ def recover_copy(
 
 
 def _refuse_tablespace_creation(copy: Path, bindir: Path) -> None:
-    """Replaying that would link the copy to the live tablespace, and write there."""
+    """Replaying such a record would link the copy to the live tablespace, and write there."""
     control, label = read_control(copy), copy / "backup_label"
-    position, timeline = "{:X}/{:X}".format(*divmod(control.redo_lsn, 1 << 32)), control.timeline
+    position, timeline = control.redo_lsn, control.timeline
     if label.exists():
-        if not (
-            start := re.search(r"START WAL LOCATION: (\S+) \(file (\w{8})", label.read_text(errors="replace"))
-        ):
+        pattern = r"START WAL LOCATION: (\w+)/(\w+) \(file (\w{8})"
+        if not (start := re.search(pattern, label.read_text(errors="replace"))):
             raise Refused("the backup's backup_label is damaged", hint="Take the backup again.")
-        position, timeline = start[1], int(start[2], 16)
-    options = ["-s", position, "-t", str(timeline), "-r", "Tablespace"]
-    # It always ends with an error, at the end of the WAL.
-    records = run_process([bindir / "pg_waldump", "-p", copy, *options], capture_output=True).stdout
-    if b"CREATE" in records:
-        hint = "Take the backup again, or let the standby replay it."
-        raise Refused("the WAL that is still to be replayed creates a tablespace", hint=hint)
+        position, timeline = int(start[1], 16) << 32 | int(start[2], 16), int(start[3], 16)
+    high, low = divmod(position, 1 << 32)
+    first = f"{timeline:08X}{high:08X}{low // control.wal_segment_bytes:08X}"
+    names = sorted(name for name in os.listdir(copy / "pg_wal") if re.fullmatch("[0-9A-F]{24}", name))
+    for _, of_timeline in itertools.groupby((name for name in names if name >= first), lambda name: name[:8]):
+        # Unless it is given a segment, pg_waldump takes the segment size from any file, even an empty one.
+        segments = list(of_timeline)
+        options = ["-r", "Tablespace", *(["-s", f"{high:X}/{low:X}"] if segments[0] == first else [])]
+        command: Command = [bindir / "pg_waldump", "-p", copy / "pg_wal", *options, segments[0], segments[-1]]
+        # Its exit status means nothing, since it always fails at the end of the WAL.
+        if b"CREATE" in run_process(command, capture_output=True).stdout:
+            hint = "Take the backup again, or let the standby replay it."
+            raise Refused("the WAL that is still to be replayed creates a tablespace", hint=hint)
