@@ -14,7 +14,6 @@ from pagelab.build.sources.releases import choose_release
 from pagelab.build.spec import parse_spec
 from pagelab.lab.study.model import make_study, read_study
 from pagelab.lab.study.workload_files import resolve_workloads
-from pagelab.progress import silent
 from pagelab.server.private_server import create_private_cluster
 
 STORED = Path(__file__).with_name("v1")
@@ -63,7 +62,7 @@ def test_a_home_and_a_clusters_marker(bindir, empty_home, scratch):
     shutil.copy(STORED / "pagelab-build.json", empty_home / "builds/old")
     shutil.copy(STORED / "releases.json", empty_home)
     assert pagelab.build_for(scratch / "c").name == "old"
-    assert choose_release("", silent) == "18.6"
+    assert choose_release("") == "18.6"
 
     marker = json.loads(Path(shutil.copy(STORED / "pagelab.json", scratch / "c")).read_text())
     with pytest.raises(pagelab.Refused, match=marker["spec"]):
