@@ -8,10 +8,9 @@ import pytest
 from judging import assert_checksums, assert_sound, one, serve
 
 from pagelab import convert_cluster
-from pagelab.convert.old_cluster.schema import read_cluster
-from pagelab.convert.pages.page_pass import Pass
+from pagelab.convert.old_cluster.relations import read_cluster
+from pagelab.convert.pages.page_pass import PagePass
 from pagelab.geometry import Geometry
-from pagelab.progress import silent
 from pagelab.storage.format.compression import LZ4, PGLZ
 from pagelab.storage.format.varlena import expanded
 from support import rewrite_control
@@ -80,10 +79,10 @@ def test_damaged_pages_give_blockers_and_nothing_worse(old_with):
         "update t set g = -g where g % 5 = 0",
     )
     rewrite_control(old, CHECKSUM_VERSION_AT, 0)
-    cluster, rng, outcomes = read_cluster(old), random.Random(5), set()
-    families = [family for family in cluster.families if not family.table.is_system]
-    files = [relation.path for family in families for relation in family.relations()]
-    pages = Pass(cluster, Geometry.of(1024), 1, 1 << 20, silent)
+    cluster, rng, outcomes = read_cluster(old, old), random.Random(5), set()
+    groups = [group for group in cluster.groups if not group.table.is_system]
+    files = [relation.path for group in groups for relation in group.relations()]
+    pages = PagePass(cluster, Geometry.of(1024), 1, 1 << 20)
     for _ in range(250):
         with open(rng.choice(files), "r+b", buffering=0) as file:
             content = file.read()
@@ -93,7 +92,7 @@ def test_damaged_pages_give_blockers_and_nothing_worse(old_with):
                     page + rng.choice([rng.randrange(8192), rng.randrange(12, 90), rng.randrange(8000, 8192)])
                 )
                 file.write(rng.randbytes(1))
-            outcomes |= {(one.kind, one.relation) for one in pages.survey(families).blockers}
+            outcomes |= {(one.kind, one.relation) for one in pages.measure(groups).blockers}
             file.seek(0)
             file.write(content)
     assert {("damage", name) for name in ("t", "s", "t_few_idx", "t_left_g_idx")} <= outcomes

@@ -1,9 +1,9 @@
+from .api import check_conversion as check_conversion
+from .api import convert_cluster as convert_cluster
+from .api import survey_sizes as survey_sizes
 from .config.search import find_config_file as find_config_file
 from .old_cluster.last_start import last_start as last_start
 from .old_cluster.opening import bindir_for as bindir_for
-from .phases import check_conversion as check_conversion
-from .phases import convert_cluster as convert_cluster
-from .phases import survey_sizes as survey_sizes
 from .request import ACCEPTABLE as ACCEPTABLE
 from .request import Options as Options
 from .request import find_cluster as find_cluster

@@ -1,162 +1,164 @@
-"""A check and a conversion, each as the list of its phases.
-
-The storage engine is imported late: loading Numba then overlaps the new server's initdb.
-"""
+"""A conversion, a check and a survey, each as the list of its phases."""
 
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
 
-from pagelab.base.accounts import StrPath, server_account
-from pagelab.base.units import MB, parse_block_size
-from pagelab.convert.old_cluster.opening import at_rest, require_stopped
-from pagelab.convert.preflight.locations import require_new_place
-from pagelab.convert.preflight.new_server import preparing_target
-from pagelab.convert.request import (
-    ACCEPTABLE,
-    DEFAULT_WORK_MEM_BYTES,
-    Options,
-    Request,
-    checked_jobs,
-    find_cluster,
-    make_request,
-)
-from pagelab.convert.results import Blocked, Check, Conversion, Finding, Survey, in_order
+from pagelab.base.accounts import server_account
+from pagelab.base.units import MB
+from pagelab.convert.config.search import installed_bindir
+from pagelab.convert.finish import finish_cluster, tables_to_alter
+from pagelab.convert.new_cluster import skeleton
+from pagelab.convert.new_cluster.destination import published_at_end, scratch_cluster
+from pagelab.convert.new_cluster.other_files import copy_other_files, left_behind
+from pagelab.convert.new_cluster.staging import Staging
+from pagelab.convert.old_cluster.relations import read_cluster
+from pagelab.convert.pages.page_pass import PagePass
+from pagelab.convert.pages.relation_log import RelationLog
+from pagelab.convert.pages.sample import TABLE_BYTES, Sample, choose_sample
+from pagelab.convert.plan import Plan, make_plan
+from pagelab.convert.preflight.cluster_checks import cluster_findings
+from pagelab.convert.preflight.new_server import NewServer
+from pagelab.convert.request import ACCEPTABLE, DEFAULT_WORK_MEM_BYTES, Request
+from pagelab.convert.results import Blocked, Check, Conversion, Finding, Survey, in_order, split_accepted
 from pagelab.geometry import Geometry
-from pagelab.progress import Progress, reporting_to
+from pagelab.storage import DamagedCatalog, announce_compilation
+from pagelab.storage.rewrite import Files, compile_remaining_kernels
 
-if TYPE_CHECKING:
-    from pagelab.convert.pages.page_pass import PagePass
-    from pagelab.convert.pages.relation_log import RelationLog
-    from pagelab.convert.plan import Plan
-
-# A check may not write, so it cannot measure these.
+# A check does not write to the new cluster's disk, so its estimate of the downtime assumes these speeds.
 WRITE_BYTES_PER_SECOND = 400 * MB
 REBUILD_BYTES_PER_SECOND = 10 * MB
 _FIXED_SECONDS = 2
+# With one of these blockers a rehearsal would only fail for the same reason again, in less clear words.
+_STOP_THE_SERVER = (
+    "feature",
+    "file",
+    "invalid-database",
+    "library",
+    "locale",
+    "prepared-transaction",
+    "setting",
+)
 
 
-def convert_cluster(
-    old: StrPath, new: StrPath, *, progress: Progress | None = None, **options: Unpack[Options]
+def convert(
+    request: Request, source: Path, wait_for_server: Callable[[], NewServer], started: float
 ) -> Conversion:
-    """Write `new` from the stopped cluster `old`, which is only read. Raises `Blocked` with all blockers."""
-    with reporting_to(progress):
+    assert request.new
+    with _reading_pages():
+        plan, log = make_plan(request, source, wait_for_server), RelationLog()
+        plan.look_for_blockers()
+        if plan.blockers:
+            raise Blocked(plan.blockers)
+        with published_at_end(plan, request.new) as staging, closing(_fill(staging, plan, log)) as blockers:
+            if blocker := next(blockers, None):
+                raise Blocked([blocker])
+    install = plan.new_server.install
+    return Conversion(
+        **_survey_fields(plan.pages, log, [], plan.warnings),
+        old=request.old,
+        new=request.new,
+        version=install.version,
+        wal_block_size=plan.new_server.control.format.wal_block_size,
+        old_wal_block_size=request.control.format.wal_block_size,
+        bindir=install.bindir,
+        old_bindir=installed_bindir(request.old),
+        build=install.build.name if install.build else None,
+        owner=server_account(request.new).name,
+        config_file=plan.configuration.source,
+        has_checksums=request.has_checksums,
+        is_verified=request.verify,
+        unverified=in_order(log.unverified),
+        seconds=time.monotonic() - started,
+        left_behind=left_behind(request.old),
+    )
+
+
+def check(request: Request, source: Path, wait_for_server: Callable[[], NewServer]) -> Check:
+    with _reading_pages():
+        plan = make_plan(request, source, wait_for_server)
         started = time.monotonic()
-        request = make_request(old, new, options)
-        with _planned(request) as plan:
-            from pagelab.convert.config.search import installed_bindir
-            from pagelab.convert.new_cluster.writing import write_cluster
-            from pagelab.convert.preflight.cluster_state import left_behind
-
-            plan.look_for_blockers()
-            if plan.blockers or plan.configuration is None or request.new is None:
-                raise Blocked(plan.blockers)
-            relation_log = write_cluster(plan, request.new, plan.configuration)
-        install = plan.target.install
-        return Conversion(
-            **_figures(plan.pages, relation_log, [], plan.warnings),
-            old=request.old,
-            new=request.new,
-            version=install.version,
-            wal_block_size=plan.target.control.format.wal_block_size,
-            old_wal_block_size=request.control.format.wal_block_size,
-            bindir=install.bindir,
-            old_bindir=installed_bindir(request.old),
-            build=install.build.name if install.build else None,
-            owner=server_account(request.new).name,
-            config_file=plan.configuration.source,
-            has_checksums=request.has_checksums,
-            is_verified=request.verify,
-            unverified=in_order(relation_log.unverified),
-            seconds=time.monotonic() - started,
-            left_behind=left_behind(request.old),
-        )
+        log = plan.measure_all_pages()
+        downtime = _FIXED_SECONDS + time.monotonic() - started + _seconds_to_write(log)
+        if not any(blocker.kind in _STOP_THE_SERVER for blocker in plan.blockers):
+            plan.blockers += _rehearse(plan, log)
+    fields = _survey_fields(plan.pages, log, plan.blockers, plan.warnings)
+    return Check(**fields, downtime_seconds=downtime, left_behind=left_behind(request.old))
 
 
-def check_conversion(
-    old: StrPath, new: StrPath | None = None, *, progress: Progress | None = None, **options: Unpack[Options]
-) -> Check:
-    """Read every page, and rehearse the new server's steps on a sample. Only `new` is not written.
-
-    Raises `Blocked` if the catalogs are too damaged to be read. Without `new`, the disk space is not checked.
-    """
-    with reporting_to(progress), _planned(make_request(old, new, options)) as plan:
-        from pagelab.convert.new_cluster.writing import rehearse
-        from pagelab.convert.preflight.cluster_state import left_behind
-
-        started = time.monotonic()
-        relation_log = plan.survey()
-        seconds = _FIXED_SECONDS + time.monotonic() - started
-        for size in relation_log.sizes.values():
-            seconds += size.new_bytes / (
-                REBUILD_BYTES_PER_SECOND if size.is_rebuilt else WRITE_BYTES_PER_SECOND
-            )
-        plan.blockers += rehearse(plan, relation_log)
-        figures = _figures(plan.pages, relation_log, plan.blockers, plan.warnings)
-        return Check(**figures, downtime_seconds=seconds, left_behind=left_behind(plan.request.old))
-
-
-def survey_sizes(
-    directory: StrPath,
-    block_sizes: Iterable[int | str],
-    *,
-    jobs: int | None = None,
-) -> dict[int, Survey]:
-    """What the data would be at each size. No build is needed, and so none is checked."""
-    from pagelab.convert.old_cluster.schema import read_cluster
-    from pagelab.convert.pages.page_pass import PagePass
-    from pagelab.convert.preflight.cluster_state import cluster_findings, sort_out
-    from pagelab.storage import announce_compilation
-
-    cluster, surveys = find_cluster(directory), {}
-    require_stopped(cluster)
-    with at_rest(cluster) as source, announce_compilation():
-        old = read_cluster(source)
-        findings = sort_out(cluster_findings(old, cluster), ACCEPTABLE)
-        for size in map(parse_block_size, block_sizes):
+def survey(original: Path, source: Path, block_sizes: Iterable[int], jobs: int | None) -> dict[int, Survey]:
+    with _reading_pages():
+        old, surveys = read_cluster(source, original), {}
+        findings = split_accepted(cluster_findings(old), ACCEPTABLE)
+        for size in block_sizes:
             pages = PagePass(
-                old,
-                Geometry.of(size),
-                checked_jobs(jobs),
-                DEFAULT_WORK_MEM_BYTES,
-                accepted=frozenset(ACCEPTABLE),
+                old, Geometry.of(size), jobs, DEFAULT_WORK_MEM_BYTES, accepted=frozenset(ACCEPTABLE)
             )
-            surveys[size] = Survey(**_figures(pages, pages.survey(), *findings))
+            surveys[size] = Survey(**_survey_fields(pages, pages.measure(), *findings))
     return surveys
 
 
-@contextmanager
-def _planned(request: Request) -> Iterator["Plan"]:
-    require_stopped(request.old)
-    require_new_place(request)
-    with preparing_target(request) as wait_for_target, at_rest(request.old) as source:
-        from pagelab.convert.plan import make_plan
-        from pagelab.storage import DamagedCatalog, announce_compilation
+def _fill(
+    staging: Staging, plan: Plan, log: RelationLog, sample: Sample | None = None
+) -> Generator[Finding, None, None]:
+    """Write the new cluster, and yield a blocker for each step that the new server cannot do in it."""
+    request, old, new_server = plan.request, plan.old, plan.new_server
+    skeleton.make_directories(staging, old, new_server)
+    # pg_resetwal syncs, which is quick only before the disk is busy.
+    skeleton.write_control(staging, old.directory, new_server, [])
+    with closing(Files(new_server.control.format, request.has_checksums, staging.ownership)) as files:
+        plan.pages.write(files, staging.path, log, sample)
+        if log.last_value_ids:
+            skeleton.write_control(staging, old.directory, new_server, log.last_value_ids)
+        # These come before the new server's steps, since an index's functions may need an extension's files.
+        other_files = [path for path in plan.other_files if not sample or path.lstat().st_size <= TABLE_BYTES]
+        copy_other_files(other_files, request.old, staging.path, staging.ownership)
+        skeleton.write_configuration(staging, plan.configuration.carried_files)
+        yield from finish_cluster(plan, staging, log)
+    skeleton.write_configuration(staging, plan.configuration.files)
 
+
+def _rehearse(plan: Plan, measured: RelationLog) -> list[Finding]:
+    """Convert the catalogs and a sample of the rows into a scratch cluster, and list what fails there."""
+    altered = {table.path for schema in plan.old.schemas for table, _ in tables_to_alter(plan, schema)}
+    sample = choose_sample(plan.old, measured, altered)
+    with scratch_cluster(plan) as staging:
+        compile_remaining_kernels(plan.old.directory, staging.path)
         try:
-            with announce_compilation():
-                yield make_plan(request, source, wait_for_target)
-        except DamagedCatalog as error:
-            damage = Finding(
-                "damage", error.message, error.detail, error.hint, error.database, "pg_catalog", error.catalog
-            )
-            raise Blocked([damage]) from None
+            return list(_fill(staging, plan, RelationLog(), sample))
+        except Blocked as blocked:  # The catalogs themselves cannot be converted.
+            return list(blocked.blockers)
 
 
-def _figures(
-    pages: "PagePass", relation_log: "RelationLog", blockers: list[Finding], warnings: list[Finding]
-) -> dict[str, Any]:
-    """The fields of a `Survey`."""
-    relations = sorted(
-        relation_log.sizes.values(), key=lambda one: (one.database or "", one.schema, one.name)
+@contextmanager
+def _reading_pages() -> Iterator[None]:
+    try:
+        with announce_compilation():
+            yield
+    except DamagedCatalog as error:
+        place = error.database, "pg_catalog", error.catalog
+        raise Blocked([Finding("damage", error.message, error.detail, error.hint, *place)]) from None
+
+
+def _seconds_to_write(log: RelationLog) -> float:
+    return sum(
+        size.new_bytes / (REBUILD_BYTES_PER_SECOND if size.is_rebuilt else WRITE_BYTES_PER_SECOND)
+        for size in log.sizes.values()
     )
+
+
+def _survey_fields(
+    pages: PagePass, log: RelationLog, blockers: list[Finding], warnings: list[Finding]
+) -> dict[str, Any]:
+    relations = sorted(log.sizes.values(), key=lambda size: (size.database or "", size.schema, size.name))
     return {
         "block_size": pages.geometry.block_size,
         "old_block_size": pages.old.directory.geometry.block_size,
         "old_bytes": sum(pages.old.sizes.values()),
-        "new_bytes": sum(one.new_bytes for one in relations),
-        "blockers": in_order([*blockers, *relation_log.blockers]),
-        "warnings": in_order([*warnings, *relation_log.warnings]),
+        "new_bytes": sum(size.new_bytes for size in relations),
+        "blockers": in_order([*blockers, *log.blockers]),
+        "warnings": in_order([*warnings, *log.warnings]),
         "relations": tuple(relations),
     }

@@ -1,4 +1,4 @@
-"""What the user asks for, read and checked before any build is made."""
+"""Reads and validates the options of a conversion, before any build is made."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -52,7 +52,7 @@ class Request:
     new: Path | None
     control: Control
     spec: Spec
-    block_size: int | None  # These two only if they were asked for.
+    block_size: int | None  # This and the next are None unless the user gave them.
     wal_block_size: int | None
     config_file: Path | None
     tablespaces: dict[str, Path]
@@ -107,7 +107,7 @@ def checked_jobs(jobs: int | None) -> int | None:
 def _target_spec(
     old: Path, control: Control, block_size: int | None, wal_block_size: int | None, options: Options
 ) -> Spec:
-    """Whatever is not asked for stays as the old cluster has it: its major, its other sizes, its patches."""
+    """Choose the new build. The major, the sizes and any patches that are not given stay as they were."""
     own, bindir = options.get("spec", ""), options.get("bindir")
     asked = parse_spec(own)
     if asked.settings:

@@ -1,7 +1,7 @@
-"""What a check or a conversion finds."""
+"""The results of a check or a conversion, and the blockers and warnings in them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagelab.errors import Refused
@@ -43,8 +43,14 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:].removesuffix(".") + "."
 
 
+def split_accepted(findings: list[Finding], accepted: Collection[str]) -> tuple[list[Finding], list[Finding]]:
+    """Return the blockers among the findings, and as warnings those whose kind the user has accepted."""
+    warnings = [replace(finding, hint="") for finding in findings if finding.kind in accepted]
+    return [finding for finding in findings if finding.kind not in accepted], warnings
+
+
 def in_order(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Threads find them in any order, and a quick check may have found some already."""
+    """Sort findings and drop repeats, since threads report them in any order and some are found twice."""
     return tuple(sorted(set(findings), key=lambda one: (one.database or "", one.kind, one.reason)))
 
 
@@ -57,14 +63,14 @@ class Blocked(Refused):
             super().__init__(first.reason, detail=first.detail, hint=f"{first.hint} Nothing was changed.")
             return
         shown = [str(one) for one in self.blockers[:_MOST_BLOCKERS_SHOWN]]
-        rest = "--check --json lists them all. " * (len(shown) < len(self.blockers))
+        rest = "--check --json lists them all. " if len(shown) < len(self.blockers) else ""
         message = "\n\n".join([f"{len(self.blockers):,} things block the conversion", *shown])
         super().__init__(f"{message}\n\n{rest}Nothing was changed.")
 
 
 @dataclass(frozen=True)
 class RelationSize:
-    """Of the main fork. An index that the server rebuilds is given its old size."""
+    """The size of a relation's main fork, before and after. A rebuilt index is taken to keep its size."""
 
     database: str | None
     schema: str
@@ -75,16 +81,16 @@ class RelationSize:
     old_bytes: int
     new_bytes: int
     rows: int = 0
-    depth: int = 0  # Of a B-tree.
+    depth: int = 0  # The number of levels, if it is a B-tree.
     is_rebuilt: bool = False
-    moved_values: int = 0  # Out of line, to make rows fit.
-    inline_rows: int = 0  # Above the new TOAST threshold: a new write would compress or move their values.
+    moved_values: int = 0  # The values that moved to the TOAST table so that their rows fit.
+    inline_rows: int = 0  # The rows above the new TOAST threshold, which a new write would toast.
     inline_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Survey:
-    """What the data would be at a block size."""
+    """The sizes that the data would have at a block size, and what would not fit."""
 
     block_size: int
     old_block_size: int
@@ -112,7 +118,7 @@ class Conversion(Survey):
     old_bindir: Path | None  # The user's own install, if that last ran the old cluster.
     build: str | None  # None for the user's own install.
     owner: str
-    config_file: Path  # The one that was read.
+    config_file: Path  # The old postgresql.conf that was read.
     has_checksums: bool
     is_verified: bool
     unverified: tuple[Finding, ...]  # What --verify could not check, or could check only in part.

@@ -1,4 +1,4 @@
-"""A check or a conversion in words: sizes, findings, and how to start the new cluster or go back."""
+"""Words a check or a conversion: sizes, findings, and how to start the new cluster or go back."""
 
 import shlex
 import sys
@@ -43,7 +43,7 @@ def size_table(survey: Survey) -> Table:
     sizes = [f"at {exact_size(size)}" for size in (survey.old_block_size, survey.block_size)]
     columns = ["", "relations", *(sizes if sizes[0] != sizes[1] else ["before", "after"])]
     moved = sum(one.moved_values for one in survey.relations)
-    notes = [f"Values moved out of line, to make their rows fit: {moved:,}."] * bool(moved)
+    notes = [f"Values moved out of line, to make their rows fit: {moved:,}."] if moved else []
     return Table(columns, rows, columns[1:], footnotes=notes)
 
 
@@ -73,13 +73,13 @@ def closing_text(done: Conversion, pagelab: Sequence[str]) -> str:
 
 
 def with_cutover(done: Conversion, pagelab: Sequence[str]) -> dict[str, object]:
-    """For JSON."""
+    """Return the JSON object of a conversion, with the commands that start it and go back."""
     cutover = {"commands": commands(done, pagelab), "systemd_unit": systemd_unit(done)}
     return {field.name: getattr(done, field.name) for field in fields(done)} | cutover
 
 
 def _findings_text(label: str, findings: Sequence[Finding]) -> list[str]:
-    """A paragraph for each."""
+    """Return a paragraph for each finding, up to a limit for each kind."""
     by_kind = defaultdict(list)
     for finding in findings:
         by_kind[finding.kind].append(f"{label}: {finding}")

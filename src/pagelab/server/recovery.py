@@ -1,4 +1,4 @@
-"""A recovered copy of a stopped cluster, a stopped standby or a base backup. The original is only read."""
+"""Copies a stopped cluster, a stopped standby or a base backup, and recovers the copy."""
 
 import itertools
 import os
@@ -10,18 +10,16 @@ from pagelab.base.processes import Command, run_process
 from pagelab.errors import Refused
 from pagelab.pgdata.config_files import settings_text
 from pagelab.pgdata.control import Control, read_control
-from pagelab.pgdata.majors import (
-    major_version,
-)
+from pagelab.pgdata.majors import major_version
 from pagelab.server.copies import restore_copy
 from pagelab.server.single_user import SingleUser, wal_room
 
-# Whatever names the original's paths, its peers or its commands.
+# These files name the original's paths, its peers or its commands, so the copy does not get them.
 _LEFT_OUT = frozenset(
     "log pg_hba.conf pg_ident.conf pg_replslot postgresql.auto.conf postgresql.conf postmaster.opts "  # noqa: SIM905
     "postmaster.pid recovery.signal standby.signal tablespace_map".split()
 )
-_ROOM = "500"  # For prepared transactions and replication origins, which must all fit.
+_ROOM = "500"  # Recovery needs a slot for each prepared transaction and replication origin.
 
 
 def check_copyable(directory: Path) -> Control:
@@ -59,7 +57,7 @@ def settings_for_copies(control: Control) -> str:
 def recover_copy(
     directory: Path, copy: Path, bindir: Path, configuration: str = "", statement: bytes = b""
 ) -> None:
-    """The copy has its tablespaces inside it, and `configuration` in place of the original's."""
+    """Make a copy with its tablespaces inside it and `configuration` as its own, and run a statement."""
     account = server_account()
     before = (directory / "global/pg_control").read_bytes()
     restore_copy(directory, copy, account, leave_out=_LEFT_OUT)

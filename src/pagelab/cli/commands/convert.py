@@ -1,4 +1,4 @@
-"""`pagelab convert`"""
+"""The command `pagelab convert`."""
 
 import atexit
 import gc
@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from pagelab.cli.show import JsonFlag, own_command, progress_display, show_json, show_table, show_text
 from pagelab.errors import Refused
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Numba and the catalogs make many that all stay in use.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Numba and the catalogs make many objects, which all stay in use.
 
 
 def convert(
@@ -76,8 +76,8 @@ def convert(
         For sorting TOAST chunks and rebuilding indexes; 256MB by default.
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)  # Spares the last collection.
-    from pagelab.convert import (  # Not for --help, which must be quick.
+    atexit.register(gc.freeze)  # This skips the slow garbage collection at exit.
+    from pagelab.convert import (  # --help must not wait for this import.
         Options,
         check_conversion,
         convert_cluster,
@@ -137,7 +137,7 @@ def _showing_blockers(json: bool) -> Iterator[None]:
 
 
 def _pair(text: str) -> tuple[str, str]:
-    """Either path may hold a "=", so one before a "/" goes first."""
+    """Split OLD=NEW. Either path may hold a "=", so one that is followed by "/" is preferred."""
     at = text.find("=/") if "=/" in text else text.find("=")
     if not 0 < at < len(text) - 1:
         raise Refused(

@@ -24,7 +24,7 @@ _BUFFERS_FOR_A_WAL_BUFFER, _LEAST_AUTOMATIC_WAL_BUFFERS = 32, 8
 
 
 class BlockSetting(NamedTuple):
-    """As the new server has it, in its own blocks."""
+    """A setting's unit, default and range on the new server. All but the unit are in blocks."""
 
     block_bytes: int
     default: int
@@ -38,7 +38,7 @@ class BlockUnits:
     known: Mapping[str, BlockSetting]
 
     def translated(self, name: str, value: str) -> str:
-        """The same text, if it will mean the same."""
+        """Return a value that means the same number of bytes on the new server, unchanged if possible."""
         setting = self.known.get(name)
         if (
             setting is None
@@ -52,7 +52,7 @@ class BlockUnits:
         return value if allowed == wanted and setting_number(value) is None else exact_size(allowed)
 
     def old_bytes(self, name: str, value: str) -> int:
-        """0 for what is no size: off, automatic, or a mistake that the server will name."""
+        """Return the bytes that a value meant on the old server, or 0 if it is off, automatic or invalid."""
         if (blocks := setting_number(value)) is not None:
             return max(blocks, 0) * self._old_unit(name)
         try:
@@ -68,7 +68,7 @@ class BlockUnits:
         return self.old_bytes(name, changed) == self.old_bytes(name, value)
 
     def pinned_defaults(self, settings: Mapping[str, str]) -> dict[str, str]:
-        """For what the old configuration, `settings`, leaves to a default that moves with the block size."""
+        """Return explicit values for the defaults that `settings` relies on and that count blocks."""
         defaults = {
             name: str(setting.default)
             for name, setting in self.known.items()

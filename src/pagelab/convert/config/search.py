@@ -19,7 +19,7 @@ def recorded_bindir(old: Path) -> Path | None:
 
 
 def installed_bindir(old: Path) -> Path | None:
-    """As `recorded_bindir`, but None for one of pagelab's own builds."""
+    """Return the directory of the server that last ran the cluster, unless pagelab built that server."""
     bindir = recorded_bindir(old)
     return None if bindir is None or bindir.is_relative_to(Path(home_directory()).resolve()) else bindir
 

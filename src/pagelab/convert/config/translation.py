@@ -1,4 +1,4 @@
-"""The new cluster's configuration: the old one's, wherever that lives, with all its files in one place.
+"""Translates the old cluster's configuration, wherever it lives, into files in the new data directory.
 
 Includes are written out in place, which keeps the order of assignments and every comment.
 """
@@ -18,7 +18,7 @@ from pagelab.pgdata.config_files import INCLUDES, included_files, parse_line, qu
 from pagelab.storage import read_file
 
 AUTOMATIC = "postgresql.auto.conf"
-CARRIED = "conf-files"  # For what the old files refer to beside themselves.
+CARRIED = "conf-files"  # This directory gets the keys and name lists that lay beside the old files.
 
 _RULE_FILES = {"hba_file": "pg_hba.conf", "ident_file": "pg_ident.conf"}
 _PLACES = ("config_file", "data_directory", "external_pid_file", *_RULE_FILES)
@@ -30,8 +30,8 @@ _RULE_TOKEN = re.compile(r'#.*|(?:"[^"]*"|[^\s,#"])+')
 @dataclass
 class Configuration:
     source: Path
-    directory: Path  # The new cluster's, as its settings spell it.
-    files: dict[str, bytes] = field(default_factory=dict)  # By their path in the new directory.
+    directory: Path  # The new data directory, as the settings spell it.
+    files: dict[str, bytes] = field(default_factory=dict)  # The keys are paths within `directory`.
     settings: dict[str, str] = field(default_factory=dict)
     warnings: list[Finding] = field(default_factory=list)
 
@@ -46,8 +46,8 @@ class Configuration:
 
     @property
     def rules_without_files(self) -> str:
-        """pg_hba.conf as a server elsewhere can read it."""
-        return re.sub(rf'@"{CARRIED}/[^"]*"', "all", os.fsdecode(self.files[_RULE_FILES["hba_file"]]))
+        """Return pg_hba.conf without its references to other files, so that any server can parse it."""
+        return re.sub(rf'@"{CARRIED}/[^"]*"', "all", os.fsdecode(self.files.get("pg_hba.conf", b"")))
 
 
 class Translation:
@@ -133,14 +133,14 @@ class Translation:
         return changed
 
     def _rules(self, path: str, prefix: str, depth: int, *, is_optional: bool = False) -> Iterator[str]:
-        """`prefix` leads from where the lines will be to the directory of carried files."""
+        """Yield the lines of a pg_hba.conf or pg_ident.conf. `prefix` is the folder that they will be in."""
 
         def carry(token: re.Match[str]) -> str:
             if not token[0].startswith("@") or len(token[0]) == 1:
                 return token[0]
             listed = os.path.join(os.path.dirname(path), token[0][1:].replace('"', ""))
             name = self._carried_name(os.path.basename(listed))
-            self._store(name, [])  # Takes the name.
+            self._store(name, [])  # This reserves the name before nested lists are read.
             self._store(name, list(self._rules(listed, f"{CARRIED}/", depth + 1)))
             return f'@"{name.removeprefix(prefix)}"'
 
@@ -155,9 +155,8 @@ class Translation:
                 yield _RULE_TOKEN.sub(carry, line)
 
     def _carried_name(self, name: str) -> str:
-        choices = (
-            f"{CARRIED}/{name}{f'.{number}' * bool(number)}" for number in range(len(self._result.files) + 1)
-        )
+        numbered = (f"{CARRIED}/{name}.{number}" for number in range(1, len(self._result.files) + 1))
+        choices = [f"{CARRIED}/{name}", *numbered]
         return next(choice for choice in choices if choice not in self._result.files)
 
     def _cautions(self) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pagelab.convert.config.block_units import BlockUnits
 from pagelab.convert.finish.sessions import sql_name, transaction
-from pagelab.convert.old_cluster.schema import Schema
+from pagelab.convert.old_cluster.relations import DatabaseSchema
 from pagelab.convert.plan import Plan
 from pagelab.convert.preflight.declared_widths import may_need_toast_table
 from pagelab.server import SingleUser, literal
@@ -17,15 +17,15 @@ from pagelab.storage import FIRST_USER_OID, Relation, varlena
 _ADDS_TOAST_TABLE = "security_barrier"
 
 
-def tables_to_alter(plan: Plan, schema: Schema) -> Iterator[tuple[Relation, list[str]]]:
+def tables_to_alter(plan: Plan, schema: DatabaseSchema) -> Iterator[tuple[Relation, list[str]]]:
     """Yield each table that must be altered, with the options to reset."""
     geometry = plan.pages.geometry
-    for family in schema.families if geometry.block_size < plan.old.directory.geometry.block_size else ():
-        options = [_ADDS_TOAST_TABLE] if may_need_toast_table(family, geometry) else []
-        if family.table.number_option("toast_tuple_target", 0) > geometry.max_row_bytes:
+    for group in schema.groups if geometry.block_size < plan.old.directory.geometry.block_size else ():
+        options = [_ADDS_TOAST_TABLE] if may_need_toast_table(group, geometry) else []
+        if group.table.number_option("toast_tuple_target", 0) > geometry.max_row_bytes:
             options.append("toast_tuple_target")
         if options:
-            yield family.table, options
+            yield group.table, options
 
 
 def alter_table(server: SingleUser, table: Relation, options: list[str]) -> None:
@@ -40,13 +40,13 @@ def alter_table(server: SingleUser, table: Relation, options: list[str]) -> None
             server.run(f"UPDATE pg_inherits SET inhdetachpending = true {partition}")
 
 
-def adjust_function_settings(server: SingleUser, schema: Schema, units: BlockUnits) -> None:
+def adjust_function_settings(server: SingleUser, schema: DatabaseSchema, units: BlockUnits) -> None:
     for oid, stored in schema.rows.select("pg_proc", "oid", "proconfig", least_oid=FIRST_USER_OID):
         for position, setting in _translated(stored, units):
             server.run(f"UPDATE pg_proc SET proconfig[{position}] = {setting} WHERE oid = {oid}")
 
 
-def adjust_shared_catalogs(server: SingleUser, schema: Schema, units: BlockUnits) -> None:
+def adjust_shared_catalogs(server: SingleUser, schema: DatabaseSchema, units: BlockUnits) -> None:
     for database, role, stored in schema.rows.select(
         "pg_db_role_setting", "setdatabase", "setrole", "setconfig"
     ):

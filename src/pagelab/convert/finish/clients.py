@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pagelab.convert.old_cluster.schema import Schema
+from pagelab.convert.old_cluster.relations import DatabaseSchema
 from pagelab.server import SingleUser, identifier
 
 # The conversion chooses these itself. They say where the server writes, whom it talks to, how much it may use
@@ -35,7 +35,7 @@ def without_owned(settings: Mapping[str, str]) -> dict[str, str]:
 class Clients:
     """The roles that can log in to one database, with their settings."""
 
-    def __init__(self, schema: Schema, configured: Mapping[str, str]) -> None:
+    def __init__(self, schema: DatabaseSchema, configured: Mapping[str, str]) -> None:
         self._database, self._stored = schema.database.oid, schema.stored_settings
         self._names = {oid: _text(name) for oid, name in schema.rows.select("pg_authid", "oid", "rolname")}
         self._schemas = {_text(name) for [name] in schema.rows.select("pg_namespace", "nspname")}

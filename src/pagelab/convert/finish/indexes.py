@@ -11,7 +11,7 @@ from pagelab.convert.finish.clients import Client, Clients
 from pagelab.convert.finish.failures import blocker_for
 from pagelab.convert.finish.sessions import Sessions, sql_name
 from pagelab.convert.finish.user_code import run_as_client
-from pagelab.convert.old_cluster.schema import BTREE, Index, Schema
+from pagelab.convert.old_cluster.relations import BTREE, DatabaseSchema, Index
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.plan import Plan
 from pagelab.convert.preflight.too_wide import TOO_WIDE, deferral_hint, does_not_fit
@@ -30,8 +30,8 @@ _LIMIT_EXCEEDED = "54"
 @dataclass
 class IndexWork:
     plan: Plan
-    schema: Schema
-    relation_log: RelationLog
+    schema: DatabaseSchema
+    log: RelationLog
     sessions: Sessions
     clients: Clients
     _passed: set[trials.Definition] = field(default_factory=set)
@@ -40,7 +40,7 @@ class IndexWork:
         """Yield a blocker for each index that fails. The quick steps come first, for all indexes."""
         chosen: list[tuple[Client, Index]] = []
         for index in self.schema.indexes.values():
-            if self.relation_log.is_rebuilt(index.relation):
+            if self.log.is_rebuilt(index.relation):
                 client = self._choose_client(index)
                 if isinstance(client, Finding):
                     yield client
@@ -54,7 +54,7 @@ class IndexWork:
                 chosen.remove((client, index))
                 yield blocker
         for client, index in chosen:
-            if self.relation_log.is_rebuilt(index.relation) and (blocker := self._rebuild(client, index)):
+            if self.log.is_rebuilt(index.relation) and (blocker := self._rebuild(client, index)):
                 yield blocker
 
     def writers_of(self, index: Index) -> dict[Client, str]:
@@ -114,7 +114,7 @@ class IndexWork:
         grows = self.plan.pages.geometry.block_size > self.plan.old.directory.geometry.block_size
         return (
             grows
-            and self.relation_log.is_rebuilt(index.relation)
+            and self.log.is_rebuilt(index.relation)
             and sum(map(is_compressible, index.tree.columns)) > 1
         )
 
@@ -153,9 +153,7 @@ class IndexWork:
             # It serves no query and enforces nothing, and may be invalid because of this very error.
             detail = f"It is left empty, and writes no longer maintain it. {error.detail}"
             hint = "REINDEX it or drop it."
-            self.relation_log.warnings.append(
-                finding_on(index.relation, "invalid-index", "is invalid", detail, hint)
-            )
+            self.log.warnings.append(finding_on(index.relation, "invalid-index", "is invalid", detail, hint))
         return None
 
     def _too_wide(self, index: Index, error: StatementFailed) -> Finding:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from pagelab.base.units import KB
-from pagelab.convert.config.translation import Configuration
 from pagelab.convert.finish import catalogs
 from pagelab.convert.finish.clients import Clients, without_owned
 from pagelab.convert.finish.failures import FinishingFailed, blocker_for, require_lasting
@@ -13,7 +12,7 @@ from pagelab.convert.finish.sessions import Sessions
 from pagelab.convert.finish.verify import verify_database
 from pagelab.convert.new_cluster.commit_timestamps import has_commit_timestamps
 from pagelab.convert.new_cluster.staging import Staging
-from pagelab.convert.old_cluster.schema import Schema
+from pagelab.convert.old_cluster.relations import DatabaseSchema
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.plan import Plan
 from pagelab.convert.results import Finding
@@ -29,11 +28,9 @@ _WITHOUT_STANDBYS = {"wal_level": "minimal", "max_wal_senders": 0}  # Rebuilds t
 _RECORDED_IN_CONTROL = ("wal_level", "max_wal_senders", "wal_log_hints")
 
 
-def finish_cluster(
-    plan: Plan, configuration: Configuration, staging: Staging, relation_log: RelationLog
-) -> Iterator[Finding]:
+def finish_cluster(plan: Plan, staging: Staging, log: RelationLog) -> Iterator[Finding]:
     """Yield a blocker for each step that fails. Even with nothing to do, the server opens each database."""
-    configured, control = configuration.settings_in(staging.path), plan.old.directory.control
+    configured, control = plan.configuration.settings_in(staging.path), plan.old.directory.control
     config_file = staging.path / "finishing.conf"  # A setting may hold a secret, so none is an argument.
     staging.ownership.write(config_file, os.fsencode(settings_text(without_owned(configured))))
     options: dict[str, object] = {
@@ -44,11 +41,11 @@ def finish_cluster(
         **wal_room(control),
     }
 
-    def in_database(schema: Schema, wal: Mapping[str, object], steps: _Steps) -> Iterator[Finding]:
-        name, bindir = schema.database.name, plan.target.install.bindir
+    def in_database(schema: DatabaseSchema, wal: Mapping[str, object], steps: _Steps) -> Iterator[Finding]:
+        name, bindir = schema.database.name, plan.new_server.install.bindir
         try:
             with Sessions(bindir, staging.path, schema.database, {**options, **wal}) as sessions:
-                yield from steps(IndexWork(plan, schema, relation_log, sessions, Clients(schema, configured)))
+                yield from steps(IndexWork(plan, schema, log, sessions, Clients(schema, configured)))
         except FinishingFailed:
             raise
         except ServerFailed as error:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pagelab.convert.finish.failures import require_lasting
 from pagelab.convert.finish.indexes import IndexWork
 from pagelab.convert.finish.sessions import transaction
-from pagelab.convert.old_cluster.schema import BPCHAR, BTREE, Index, TableWithIndexes
+from pagelab.convert.old_cluster.relations import BPCHAR, BTREE, Index, TableGroup
 from pagelab.convert.results import described, finding_on
 from pagelab.errors import PagelabError
 from pagelab.progress import Step, report_progress
@@ -25,11 +25,11 @@ _CORRUPTION = ("XX001", "XX002")
 
 
 def verify_database(work: IndexWork) -> None:
-    """Raise an error at the first fault, and list in the relation_log what could not be checked in full."""
-    families = [one for family in work.schema.families for one in _with_toast(family)]
-    families = [family for family in families if family.table.path in work.relation_log.sizes]
-    indexes = [index for family in families for index in family.indexes if _is_checkable(work, index)]
-    plain = [(family.table, _heap_check(family.table)) for family in families if _is_plain_heap(work, family)]
+    """Raise an error at the first fault, and list in the log what could not be checked in full."""
+    groups = [one for group in work.schema.groups for one in _with_toast(group)]
+    groups = [group for group in groups if group.table.path in work.log.sizes]
+    indexes = [index for group in groups for index in group.indexes if _is_checkable(work, index)]
+    plain = [(group.table, _heap_check(group.table)) for group in groups if _is_plain_heap(work, group)]
     plain += [
         (one.relation, _tree_check(one, _can_find_rows(one))) for one in indexes if not one.runs_user_code
     ]
@@ -78,24 +78,22 @@ def _verify_with_user_code(work: IndexWork, index: Index) -> None:
     _note(work, index.relation, "was not checked", errors[-1].detail)
 
 
-def _with_toast(family: TableWithIndexes) -> Iterator[TableWithIndexes]:
-    yield family
-    if family.toast:
-        yield family.toast
+def _with_toast(group: TableGroup) -> Iterator[TableGroup]:
+    yield group
+    if group.toast:
+        yield group.toast
 
 
-def _is_plain_heap(work: IndexWork, family: TableWithIndexes) -> bool:
-    if family.table.access_method in ("heap", None):
+def _is_plain_heap(work: IndexWork, group: TableGroup) -> bool:
+    if group.table.access_method in ("heap", None):
         return True
-    _note(work, family.table, "was not checked", "amcheck refuses a heap under another name.")
+    _note(work, group.table, "was not checked", "amcheck refuses a heap under another name.")
     return False
 
 
 def _is_checkable(work: IndexWork, index: Index) -> bool:
     relation = index.relation
-    if not index.is_valid or (
-        relation.path in work.relation_log.unready and not work.relation_log.is_rebuilt(relation)
-    ):
+    if not index.is_valid or (relation.path in work.log.unready and not work.log.is_rebuilt(relation)):
         _note(work, relation, "was not checked", "It is not valid.")
     elif relation.access_method != BTREE:
         _note(work, relation, "was not checked", f"It is a {relation.access_method} index.")
@@ -119,7 +117,7 @@ def _tree_check(index: Index, finds_rows: bool) -> str:
 
 
 def _note(work: IndexWork, relation: Relation, predicate: str, detail: str) -> None:
-    work.relation_log.unverified.append(finding_on(relation, "unverified", predicate, detail))
+    work.log.unverified.append(finding_on(relation, "unverified", predicate, detail))
 
 
 def _fault(relation: Relation, detail: str) -> PagelabError:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pagelab.base.ownership import Ownership
-from pagelab.convert.old_cluster.schema import OldCluster
+from pagelab.convert.old_cluster.relations import OldCluster
 from pagelab.convert.results import Finding
 from pagelab.registry.clusters import MARKER
 from pagelab.storage import list_directory
 
-LOGS = ("core", "log", "logfile", "pg_log", "server.log")
+_LOGS = ("core", "log", "logfile", "pg_log", "server.log")
 
 _OF_THE_OLD_SERVER = frozenset(
     "backup_label backup_label.old backup_manifest current_logfiles lost+found postmaster.opts "
@@ -27,12 +27,9 @@ _POSTGRESQL_NAME = re.compile(
 )
 
 
-def find_other_files(original: Path, old: OldCluster, empty_cluster: Path) -> list[Path]:
-    """List the files under `original`, each directory before what it holds.
-
-    `old` is the same cluster, or a recovered copy of it.
-    """
-    known = {*_OF_THE_OLD_SERVER, *LOGS, *os.listdir(empty_cluster)}
+def find_other_files(old: OldCluster, empty_cluster: Path) -> list[Path]:
+    """List the files to carry over, each directory before what it holds."""
+    original, known = old.original, {*_OF_THE_OLD_SERVER, *_LOGS, *os.listdir(empty_cluster)}
     converted = {link.resolve() for link in [original / "pg_wal", *(original / "pg_tblspc").glob("*")]}
 
     def walk(path: Path) -> Iterator[Path]:
@@ -58,11 +55,22 @@ def _shared_directories(original: Path, old: OldCluster) -> Iterator[Path]:
         yield from (tablespace / str(database.oid) for database in old.databases)
 
 
+def left_behind(original: Path) -> tuple[str, ...]:
+    """Describe what the new cluster does not get."""
+    logs = [name for name in _LOGS if (original / name).exists()]
+    return (
+        "Standbys and base backups: the new cluster has its own identity, so take them again.",
+        "Cumulative statistics (pg_stat_*). The planner's statistics are kept.",
+        "Row addresses: every ctid changes. Every row is frozen, and keeps its xmin.",
+        *([f"The old server's logs: {', '.join(logs)}."] if logs else []),
+    )
+
+
 def unreadable(paths: list[Path]) -> Iterator[Finding]:
     for path in paths:
         if not path.is_symlink() and not os.access(path, os.R_OK):
             hint = "Move it out of the data directory, or give it to the cluster's owner."
-            yield Finding("file", f'"{path}" cannot be read, and so not copied', hint=hint)
+            yield Finding("file", f'"{path}" cannot be read, so it cannot be copied', hint=hint)
 
 
 def copy_other_files(paths: list[Path], old: Path, new: Path, ownership: Ownership) -> None:

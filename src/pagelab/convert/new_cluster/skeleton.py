@@ -1,4 +1,4 @@
-"""All of the new data directory that is not a relation."""
+"""Writes the parts of the new data directory that are not relations: folders, pg_control, configuration."""
 
 import os
 from collections.abc import Mapping
@@ -10,13 +10,11 @@ from pagelab.base.processes import run_program
 from pagelab.base.units import MB
 from pagelab.convert.new_cluster.commit_timestamps import copy_transaction_logs, has_commit_timestamps
 from pagelab.convert.new_cluster.staging import Staging
-from pagelab.convert.old_cluster.schema import OldCluster
+from pagelab.convert.old_cluster.relations import OldCluster
 from pagelab.convert.pages.catalog_edits import horizons
-from pagelab.convert.preflight.new_server import Target
+from pagelab.convert.preflight.new_server import NewServer
 from pagelab.pgdata.control import control_path
-from pagelab.pgdata.majors import (
-    major_version,
-)
+from pagelab.pgdata.majors import major_version
 from pagelab.storage import FIRST_USER_OID, DataDirectory
 
 _OIDS = 1 << 32
@@ -29,7 +27,7 @@ _TRANSACTIONS_IN_A_BYTE, _MULTIXACT_OFFSET_BYTES = 4, 4
 
 
 def ownership_of(old: Path) -> Ownership:
-    """As private as the old directory, and its owner's."""
+    """Give the new cluster the old one's owner, and group access only if the old one had it."""
     account, status = server_account(old), old.stat()
     is_group_readable = status.st_mode & 0o750 == 0o750 and status.st_gid in account.groups
     if is_group_readable:
@@ -37,9 +35,9 @@ def ownership_of(old: Path) -> Ownership:
     return Ownership(account.uid, account.gid if account.is_borrowed else os.getegid(), 0o700)
 
 
-def make_directories(staging: Staging, old: OldCluster, target: Target) -> None:
+def make_directories(staging: Staging, old: OldCluster, new_server: NewServer) -> None:
     source, ownership = old.directory, staging.ownership
-    for inside in target.directories:
+    for inside in new_server.directories:
         ownership.make_directory(staging.path / inside)
     for directory in {os.path.dirname(path) for path in old.sizes}:
         ownership.make_directory(staging.path / Path(directory).relative_to(source.path))
@@ -49,12 +47,14 @@ def make_directories(staging: Staging, old: OldCluster, target: Target) -> None:
         ownership.write(staging.path / file.relative_to(source.path), file.read_bytes())
 
 
-def write_control(staging: Staging, source: DataDirectory, target: Target, last_value_ids: list[int]) -> None:
-    """The counters go on from the old cluster's, since applications store them."""
+def write_control(
+    staging: Staging, source: DataDirectory, new_server: NewServer, last_value_ids: list[int]
+) -> None:
+    """Write pg_control. Its counters go on from the old cluster's, since applications store them."""
     old = source.control
-    ownership, block_size = staging.ownership, target.control.format.block_size
+    ownership, block_size = staging.ownership, new_server.control.format.block_size
     ownership.write(staging.path / "PG_VERSION", f"{old.major}\n".encode())
-    ownership.write(Path(control_path(staging.path)), target.control_file)
+    ownership.write(Path(control_path(staging.path)), new_server.control_file)
     xid, multixact = horizons(old)
     segment_bytes = _LOG_SEGMENT_PAGES * block_size
     for log, byte in (
@@ -85,7 +85,7 @@ def write_control(staging: Staging, source: DataDirectory, target: Target, last_
         options["char-signedness"] = "signed" if old.char_is_signed else "unsigned"
     words = [f"--{name}={value}" for name, value in options.items()]
     run_program(
-        [target.install.bindir / "pg_resetwal", *words, "-D", staging.path], server_account(staging.path)
+        [new_server.install.bindir / "pg_resetwal", *words, "-D", staging.path], server_account(staging.path)
     )
 
 

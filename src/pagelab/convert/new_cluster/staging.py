@@ -16,13 +16,13 @@ from pagelab.base.ownership import Ownership
 from pagelab.errors import Refused
 
 _SUFFIX = ".pagelab-partial"
-_MOVING = "moving"  # Lists what is being moved up into a directory that cannot be replaced.
+_MOVING = "moving"  # This file lists what is being moved up into a directory that cannot be replaced.
 _WAL = "pg_wal"
-_LAST = "PG_VERSION"  # No server starts without it.
+_LAST = "PG_VERSION"  # It is moved last, because no server starts without it.
 
 
 def staging_directory(new: Path) -> Path:
-    """Beside `new`; or inside, if it is a mount point or its parent is not ours to write in."""
+    """Name the hidden directory. It is beside `new`, or inside it if `new` cannot be replaced."""
     is_fixed = os.path.ismount(new) or (new.is_dir() and not os.access(new.parent, os.W_OK))
     return new / _SUFFIX if is_fixed else new.with_name(f".{new.name}{_SUFFIX}")
 
@@ -52,7 +52,7 @@ class Staging:
         self._new = new
 
     def publish(self) -> None:
-        """Everything must have been synced."""
+        """Give the cluster its final name. Call this only after everything has been synced."""
         claimed = _claimed_tablespaces(self._new)
         if wal := _claimed_wal_directory(self._new):
             claimed.append((wal, _WAL))
@@ -118,7 +118,7 @@ def _held(staging: Path, new: Path) -> Iterator[None]:
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Not if it has just been published.
+            # The lock is worthless if its last holder has just renamed the directory.
             is_ours = os.path.samestat(os.fstat(descriptor), staging.stat())
         except (BlockingIOError, FileNotFoundError):
             is_ours = False
@@ -201,7 +201,7 @@ def _clear(new: Path) -> None:
         remove_tree(location / version_directory)
         _claim_file(location, version_directory).unlink()
     if wal := _claimed_wal_directory(new):
-        for entry in sorted(_entries(wal), key=_claim_file(wal, _WAL).__eq__):  # The claim goes last.
+        for entry in sorted(_entries(wal), key=_claim_file(wal, _WAL).__eq__):  # The claim is removed last.
             _remove(entry)
     for name in _half_moved(new):
         with suppress(FileNotFoundError):

@@ -1,36 +1,36 @@
-"""What changes in catalog rows on their way: sizes, freezing horizons, and which indexes are ready."""
+"""Edits catalog rows as they are copied: relation sizes, freezing horizons, and which indexes are ready."""
 
 import struct
 from collections.abc import Iterator
 
 from pagelab.convert.new_cluster.commit_timestamps import has_commit_timestamps
-from pagelab.convert.old_cluster.schema import Schema, TableWithIndexes
+from pagelab.convert.old_cluster.relations import DatabaseSchema, TableGroup
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.pgdata.control import Control
 from pagelab.storage import LENGTH_BITS, T_HOFF, Bytes, Integers
 from pagelab.storage.rewrite import RowEdit
 
-# In this order, after all else in their database, since they describe it.
+# These catalogs describe all other relations, so they are written last, in this order.
 EDITED_LAST = ("pg_index", "pg_class")
 
 _UINT, _FLOAT = struct.Struct("<I"), struct.Struct("<f")
 
 
 def horizons(control: Control) -> tuple[int, int]:
-    """The next transaction and multixact. Every row is frozen, so nothing older is left anywhere."""
+    """Return the next transaction and multixact ids. Every row is frozen, so no older id is needed."""
     return control.next_full_xid & 0xFFFFFFFF, max(control.next_multi, 1)
 
 
 class CatalogEdits:
-    def __init__(self, schema: Schema, control: Control, relation_log: RelationLog, block_size: int) -> None:
-        self._schema, self._ledger, self._block_size = schema, relation_log, block_size
+    def __init__(self, schema: DatabaseSchema, control: Control, log: RelationLog, block_size: int) -> None:
+        self._schema, self._ledger, self._block_size = schema, log, block_size
         xid, multixact = horizons(control)
         # VACUUM would discard all commit timestamps from before an advanced horizon.
         self._horizons = None if has_commit_timestamps(control) else xid, multixact
 
-    def edit_for(self, family: TableWithIndexes) -> RowEdit | None:
+    def edit_for(self, group: TableGroup) -> RowEdit | None:
         edits = {"pg_class": self._classes, "pg_database": self._databases, "pg_index": self._indexes}
-        return edits.get(family.table.name) if family.table.schema == "pg_catalog" else None
+        return edits.get(group.table.name) if group.table.schema == "pg_catalog" else None
 
     def _positions(self, catalog: str, *names: str) -> list[int]:
         rows = self._schema.rows
@@ -50,7 +50,7 @@ class CatalogEdits:
                 continue
             blocks = size.new_bytes // self._block_size
             _UINT.pack_into(content, at + pages_at, blocks)
-            # Until a table has been counted, the planner does not believe that it is empty. Keep that so.
+            # Until a table has been counted, the planner does not believe that it is empty, so -1 stays.
             if size.rows or _FLOAT.unpack_from(content, at + rows_at)[0] >= 0:
                 _FLOAT.pack_into(content, at + rows_at, size.rows)
             for position in marked_at if relation.kind not in ("index", "sequence") else ():
@@ -62,7 +62,7 @@ class CatalogEdits:
             self._advance(data.data, at, horizons_at)
 
     def _indexes(self, data: Bytes, rows: Integers) -> None:
-        """Nothing may read or write an empty stand-in. REINDEX makes it valid and ready again."""
+        """Mark the indexes that were written empty as invalid and not ready, until they are rebuilt."""
         flags_at = self._positions("pg_index", "indisvalid", "indisready")
         for at, oid in _starts(data, rows):
             index = self._schema.relations.get(oid)
@@ -77,7 +77,7 @@ class CatalogEdits:
 
 
 def _starts(data: Bytes, rows: Integers) -> Iterator[tuple[int, int]]:
-    """Where each row's values start, and the OID that is the first of them."""
+    """Yield the position of each row's values, with the OID in its first column."""
     headers = rows >> LENGTH_BITS
     starts = headers + data[headers + T_HOFF]
     return zip(starts.tolist(), data.view("<u4")[starts // _UINT.size].tolist(), strict=True)

@@ -1,10 +1,10 @@
-"""One pass over the old cluster's pages, on all threads: to write the new ones, or only to count them."""
+"""One pass over the old cluster's pages on all threads, to write the new pages or only to count them."""
 
 import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pagelab.convert.old_cluster.schema import BTREE, OldCluster, TableWithIndexes
+from pagelab.convert.old_cluster.relations import BTREE, OldCluster, TableGroup
 from pagelab.convert.pages.catalog_edits import EDITED_LAST, CatalogEdits
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.pages.sample import Sample, SampleRewriter
@@ -30,63 +30,59 @@ class PagePass:
     accepted: frozenset[str] = frozenset()
     deferred: frozenset[str | None] = frozenset()
 
-    def survey(self, families: list[TableWithIndexes] | None = None) -> RelationLog:
-        """All the work but the writing."""
-        chosen = self.old.families if families is None else families
+    def measure(self, groups: list[TableGroup] | None = None) -> RelationLog:
+        """Do all the work on these tables, or on every table, except for the writing."""
+        chosen = self.old.groups if groups is None else groups
         with self._workers("Checking pages", sum(map(self.old.total_bytes, chosen))) as workers:
             rewriter = self._rewriter(workers, Destination(), None)
-            rewrite_all(workers, rewriter, [(family, None) for family in chosen], self.work_mem_bytes)
+            rewrite_all(workers, rewriter, [(group, None) for group in chosen], self.work_mem_bytes)
         self.old.directory.require_unchanged()
-        return rewriter.relation_log
+        return rewriter.log
 
-    def write(
-        self, destination: Destination, new: Path, relation_log: RelationLog, sample: Sample | None
-    ) -> None:
+    def write(self, destination: Destination, new: Path, log: RelationLog, sample: Sample | None) -> None:
         """Write every relation, or only a sample of them."""
-        whole = (one for one in self.old.families if sample is None or one.table.path in sample.whole)
+        whole = (one for one in self.old.groups if sample is None or one.table.path in sample.whole)
         label = "Writing a sample to rehearse on" if sample else "Rewriting pages"
         with self._workers(label, sum(map(self.old.total_bytes, whole))) as workers:
-            writer = replace(self._rewriter(workers, destination, new), relation_log=relation_log)
+            writer = replace(self._rewriter(workers, destination, new), log=log)
             if sample:
                 writer = SampleRewriter(**vars(writer), sample=sample)
             stages: dict[str, list[Task]] = {name: [] for name in ("", *EDITED_LAST)}
             for schema in self.old.schemas:
-                edits = CatalogEdits(
-                    schema, self.old.directory.control, writer.relation_log, self.geometry.block_size
-                )
-                for family in filter(sample.includes, schema.families) if sample else schema.families:
-                    stages[next(filter(family.is_catalog, EDITED_LAST), "")].append(
-                        (family, edits.edit_for(family))
+                edits = CatalogEdits(schema, self.old.directory.control, writer.log, self.geometry.block_size)
+                for group in filter(sample.includes, schema.groups) if sample else schema.groups:
+                    stages[next(filter(group.is_catalog, EDITED_LAST), "")].append(
+                        (group, edits.edit_for(group))
                     )
             for name, tasks in stages.items():
-                if name == "pg_class":  # It holds its own size too, so that is counted first.
+                if name == "pg_class":  # It records its own size too, so that is measured first.
                     context = replace(
                         writer.context, destination=Destination(), tick=lambda _: workers.tick(0)
                     )
                     rewrite_all(
                         workers,
                         replace(writer, context=context),
-                        [(family, None) for family, _ in tasks],
+                        [(group, None) for group, _ in tasks],
                         self.work_mem_bytes,
                     )
                 rewrite_all(workers, writer, tasks, self.work_mem_bytes)
 
-    def suspects(self) -> list[TableWithIndexes]:
-        """List the tables in which something may not fit. Column types rule out most without reading."""
+    def tables_that_may_not_fit(self) -> list[TableGroup]:
+        """Most tables can be ruled out from their column types, without reading them."""
         if self.seeks_lz4:
-            return self.old.families
+            return self.old.groups
         if self.geometry.block_size >= self.old.directory.geometry.block_size:
             return []
-        families = [family for family in self.old.families if family.table.is_heap]
-        guilty = {
-            id(family)
-            for family in families
-            if may_have_unfit_rows(family, self.geometry) or self._may_overflow(family)
+        groups = [group for group in self.old.groups if group.table.is_heap]
+        doubtful = {
+            id(group)
+            for group in groups
+            if may_have_unfit_rows(group, self.geometry) or self._may_overflow(group)
         }
         indexes = [
-            (family, index.relation)
-            for family in families
-            for index in family.indexes
+            (group, index.relation)
+            for group in groups
+            for index in group.indexes
             if index.is_maintained
             and index.relation.path not in self.deferred
             and index.relation.access_method == BTREE
@@ -95,16 +91,16 @@ class PagePass:
         with self._workers("Checking keys", sum(self.old.bytes_of(index) for _, index in indexes)) as workers:
             context = self._rewriter(workers, Destination(), None).context
             jobs = (functools.partial(_has_long_key, context, index) for _, index in indexes)
-            guilty |= {
-                id(family)
-                for (family, _), is_long in zip(indexes, workers.in_order(jobs), strict=True)
+            doubtful |= {
+                id(group)
+                for (group, _), is_long in zip(indexes, workers.in_order(jobs), strict=True)
                 if is_long
             }
-        return [family for family in families if id(family) in guilty]
+        return [group for group in groups if id(group) in doubtful]
 
-    def _may_overflow(self, family: TableWithIndexes) -> bool:
+    def _may_overflow(self, group: TableGroup) -> bool:
         """Tell whether a relation may need more blocks than there are block numbers."""
-        largest = max(map(self.old.bytes_of, family.relations()))
+        largest = max(map(self.old.bytes_of, group.relations()))
         return MOST_LIKELY_GROWTH * largest > MOST_BLOCKS * self.geometry.block_size
 
     def _workers(self, label: str, total_bytes: int) -> WorkerPool:
@@ -119,4 +115,4 @@ def _has_long_key(context: RewriteContext, index: Relation) -> bool:
     try:
         return OldTree(context, index).longest_key() > context.geometry.max_index_entry_bytes
     except Corrupt:
-        return True  # The survey will say what is wrong, if the tree leads to that page at all.
+        return True  # Measuring the index will say what is wrong, if the tree leads to that page at all.

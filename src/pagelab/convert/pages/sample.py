@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pagelab.base.units import MB
-from pagelab.convert.old_cluster.schema import BTREE, Index, OldCluster, TableWithIndexes
+from pagelab.convert.old_cluster.relations import BTREE, Index, OldCluster, TableGroup
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.pages.table_rewriter import TableRewriter
 from pagelab.progress import Step, report_progress
@@ -50,26 +50,26 @@ class Sample:
     whole: set[str | None] = field(default_factory=set)
     blocks: dict[str | None, list[int]] = field(default_factory=dict)
 
-    def includes(self, family: TableWithIndexes) -> bool:
-        return family.table.path in self.whole or family.table.path in self.blocks
+    def includes(self, group: TableGroup) -> bool:
+        return group.table.path in self.whole or group.table.path in self.blocks
 
 
 def choose_sample(old: OldCluster, survey: RelationLog, altered: Collection[str | None]) -> Sample:
     """`altered` has the paths of the tables whose definitions the new server will change."""
     sample, spare_bytes = Sample(survey), _TOTAL_BYTES
     blockers = {(one.database, one.schema, one.relation): one.kind for one in survey.blockers}
-    indexed = [family for family in old.families if _judged_indexes(family, survey)]
+    indexed = [group for group in old.groups if _judged_indexes(group, survey)]
     table_bytes = min(TABLE_BYTES, _TOTAL_BYTES // max(len(indexed), 1))
     for schema in old.schemas:
         # An index's function may read any table of its database.
         needs_all = any(
             one.runs_user_code and survey.is_rebuilt(one.relation) for one in schema.indexes.values()
         )
-        for family in sorted(schema.families, key=old.total_bytes):
-            table, size, indexes = family.table, old.total_bytes(family), _judged_indexes(family, survey)
-            kinds = [blockers.get((schema.database.name, one.schema, one.name)) for one in family.relations()]
+        for group in sorted(schema.groups, key=old.total_bytes):
+            table, size, indexes = group.table, old.total_bytes(group), _judged_indexes(group, survey)
+            kinds = [blockers.get((schema.database.name, one.schema, one.name)) for one in group.relations()]
             is_spare = size <= min(TABLE_BYTES, spare_bytes) or table.kind == "sequence"
-            if table.is_system and not family.is_catalog("pg_largeobject"):
+            if table.is_system and not group.is_catalog("pg_largeobject"):
                 sample.whole.add(table.path)
             elif kinds[0] or "damage" in kinds or table.is_system or not table.is_heap:
                 sample.blocks[table.path] = []
@@ -77,7 +77,7 @@ def choose_sample(old: OldCluster, survey: RelationLog, altered: Collection[str 
                 sample.whole.add(table.path)
             elif indexes:
                 report_progress(Step(f'Choosing rows of "{table.name}"'))
-                sample.blocks[table.path] = _chosen_blocks(old, family, indexes, table_bytes)
+                sample.blocks[table.path] = _chosen_blocks(old, group, indexes, table_bytes)
             elif needs_all and is_spare and not any(kinds):
                 sample.whole.add(table.path)
                 spare_bytes -= size
@@ -86,23 +86,21 @@ def choose_sample(old: OldCluster, survey: RelationLog, altered: Collection[str 
     return sample
 
 
-def _judged_indexes(family: TableWithIndexes, survey: RelationLog) -> list[Index]:
-    return [index for index in family.indexes if survey.is_rebuilt(index.relation)]
+def _judged_indexes(group: TableGroup, survey: RelationLog) -> list[Index]:
+    return [index for index in group.indexes if survey.is_rebuilt(index.relation)]
 
 
-def _chosen_blocks(
-    old: OldCluster, family: TableWithIndexes, indexes: list[Index], table_bytes: int
-) -> list[int]:
+def _chosen_blocks(old: OldCluster, group: TableGroup, indexes: list[Index], table_bytes: int) -> list[int]:
     directory, reader = old.directory, PageReader(old.directory)
-    total = old.bytes_of(family.table) // directory.geometry.block_size
-    wanted = max(min(total * table_bytes // old.total_bytes(family), total), 1)
+    total = old.bytes_of(group.table) // directory.geometry.block_size
+    wanted = max(min(total * table_bytes // old.total_bytes(group), total), 1)
     places = min(wanted, _SPREAD_PLACES)
     chosen = {total * place // places + step for place in range(places) for step in range(wanted // places)}
     measures = [(index, kind) for index in indexes for kind in (sizes.STORED_BYTES, sizes.EXPANDED_BYTES)]
     widest = [_Largest() for _ in measures]
-    for batch in sizes.live_batches(directory, reader, family.table):
+    for batch in sizes.live_batches(directory, reader, group.table):
         for largest, (index, kind) in zip(widest, measures, strict=True):
-            found = sizes.value_sizes(batch, family.columns, index.table_columns)
+            found = sizes.value_sizes(batch, group.columns, index.table_columns)
             largest.add(found[:, kind], found[:, sizes.BLOCK])
     for index in indexes:
         widest.append(longest := _Largest())
@@ -133,11 +131,11 @@ class SampleRewriter(TableRewriter):
     sample: Sample
 
     def rewrite_table(
-        self, family: TableWithIndexes, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
+        self, group: TableGroup, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
     ) -> RewrittenHeap | None:
-        table = family.table
+        table = group.table
         if table.path in self.sample.whole:
-            return super().rewrite_table(family, runner, work_mem_bytes, edit)
+            return super().rewrite_table(group, runner, work_mem_bytes, edit)
         context = _SampledContext(
             self.context.source,
             self.context.geometry,
@@ -147,15 +145,15 @@ class SampleRewriter(TableRewriter):
         )
         with ExitStack() as sorts:
             toast = None
-            if family.toast:
-                chunks = _SampledChunks(self.context, family.toast.table, work_mem_bytes, str(self.new))
+            if group.toast:
+                chunks = _SampledChunks(self.context, group.toast.table, work_mem_bytes, str(self.new))
                 toast = sorts.enter_context(closing(chunks))
-            heap = HeapRewrite(context, table, family.columns, self._path(table), toast).run(runner)
+            heap = HeapRewrite(context, table, group.columns, self._path(table), toast).run(runner)
             self._record(table, *heap.size)
-            if family.toast and toast:
+            if group.toast and toast:
                 toast.read_wanted(runner)
-                self._write_chunks(family.toast, toast)
-        for index in family.indexes:
+                self._write_chunks(group.toast, toast)
+        for index in group.indexes:
             if self.sample.survey.is_rebuilt(index.relation):
                 self._leave_to_server(index, "")
             elif table.is_system and index.relation.access_method == BTREE:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pagelab.convert.old_cluster.schema import BTREE, Index, OldCluster, TableWithIndexes
+from pagelab.convert.old_cluster.relations import BTREE, Index, OldCluster, TableGroup
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.preflight.too_wide import TOO_WIDE, unfit_entries, unfit_rows
 from pagelab.convert.request import POSSIBLE_LOSS
@@ -46,18 +46,18 @@ class TableRewriter:
     old: OldCluster
     context: RewriteContext
     new: Path | None  # None when nothing is written.
-    relation_log: RelationLog
+    log: RelationLog
     accepted: frozenset[str]
     deferred: frozenset[str | None]  # The paths of the indexes that --defer-index names.
 
     def rewrite_table(
-        self, family: TableWithIndexes, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
+        self, group: TableGroup, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
     ) -> RewrittenHeap | None:
         """Rewrite a table and its TOAST table. Return what its indexes need, unless they are done too."""
-        table = family.table
+        table = group.table
         with self._blaming(table), ExitStack() as sorts:
 
-            def chunks_of(owner: TableWithIndexes) -> Chunks:
+            def chunks_of(owner: TableGroup) -> Chunks:
                 temporary = None if self.new is None else str(self.new)
                 return sorts.enter_context(
                     closing(Chunks(self.context, owner.table, work_mem_bytes, temporary))
@@ -66,18 +66,16 @@ class TableRewriter:
             if table.kind == "sequence":
                 rewrite_sequence(self.context, table, self._path(table))
                 self._record(table, blocks=1, rows=1)
-            elif (
-                family.is_catalog("pg_largeobject") and self.context.geometry != self.context.source.geometry
-            ):
-                self._rewrite_chunks(family, chunks_of(family), runner)
+            elif group.is_catalog("pg_largeobject") and self.context.geometry != self.context.source.geometry:
+                self._rewrite_chunks(group, chunks_of(group), runner)
             elif table.is_heap:
-                toast = chunks_of(family.toast) if family.toast else None
-                rewrite = HeapRewrite(self.context, table, family.columns, self._path(table), toast, edit)
+                toast = chunks_of(group.toast) if group.toast else None
+                rewrite = HeapRewrite(self.context, table, group.columns, self._path(table), toast, edit)
                 heap = rewrite.run(runner)
-                self._record_heap(family, heap)
-                if family.toast and toast:
-                    self._rewrite_chunks(family.toast, toast, runner)
-                self._look_for_lost_rows(family, heap.line_pointers, toast)
+                self._record_heap(group, heap)
+                if group.toast and toast:
+                    self._rewrite_chunks(group.toast, toast, runner)
+                self._look_for_lost_rows(group, heap.line_pointers, toast)
                 return heap
         return None
 
@@ -101,43 +99,41 @@ class TableRewriter:
     def _path(self, relation: Relation) -> str:
         return f"{self.new}{str(relation.path).removeprefix(str(self.context.source.path))}"
 
-    def _rewrite_chunks(self, family: TableWithIndexes, chunks: Chunks, runner: Runner) -> None:
+    def _rewrite_chunks(self, group: TableGroup, chunks: Chunks, runner: Runner) -> None:
         chunks.read(runner)
         pointers = chunks.line_pointers
         pointers.require_whole(pointers.loss_shown_by_visibility_map(self.context.buffers.reader))
-        for index in family.indexes:
+        for index in group.indexes:
             self._hold_against_table(index.relation, pointers)
-        self._write_chunks(family, chunks)
+        self._write_chunks(group, chunks)
 
-    def _write_chunks(self, family: TableWithIndexes, chunks: Chunks) -> None:
-        maintained = [index for index in family.indexes if index.is_maintained]
+    def _write_chunks(self, group: TableGroup, chunks: Chunks) -> None:
+        maintained = [index for index in group.indexes if index.is_maintained]
         builders = [
             index.tree.builder(self.context, self._path(index.relation), True) for index in maintained
         ]
-        self._record(family.table, *chunks.write(self._path(family.table), builders))
+        self._record(group.table, *chunks.write(self._path(group.table), builders))
         for index, builder in zip(maintained, builders, strict=True):
             self._record_size(index, builder.finish())
-        for index in family.indexes:
+        for index in group.indexes:
             self.context.tick(self.old.bytes_of(index.relation))
             if not index.is_maintained:
                 self._leave_empty(index)
         if chunks.value_ids.last is not None:
-            self.relation_log.last_value_ids.append(chunks.value_ids.last)
+            self.log.last_value_ids.append(chunks.value_ids.last)
 
-    def _look_for_lost_rows(
-        self, family: TableWithIndexes, pointers: LinePointers, toast: Chunks | None
-    ) -> None:
+    def _look_for_lost_rows(self, group: TableGroup, pointers: LinePointers, toast: Chunks | None) -> None:
         """Use the evidence that does not come from an index."""
 
         def count_unclaimed() -> int:
             if not toast or not toast.has_unclaimed_chunks:
                 return 0
             # The values of dropped columns may have become unclaimed only just now, so count again.
-            return count_unclaimed_values(self.context.source, family.table, family.columns, toast.relation)
+            return count_unclaimed_values(self.context.source, group.table, group.columns, toast.relation)
 
         pointers.require_whole(pointers.loss_shown_by_visibility_map(self.context.buffers.reader))
-        if sign := weak_sign_of_loss(pointers, (one.relation for one in family.indexes), count_unclaimed):
-            self._suspect_loss(family.table, sign)
+        if sign := weak_sign_of_loss(pointers, (one.relation for one in group.indexes), count_unclaimed):
+            self._suspect_loss(group.table, sign)
 
     def _hold_against_table(self, index: Relation, pointers: LinePointers) -> None:
         """Read an index that is not carried over, only for what it says about its table."""
@@ -153,16 +149,16 @@ class TableRewriter:
         hint = f"Compare it with a backup. If no row is missing, pass --accept {POSSIBLE_LOSS}."
         finding = finding_on(table, POSSIBLE_LOSS, "may have lost rows", sign, hint)
         if POSSIBLE_LOSS in self.accepted:
-            self.relation_log.warnings.append(replace(finding, hint=""))
+            self.log.warnings.append(replace(finding, hint=""))
         else:
             self._block(finding)
 
-    def _record_heap(self, family: TableWithIndexes, heap: RewrittenHeap) -> None:
-        table, found = family.table, heap.findings
+    def _record_heap(self, group: TableGroup, heap: RewrittenHeap) -> None:
+        table, found = group.table, heap.findings
         counts = {name: getattr(found, name) for name in ("moved_values", "inline_rows", "inline_bytes")}
         self._record(table, *heap.size, **counts)
         if found.unfit:
-            self._block(*unfit_rows(self.old, family, found, self.context.geometry))
+            self._block(*unfit_rows(self.old, group, found, self.context.geometry))
         if found.has_lz4 and self.context.seeks_lz4:
             hint = "Install the lz4 library and its headers, and build again."
             self._block(
@@ -190,9 +186,7 @@ class TableRewriter:
 
     def _leave_to_server(self, index: Index, why: str) -> None:
         self._write_placeholder(index)
-        self.relation_log.warnings.append(
-            finding_on(index.relation, "rebuild", "is rebuilt by the new server", why)
-        )
+        self.log.warnings.append(finding_on(index.relation, "rebuild", "is rebuilt by the new server", why))
         blocks = -(-self.old.bytes_of(index.relation) // self.context.geometry.block_size)
         self._record(index.relation, blocks, 0, is_rebuilt=True)
 
@@ -204,12 +198,12 @@ class TableRewriter:
         else:
             kind, predicate, hint = "invalid-index", "is invalid", "REINDEX it or drop it."
             detail = "As before, queries do not use it and writes do not maintain it. It is left empty."
-        self.relation_log.warnings.append(finding_on(index.relation, kind, predicate, detail, hint))
+        self.log.warnings.append(finding_on(index.relation, kind, predicate, detail, hint))
 
     def _write_placeholder(self, index: Index) -> int:
         """Write an empty stand-in for the index, and return its number of blocks."""
         relation, path, destination = index.relation, self._path(index.relation), self.context.destination
-        self.relation_log.unready.add(relation.path)
+        self.log.unready.add(relation.path)
         destination.remove(path)
         if relation.access_method == BTREE:
             return index.tree.builder(self.context, path, False).finish().blocks
@@ -221,7 +215,7 @@ class TableRewriter:
         self._record(index.relation, size.blocks, size.entries, depth=size.depth)
 
     def _record(self, relation: Relation, blocks: int, rows: int, **more: Any) -> None:
-        self.relation_log.sizes[relation.path] = RelationSize(
+        self.log.sizes[relation.path] = RelationSize(
             relation.database.name if relation.database else None,
             relation.schema,
             relation.name,
@@ -236,7 +230,7 @@ class TableRewriter:
 
     def _block(self, *blockers: Finding) -> None:
         """A real run stops here, and a check goes on to find the others."""
-        self.relation_log.blockers += blockers
+        self.log.blockers += blockers
         if self.new is not None:
             self.context.source.require_unchanged()
             raise Blocked(blockers)

@@ -19,7 +19,7 @@ _SECONDS_BEFORE_ESTIMATE = 2
 
 
 class WorkerPool:
-    """`watch` is called every second, and may raise."""
+    """Runs jobs and reports their progress. It calls `watch` every second, which may raise to stop it."""
 
     def __init__(self, threads: int, label: str, total_bytes: int, watch: Callable[[], None]) -> None:
         self._pool = ThreadPoolExecutor(threads, "pagelab-convert")
@@ -28,7 +28,7 @@ class WorkerPool:
         self._owner = threading.current_thread()
         self._lock = threading.Lock()
         self._done_bytes = 0.0
-        self._is_dismissed = False
+        self._is_cancelled = False
         self._started = self._watched = time.monotonic()
         self._reported = 0.0
 
@@ -36,12 +36,12 @@ class WorkerPool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """No thread writes after this."""
-        self._is_dismissed = True
+        """Cancel the jobs and wait for the threads, so that nothing is written afterwards."""
+        self._is_cancelled = True
         self._pool.shutdown(cancel_futures=True)
 
     def tick(self, done_bytes: float) -> None:
-        if self._is_dismissed:
+        if self._is_cancelled:
             raise CancelledError
         with self._lock:
             self._done_bytes += done_bytes

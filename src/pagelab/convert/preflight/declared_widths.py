@@ -1,9 +1,9 @@
-"""What column types alone say about lengths. The functions named `may_...` err on the long side."""
+"""Estimates lengths from column types alone. The functions named `may_...` err on the long side."""
 
 import math
 from collections.abc import Iterable, Sequence
 
-from pagelab.convert.old_cluster.schema import BPCHAR, Index, TableWithIndexes
+from pagelab.convert.old_cluster.relations import BPCHAR, Index, TableGroup
 from pagelab.geometry import ROW_HEADER_BYTES, Geometry
 from pagelab.storage import (
     ALIGNMENT,
@@ -19,16 +19,16 @@ from pagelab.storage.rewrite import DROPPED, MOVABLE, STAYS, role_of
 _VARCHAR, _BIT, _VARBIT, _NUMERIC, _CSTRING = 1043, 1560, 1562, 1700, 2275
 _LONGEST_CHARACTER_BYTES = 4
 _MOST_PADDING_BYTES = ALIGNMENT - 1
-_LONGEST_HEADER_BYTES = 16  # Of an index entry, a numeric or a bit string.
+_LONGEST_HEADER_BYTES = 16  # No index entry, numeric or bit string has a longer header.
 
 
-def may_have_unfit_rows(family: TableWithIndexes, geometry: Geometry) -> bool:
-    roles = [role_of(column, family.toast is not None) for column in family.columns]
+def may_have_unfit_rows(group: TableGroup, geometry: Geometry) -> bool:
+    roles = [role_of(column, group.toast is not None) for column in group.columns]
     kept = (
-        column for column, role in zip(family.columns, roles, strict=True) if role not in (DROPPED, MOVABLE)
+        column for column, role in zip(group.columns, roles, strict=True) if role not in (DROPPED, MOVABLE)
     )
     pointers = roles.count(MOVABLE) * (POINTER_BYTES + _MOST_PADDING_BYTES)
-    return _row_header_bytes(family) + _longest(kept) + pointers > geometry.max_row_bytes
+    return _row_header_bytes(group) + _longest(kept) + pointers > geometry.max_row_bytes
 
 
 def may_have_unfit_entries(index: Index, geometry: Geometry) -> bool:
@@ -38,12 +38,12 @@ def may_have_unfit_entries(index: Index, geometry: Geometry) -> bool:
     )
 
 
-def may_need_toast_table(family: TableWithIndexes, geometry: Geometry) -> bool:
-    """Whether it has none, and the server might now give it one."""
-    roles = (role_of(column, has_toast_table=True) for column in family.columns)
-    if family.toast or family.table.is_system or MOVABLE not in roles:
+def may_need_toast_table(group: TableGroup, geometry: Geometry) -> bool:
+    """Tell whether a table without a TOAST table might get one at the new block size."""
+    roles = (role_of(column, has_toast_table=True) for column in group.columns)
+    if group.toast or group.table.is_system or MOVABLE not in roles:
         return False
-    longest = _row_header_bytes(family) + _longest(one for one in family.columns if not one.is_dropped)
+    longest = _row_header_bytes(group) + _longest(one for one in group.columns if not one.is_dropped)
     return longest + _MOST_PADDING_BYTES > geometry.toast_threshold_bytes
 
 
@@ -54,7 +54,7 @@ def declared_row_bytes(columns: Sequence[Column]) -> int:
 
 
 def declared_entry_bytes(columns: Sequence[Column]) -> int:
-    """As `declared_row_bytes`, for an index entry whose values cannot be compressed."""
+    """Return the length of an index entry whose values have their declared widths and do not compress."""
     return aligned(_packed(ENTRY_HEADER_BYTES, columns))
 
 
@@ -69,8 +69,8 @@ def _packed(length: int, columns: Iterable[Column]) -> int:
     return length
 
 
-def _row_header_bytes(family: TableWithIndexes) -> int:
-    return ROW_HEADER_BYTES + len(family.columns) // 8 + 8
+def _row_header_bytes(group: TableGroup) -> int:
+    return ROW_HEADER_BYTES + len(group.columns) // 8 + 8
 
 
 def _longest(columns: Iterable[Column]) -> float:
@@ -80,7 +80,7 @@ def _longest(columns: Iterable[Column]) -> float:
 def _longest_value(column: Column) -> float:
     if column.length > 0:
         return column.length
-    if column.type_oid == _CSTRING:  # How an index stores a name.
+    if column.type_oid == _CSTRING:  # An index stores a name as a cstring.
         return NAME_BYTES
     if column.modifier < 0:
         return math.inf

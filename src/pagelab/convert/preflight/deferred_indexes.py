@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from pagelab.convert.old_cluster.schema import Index, OldCluster, Schema
+from pagelab.convert.old_cluster.relations import DatabaseSchema, Index, OldCluster
 from pagelab.convert.results import described
 from pagelab.errors import Refused, did_you_mean
 
@@ -38,7 +38,7 @@ def _resolve(old: OldCluster, name: str) -> Iterator[Index]:
             yield one
 
 
-def _spellings(schema: Schema, index: Index) -> list[str]:
+def _spellings(schema: DatabaseSchema, index: Index) -> list[str]:
     relation = index.relation
     return [
         relation.name,

@@ -8,18 +8,18 @@ from pagelab.base.accounts import server_account
 from pagelab.base.processes import run_program
 from pagelab.convert.config.search import recorded_bindir
 from pagelab.convert.old_cluster.opening import existing_bindir_for
-from pagelab.convert.old_cluster.schema import OldCluster
-from pagelab.convert.preflight import requirements as needs
+from pagelab.convert.old_cluster.relations import OldCluster
+from pagelab.convert.preflight import requirements
 from pagelab.convert.results import Finding
 
 _DIRECTORY = "tsearch_data"
 
 
-def dictionary_blockers(old: OldCluster, original: Path, new_share: Path) -> Iterator[Finding]:
-    new_files, old_files = new_share / _DIRECTORY, _old_files(original)
+def dictionary_blockers(old: OldCluster, new_share: Path) -> Iterator[Finding]:
+    new_files, old_files = new_share / _DIRECTORY, _old_files(old.original)
     compared: set[str] = set()
     for schema in old.schemas:
-        for name, choices in needs.dictionary_files(schema):
+        for name, choices in requirements.dictionary_files(schema):
             database = schema.database.name
             user = f'dictionary "{name}" in database "{database}"'
             present = [file for file in choices if (new_files / file).exists()]

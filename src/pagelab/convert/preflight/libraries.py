@@ -7,12 +7,10 @@ from collections.abc import Iterator, Mapping
 import psycopg
 from psycopg import sql
 
-from pagelab.convert.old_cluster.schema import OldCluster
-from pagelab.convert.preflight import requirements as needs
+from pagelab.convert.old_cluster.relations import OldCluster
+from pagelab.convert.preflight import requirements
 from pagelab.convert.results import Finding, sentence
-from pagelab.pgdata.majors import (
-    major_version,
-)
+from pagelab.pgdata.majors import major_version
 from pagelab.server import Server
 
 _PATH = "dynamic_library_path"
@@ -35,15 +33,17 @@ def library_blockers(
             reason = f'{user} the library "{file}", which the new build cannot load'
             yield Finding("library", reason, sentence(wrong[0]), _HINT, database)
 
-    for setting in needs.PRELOADS:
-        for file in needs.preloaded_files(setting, settings.get(setting, "")):
+    for setting in requirements.PRELOADS:
+        for file in requirements.preloaded_files(setting, settings.get(setting, "")):
             yield from check(f"{setting} names", None, file, [configured])
     for schema in old.schemas:
         name, oid = schema.database.name, schema.database.oid
         own = {key: one for key, one in stored.items() if key[0] in (_ALL, oid)}
         usual = (own.get((_ALL, _ALL), {}) | own.get((oid, _ALL), {})).get(_PATH, configured)
         paths = [usual, *(one[_PATH] for (_, role), one in own.items() if role != _ALL and _PATH in one)]
-        functions = [(f'functions in database "{name}" need', one.file) for one in needs.libraries(schema)]
+        functions = [
+            (f'functions in database "{name}" need', one.file) for one in requirements.libraries(schema)
+        ]
         for user, file in [*functions, ("--verify needs", "$libdir/amcheck")] if verifies else functions:
             is_searched = (
                 major_version(old.directory.control.major).searches_path_for_libdir and file.count("/") == 1
@@ -53,8 +53,8 @@ def library_blockers(
         for (database, role), one in own.items():
             place = f' in database "{name}"' if database else ""
             source = f"ALTER {'DATABASE' if database and not role else 'ROLE'} ... SET"
-            for setting in needs.SESSION_PRELOADS:
-                for file in needs.preloaded_files(setting, one.get(setting, "")):
+            for setting in requirements.SESSION_PRELOADS:
+                for file in requirements.preloaded_files(setting, one.get(setting, "")):
                     yield from check(
                         f"{source} {setting}{place} names", name if database else None, file, paths
                     )

@@ -1,4 +1,4 @@
-"""Where the new cluster and its tablespaces go, and whether they may."""
+"""Decides where the new cluster, its tablespaces and its WAL go, and checks that they can."""
 
 import os
 from collections import Counter
@@ -18,11 +18,11 @@ from pagelab.errors import Refused, did_you_mean
 from pagelab.storage import FIRST_USER_OID, decode_name
 
 if TYPE_CHECKING:
-    from pagelab.convert.old_cluster.schema import OldCluster
+    from pagelab.convert.old_cluster.relations import OldCluster
 
 
 @dataclass(frozen=True)
-class Places:
+class Locations:
     new: Path | None
     version_directory: str
     tablespaces: dict[int, Path | None]  # None for one inside the data directory.
@@ -47,28 +47,30 @@ def require_new_place(request: Request) -> None:
             hint="Choose a directory beside the old one.",
         )
     if not is_free(new):
-        mount = " For a mount point, name a directory under it." * os.path.ismount(new)
+        mount = " For a mount point, name a directory under it." if os.path.ismount(new) else ""
         raise Refused(
             f'"{new}" is not an empty directory', hint=f"Choose a new one; nothing was changed.{mount}"
         )
     _require_usable(new, request.old)
 
 
-def find_places(request: Request, old: "OldCluster", *, is_copy: bool) -> tuple[Places, list[Finding]]:
-    """With the blockers among them. A recovered copy has its tablespaces inside it."""
+def find_locations(request: Request, old: "OldCluster") -> tuple[Locations, list[Finding]]:
+    """Return the locations, and a blocker for each that is missing or cannot be used."""
     control, unused, blockers = request.control, dict(request.tablespaces), []
-    places = Places(request.new, f"PG_{control.major}_{control.format.catalog_version}", {}, request.waldir)
+    locations = Locations(
+        request.new, f"PG_{control.major}_{control.format.catalog_version}", {}, request.waldir
+    )
     names = []
     for oid, raw_name in old.schemas[0].rows.select(
         "pg_tablespace", "oid", "spcname", least_oid=FIRST_USER_OID
     ):
         name, link = decode_name(raw_name), request.old / "pg_tblspc" / str(oid)
         keys = [key for key in unused if key == name or Path(key).resolve() == link.resolve()]
-        places.tablespaces[oid] = location = unused.pop(keys[0]) if keys else None
+        locations.tablespaces[oid] = location = unused.pop(keys[0]) if keys else None
         names.append(name)
         if location is not None:
-            others = [one for other, one in places.tablespaces.items() if other != oid]
-            if problem := _tablespace_problem(location, places, others, request.old):
+            others = [one for other, one in locations.tablespaces.items() if other != oid]
+            if problem := _tablespace_problem(location, locations, others, request.old):
                 blockers.append(
                     Finding(
                         "tablespace",
@@ -77,21 +79,21 @@ def find_places(request: Request, old: "OldCluster", *, is_copy: bool) -> tuple[
                         "Choose another directory.",
                     )
                 )
-        elif link.is_symlink() and (request.new or not is_copy):
+        elif link.is_symlink() and (request.new or not old.is_copy):
             detail = f'It is in "{link.resolve()}", where the two clusters would write the same files.'
             hint = f"Pass --tablespace {link.resolve()}=NEW_DIRECTORY."
             blockers.append(Finding("tablespace", f'tablespace "{name}" needs a new place', detail, hint))
-    for key in unused if not is_copy else ():
+    for key in unused if not old.is_copy else ():
         hint = (
             did_you_mean(key, names)
             + f"Name its directory or its name. There are: {', '.join(names) or 'none'}."
         )
         raise Refused(f'the old cluster has no tablespace "{key}", or it is given twice', hint=hint)
-    return places, [*blockers, *_wal_blockers(request, places)]
+    return locations, [*blockers, *_wal_blockers(request, locations)]
 
 
 def shortages(needs: Iterable[tuple[Path | None, int]]) -> Iterator[Finding]:
-    """`needs` are bytes, each with a place that may not exist yet."""
+    """Yield a blocker for each disk that is too full. `needs` pairs directories with their bytes."""
     by_place, by_device = Counter[Path | None](), Counter[int]()
     examples: dict[int, Path] = {}
     for place, size in needs:
@@ -112,8 +114,8 @@ def shortages(needs: Iterable[tuple[Path | None, int]]) -> Iterator[Finding]:
             )
 
 
-def _wal_blockers(request: Request, places: Places) -> Iterator[Finding]:
-    old_wal, wal = request.old / "pg_wal", places.wal
+def _wal_blockers(request: Request, locations: Locations) -> Iterator[Finding]:
+    old_wal, wal = request.old / "pg_wal", locations.wal
     if wal is None:
         if old_wal.is_symlink() or os.path.ismount(old_wal):
             yield Finding(
@@ -124,10 +126,10 @@ def _wal_blockers(request: Request, places: Places) -> Iterator[Finding]:
             )
         return
     problem = _overlap(wal, request.old)
-    for other in filter(None, (places.new, *places.tablespaces.values())):
+    for other in filter(None, (locations.new, *locations.tablespaces.values())):
         if wal.is_relative_to(other) or other.is_relative_to(wal):
             problem = f'It overlaps "{other}".'
-    if not problem and not is_free_wal_directory(wal, places.new):
+    if not problem and not is_free_wal_directory(wal, locations.new):
         problem = "It is not an empty directory."
     if problem:
         yield Finding(
@@ -137,17 +139,18 @@ def _wal_blockers(request: Request, places: Places) -> Iterator[Finding]:
         _require_usable(wal, request.old)
 
 
-def _tablespace_problem(location: Path, places: Places, others: list[Path | None], old: Path) -> str:
-    if problem := _overlap(location / places.version_directory, old):
+def _tablespace_problem(location: Path, locations: Locations, others: list[Path | None], old: Path) -> str:
+    if problem := _overlap(location / locations.version_directory, old):
         return problem
     if location in others:
         return "Another tablespace goes there too."
-    if places.new and (
-        location.is_relative_to(places.new) or places.new.is_relative_to(location / places.version_directory)
+    if locations.new and (
+        location.is_relative_to(locations.new)
+        or locations.new.is_relative_to(location / locations.version_directory)
     ):
         return "It overlaps the new data directory."
-    if not is_free_tablespace(location, places.version_directory, places.new):
-        return f"It is not a directory, or already holds {places.version_directory}."
+    if not is_free_tablespace(location, locations.version_directory, locations.new):
+        return f"It is not a directory, or already holds {locations.version_directory}."
     _require_usable(location, old)
     return ""
 

@@ -1,4 +1,4 @@
-"""The PostgreSQL that will run the new cluster, with an empty cluster of its own to put questions to."""
+"""Gets the PostgreSQL that will run the new cluster, and makes an empty cluster on which to query it."""
 
 import functools
 import os
@@ -16,25 +16,25 @@ from pagelab.build import Install, ensure_install
 from pagelab.convert.request import Request
 from pagelab.errors import Refused
 from pagelab.pgdata.control import Control, control_path, read_control
-from pagelab.pgdata.majors import (
-    major_version,
-)
+from pagelab.pgdata.majors import major_version
 from pagelab.registry.builds import list_builds
 from pagelab.server import create_private_cluster
 
 
 @dataclass(frozen=True)
-class Target:
+class NewServer:
     install: Install
     empty_cluster: Path
     control: Control
-    control_file: bytes  # As initdb left it.
-    directories: list[Path]  # Relative, and without those of databases.
+    control_file: bytes  # The empty cluster's pg_control, before any server ran.
+    directories: list[
+        Path
+    ]  # The directories that initdb makes, as relative paths and without the databases'.
 
 
 @contextmanager
-def preparing_target(request: Request) -> Iterator[Callable[[], Target]]:
-    """Yields a function that waits for it. initdb runs meanwhile, on a core that would be idle."""
+def preparing_new_server(request: Request) -> Iterator[Callable[[], NewServer]]:
+    """Start initdb in the background, and yield a function that waits for the result."""
     install = ensure_install(request.spec)
     if install.build is None:
         kept = (build for build in list_builds() if Path(build.bindir).resolve() == install.bindir)
@@ -44,7 +44,9 @@ def preparing_target(request: Request) -> Iterator[Callable[[], Target]]:
             f'"{install.bindir}" has PostgreSQL {install.version}, and not {request.control.major}',
             hint="A conversion keeps the major version. Run pg_upgrade before or after it.",
         )
-    server_account(request.old).require_reach(install.bindir, "the programs in", "Move them to where it can.")
+    server_account(request.old).require_reach(
+        install.bindir, "the programs in", "Move them to where that user can."
+    )
     checksums = ["--data-checksums"] if request.has_checksums else []
     if not request.has_checksums and major_version(install.major).has_checksums_by_default:
         checksums = ["--no-data-checksums"]
@@ -53,21 +55,21 @@ def preparing_target(request: Request) -> Iterator[Callable[[], Target]]:
         made = pool.submit(create_private_cluster, install.bindir, empty, ["--wal-segsize=1", *checksums])
 
         @functools.cache
-        def target() -> Target:
+        def new_server() -> NewServer:
             made.result()
             inside = [Path(directory).relative_to(empty) for directory, _, _ in os.walk(empty)]
             directories = [directory for directory in inside if directory.parent != Path("base")]
-            found = Target(
+            found = NewServer(
                 install, empty, read_control(empty), Path(control_path(empty)).read_bytes(), directories
             )
             _require_match(request, found)
             return found
 
-        yield target
+        yield new_server
 
 
-def _require_match(request: Request, target: Target) -> None:
-    old, new = request.control, target.control
+def _require_match(request: Request, new_server: NewServer) -> None:
+    old, new = request.control, new_server.control
     sizes = {
         "block size": (request.block_size, new.format.block_size),
         "WAL block size": (request.wal_block_size, new.format.wal_block_size),
@@ -93,7 +95,7 @@ def _require_match(request: Request, target: Target) -> None:
     ]
     if differences:
         raise Refused(
-            f'the PostgreSQL in "{target.install.bindir}" cannot run the new cluster',
+            f'the PostgreSQL in "{new_server.install.bindir}" cannot run the new cluster',
             detail=" ".join(differences),
-            hint="Name another, or leave the choice to pagelab.",
+            hint="Name another PostgreSQL, or leave the choice to pagelab.",
         )

@@ -1,14 +1,12 @@
-"""What the old cluster's databases need of a server: libraries, locales and types."""
+"""Lists what the old cluster's databases need of a server: libraries, locales and types."""
 
 import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pagelab.convert.old_cluster.schema import OldCluster, Schema
-from pagelab.pgdata.majors import (
-    major_version,
-)
+from pagelab.convert.old_cluster.relations import DatabaseSchema, OldCluster
+from pagelab.pgdata.majors import major_version
 from pagelab.storage import FIRST_UNPINNED_OID, FIRST_USER_OID, Relation, decode_name
 
 LIBC, ICU = "c", "i"
@@ -34,13 +32,13 @@ class Library(NamedTuple):
 
 class Locale(NamedTuple):
     database: str
-    user: str  # The collation or the database, in words.
+    user: str  # The collation or database that uses it, as a message names it.
     provider: str
     name: str
-    version: str | None  # Of the order that indexes were built in; None if this use sets no order.
+    version: str | None  # The collation version that indexes were built with, if this use sorts anything.
 
 
-def libraries(schema: Schema) -> set[Library]:
+def libraries(schema: DatabaseSchema) -> set[Library]:
     functions = schema.rows.select("pg_proc", "prolang", "probin", least_oid=FIRST_USER_OID)
     return {
         Library(schema.database.name, os.fsdecode(file))
@@ -59,12 +57,12 @@ def preloaded_files(setting: str, value: str) -> list[str]:
     return [_PLUGINS + name for name in names if "/" not in name]
 
 
-def extensions(schema: Schema) -> list[str]:
+def extensions(schema: DatabaseSchema) -> list[str]:
     return [decode_name(name) for [name] in schema.rows.select("pg_extension", "extname")]
 
 
-def dictionary_files(schema: Schema) -> Iterator[tuple[str, list[str]]]:
-    """Each file of a text search dictionary, by the names that it may have."""
+def dictionary_files(schema: DatabaseSchema) -> Iterator[tuple[str, list[str]]]:
+    """Yield a dictionary's name for each file that it reads, with the names that the file may have."""
     for name, options in schema.rows.select("pg_ts_dict", "dictname", "dictinitoption"):
         for option, file in re.findall(r"(\w+) = '(\w+)'", decode_name(options or b"")):
             if suffixes := _DICTIONARY_SUFFIXES.get(option.lower()):
@@ -72,9 +70,9 @@ def dictionary_files(schema: Schema) -> Iterator[tuple[str, list[str]]]:
 
 
 def tables_with_xml(old: OldCluster) -> Iterator[Relation]:
-    for family in old.families:
-        if any(column.type_oid in _XML_TYPES and not column.is_dropped for column in family.columns):
-            yield family.table
+    for group in old.groups:
+        if any(column.type_oid in _XML_TYPES and not column.is_dropped for column in group.columns):
+            yield group.table
 
 
 def locales(old: OldCluster) -> Iterator[Locale]:
@@ -88,8 +86,8 @@ def locales(old: OldCluster) -> Iterator[Locale]:
         yield from _collations(schema, major.collation_locale_column)
 
 
-def _collations(schema: Schema, own: str) -> Iterator[Locale]:
-    """initdb imports hundreds. Only those that something depends on matter."""
+def _collations(schema: DatabaseSchema, own: str) -> Iterator[Locale]:
+    """Yield the locales of the collations that are in use, and not of the hundreds that initdb imports."""
     rows, database = schema.rows, schema.database
     used = {
         oid for catalog, oid in rows.select("pg_depend", "refclassid", "refobjid") if catalog == _PG_COLLATION

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from pagelab.base.units import exact_size
-from pagelab.convert.old_cluster.schema import BTREE, Index, OldCluster, TableWithIndexes
+from pagelab.convert.old_cluster.relations import BTREE, Index, OldCluster, TableGroup
 from pagelab.convert.preflight.declared_widths import declared_entry_bytes, declared_row_bytes
 from pagelab.convert.request import DECLARED_WIDTHS
 from pagelab.convert.results import Finding, finding_on
@@ -22,9 +22,9 @@ _WIDE_CATALOG_VALUES = {
 
 
 def unfit_rows(
-    old: OldCluster, family: TableWithIndexes, found: HeapFindings, geometry: Geometry
+    old: OldCluster, group: TableGroup, found: HeapFindings, geometry: Geometry
 ) -> Iterator[Finding]:
-    table, limit = family.table, geometry.max_row_bytes
+    table, limit = group.table, geometry.max_row_bytes
     assert found.unfit
     if table.is_system and table.name in _WIDE_CATALOG_VALUES:
         relations = next(schema.relations for schema in old.schemas if schema.database == table.database)
@@ -37,7 +37,7 @@ def unfit_rows(
     hint = "Split or shorten the rows, or choose a larger block size."
     if table.is_system:
         detail += f" It describes the object with OID {found.unfit_oids[0]}."
-    elif not family.toast and any(map(is_compressible, family.columns)):
+    elif not group.toast and any(map(is_compressible, group.columns)):
         hint = "Give it a TOAST table, by adding a text column and dropping it again. " + hint
     yield finding_on(table, TOO_WIDE, does_not_fit(geometry), detail, hint)
 

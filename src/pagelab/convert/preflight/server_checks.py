@@ -1,4 +1,4 @@
-"""Asks the new server, on its empty cluster, whether it has all that the old cluster needs."""
+"""Asks the new server, on its empty cluster, whether it has everything that the old cluster needs."""
 
 import re
 from collections.abc import Iterator
@@ -13,19 +13,16 @@ from pagelab.base.processes import run_program
 from pagelab.base.units import parse_size
 from pagelab.convert.config.block_units import WITHOUT_UNIT, BlockSetting
 from pagelab.convert.config.translation import Configuration
-from pagelab.convert.old_cluster.schema import OldCluster
-from pagelab.convert.preflight import requirements as needs
+from pagelab.convert.old_cluster.relations import OldCluster
+from pagelab.convert.preflight import requirements
 from pagelab.convert.preflight.dictionaries import dictionary_blockers
 from pagelab.convert.preflight.libraries import library_blockers
-from pagelab.convert.preflight.new_server import Target
+from pagelab.convert.preflight.new_server import NewServer
 from pagelab.convert.preflight.requirements import ICU, LIBC, Locale
-from pagelab.convert.request import Request
 from pagelab.convert.results import Finding, finding_on, sentence
 from pagelab.errors import ServerFailed
 from pagelab.pgdata.config_files import settings_text
-from pagelab.pgdata.majors import (
-    major_version,
-)
+from pagelab.pgdata.majors import major_version
 from pagelab.server import Connection, Server
 
 _IDLE = {
@@ -41,19 +38,19 @@ _BUILD_HINT = (
 
 
 @contextmanager
-def probing(target: Target) -> Iterator["Probe"]:
-    server = Server(target.install.bindir, target.empty_cluster, _IDLE)
+def checking_server(new_server: NewServer) -> Iterator["ServerChecks"]:
+    server = Server(new_server.install.bindir, new_server.empty_cluster, _IDLE)
     server.start()
     try:
         with server.connect() as connection:
-            yield Probe(target, server, connection)
+            yield ServerChecks(new_server, server, connection)
     finally:
         server.stop(immediate=True)
 
 
-class Probe:
-    def __init__(self, target: Target, server: Server, connection: Connection) -> None:
-        self._target, self._server, self._connection = target, server, connection
+class ServerChecks:
+    def __init__(self, new_server: NewServer, server: Server, connection: Connection) -> None:
+        self._new_server, self._server, self._connection = new_server, server, connection
 
     def block_settings(self) -> dict[str, BlockSetting]:
         rows = self._connection.execute(
@@ -67,37 +64,29 @@ class Probe:
     def has_lz4(self) -> bool:
         return not self._error("SET default_toast_compression = lz4")
 
-    def blockers(
-        self, old: OldCluster, configuration: Configuration | None, request: Request
-    ) -> Iterator[Finding]:
-        settings = configuration.settings if configuration else {}
+    def blockers(self, old: OldCluster, configuration: Configuration, *, verifies: bool) -> Iterator[Finding]:
+        """Run every check that needs the new server. A new check of that kind is added here."""
         yield from library_blockers(
-            self._server,
-            old,
-            configuration.settings_in(request.old) if configuration else {},
-            verifies=request.verify,
+            self._server, old, configuration.settings_in(old.original), verifies=verifies
         )
-        for locale in set(needs.locales(old)):
+        for locale in set(requirements.locales(old)):
             yield from self._locale(locale)
-        [[share]] = self._connection.execute(
-            "SELECT setting FROM pg_config WHERE name = 'SHAREDIR'"
-        ).fetchall()
-        yield from dictionary_blockers(old, request.old, Path(share))
+        [[share]] = self._connection.execute("SELECT setting FROM pg_config WHERE name = 'SHAREDIR'")
+        yield from dictionary_blockers(old, Path(share))
         if self._error("SELECT '<a/>'::xml"):
-            for table in needs.tables_with_xml(old):
+            for table in requirements.tables_with_xml(old):
                 yield finding_on(
                     table, "feature", "has xml values, and the new build lacks libxml", hint=_BUILD_HINT
                 )
-        if configuration:
-            yield from self._authentication(configuration)
-            yield from self._settings(settings)
+        yield from self._authentication(configuration)
+        yield from self._settings(configuration.settings)
 
-    def warnings(self, old: OldCluster, configuration: Configuration | None) -> Iterator[Finding]:
-        if configuration and (path := configuration.settings.get("extension_control_path")):
+    def warnings(self, old: OldCluster, configuration: Configuration) -> Iterator[Finding]:
+        if path := configuration.settings.get("extension_control_path"):
             self._error("SELECT set_config('extension_control_path', %s, false)", path)
         available = {name for [name] in self._connection.execute("SELECT name FROM pg_available_extensions")}
         for schema in old.schemas:
-            for name in set(needs.extensions(schema)) - available:
+            for name in set(requirements.extensions(schema)) - available:
                 database = schema.database.name
                 yield Finding(
                     "extension",
@@ -108,6 +97,7 @@ class Probe:
                 )
 
     def _error(self, statement: str | sql.Composed, *values: object) -> str:
+        """Run a statement, and return its error message or an empty string."""
         try:
             self._connection.execute(
                 statement.encode() if isinstance(statement, str) else statement, values or None
@@ -140,18 +130,18 @@ class Probe:
 
     def _version_of(self, locale: Locale) -> object:
         """CREATE COLLATION would refuse a locale of another encoding, so borrow an existing row."""
-        own = major_version(self._target.install.major).collation_locale_column
+        column = major_version(self._new_server.install.major).collation_locale_column
         with self._connection.transaction(force_rollback=True):
             self._connection.execute(
                 f"UPDATE pg_collation SET collprovider = %(provider)s, collcollate = %(name)s,"
-                f" {own} = %(name)s WHERE collname = 'POSIX'".encode(),
+                f" {column} = %(name)s WHERE collname = 'POSIX'".encode(),
                 locale._asdict(),
             )
             query = "SELECT pg_collation_actual_version(oid) FROM pg_collation WHERE collname = 'POSIX'"
             return self._connection.execute(query).fetchall()[0][0]
 
     def _authentication(self, configuration: Configuration) -> Iterator[Finding]:
-        """The view reads the file anew. The server is not told to reload, and keeps its own rules."""
+        """pg_hba_file_rules parses the file afresh, so the server need not load the rules to judge them."""
         [[path]] = self._connection.execute("SHOW hba_file").fetchall()
         with open(path, "w", errors="surrogateescape") as file:
             file.write(configuration.rules_without_files)
@@ -174,23 +164,15 @@ class Probe:
                 )
 
     def _complaint(self, settings: dict[str, str]) -> str:
-        cluster, account = self._target.empty_cluster, server_account()
-        path = cluster / "probe.conf"  # Not arguments: a setting may hold a password.
+        """Return the server's objection to these settings, or an empty string."""
+        cluster, account = self._new_server.empty_cluster, server_account()
+        path = cluster / "checked.conf"  # A setting may hold a password, so none is an argument.
         path.write_text(settings_text(settings | {"log_line_prefix": ""}), errors="surrogateescape")
         account.give(path)
+        postgres = self._new_server.install.bindir / "postgres"
         try:
-            run_program(
-                [
-                    self._target.install.bindir / "postgres",
-                    "-D",
-                    cluster,
-                    f"--config_file={path}",
-                    "-C",
-                    "port",
-                ],
-                account,
-            )
+            run_program([postgres, "-D", cluster, f"--config_file={path}", "-C", "port"], account)
         except ServerFailed as error:
-            said = re.findall(r"(?:LOG|DETAIL|HINT): +(.*?)(?: in file .*)?$", error.detail, re.MULTILINE)
-            return " ".join(said) or error.detail
+            messages = re.findall(r"(?:LOG|DETAIL|HINT): +(.*?)(?: in file .*)?$", error.detail, re.MULTILINE)
+            return " ".join(messages) or error.detail
         return ""

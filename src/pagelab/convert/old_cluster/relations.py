@@ -29,13 +29,13 @@ BPCHAR = 1042
 # Under a built-in operator class, equal values of these types have equal bytes: bool, bytea, "char", the
 # integers, oid, tid, money, date, time, both timestamps, uuid, pg_lsn and xid8.
 _BYTEWISE_TYPES = frozenset((16, 17, 18, 20, 21, 23, 26, 27, 790, 1082, 1083, 1114, 1184, 2950, 3220, 5069))
-_COLLATED_TYPES = frozenset((19, 25))  # name and text: so too, if the collation is deterministic.
+_COLLATED_TYPES = frozenset((19, 25))  # So do name and text, if the collation is deterministic.
 _VECTOR_HEADER_BYTES = 20
 
 
 @dataclass(frozen=True)
 class Index:
-    tree: Tree  # Its keys mean something only for a B-tree.
+    tree: Tree  # Its description of the keys applies only to a B-tree.
     is_valid: bool
     enforces_constraint: bool  # It is unique, or serves an exclusion constraint.
     runs_user_code: bool  # It has an expression, a predicate or an operator class that is not built in.
@@ -53,11 +53,13 @@ class Index:
 
 
 @dataclass
-class TableWithIndexes:
-    table: Relation  # Or a sequence.
+class TableGroup:
+    """A table with its indexes and its TOAST table, or a sequence by itself."""
+
+    table: Relation
     columns: list[Column]
     indexes: list[Index]
-    toast: "TableWithIndexes | None" = None
+    toast: "TableGroup | None" = None
 
     def relations(self) -> Iterator[Relation]:
         yield self.table
@@ -69,15 +71,15 @@ class TableWithIndexes:
 
 
 @dataclass
-class Schema:
-    """Of one database. The first also has the shared catalogs."""
+class DatabaseSchema:
+    """The relations of one database. The first database's `groups` include the shared catalogs."""
 
     database: Database
     rows: CatalogRows
     relations: dict[int, Relation]
-    families: list[TableWithIndexes] = field(default_factory=list)
+    groups: list[TableGroup] = field(default_factory=list)
     indexes: dict[int, Index] = field(default_factory=dict)  # By OID, with partitioned and shared ones.
-    parents: dict[int, int] = field(default_factory=dict)  # Of each partition of a table or an index.
+    parents: dict[int, int] = field(default_factory=dict)  # The parent's OID for each partition.
     empty_tables: set[int] = field(default_factory=set)  # A partition is here only if all its siblings are.
 
     def lineage(self, oid: int) -> list[int]:
@@ -86,35 +88,40 @@ class Schema:
 
     @functools.cached_property
     def stored_settings(self) -> dict[tuple[int, int], dict[str, str]]:
-        """The settings of ALTER DATABASE and ALTER ROLE, by database and role. An OID of 0 stands for all."""
+        """Return the settings of ALTER DATABASE and ALTER ROLE, by database and role. OID 0 means all."""
         stored = self.rows.select("pg_db_role_setting", "setdatabase", "setrole", "setconfig")
         return {(database, role): dict(_settings(config)) for database, role, config in stored}
 
 
 @dataclass(frozen=True)
 class OldCluster:
+    original: Path  # The user's directory. For a backup or a standby, `directory` is a copy of it.
     directory: DataDirectory
     databases: tuple[Database, ...]
-    schemas: list[Schema]
-    sizes: dict[str, int]  # Of each relation's main fork, by path.
+    schemas: list[DatabaseSchema]
+    sizes: dict[str, int]  # The bytes in each relation's main fork, by its path.
 
     @property
-    def families(self) -> list[TableWithIndexes]:
-        return [family for schema in self.schemas for family in schema.families]
+    def is_copy(self) -> bool:
+        return self.original != self.directory.path
+
+    @property
+    def groups(self) -> list[TableGroup]:
+        return [group for schema in self.schemas for group in schema.groups]
 
     def bytes_of(self, relation: Relation) -> int:
         return self.sizes[str(relation.path)]
 
-    def total_bytes(self, family: TableWithIndexes) -> int:
-        return sum(map(self.bytes_of, family.relations()))
+    def total_bytes(self, group: TableGroup) -> int:
+        return sum(map(self.bytes_of, group.relations()))
 
     def owner_of(self, table: Relation) -> Relation:
         """Return the table that a TOAST table belongs to. Any other table is its own owner."""
-        owners = (one.table for one in self.families if one.toast and one.toast.table.path == table.path)
+        owners = (one.table for one in self.groups if one.toast and one.toast.table.path == table.path)
         return next(owners, table)
 
 
-def read_cluster(path: Path) -> OldCluster:
+def read_cluster(path: Path, original: Path) -> OldCluster:
     directory = DataDirectory(path, approximate=False)
     if directory.control.index_max_keys != MOST_KEY_COLUMNS:
         detail = f"Its INDEX_MAX_KEYS is {directory.control.index_max_keys}."
@@ -123,18 +130,16 @@ def read_cluster(path: Path) -> OldCluster:
         cluster = Cluster(directory)
         valid = [database for database in cluster.databases if database.is_valid]
         schemas = [_read_schema(cluster, database, with_shared=database is valid[0]) for database in valid]
-        paths = (
-            str(one.path) for schema in schemas for family in schema.families for one in family.relations()
-        )
+        paths = (str(one.path) for schema in schemas for group in schema.groups for one in group.relations())
         sizes = {path: directory.forks.find(path).blocks * directory.geometry.block_size for path in paths}
     for schema in schemas:
         schema.empty_tables = _empty_tables(schema, sizes)
-    return OldCluster(directory, cluster.databases, schemas, sizes)
+    return OldCluster(original, directory, cluster.databases, schemas, sizes)
 
 
-def _read_schema(cluster: Cluster, database: Database, *, with_shared: bool) -> Schema:
+def _read_schema(cluster: Cluster, database: Database, *, with_shared: bool) -> DatabaseSchema:
     relations = {one.oid: one for one in cluster.relations(database)}
-    schema = Schema(database, CatalogRows(cluster, database), relations)
+    schema = DatabaseSchema(database, CatalogRows(cluster, database), relations)
     indexes = defaultdict(list)
     for index in _read_indexes(schema):
         schema.indexes[index.relation.oid] = index
@@ -142,20 +147,20 @@ def _read_schema(cluster: Cluster, database: Database, *, with_shared: bool) -> 
     for child, parent in schema.rows.select("pg_inherits", "inhrelid", "inhparent"):
         if parent in relations and relations[parent].kind.startswith("partitioned"):
             schema.parents[child] = parent
-    families = {
-        one.oid: TableWithIndexes(one, schema.rows.columns[one.oid], indexes[one.oid])
+    groups = {
+        one.oid: TableGroup(one, schema.rows.columns[one.oid], indexes[one.oid])
         for one in relations.values()
         if one.path and one.kind != "index" and (one.database or with_shared)
     }
-    for family in families.values():
-        if family.table.kind == "toast table" and family.table.table_oid in families:
-            families[family.table.table_oid].toast = family
+    for group in groups.values():
+        if group.table.kind == "toast table" and group.table.table_oid in groups:
+            groups[group.table.table_oid].toast = group
         else:
-            schema.families.append(family)
+            schema.groups.append(group)
     return schema
 
 
-def _read_indexes(schema: Schema) -> Iterator[Index]:
+def _read_indexes(schema: DatabaseSchema) -> Iterator[Index]:
     rows = schema.rows
     class_types = dict(rows.select("pg_opclass", "oid", "opcintype"))
     loose = {
@@ -190,7 +195,7 @@ def _read_indexes(schema: Schema) -> Iterator[Index]:
         )
 
 
-def _empty_tables(schema: Schema, sizes: dict[str, int]) -> set[int]:
+def _empty_tables(schema: DatabaseSchema, sizes: dict[str, int]) -> set[int]:
     kinds = ("table", "partitioned table")
     tables = [one for one in schema.relations.values() if one.kind in kinds and not one.is_system]
     filled = {schema.lineage(table.oid)[-1] for table in tables if table.path and sizes[table.path]}

@@ -1,12 +1,13 @@
-"""What blocks a conversion, or is lost in it, as far as the old cluster's catalogs and directories tell."""
+"""Checks that need only the old cluster's catalogs and directories.
+
+To add a blocker, write a function that yields a `Finding` for each offender, list it in `_CHECKS`, and
+describe its kind in docs/convert.md. If users may go on despite it, add the kind to `request.ACCEPTABLE`.
+"""
 
 import shlex
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterator
 
-from pagelab.convert.new_cluster.other_files import LOGS
-from pagelab.convert.old_cluster.schema import OldCluster, Schema
+from pagelab.convert.old_cluster.relations import DatabaseSchema, OldCluster
 from pagelab.convert.request import LOST_SLOTS, TID_COLUMNS
 from pagelab.convert.results import Finding, finding_on
 from pagelab.server import identifier
@@ -15,26 +16,8 @@ from pagelab.storage import FIRST_USER_OID, decode_name, list_directory
 _TID, _TID_ARRAY = 27, 1010
 
 
-def cluster_findings(old: OldCluster, original: Path) -> list[Finding]:
-    """`original` is the user's directory, of which `old` may be a recovered copy."""
-    return [*(finding for check in _CHECKS for finding in check(old)), *_replication_slots(original)]
-
-
-def sort_out(found: Iterable[Finding], accepted: Collection[str]) -> tuple[list[Finding], list[Finding]]:
-    """Split findings into blockers, and warnings about what the user has accepted."""
-    listed = list(found)
-    warnings = [replace(one, hint="") for one in listed if one.kind in accepted]
-    return [one for one in listed if one.kind not in accepted], warnings
-
-
-def left_behind(original: Path) -> tuple[str, ...]:
-    logs = [name for name in LOGS if (original / name).exists()]
-    return (
-        "Standbys and base backups: the new cluster has its own identity, so take them again.",
-        "Cumulative statistics (pg_stat_*). The planner's statistics are kept.",
-        "Row addresses: every ctid changes. Every row is frozen, and keeps its xmin.",
-        *([f"The old server's logs: {', '.join(logs)}."] if logs else []),
-    )
+def cluster_findings(old: OldCluster) -> list[Finding]:
+    return [finding for check in _CHECKS for finding in check(old)]
 
 
 def disabled_subscriptions(old: OldCluster) -> Iterator[Finding]:
@@ -72,9 +55,9 @@ def _prepared_transactions(old: OldCluster) -> Iterator[Finding]:
         )
 
 
-def _replication_slots(original: Path) -> Iterator[Finding]:
-    for name in list_directory(original / "pg_replslot"):
-        if not name.endswith(".tmp") and (original / "pg_replslot" / name / "state").exists():
+def _replication_slots(old: OldCluster) -> Iterator[Finding]:
+    for name in list_directory(slots := old.original / "pg_replslot"):
+        if not name.endswith(".tmp") and (slots / name / "state").exists():
             yield Finding(
                 LOST_SLOTS,
                 f'replication slot "{name}" cannot be carried over',
@@ -93,12 +76,12 @@ def _invalid_databases(old: OldCluster) -> Iterator[Finding]:
 
 
 def _foreign_access_methods(old: OldCluster) -> Iterator[Finding]:
-    for family in old.families:
-        if not family.table.is_heap:
+    for group in old.groups:
+        if not group.table.is_heap:
             yield finding_on(
-                family.table,
+                group.table,
                 "access-method",
-                f'uses the access method "{family.table.access_method}"',
+                f'uses the access method "{group.table.access_method}"',
                 "Only its extension knows its pages.",
                 "Run ALTER TABLE ... SET ACCESS METHOD heap, and change it back afterwards.",
             )
@@ -107,12 +90,12 @@ def _foreign_access_methods(old: OldCluster) -> Iterator[Finding]:
 def _tid_columns(old: OldCluster) -> Iterator[Finding]:
     for schema in old.schemas:
         types = _types_holding_tids(schema)
-        for family in schema.families:
-            held = [one.name for one in family.columns if one.type_oid in types and not one.is_dropped]
-            if held and not family.table.is_system:
+        for group in schema.groups:
+            held = [one.name for one in group.columns if one.type_oid in types and not one.is_dropped]
+            if held and not group.table.is_system:
                 names = ", ".join(f'"{decode_name(name, schema.database.encoding)}"' for name in held)
                 yield finding_on(
-                    family.table,
+                    group.table,
                     TID_COLUMNS,
                     f"stores tid values, in {names}",
                     "Every row gets a new address, so these will name other rows.",
@@ -120,8 +103,8 @@ def _tid_columns(old: OldCluster) -> Iterator[Finding]:
                 )
 
 
-def _types_holding_tids(schema: Schema) -> set[int]:
-    """Through any depth of arrays, domains, composites and ranges."""
+def _types_holding_tids(schema: DatabaseSchema) -> set[int]:
+    """Find the types that contain a tid, through any depth of arrays, domains, composites and ranges."""
     rows = schema.rows
     parts = {
         oid: {element, base, *(column.type_oid for column in rows.columns.get(table, ()))}
@@ -143,6 +126,7 @@ def _types_holding_tids(schema: Schema) -> set[int]:
 
 _CHECKS = (
     _prepared_transactions,
+    _replication_slots,
     _invalid_databases,
     _foreign_access_methods,
     _tid_columns,
