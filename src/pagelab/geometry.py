@@ -10,7 +10,8 @@ DEFAULT_SEGMENT_BYTES = 1 << 30
 PAGE_HEADER_BYTES = 24
 LINE_POINTER_BYTES = 4
 ROW_HEADER_BYTES = 24
-MEMBER_GROUP_BYTES = 20  # Of pg_multixact/members: four status bytes, then four transaction ids.
+INDEX_ENTRY_CAP_BYTES = 8191  # The length of an index tuple has 13 bits, whatever the block size.
+MEMBER_GROUP_BYTES = 20  # A group in pg_multixact/members is four status bytes and four transaction IDs.
 
 # Two divisors are not powers of two: the heap blocks on a visibility map page, and the member groups on a
 # page. For n < 2**k and d <= 2**j, take m = ceil(2**(k+j) / d). Then m*d = 2**(k+j) + e with 0 <= e < d, so
@@ -26,12 +27,12 @@ _LOG_SEGMENT_SHIFT = 5  # 32 pages.
 
 _CHUNK_OVERHEAD_BYTES = ROW_HEADER_BYTES + 12  # A value's id, the chunk's number and its length.
 _BTREE_SPECIAL_BYTES = 16
-_LONGEST_INDEX_TUPLE = 8184  # Its length has 13 bits.
+_LONGEST_INDEX_TUPLE = INDEX_ENTRY_CAP_BYTES & -8
 _PIVOT_TID_BYTES = 8
 
 
 class Geometry(NamedTuple):
-    """All that depends on the block size. Kernels take it as an argument: one compiled copy serves all."""
+    """The numbers that depend on the block size. Kernels take them as an argument, and so compile once."""
 
     block_size: int
     block_shift: int
@@ -70,7 +71,7 @@ class Geometry(NamedTuple):
 
     @property
     def toast_threshold_bytes(self) -> int:
-        """The server compresses a longer row, or moves its values out of line."""
+        """Return the row length above which the server compresses values or moves them to TOAST."""
         return self._share_of_page(4)
 
     @property
@@ -83,12 +84,12 @@ class Geometry(NamedTuple):
 
     @property
     def index_compression_bytes(self) -> int:
-        """The server tries to compress a longer value in an index."""
+        """Return the length above which the server tries to compress a value in an index."""
         return self.max_row_bytes // 16
 
     @property
     def max_index_entry_bytes(self) -> int:
-        """Of a B-tree, where any entry may become a pivot and gain a row address."""
+        """Return the limit for a B-tree tuple. It leaves room for the heap TID that a pivot may gain."""
         return min(self._share_of_page(3, _BTREE_SPECIAL_BYTES), _LONGEST_INDEX_TUPLE) - _PIVOT_TID_BYTES
 
     def _share_of_page(self, items: int, special_bytes: int = 0) -> int:

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 import pagelab as library
-from pagelab.pgdata.page_limits import Limits
+from pagelab.advice.limits import Limits
 from pagelab.server.private_server import Server, create_private_cluster
 from support import output_of
 

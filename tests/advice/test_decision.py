@@ -4,14 +4,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from pagelab.advice.candidates import Sizes, parse_candidates
+from pagelab.advice.candidates import BlockSizes, parse_candidates
 from pagelab.advice.decision import decide
 from pagelab.errors import Refused
 from pagelab.lab.analysis.result_types import Failure
 from pagelab.lab.analysis.statistics import estimate
 
-PRESENT = Sizes(8192, 8192)
-SIZES = {"8k": PRESENT, "4k": Sizes(4096, 8192), "32k": Sizes(32768, 8192), "8k, WAL 4k": Sizes(8192, 4096)}
+PRESENT = BlockSizes(8192, 8192)
+SIZES = {
+    "8k": PRESENT,
+    "4k": BlockSizes(4096, 8192),
+    "32k": BlockSizes(32768, 8192),
+    "8k, WAL 4k": BlockSizes(8192, 4096),
+}
 SURE, NOISY = 0.001, 0.2
 
 

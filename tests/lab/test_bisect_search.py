@@ -6,9 +6,9 @@ import random
 import pytest
 
 from pagelab.lab.analysis.statistics import Ratios
-from pagelab.lab.commits.search import FIRST_ROUNDS, Rule, Stretch, Unusable, search
+from pagelab.lab.commits.search import FIRST_ROUNDS, CommitRange, StoppingRule, UnusableCommit, search
 
-RULE = Rule(FIRST_ROUNDS, margin_percent=2, budget_seconds=math.inf)
+RULE = StoppingRule(FIRST_ROUNDS, margin_percent=2, budget_seconds=math.inf)
 
 
 class History:
@@ -21,7 +21,7 @@ class History:
     def compare(self, stretch, rule, purpose, middle):
         self.built |= {stretch.old, stretch.new}
         if middle in self.broken:
-            raise Unusable
+            raise UnusableCommit
         assert not {stretch.old, stretch.new} & set(self.broken)
         ratios, seconds = {label: Ratios([], False) for label in stretch.workloads}, []
         while more := rule.rounds_wanted(ratios.values(), seconds) - len(seconds):
@@ -34,7 +34,7 @@ class History:
         return {label: rule.judge(each, len(seconds)) for label, each in ratios.items()}
 
     def culprits(self, commits, rule=RULE):
-        self.findings = search(Stretch(0, commits, tuple(self.steps)), self, rule)
+        self.findings = search(CommitRange(0, commits, tuple(self.steps)), self, rule)
         return {
             (stretch.old, stretch.new, label): found
             for stretch, estimates in self.findings.confirmations
@@ -86,6 +86,6 @@ def test_a_culprit_among_broken_commits_is_narrowed_to_them():
 
 def test_the_budget_ends_a_comparison_and_the_doubt_is_kept():
     history = History(3, {"w": {}}, noise=0.08)
-    assert history.culprits(8, Rule(FIRST_ROUNDS, 2, budget_seconds=20)) == {}
+    assert history.culprits(8, StoppingRule(FIRST_ROUNDS, 2, budget_seconds=20)) == {}
     assert max(history.rounds.values()) == 16
-    assert history.findings.doubts
+    assert history.findings.undecided

@@ -2,7 +2,7 @@ import pytest
 
 import pagelab as library
 from pagelab.errors import Refused
-from pagelab.lab.data.setup_file import open_setup_file
+from pagelab.lab.data.setup.file import open_setup_file
 from pagelab.lab.study.model import make_study, read_study
 from pagelab.lab.study.workload_files import resolve_workloads
 from pagelab.text.sql_scripts import is_pgbench_script, split_statements

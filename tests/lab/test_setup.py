@@ -12,7 +12,7 @@ import pytest
 from pagelab.base.accounts import server_account
 from pagelab.errors import Refused, ServerFailed
 from pagelab.lab.data.loading import Setup, load_dataset
-from pagelab.lab.data.setup_file import open_setup_file
+from pagelab.lab.data.setup.file import open_setup_file
 from pagelab.lab.study.settings import SUPERUSER
 from pagelab.lab.study.workload import Dataset
 from pagelab.server.copies import restore_copy
@@ -182,6 +182,19 @@ def test_a_comment_that_quotes_a_copy_is_only_text(dump, load):
     text = dump("--schema-only").read_text().replace("CREATE VIEW", comment + "CREATE VIEW")
     with load(text) as connection:
         assert "COPY t FROM stdin;" in value(connection, "SELECT obj_description('t'::regclass)")
+
+
+def test_a_string_that_quotes_psql_commands_is_loaded_unchanged(load):
+    text = "Run\n\\connect shop\n\\ir more.sql\n"
+    with load(f"CREATE TABLE t AS SELECT '{text}' AS note;\n") as connection:
+        assert value(connection, "SELECT note FROM t") == text
+
+
+@pytest.mark.parametrize("location", ["'{}'", "E'{}'", "$a${}$a$"])
+def test_an_outside_tablespace_is_refused_however_it_is_quoted(scratch, location):
+    (scratch / "setup").write_text(f"CREATE TABLESPACE s LOCATION {location.format(scratch)};")
+    with pytest.raises(Refused, match="would make a tablespace"):
+        open_setup_file(scratch / "setup", scratch)
 
 
 def test_a_bad_row_in_a_dump_stops_the_load_at_its_line(dump, load):

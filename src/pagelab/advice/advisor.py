@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pagelab.advice.candidates import Sizes, parse_candidates
-from pagelab.advice.data_at_size import Outlook, outlook_of
+from pagelab.advice.candidates import BlockSizes, parse_candidates
+from pagelab.advice.data_at_size import DataAtSize, data_at_size
 from pagelab.advice.decision import Decision, decide
-from pagelab.advice.query_trial import Trial
+from pagelab.advice.limits import describe_limit_changes
+from pagelab.advice.query_measurement import QueryMeasurement
 from pagelab.base.units import KB, short_size
 from pagelab.convert import find_cluster, survey_sizes
 from pagelab.errors import Refused
 from pagelab.geometry import BLOCK_SIZES
 from pagelab.lab import Run
-from pagelab.pgdata.page_limits import moved_limits
 from pagelab.probe import probe_storage
 from pagelab.progress import Progress, reporting_to
 from pagelab.server import check_copyable
 
 _USUAL_BLOCK_SIZES = (4 * KB, 8 * KB, 32 * KB)
 _SMALL_WAL_BLOCK = 4 * KB
-_TELLING_INLINE_PERCENT = 1
+_NOTABLE_INLINE_PERCENT = 1
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Advice:
     block_size: int
     wal_block_size: int
     total_bytes: int
-    sizes: tuple[Outlook, ...]
+    sizes: tuple[DataAtSize, ...]
     run: Run | None
     recommendation: Recommendation
 
@@ -61,24 +61,26 @@ def advise(
     with reporting_to(progress):
         directory = find_cluster(directory)
         control = check_copyable(directory)
-        present = Sizes(control.format.block_size, control.format.wal_block_size)
+        present = BlockSizes(control.format.block_size, control.format.wal_block_size)
         named = parse_candidates(candidates, present)
         if not workloads:
             _refuse_unused({"memory": memory, "out": out, **options})
-        trial = (
-            Trial.plan(directory, control, {"workloads": workloads, **options}, memory) if workloads else None
+        measurement = (
+            QueryMeasurement.plan(directory, control, {"workloads": workloads, **options}, memory)
+            if workloads
+            else None
         )
 
         block_sizes = sorted({each.block_size for each in (present, *named)}) if named else list(BLOCK_SIZES)
         surveys = survey_sizes(directory, block_sizes)
         verdicts = {size.block_size: size.verdict for size in probe_storage(directory).sizes}
-        outlooks = {size: outlook_of(surveys[size], verdicts[size]) for size in block_sizes}
+        data_by_size = {size: data_at_size(surveys[size], verdicts[size]) for size in block_sizes}
 
-        wanted = named or _usual_candidates(present, writes=bool(trial and trial.writes))
-        possible = [each for each in wanted if not outlooks[each.block_size].blockers]
+        wanted = named or _usual_candidates(present, writes=bool(measurement and measurement.writes))
+        possible = [each for each in wanted if not data_by_size[each.block_size].blockers]
         run = None
-        if trial and possible:
-            run, remark = trial.run([present, *possible], outlooks, out)
+        if measurement and possible:
+            run, remark = measurement.run([present, *possible], data_by_size, out)
             decision = decide(run, present, possible)
             decision = replace(decision, reasons=(*decision.reasons, remark))
         elif possible:
@@ -86,12 +88,12 @@ def advise(
             decision = Decision(present, (reason,), "measure your own queries with --workload FILE.sql")
         else:
             decision = Decision(present, ("No candidate is possible.",))
-        recommendation = _recommend(directory, present, decision, outlooks, options.get("base"))
+        recommendation = _recommend(directory, present, decision, data_by_size, options.get("base"))
         return Advice(
             directory,
             *present,
             surveys[present.block_size].old_bytes,
-            tuple(outlooks.values()),
+            tuple(data_by_size.values()),
             run,
             recommendation,
         )
@@ -103,7 +105,7 @@ def _refuse_unused(options: dict[str, Any]) -> None:
         raise Refused(f"{option} is for measuring, and there is no workload", hint="Add --workload FILE.sql.")
 
 
-def _usual_candidates(present: Sizes, *, writes: bool) -> list[Sizes]:
+def _usual_candidates(present: BlockSizes, *, writes: bool) -> list[BlockSizes]:
     """Each costs a build and two copies, so the sizes that seldom win are left to be named."""
     candidates = [present._replace(block_size=size) for size in _USUAL_BLOCK_SIZES]
     candidates += [present._replace(wal_block_size=_SMALL_WAL_BLOCK)] * writes
@@ -111,11 +113,15 @@ def _usual_candidates(present: Sizes, *, writes: bool) -> list[Sizes]:
 
 
 def _recommend(
-    directory: Path, present: Sizes, decision: Decision, outlooks: Mapping[int, Outlook], base: str | None
+    directory: Path,
+    present: BlockSizes,
+    decision: Decision,
+    data_by_size: Mapping[int, DataAtSize],
+    base: str | None,
 ) -> Recommendation:
     chosen = decision.sizes
     block, wal = map(short_size, chosen)
-    blocked = ", ".join(short_size(size) for size, outlook in outlooks.items() if outlook.blockers)
+    blocked = ", ".join(short_size(size) for size, data in data_by_size.items() if data.blockers)
     reasons = list(decision.reasons)
     if blocked:
         reasons.append(f"As it is, the cluster cannot be converted to {blocked}.")
@@ -126,7 +132,7 @@ def _recommend(
     if chosen == present:
         return Recommendation(*chosen, False, f"Stay at {block}.", tuple(reasons), None)
 
-    reasons += _caveats(outlooks[present.block_size], outlooks[chosen.block_size])
+    reasons += _caveats(data_by_size[present.block_size], data_by_size[chosen.block_size])
     new = directory.with_name(f"{directory.name}-{block}")
     command = ["pagelab", "convert", str(directory), str(new), "--block-size", block]
     for link in sorted(directory.glob("pg_tblspc/*")):
@@ -140,11 +146,11 @@ def _recommend(
     return Recommendation(*chosen, True, headline, tuple(reasons), shlex.join([*command, "--verify"]))
 
 
-def _caveats(present: Outlook, chosen: Outlook) -> Iterator[str]:
-    if chosen.inline_percent - present.inline_percent >= _TELLING_INLINE_PERCENT:
+def _caveats(present: DataAtSize, chosen: DataAtSize) -> Iterator[str]:
+    if chosen.inline_percent - present.inline_percent >= _NOTABLE_INLINE_PERCENT:
         yield (
             f"{chosen.inline_percent:.0f}% of the tables' bytes are in rows that "
             f"{short_size(chosen.block_size)} toasts when they are next written. They were measured toasted."
         )
-    yield from moved_limits(present.block_size, chosen.block_size)
+    yield from describe_limit_changes(present.block_size, chosen.block_size)
     yield "Convert the cluster itself, stopped. Its standbys and backups must be taken again afterwards."

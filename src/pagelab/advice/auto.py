@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from pagelab.advice.candidates import Sizes, parse_candidates
+from pagelab.advice.candidates import BlockSizes, parse_candidates
 from pagelab.advice.decision import decide
+from pagelab.advice.limits import describe_limit_changes
 from pagelab.advice.time_estimate import require_space, time_notice
 from pagelab.base.accounts import server_account
 from pagelab.base.files import nearest_existing
@@ -18,8 +19,7 @@ from pagelab.dispatch.launch import REACH_HINT
 from pagelab.errors import PagelabError, Refused
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
 from pagelab.lab import make_study, new_run_name, run_experiment
-from pagelab.pgdata.page_limits import moved_limits
-from pagelab.probe import Probe, probe_storage
+from pagelab.probe import StorageProbe, probe_storage
 from pagelab.progress import Notice, report_progress
 from pagelab.server import check_request
 
@@ -31,7 +31,7 @@ _WORKLOADS = Path(__file__).with_name("workloads")
 # All share 45 MB of data, eleven times their cache, and read it with direct I/O.
 _OLTP = [str(_WORKLOADS / f"{name}.toml") for name in ("lookups", "updates")]
 _ANALYTICS = [str(_WORKLOADS / f"{name}.toml") for name in ("scan", "range")]
-_TRIALS: dict[Purpose, tuple[list[str], list[str]]] = {
+_CANDIDATES_AND_WORKLOADS: dict[Purpose, tuple[list[str], list[str]]] = {
     "oltp": (["4k"], _OLTP),
     "analytics": (["32k"], _ANALYTICS),
     "mixed": (["4k", "32k"], _OLTP + _ANALYTICS),
@@ -63,8 +63,8 @@ def choose_block_size(
     """`spec` is the build but for its block size. The cluster is not made."""
     if spec.stock or spec.bindir:
         raise Refused("a ready-made PostgreSQL has one block size", hint="Leave out --block-size auto.")
-    usual, workloads = _TRIALS[tune_for]
-    baseline = Sizes(DEFAULT_BLOCK_SIZE, spec.wal_block_size)
+    usual, workloads = _CANDIDATES_AND_WORKLOADS[tune_for]
+    baseline = BlockSizes(DEFAULT_BLOCK_SIZE, spec.wal_block_size)
     others = parse_candidates(candidates or usual, baseline)
     variants = [sizes.variant(baseline) for sizes in (baseline, *others)]
     base = str(spec.build_only())
@@ -100,8 +100,8 @@ def choose_block_size(
         *([undecided] if decision.what_would_decide else []),
         *decision.reasons,
         *caveats,
-        *moved_limits(DEFAULT_BLOCK_SIZE, block_size),
-        _on_tearing(probe, block_size),
+        *describe_limit_changes(DEFAULT_BLOCK_SIZE, block_size),
+        _torn_page_note(probe, block_size),
     )
     return Choice(*decision.sizes, tune_for, reasons, run.directory, not decision.what_would_decide)
 
@@ -121,7 +121,7 @@ def _place_beside(target: Path) -> Path:
     return place
 
 
-def _on_tearing(probe: Probe, block_size: int) -> str:
+def _torn_page_note(probe: StorageProbe, block_size: int) -> str:
     size = next(size for size in probe.sizes if size.block_size == block_size)
     safe = [size.block_size for size in probe.sizes if size.verdict == "safe"]
     finding = f"Against torn pages this storage is {size.verdict} at {short_size(block_size)} ({size.reason})"

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from pagelab.advice.limits import Limits
 from pagelab.convert import Finding, RelationSize, Survey
-from pagelab.pgdata.page_limits import Limits
 from pagelab.probe import Verdict
 
 _TABLES = ("table", "materialized view")
 
 
 @dataclass(frozen=True)
-class Outlook:
+class DataAtSize:
     """Sizes are after a conversion, which also packs the data. That holds at the present size too."""
 
     block_size: int
@@ -31,11 +31,11 @@ class Outlook:
     relations: tuple[RelationSize, ...]  # The user's own, the largest first.
 
 
-def outlook_of(survey: Survey, torn_pages: Verdict) -> Outlook:
+def data_at_size(survey: Survey, torn_pages: Verdict) -> DataAtSize:
     own = sorted((each for each in survey.relations if not each.is_system), key=lambda each: -each.old_bytes)
     tables = [each for each in own if each.kind in _TABLES]
     indexes = [each for each in own if each.kind == "index"]
-    return Outlook(
+    return DataAtSize(
         block_size=survey.block_size,
         blockers=tuple(survey.blockers),
         warnings=tuple(survey.warnings),

@@ -5,18 +5,18 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pagelab.advice.candidates import Sizes
+from pagelab.advice.candidates import BlockSizes
 from pagelab.lab import Result, Run
 
 
 @dataclass(frozen=True)
 class Decision:
-    sizes: Sizes
+    sizes: BlockSizes
     reasons: tuple[str, ...]
     what_would_decide: str = ""  # Empty if the question is settled.
 
 
-def decide(run: Run, baseline: Sizes, candidates: Sequence[Sizes]) -> Decision:
+def decide(run: Run, baseline: BlockSizes, candidates: Sequence[BlockSizes]) -> Decision:
     """A candidate wins if it is faster on some workload, and shown to be no slower on every other."""
     results = {
         sizes: [result for result in run.results if result.variant == sizes.label(baseline)]
@@ -30,10 +30,10 @@ def decide(run: Run, baseline: Sizes, candidates: Sequence[Sizes]) -> Decision:
         return Decision(baseline, ("No size can win while a workload fails.", *failed, *reasons), next_step)
     gains = {sizes: _mean_change(found) for sizes, found in results.items() if _wins(found, margin)}
     if not gains:
-        still_open = [result for found in results.values() if _is_open(found, margin) for result in found]
-        if still_open:
+        undecided = [result for found in results.values() if _is_undecided(found, margin) for result in found]
+        if undecided:
             summary = f"The measurements neither show nor rule out a gain beyond the margin of {margin:g}%."
-            return Decision(baseline, (summary, *reasons), _next_step(still_open))
+            return Decision(baseline, (summary, *reasons), _next_step(undecided))
         return Decision(baseline, (f"No other size wins beyond the margin of {margin:g}%.", *reasons))
     # Of those that are as good as the best, the one that moves the fewest limits.
     close = [sizes for sizes, gain in gains.items() if gain <= min(gains.values()) + margin]
@@ -54,7 +54,7 @@ def _wins(results: list[Result], margin: float) -> bool:
     return any(result.verdict == "faster" for result in results) and not may_be_slower
 
 
-def _is_open(results: list[Result], margin: float) -> bool:
+def _is_undecided(results: list[Result], margin: float) -> bool:
     """Say whether a candidate that has not won has not lost either."""
     verdicts = {result.verdict for result in results}
     may_gain = any(result.low_percent < -margin for result in results)
@@ -68,7 +68,7 @@ def _next_step(results: list[Result]) -> str:
     return f"measure again with --budget {max(math.ceil(seconds / 60), 1)}min"
 
 
-def _after_failures(run: Run, baseline: Sizes, results: dict[Sizes, list[Result]]) -> str:
+def _after_failures(run: Run, baseline: BlockSizes, results: dict[BlockSizes, list[Result]]) -> str:
     """A candidate on which a workload fails has lost, but the others were not measured on it."""
     failed_on = {failure.variant for failure in run.failures}
     if baseline.label(baseline) in failed_on:

@@ -22,9 +22,9 @@ def time_notice(specs: Sequence[Spec], loading_seconds: float, budget_seconds: f
         "to prepare the data": loading_seconds,
         "of measuring": budget_seconds or 0,
     }
-    listed = ", ".join(f"{_about(seconds)} {what}" for what, seconds in parts.items() if seconds)
+    listed = ", ".join(f"{_rounded_time(seconds)} {what}" for what, seconds in parts.items() if seconds)
     rounds = "" if budget_seconds else ", and then the rounds"
-    return f"This takes about {_about(sum(parts.values()))}{rounds}: {listed}."
+    return f"This takes about {_rounded_time(sum(parts.values()))}{rounds}: {listed}."
 
 
 def require_space(place: Path, needed_bytes: int, hint: str) -> None:
@@ -37,6 +37,6 @@ def require_space(place: Path, needed_bytes: int, hint: str) -> None:
         )
 
 
-def _about(seconds: float) -> str:
+def _rounded_time(seconds: float) -> str:
     minutes = round(seconds / 60)
     return f"{minutes} min" if minutes > 1 else format_seconds(max(round(seconds), 1))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pagelab.base.units import format_size
 from pagelab.probe.disks import describe_disk
-from pagelab.probe.host import Host, number_in, text_of
+from pagelab.probe.host import Host, read_attribute, read_number
 from pagelab.probe.layers import MAX_DEPTH, Layer, unknown_layer
 
 _SYSFS_SECTOR_BYTES = 512  # Offsets count in these, whatever the device's own sector.
@@ -48,8 +48,8 @@ class Devices:
             yield describe_disk(self.host, device, layer)
 
     def _loop(self, device: Path, layer: Layer) -> Iterator[Layer]:
-        backing = text_of(device / "loop/backing_file")
-        offset = number_in(device / "loop/offset")
+        backing = read_attribute(device / "loop/backing_file")
+        offset = read_number(device / "loop/offset")
         doubt = "sysfs does not give its offset" if offset is None else layer.doubt
         yield replace(
             layer, kind="loop", description=f"loop on {backing}", offset_bytes=offset or 0, doubt=doubt
@@ -61,23 +61,23 @@ class Devices:
 
 
 def _sized(device: Path, whole: Path, depth: int) -> Layer:
-    logical = number_in(whole / "queue/logical_block_size")
-    stable = number_in(whole / "queue/stable_writes")
+    logical = read_number(whole / "queue/logical_block_size")
+    stable = read_number(whole / "queue/stable_writes")
     return Layer(
         name=device.name,
         kind="unknown",
         depth=depth,
         description="",
         logical_block_size=logical or None,
-        physical_block_size=number_in(whole / "queue/physical_block_size"),
+        physical_block_size=read_number(whole / "queue/physical_block_size"),
         stable_writes=None if stable is None else bool(stable),
-        kernel_atomic_write_bytes=number_in(whole / "queue/atomic_write_unit_max_bytes") or 0,
+        kernel_atomic_write_bytes=read_number(whole / "queue/atomic_write_unit_max_bytes") or 0,
         doubt="" if logical else "sysfs does not give its sector size",
     )
 
 
 def _partition(device: Path, layer: Layer) -> Layer:
-    start = number_in(device / "start")
+    start = read_number(device / "start")
     if start is None:
         return replace(
             layer, kind="partition", description="partition", doubt="sysfs does not give its start"
@@ -97,14 +97,14 @@ def _stacked(device: Path, layer: Layer, slaves: list[Path]) -> Layer:
 
 
 def _raid(device: Path, layer: Layer) -> Layer:
-    level = text_of(device / "md/level")
-    offsets = [number_in(member / "offset") for member in device.glob("md/dev-*")]
+    level = read_attribute(device / "md/level")
+    offsets = [read_number(member / "offset") for member in device.glob("md/dev-*")]
     if not offsets or None in offsets:
         layer = replace(layer, doubt="sysfs does not give the start of each member")
     starts = [offset * _SYSFS_SECTOR_BYTES for offset in offsets if offset]
     # Data is cut at each chunk and shifted by each member's start, so the least aligned of these counts.
-    cuts = [cut for cut in (*starts, number_in(device / "md/chunk_size")) if cut]
-    is_whole = level in _WHOLE_COPY_LEVELS or text_of(device / "md/consistency_policy") == "journal"
+    cuts = [cut for cut in (*starts, read_number(device / "md/chunk_size")) if cut]
+    is_whole = level in _WHOLE_COPY_LEVELS or read_attribute(device / "md/consistency_policy") == "journal"
     return replace(
         layer,
         kind="raid",
@@ -116,14 +116,14 @@ def _raid(device: Path, layer: Layer) -> Layer:
 
 def _mapped(device: Path, layer: Layer, slaves: list[Path]) -> Layer:
     """The table needs root to read. But the kernel refuses one whose offsets are not whole sectors below."""
-    name, uuid = text_of(device / "dm/name"), text_of(device / "dm/uuid")
+    name, uuid = read_attribute(device / "dm/name"), read_attribute(device / "dm/uuid")
     layer = replace(layer, kind="mapper")
     if re.match(r"CRYPT-(LUKS\d|PLAIN)-", uuid):
         return replace(layer, kind="crypt", description=f"dm-crypt {name}")
     if re.fullmatch(_PLAIN_LVM, uuid):
-        images = [slave for slave in slaves if "_rimage_" in text_of(slave / "dm/name")]
+        images = [slave for slave in slaves if "_rimage_" in read_attribute(slave / "dm/name")]
         doubt = "it may be a RAID with parity" if len(images) >= _PARITY_SLAVES else layer.doubt
-        if any(re.search(_INNER_LVM_NAME, text_of(slave / "dm/name")) for slave in slaves):
+        if any(re.search(_INNER_LVM_NAME, read_attribute(slave / "dm/name")) for slave in slaves):
             doubt = "how thin, cached and checksummed volumes pass writes on is not known"
         return replace(layer, kind="lvm", description=f"LVM volume {name}", doubt=doubt)
     if re.match(r"mpath-|part\d+-", uuid):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pagelab.probe.host import Host, text_of
+from pagelab.probe.host import Host, read_attribute
 from pagelab.probe.layers import Layer
 
 _VIRTUAL = "it is virtual, and what lies under it cannot be seen"
@@ -24,13 +24,15 @@ _PLACES = (
 
 
 def describe_disk(host: Host, device: Path, layer: Layer) -> Layer:
-    model = " ".join(" ".join(text_of(device / "device" / name) for name in ("vendor", "model")).split())
+    model = " ".join(
+        " ".join(read_attribute(device / "device" / name) for name in ("vendor", "model")).split()
+    )
     description, doubt = _identify(host, device)
     if not doubt and re.search(_VIRTUAL_MODELS, model):
         doubt = _VIRTUAL
     elif not doubt and host.is_virtual_machine:
         doubt = "this is a virtual machine, which cannot tell a real drive from an emulated one"
-    elif not doubt and not text_of(host.proc / "cpuinfo"):
+    elif not doubt and not read_attribute(host.proc / "cpuinfo"):
         doubt = "without /proc/cpuinfo, a virtual machine cannot be told from a real one"
     return replace(
         layer,
@@ -48,10 +50,10 @@ def _identify(host: Host, device: Path) -> tuple[str, str]:
             return description, doubt
     # With native multipath, a namespace belongs to a subsystem, and that has the controllers.
     controllers = [*device.glob("device/transport"), *device.glob("device/nvme*/transport")]
-    if transports := {text_of(path) for path in controllers}:
+    if transports := {read_attribute(path) for path in controllers}:
         return ("NVMe", "") if transports == {"pcie"} else (f"NVMe over {min(transports)}", _NETWORK)
     adapter = re.search(r"/(host\d+)/", place)
-    if adapter and text_of(host.sys / "class/scsi_host" / adapter[1] / "proc_name") in _RAID_DRIVERS:
+    if adapter and read_attribute(host.sys / "class/scsi_host" / adapter[1] / "proc_name") in _RAID_DRIVERS:
         return "RAID controller's disk", "the controller hides the drives"
     if bus := re.search(r"/(ata\d+|end_device-[\d:]+)/", place):
         return "SATA" if bus[1].startswith("ata") else "SAS", ""
@@ -62,7 +64,7 @@ def _sector_formats(host: Host, name: str) -> tuple[int, ...]:
     """Both tools need root, and only send Identify commands here."""
     node = str(host.dev / name)
     with suppress(ValueError, KeyError, TypeError):
-        formats = json.loads(host.ask("nvme", "id-ns", node, "--output-format=json") or "")["lbafs"]
+        formats = json.loads(host.run_tool("nvme", "id-ns", node, "--output-format=json") or "")["lbafs"]
         return tuple(sorted({1 << each["ds"] for each in formats if each["ds"]}))
-    table = (host.ask("smartctl", "--capabilities", node) or "").partition("Supported LBA Sizes")[2]
+    table = (host.run_tool("smartctl", "--capabilities", node) or "").partition("Supported LBA Sizes")[2]
     return tuple(sorted({int(size) for size in re.findall(r"(?m)^ *\d+ +[-+] +(\d+) +\d+ +\d+ *$", table)}))

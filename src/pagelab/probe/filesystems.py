@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pagelab.probe.devices import Devices
-from pagelab.probe.host import Host, Mount, text_of
+from pagelab.probe.host import Host, Mount, read_attribute
 from pagelab.probe.layers import MAX_DEPTH, Layer, unknown_layer
 
 _IN_PLACE = ("ext2", "ext3", "ext4", "xfs")
@@ -95,7 +95,7 @@ def _zfs(host: Host, mount: Mount, path: Path, layer: Layer) -> Layer:
                 smallest = record
                 description = f"ZFS dataset {mount.source}, with files of an older record size"
     layer = replace(layer, description=description, logical_block_size=smallest, copy_on_write=True)
-    match (host.ask("zfs", "get", "-H", "-o", "value", "sync,logbias", mount.source) or "").split():
+    match (host.run_tool("zfs", "get", "-H", "-o", "value", "sync,logbias", mount.source) or "").split():
         case ["standard" | "always", "latency"]:
             return replace(layer, hazard="ZFS's intent log can split a write, and replay only a part of it")
         case [sync, logbias]:
@@ -147,7 +147,10 @@ def _btrfs_in_sysfs(host: Host, mount: Mount) -> Path | None:
     source = Path(mount.source)
     number = host.device_number(source)
     for member in sorted((host.sys / "fs/btrfs").glob("*/devices/*")):
-        if text_of(member / "dev") == number or source.name in (member.name, text_of(member / "dm/name")):
+        if read_attribute(member / "dev") == number or source.name in (
+            member.name,
+            read_attribute(member / "dm/name"),
+        ):
             return member.parent.parent
     return None
 
@@ -161,7 +164,7 @@ def _btrfs_devices(host: Host, devices: Devices, mount: Mount, depth: int) -> It
 
 
 def _pool_devices(host: Host, devices: Devices, pool: str, depth: int) -> Iterator[Layer]:
-    listed = (host.ask("zpool", "list", "-vHPL", pool) or "").split()
+    listed = (host.run_tool("zpool", "list", "-vHPL", pool) or "").split()
     names = [word.removeprefix("/dev/") for word in listed if word.startswith("/")]
     for name in names:
         yield from devices.at(host.sys / "class/block" / name.lstrip("/"), depth)

@@ -45,7 +45,7 @@ class Host:
     @cached_property
     def mounts(self) -> dict[str, Mount]:
         mounts = {}
-        for line in text_of(self.proc / "self/mountinfo").split("\n"):
+        for line in read_attribute(self.proc / "self/mountinfo").split("\n"):
             if fields := re.fullmatch(r"(\d+) \d+ (\S+) ([^ ]+) ([^ ]+) .*? - (\S+) ([^ ]*) (.*)", line):
                 number, *named, options = fields.groups()
                 pairs = (option.partition("=") for option in options.split(","))
@@ -56,10 +56,12 @@ class Host:
 
     @cached_property
     def is_virtual_machine(self) -> bool:
-        maker = " ".join(text_of(self.sys / "class/dmi/id" / name) for name in ("sys_vendor", "product_name"))
+        maker = " ".join(
+            read_attribute(self.sys / "class/dmi/id" / name) for name in ("sys_vendor", "product_name")
+        )
         return bool(
-            re.search(r"(?m)^flags\s*:.*\bhypervisor\b", text_of(self.proc / "cpuinfo"))
-            or text_of(self.sys / "hypervisor/type")
+            re.search(r"(?m)^flags\s*:.*\bhypervisor\b", read_attribute(self.proc / "cpuinfo"))
+            or read_attribute(self.sys / "hypervisor/type")
             or (re.search(_HYPERVISORS, maker) and "metal" not in maker)
         )
 
@@ -67,7 +69,7 @@ class Host:
         """The kernel says which. Comparing paths would be misled by a mount that another one hides."""
         descriptor = os.open(path, os.O_PATH)
         try:
-            number = re.search(r"mnt_id:\s*(\d+)", text_of(self.proc / f"self/fdinfo/{descriptor}"))
+            number = re.search(r"mnt_id:\s*(\d+)", read_attribute(self.proc / f"self/fdinfo/{descriptor}"))
         finally:
             os.close(descriptor)
         return self.mounts.get(number[1]) if number else None
@@ -105,7 +107,7 @@ class Host:
         is_answered = struct.unpack_from("=I", answer)[0] & _STATX_WRITE_ATOMIC
         return struct.unpack_from("=I", answer, _STATX_ATOMIC_UNIT_MAX)[0] if is_answered else 0
 
-    def ask(self, tool: str, *arguments: str) -> str | None:
+    def run_tool(self, tool: str, *arguments: str) -> str | None:
         """What a tool prints, whatever its exit status; None if it is not installed."""
         program = shutil.which(tool) or shutil.which(tool, path="/usr/sbin:/sbin")
         if program is None:
@@ -123,15 +125,15 @@ class Host:
         return str(done.stdout)
 
 
-def text_of(path: Path) -> str:
+def read_attribute(path: Path) -> str:
     """Empty if this kernel has no such attribute."""
     with suppress(OSError):
         return os.fsdecode(path.read_bytes()).strip()
     return ""
 
 
-def number_in(path: Path) -> int | None:
-    text = text_of(path)
+def read_number(path: Path) -> int | None:
+    text = read_attribute(path)
     return int(text) if re.fullmatch(r"-?\d+", text) else None
 
 

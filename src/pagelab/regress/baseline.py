@@ -18,7 +18,7 @@ BASELINE_VERSION = 1
 _MAX_BASELINE_BYTES = 256 * MB
 
 
-class Entry(Model):
+class BaselineEntry(Model):
     block_size: int
     suite: str
     test: str
@@ -27,7 +27,7 @@ class Entry(Model):
     note: str = ""  # The user's own.
 
     @classmethod
-    def of(cls, difference: Difference, block_size: int) -> "Entry":
+    def of(cls, difference: Difference, block_size: int) -> "BaselineEntry":
         names = ("suite", "test", "statement", "diff")
         return cls(block_size=block_size, **{name: getattr(difference, name) for name in names})
 
@@ -36,7 +36,7 @@ class Entry(Model):
         return self.block_size, self.suite, self.test, self.statement, self.diff
 
 
-def read_baseline(path: Path, *, may_be_new: bool) -> list[Entry]:
+def read_baseline(path: Path, *, may_be_new: bool) -> list[BaselineEntry]:
     if may_be_new and not path.exists():
         if not path.parent.is_dir():
             raise Refused(f'there is no directory "{path.parent}" for the baseline', hint="Check the path.")
@@ -53,7 +53,7 @@ def read_baseline(path: Path, *, may_be_new: bool) -> list[Entry]:
             type(each) is dict for each in entries
         ):
             return [
-                validate(Entry, entry, f'entry {number} of baseline "{path}"')
+                validate(BaselineEntry, entry, f'entry {number} of baseline "{path}"')
                 for number, entry in enumerate(entries, 1)
             ]
     raise Refused(
@@ -62,8 +62,12 @@ def read_baseline(path: Path, *, may_be_new: bool) -> list[Entry]:
 
 
 def renew_baseline(
-    path: Path, old: list[Entry], found: Iterable[Entry], block_size: int, tests: Collection[tuple[str, str]]
-) -> list[Entry]:
+    path: Path,
+    old: list[BaselineEntry],
+    found: Iterable[BaselineEntry],
+    block_size: int,
+    tests: Collection[tuple[str, str]],
+) -> list[BaselineEntry]:
     """Entries of other sizes, and of tests that did not run, stay. So do the notes on those found again."""
     known = {entry.identity: entry for entry in old}
     kept = [

@@ -14,10 +14,10 @@ from pagelab.build import Spec
 from pagelab.errors import Refused, ServerFailed, did_you_mean
 from pagelab.pgdata.control import read_format
 from pagelab.progress import Progress, Step, report_progress, reporting_to
-from pagelab.regress.baseline import Entry, read_baseline, renew_baseline
+from pagelab.regress.baseline import BaselineEntry, read_baseline, renew_baseline
 from pagelab.regress.classification import Difference
 from pagelab.regress.pg_regress import DEFAULT_TIMEOUT_SECONDS, run_suite
-from pagelab.regress.suite_results import crashes_in, sort_results
+from pagelab.regress.suite_results import classify_results, crashes_in
 from pagelab.regress.suites import Suite, Suites, ensure_suites
 from pagelab.server import Server, create_private_cluster, restore_copy
 
@@ -85,16 +85,18 @@ def check_build(
                 )
                 output = directory / suite.name
                 crashes = _run(suite, server, output, timeout_seconds)
-                found = sort_results(suite, output, block_size)
+                found = classify_results(suite, output, block_size)
                 ran = len(list(output.glob("results/*.out")))
                 runs.append(SuiteRun(suite.name, ran, len({each.test for each in found}), crashes))
                 differences += found
 
         has_crashed = any(run.crashes for run in runs)
         if baseline and accept and not has_crashed:
-            open_ones = [Entry.of(each, block_size) for each in differences if each.rule == "unexplained"]
+            unexplained = [
+                BaselineEntry.of(each, block_size) for each in differences if each.rule == "unexplained"
+            ]
             tests = {(suite.name, test) for suite in chosen for test in suite.tests}
-            accepted = renew_baseline(Path(baseline), accepted, open_ones, block_size, tests)
+            accepted = renew_baseline(Path(baseline), accepted, unexplained, block_size, tests)
         differences = _with_accepted(differences, accepted, block_size)
         is_sound = not has_crashed and all(each.rule != "unexplained" for each in differences)
         return Check(
@@ -150,11 +152,13 @@ def _shut_down(server: Server, timeout_seconds: float) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _with_accepted(differences: list[Difference], accepted: list[Entry], block_size: int) -> list[Difference]:
+def _with_accepted(
+    differences: list[Difference], accepted: list[BaselineEntry], block_size: int
+) -> list[Difference]:
     identities = {entry.identity for entry in accepted}
     return [
         replace(each, rule="accepted")
-        if each.rule == "unexplained" and Entry.of(each, block_size).identity in identities
+        if each.rule == "unexplained" and BaselineEntry.of(each, block_size).identity in identities
         else each
         for each in differences
     ]

@@ -11,10 +11,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
-from pagelab.regress.rules import Case, counts_pages, is_another_order, is_another_plan, meets_a_page_limit
-from pagelab.regress.statement_output import Answer
-from pagelab.regress.statements import Statement
-from pagelab.regress.transcripts import ENDS_EARLY, Exchange
+from pagelab.regress.rules import (
+    Mismatch,
+    counts_pages,
+    is_another_order,
+    is_another_plan,
+    meets_a_page_limit,
+)
+from pagelab.regress.statement_output import StatementOutput
+from pagelab.regress.statements import ScriptStatement
+from pagelab.regress.transcripts import ENDS_EARLY, OutputPair
 
 Rule = Literal["plan", "order", "limit", "after-limit", "pages", "accepted", "unexplained"]
 
@@ -32,87 +38,89 @@ class Difference:
     diff: tuple[str, ...]
 
 
-class Sorter:
+class Classifier:
     """For the tests of one suite, which share a database."""
 
     def __init__(self, suite: str, block_size: int) -> None:
         self._suite, self._block_size = suite, block_size
-        self._definitions: dict[str, Statement] = {}
-        self._variables: dict[str, Statement] = {}
-        self._disturbed: set[str] = set()
-        self._misdefined: set[str] = set()  # Those that emptying does not mend.
+        self._definitions: dict[str, ScriptStatement] = {}
+        self._variables: dict[str, ScriptStatement] = {}
+        self._affected: set[str] = set()
+        self._wrongly_defined: set[str] = set()  # Those that emptying does not mend.
         self._is_aborted_by_limit = False
 
-    def sort(self, test: str, exchanges: Iterable[Exchange]) -> Iterator[Difference]:
+    def classify(self, test: str, output_pairs: Iterable[OutputPair]) -> Iterator[Difference]:
         self._is_aborted_by_limit = False
         self._definitions = {name: each for name, each in self._definitions.items() if each.outlives_session}
         self._variables = {}
-        for exchange in exchanges:
-            statement = exchange.statement
-            rule = None if exchange.expected == exchange.actual else self._rule(exchange)
-            self._take_note(exchange, rule)
+        for pair in output_pairs:
+            statement = pair.statement
+            rule = None if pair.expected == pair.actual else self._rule(pair)
+            self._track_objects(pair, rule)
             if rule:
-                yield Difference(self._suite, test, statement.line, statement.text, rule, _diff(exchange))
+                yield Difference(self._suite, test, statement.line, statement.text, rule, _diff(pair))
 
-    def _rule(self, exchange: Exchange) -> Rule:
-        statement = exchange.statement
-        case = Case(
+    def _rule(self, pair: OutputPair) -> Rule:
+        statement = pair.statement
+        mismatch = Mismatch(
             statement,
-            self._reached(statement),
-            Answer(exchange.expected),
-            Answer(exchange.actual),
+            self._definitions_used(statement),
+            StatementOutput(pair.expected),
+            StatementOutput(pair.actual),
             self._block_size,
         )
-        if ENDS_EARLY in exchange.actual:
+        if ENDS_EARLY in pair.actual:
             return "unexplained"
-        if is_another_plan(case):
+        if is_another_plan(mismatch):
             return "plan"
-        if is_another_order(case):
+        if is_another_order(mismatch):
             return "order"
         if self._block_size == DEFAULT_BLOCK_SIZE:  # The expected output is of this very size.
             return "unexplained"
-        if meets_a_page_limit(case):
+        if meets_a_page_limit(mismatch):
             return "limit"
-        if self._follows_from_a_limit(case):
+        if self._follows_from_a_limit(mismatch):
             return "after-limit"
-        return "pages" if counts_pages(case) else "unexplained"
+        return "pages" if counts_pages(mismatch) else "unexplained"
 
-    def _follows_from_a_limit(self, case: Case) -> bool:
-        if any(error.startswith(_ABORTED) for error in case.actual.errors):
+    def _follows_from_a_limit(self, mismatch: Mismatch) -> bool:
+        if any(error.startswith(_ABORTED) for error in mismatch.actual.errors):
             return self._is_aborted_by_limit
-        changed = (set(case.expected.lines) ^ set(case.actual.lines)) - {"Indexes:"}
-        if changed and all(self._disturbed.intersection(re.findall(r'"(\w+)"', line)) for line in changed):
+        changed = (set(mismatch.expected.lines) ^ set(mismatch.actual.lines)) - {"Indexes:"}
+        if changed and all(self._affected.intersection(re.findall(r'"(\w+)"', line)) for line in changed):
             return True  # Such as an index in its table's description.
-        return any(each.names & self._disturbed for each in (case.statement, *case.reached))
+        return any(each.names & self._affected for each in (mismatch.statement, *mismatch.definitions))
 
-    def _reached(self, statement: Statement) -> list[Statement]:
+    def _definitions_used(self, statement: ScriptStatement) -> list[ScriptStatement]:
         named = (self._definitions[name] for name in sorted(statement.names & self._definitions.keys()))
         sources = (self._variables[name] for name in statement.reads_variables if name in self._variables)
         return [*filter(statement.runs, named), *sources]
 
-    def _take_note(self, exchange: Exchange, rule: Rule | None) -> None:
-        statement = exchange.statement
-        fails, should_fail = (bool(Answer(lines).errors) for lines in (exchange.actual, exchange.expected))
+    def _track_objects(self, pair: OutputPair, rule: Rule | None) -> None:
+        statement = pair.statement
+        fails, should_fail = (bool(StatementOutput(lines).errors) for lines in (pair.actual, pair.expected))
         verb = statement.plain.partition(" ")[0]
         if verb in _TRANSACTION_BOUNDS:
             self._is_aborted_by_limit = False
         if rule in ("limit", "after-limit") and fails != should_fail and not statement.drops:
-            self._disturbed |= statement.writes
-            self._misdefined |= statement.writes if verb in ("alter", "create") else set()
+            self._affected |= statement.writes
+            self._wrongly_defined |= statement.writes if verb in ("alter", "create") else set()
             self._is_aborted_by_limit |= fails
         elif not fails:
             gone = statement.drops | {statement.creates}
-            self._misdefined -= gone
-            self._disturbed -= gone | (statement.names - self._misdefined if verb == "truncate" else set())
+            self._wrongly_defined -= gone
+            self._affected -= gone | (
+                statement.names - self._wrongly_defined if verb == "truncate" else set()
+            )
             for name in gone:
                 self._definitions.pop(name, None)
-            if statement.names & self._disturbed and not statement.plain.startswith("create index"):
-                self._disturbed |= statement.writes
+            if statement.names & self._affected and not statement.plain.startswith("create index"):
+                self._affected |= statement.writes
         self._variables |= dict.fromkeys(statement.sets_variables, statement)
         if statement.defines and not fails:
             self._definitions[statement.defines] = statement
 
 
-def _diff(exchange: Exchange) -> tuple[str, ...]:
-    lines = difflib.unified_diff(exchange.expected, exchange.actual, lineterm="")
+def _diff(pair: OutputPair) -> tuple[str, ...]:
+    lines = difflib.unified_diff(pair.expected, pair.actual, lineterm="")
     return tuple("..." if line.startswith("@@") else line for line in lines)[3:]

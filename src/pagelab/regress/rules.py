@@ -7,10 +7,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pagelab.geometry import DEFAULT_BLOCK_SIZE
-from pagelab.pgdata.page_limits import INDEX_ENTRY_CAP_BYTES, Limits
-from pagelab.regress.statement_output import Answer
-from pagelab.regress.statements import Statement, Words
+from pagelab.geometry import DEFAULT_BLOCK_SIZE, INDEX_ENTRY_CAP_BYTES, Geometry
+from pagelab.regress.statement_output import StatementOutput
+from pagelab.regress.statements import ScriptStatement, Words
 
 _ACTUAL_ROWS = re.compile(r"actual (?:time=\S+ )?rows=(\S+)")
 _CONDITION = re.compile(r"\s*(?:[\w -]*(?:Cond|Filter)|Output): ")
@@ -24,8 +23,8 @@ _PAGE_WORDS = re.compile(
     r"|pg_freespace|pg_visibility\w*|pg_prewarm|pg_stat_io)\b"
 )
 _TOO_LARGE = (
-    ("row", r"row is too big: size (\d+), maximum size (\d+)"),
-    ("btree_entry", r"index row size (\d+) exceeds btree version \d maximum (\d+)"),
+    ("max_row_bytes", r"row is too big: size (\d+), maximum size (\d+)"),
+    ("max_index_entry_bytes", r"index row size (\d+) exceeds btree version \d maximum (\d+)"),
     ("", r"(?:index row|SP-GiST inner tuple) size (\d+) exceeds (?:hash )?maximum (\d+)"),
     ("", r"index row requires (\d+) bytes, maximum size is (\d+)"),
 )
@@ -39,21 +38,23 @@ _SMALLEST_SHARE_OF_A_PAGE = 64  # No limit that comes from the page is a smaller
 
 
 @dataclass(frozen=True)
-class Case:
-    statement: Statement
-    reached: Sequence[Statement]  # What defines the routines, views, cursors and variables that it names.
-    expected: Answer
-    actual: Answer
+class Mismatch:
+    statement: ScriptStatement
+    definitions: Sequence[
+        ScriptStatement
+    ]  # What defines the routines, views, cursors and variables that it names.
+    expected: StatementOutput
+    actual: StatementOutput
     block_size: int
 
     @property
-    def query(self) -> Statement:
+    def query(self) -> ScriptStatement:
         """What yields the rows: for FETCH and EXECUTE, what was declared or prepared."""
         is_indirect = self.statement.words[:1] in (("fetch",), ("execute",))
-        return next(iter(self.reached), self.statement) if is_indirect else self.statement
+        return next(iter(self.definitions), self.statement) if is_indirect else self.statement
 
     @property
-    def are_like_tables(self) -> bool:
+    def differs_only_in_rows(self) -> bool:
         """Then only their rows can differ."""
         return (
             self.expected.is_table
@@ -62,16 +63,16 @@ class Case:
         )
 
 
-def is_another_plan(case: Case) -> bool:
+def is_another_plan(mismatch: Mismatch) -> bool:
     """It shows EXPLAIN's output, or what a routine read from that. Real row counts must still agree."""
-    if not case.are_like_tables or not any(
-        "explain" in each.names for each in (case.statement, *case.reached)
+    if not mismatch.differs_only_in_rows or not any(
+        "explain" in each.names for each in (mismatch.statement, *mismatch.definitions)
     ):
         return False
-    before, after = case.expected, case.actual
+    before, after = mismatch.expected, mismatch.actual
     if len(before.columns) > 1:
         counted = [at for at, name in enumerate(before.columns) if name == "actual"]
-        return len(before.rows) == len(after.rows) and _agree(case, counted)
+        return len(before.rows) == len(after.rows) and _columns_agree(mismatch, counted)
     if not (before.rows and after.rows):
         return False
     if _ACTUAL_ROWS.findall(before.rows[0]) != _ACTUAL_ROWS.findall(after.rows[0]):
@@ -79,38 +80,38 @@ def is_another_plan(case: Case) -> bool:
     return _nodes(before) != _nodes(after) or _constants(before) == _constants(after)
 
 
-def _nodes(plan: Answer) -> list[str]:
+def _nodes(plan: StatementOutput) -> list[str]:
     return [row.partition(" (")[0].rstrip() for row in plan.rows if row is plan.rows[0] or "->" in row]
 
 
-def _constants(plan: Answer) -> set[str]:
+def _constants(plan: StatementOutput) -> set[str]:
     """The same nodes with other constants in them are a wrong computation, not another plan."""
     return {literal for row in plan.rows if _CONDITION.match(row) for literal in _LITERAL.findall(row)}
 
 
-def is_another_order(case: Case) -> bool:
+def is_another_order(mismatch: Mismatch) -> bool:
     """The same rows and messages. Under ORDER BY, only rows that tie may have changed places."""
-    before, after, query = case.expected, case.actual, case.query
+    before, after, query = mismatch.expected, mismatch.actual, mismatch.query
     if not query.names & {"select", "table", "returning", "copy", "update", "delete", "merge", "insert"}:
         return False
     if _message_kinds(before) != _message_kinds(after):
         return False
     if not before.is_table:
         return sorted(before.lines) == sorted(after.lines) and not query.sort_keys and not before.errors
-    if not case.are_like_tables or sorted(before.rows) != sorted(after.rows):
+    if not mismatch.differs_only_in_rows or sorted(before.rows) != sorted(after.rows):
         return False
     if before.rows == after.rows:
         return True
     keys = [_column_of(key, query, before.columns) for key in query.sort_keys]
-    return None not in keys and _agree(case, [key for key in keys if key is not None])
+    return None not in keys and _columns_agree(mismatch, [key for key in keys if key is not None])
 
 
-def _message_kinds(answer: Answer) -> list[str]:
+def _message_kinds(answer: StatementOutput) -> list[str]:
     """Messages about rows may follow them into another order. Which trigger speaks first may not change."""
     return [match[0] for line in answer.messages if (match := _MESSAGE_KIND.match(line))]
 
 
-def _column_of(key: Words, query: Statement, columns: list[str]) -> int | None:
+def _column_of(key: Words, query: ScriptStatement, columns: list[str]) -> int | None:
     if len(key) == 1 and key[0].isdigit():
         return int(key[0]) - 1 if 0 < int(key[0]) <= len(columns) else None
     if len(key) == 1 and columns.count(key[0]) == 1:
@@ -122,24 +123,24 @@ def _column_of(key: Words, query: Statement, columns: list[str]) -> int | None:
     return columns.index(key[-1]) if is_qualified and columns.count(key[-1]) == 1 else None
 
 
-def _agree(case: Case, positions: list[int]) -> bool:
-    values = case.expected.values(positions)
-    return not positions or (values is not None and values == case.actual.values(positions))
+def _columns_agree(mismatch: Mismatch, positions: list[int]) -> bool:
+    values = mismatch.expected.values(positions)
+    return not positions or (values is not None and values == mismatch.actual.values(positions))
 
 
-def meets_a_page_limit(case: Case) -> bool:
+def meets_a_page_limit(mismatch: Mismatch) -> bool:
     """An error about a limit of the page came, went or changed its numbers, and these fit this block size."""
-    before = _limit_met(case.expected, DEFAULT_BLOCK_SIZE)
-    after = _limit_met(case.actual, case.block_size)
+    before = _limit_met(mismatch.expected, DEFAULT_BLOCK_SIZE)
+    after = _limit_met(mismatch.actual, mismatch.block_size)
     if after is not None:
-        return before is not None or case.block_size < DEFAULT_BLOCK_SIZE
-    if before is None or case.actual.errors:
+        return before is not None or mismatch.block_size < DEFAULT_BLOCK_SIZE
+    if before is None or mismatch.actual.errors:
         return False
     needed, limit = before
-    return limit != INDEX_ENTRY_CAP_BYTES and needed * DEFAULT_BLOCK_SIZE <= limit * case.block_size
+    return limit != INDEX_ENTRY_CAP_BYTES and needed * DEFAULT_BLOCK_SIZE <= limit * mismatch.block_size
 
 
-def _limit_met(answer: Answer, block_size: int) -> tuple[int, int] | None:
+def _limit_met(answer: StatementOutput, block_size: int) -> tuple[int, int] | None:
     """What was needed and the limit, if its one error is of a limit that a page of this size has."""
     if len(answer.errors) != 1:
         return None
@@ -150,7 +151,7 @@ def _limit_met(answer: Answer, block_size: int) -> tuple[int, int] | None:
         if found := re.match(pattern, answer.errors[0]):
             needed, limit = map(int, found.groups())
             if name:
-                is_right = limit == getattr(Limits.of(block_size), name)
+                is_right = limit == getattr(Geometry.of(block_size), name)
             else:
                 is_right = limit == INDEX_ENTRY_CAP_BYTES or _is_share_of_page(limit, block_size)
             return (needed, limit) if is_right and needed > limit else None
@@ -161,37 +162,39 @@ def _is_share_of_page(limit: int, block_size: int) -> bool:
     return block_size // _SMALLEST_SHARE_OF_A_PAGE <= limit < block_size
 
 
-def counts_pages(case: Case) -> bool:
+def counts_pages(mismatch: Mismatch) -> bool:
     """It asks how rows lie on pages. If only its select list does, the other columns must agree."""
-    query = case.query
-    if {*case.expected.errors, *case.actual.errors} == {_OUT_OF_BUFFERS}:
-        return any(_asks_of_pages(each.words) for each in (query, *case.reached))
+    query = mismatch.query
+    if {*mismatch.expected.errors, *mismatch.actual.errors} == {_OUT_OF_BUFFERS}:
+        return any(_page_word_count(each.words) for each in (query, *mismatch.definitions))
     if _LISTS_SIZES.match(query.text):
-        return _without_sizes(case.expected) == _without_sizes(case.actual)
-    if "tablesample" in query.names and case.expected.is_table:
-        kinds = [set(_message_kinds(answer)) for answer in (case.expected, case.actual)]
-        return case.expected.columns == case.actual.columns and kinds[0] == kinds[1]
-    if not case.are_like_tables:
-        return bool(_asks_of_pages(query.words)) and _outline(case.expected) == _outline(case.actual)
+        return _without_sizes(mismatch.expected) == _without_sizes(mismatch.actual)
+    if "tablesample" in query.names and mismatch.expected.is_table:
+        kinds = [set(_message_kinds(answer)) for answer in (mismatch.expected, mismatch.actual)]
+        return mismatch.expected.columns == mismatch.actual.columns and kinds[0] == kinds[1]
+    if not mismatch.differs_only_in_rows:
+        return bool(_page_word_count(query.words)) and _outline(mismatch.expected) == _outline(
+            mismatch.actual
+        )
     items = query.select_list
-    asking = [at for at, item in enumerate(items) if _asks_of_pages(item)]
-    elsewhere = _asks_of_pages(query.words) - sum(map(_asks_of_pages, items))
-    if elsewhere or any(_asks_of_pages(each.words) for each in case.reached if each is not query):
+    asking = [at for at, item in enumerate(items) if _page_word_count(item)]
+    elsewhere = _page_word_count(query.words) - sum(map(_page_word_count, items))
+    if elsewhere or any(_page_word_count(each.words) for each in mismatch.definitions if each is not query):
         return True
-    if not asking or len(items) != len(case.expected.columns):
+    if not asking or len(items) != len(mismatch.expected.columns):
         return bool(asking)
-    return _agree(case, [at for at in range(len(items)) if at not in asking])
+    return _columns_agree(mismatch, [at for at in range(len(items)) if at not in asking])
 
 
-def _without_sizes(listing: Answer) -> list[str]:
+def _without_sizes(listing: StatementOutput) -> list[str]:
     """And without the padding that moves with them."""
     return [re.sub(r"\b\d+ (bytes|[kMG]B)\b| +|--+", "", line) for line in listing.lines]
 
 
-def _outline(answer: Answer) -> set[str]:
+def _outline(answer: StatementOutput) -> set[str]:
     """Without the values of expanded output, and the numbers in messages."""
     return {re.sub(r"^-\[ RECORD.*| *\| .*|(?<=block number )\d+", "", line) for line in answer.lines}
 
 
-def _asks_of_pages(words: Words) -> int:
+def _page_word_count(words: Words) -> int:
     return len(_PAGE_WORDS.findall(" ".join(words)))

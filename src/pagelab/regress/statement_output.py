@@ -13,7 +13,7 @@ _ERROR = re.compile(r"(?:psql:\S+ )?(?:ERROR|FATAL|PANIC):  (.*)")
 
 
 @dataclass(frozen=True)
-class Answer:
+class StatementOutput:
     lines: Lines
 
     @cached_property

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from pagelab.errors import Refused
-from pagelab.text.sql_scripts import tokens
+from pagelab.text.sql_scanner import tokens
 
 Words = tuple[str, ...]
 
@@ -44,7 +42,7 @@ _ENDS_SORT_KEYS = ("limit", "offset", "fetch", "for", ";")
 
 
 @dataclass(frozen=True)
-class Statement:
+class ScriptStatement:
     """All that ends on one line of a script; nearly always one statement."""
 
     text: str
@@ -52,8 +50,8 @@ class Statement:
     words: Words  # In lower case, without comments.
 
     @classmethod
-    def of(cls, text: str, line: int = 0) -> "Statement":
-        return cls(text, line, tuple(token.lower() for _, token, _ in readable_tokens(text)))
+    def of(cls, text: str, line: int = 0) -> "ScriptStatement":
+        return cls(text, line, tuple(token.text.lower() for token in tokens(text)))
 
     @cached_property
     def plain(self) -> str:
@@ -75,7 +73,7 @@ class Statement:
     def names(self) -> frozenset[str]:
         return frozenset(self.code.split())
 
-    def runs(self, definition: "Statement") -> bool:
+    def runs(self, definition: "ScriptStatement") -> bool:
         """A mere column or alias of the same name does not count."""
         name = re.escape(definition.defines)
         if definition.words[0] in ("prepare", "declare"):
@@ -156,12 +154,6 @@ class Statement:
             words[after + 1 : before]
             for after, before in zip([start - 1, *commas], [*commas, end], strict=True)
         ]
-
-
-def readable_tokens(text: str) -> Iterator[tuple[str, str, int]]:
-    """As far as they go: a test may leave a quote open on purpose."""
-    with suppress(Refused):
-        yield from tokens(text, "a test")
 
 
 def _outermost(words: Words) -> Iterator[tuple[int, str]]:

@@ -4,17 +4,17 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from pagelab.regress.classification import Difference, Sorter
+from pagelab.regress.classification import Classifier, Difference
 from pagelab.regress.suites import Suite
-from pagelab.regress.transcripts import Script, isolation_exchanges
+from pagelab.regress.transcripts import Script, isolation_output_pairs
 
 _CRASH = re.compile(r"(?m)^.*(?:was terminated by signal|TRAP: |PANIC:  |exited with exit code (?!1$)).*")
 _WHAT_RAN = re.compile(r"\n.*(DETAIL:  Failed process was running: .*(?:\n\t.*)*)")
 _LOG_PREFIX = re.compile(r"^.*?(?=LOG:  |TRAP: |PANIC:  )(LOG:  )?")
 
 
-def sort_results(suite: Suite, output: Path, block_size: int) -> list[Difference]:
-    sorter = Sorter(suite.name, block_size)
+def classify_results(suite: Suite, output: Path, block_size: int) -> list[Difference]:
+    classifier = Classifier(suite.name, block_size)
     differences: list[Difference] = []
     for test in suite.tests:
         result = output / "results" / f"{test}.out"
@@ -23,10 +23,12 @@ def sort_results(suite: Suite, output: Path, block_size: int) -> list[Difference
         actual = _text(result)
         expected = _nearest_expected(suite.directory / "expected", test, actual)
         if suite.is_isolation:
-            exchanges = isolation_exchanges(expected, actual) if expected != actual else []
+            output_pairs = isolation_output_pairs(expected, actual) if expected != actual else []
         else:
-            exchanges = Script(_text(suite.directory / "sql" / f"{test}.sql")).exchanges(expected, actual)
-        found = list(sorter.sort(test, exchanges))
+            output_pairs = Script(_text(suite.directory / "sql" / f"{test}.sql")).output_pairs(
+                expected, actual
+            )
+        found = list(classifier.classify(test, output_pairs))
         if expected != actual and not found:
             remark = "The output differs in how the script is echoed."
             found = [Difference(suite.name, test, 1, remark, "unexplained", ())]

@@ -148,7 +148,7 @@ def ensure_suites(spec: str | Spec) -> Suites:
     with locked(tree.with_suffix(".lock")):
         if not tree.exists():
             with scratch_directory(tree.parent) as scratch:
-                _gather(recipe, install, scratch / "tree")
+                _extract_tests(recipe, install, scratch / "tree")
                 (scratch / "tree").rename(tree)
     return Suites(spec, install, tree)
 
@@ -166,7 +166,7 @@ def _spec_of(build: Build) -> Spec:
     return spec
 
 
-def _gather(recipe: Recipe, install: Install, tree: Path) -> None:
+def _extract_tests(recipe: Recipe, install: Install, tree: Path) -> None:
     with work_directory() as work:
         recipe.prepare_tree(work / "postgresql")
         report_progress(Step("Building regress.so"))

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from pagelab.regress.statements import Statement, readable_tokens
+from pagelab.regress.statements import ScriptStatement
+from pagelab.text.sql_scanner import StatementReader, tokens
 
 Lines = tuple[str, ...]
 
@@ -22,13 +23,12 @@ _END_OF_DATA = "\\."
 _NOT_ECHOED = re.compile(
     r"(?ms)^\\set ECHO (?!all)[^\n]*\n(.*?^\\set ECHO all)$|^\\q?echo -n [^\n]*\n([^\n]*)"
 )
-_SENDS_QUERY = re.compile(r"\\(g|crosstabview|watch|parse|sendpipeline)")
 _STEP = re.compile(r"step ([^:]+): ")
 
 
 @dataclass(frozen=True)
-class Exchange:
-    statement: Statement
+class OutputPair:
+    statement: ScriptStatement
     expected: Lines
     actual: Lines
 
@@ -42,11 +42,11 @@ class Script:
         self._may_be_silent = data | set(_not_echoed(text))
         self.statements = list(_split(["" if at in data else line for at, line in enumerate(self._lines)]))
 
-    def exchanges(self, expected: str, actual: str) -> list[Exchange]:
+    def output_pairs(self, expected: str, actual: str) -> list[OutputPair]:
         statements = [statement for _, statement in self.statements]
         if expected == actual:
-            return [Exchange(statement, (), ()) for statement in statements]
-        return list(map(Exchange, statements, self._outputs(expected), self._outputs(actual)))
+            return [OutputPair(statement, (), ()) for statement in statements]
+        return list(map(OutputPair, statements, self._outputs(expected), self._outputs(actual)))
 
     def _outputs(self, transcript: str) -> list[Lines]:
         last_lines = [last for last, _ in self.statements]
@@ -91,50 +91,44 @@ def _not_echoed(text: str) -> Iterator[int]:
         yield from range(first, first + match[group].count("\n") + 1)
 
 
-def _split(lines: list[str]) -> Iterator[tuple[int, Statement]]:
+def _split(lines: list[str]) -> Iterator[tuple[int, ScriptStatement]]:
     """Each with the number of its last line, which its output follows."""
     text = "\n".join(lines)
     line_ends = [match.start() for match in re.finditer(r"\n|\Z", text)]
     words: list[str] = []
-    start = depth = 0
-    last_line = None
-    for kind, token, position in readable_tokens(text):
-        if last_line is not None and position > line_ends[last_line]:
-            yield (
-                last_line,
-                _statement(text[start : line_ends[last_line]], bisect_left(line_ends, start), words),
-            )
+    reader, start, last_line = StatementReader(), 0, None
+
+    def statement(source: str) -> ScriptStatement:
+        return ScriptStatement(source, bisect_left(line_ends, start) + 1, tuple(words))
+
+    for token in tokens(text):
+        if last_line is not None and token.position > line_ends[last_line]:
+            yield last_line, statement(text[start : line_ends[last_line]])
             words, last_line = [], None
-        start = start if words else position
-        words.append(token.lower())
-        depth = max(depth + (token == "(") - (token == ")"), 0)
-        if (token == ";" and depth == 0) or (
-            kind == "command" and (len(words) == 1 or _SENDS_QUERY.match(token))
-        ):
-            last_line, depth = bisect_left(line_ends, position), 0
-    yield len(lines), _statement(text[start:].rstrip(), bisect_left(line_ends, start), words)
+            reader.restart()
+        start = start if words else token.position
+        words.append(token.text.lower())
+        if reader.add(token):
+            last_line = bisect_left(line_ends, token.position)
+    yield len(lines), statement(text[start:].rstrip())
 
 
-def _statement(text: str, first_line: int, words: list[str]) -> Statement:
-    return Statement(text, first_line + 1, tuple(words))
-
-
-def isolation_exchanges(expected: str, actual: str) -> list[Exchange]:
+def isolation_output_pairs(expected: str, actual: str) -> list[OutputPair]:
     """Step by step where a permutation took the same steps; else as a whole, which no rule explains."""
-    exchanges = []
+    output_pairs = []
     line = 1
     for ours, theirs in zip_longest(_parts(expected, "starting "), _parts(actual, "starting "), fillvalue=""):
         steps = _parts(ours, "step "), _parts(theirs, "step ")
         if _first_lines(steps[0]) != _first_lines(steps[1]):
             title = (ours or theirs).partition("\n")[0]
-            exchanges.append(Exchange(Statement(title, line, ()), _lines(ours), _lines(theirs)))
+            output_pairs.append(OutputPair(ScriptStatement(title, line, ()), _lines(ours), _lines(theirs)))
         else:
             texts: dict[str, str] = {}
             for before, after in zip(*steps, strict=True):
                 text = _step_text(before, texts)
-                exchanges.append(Exchange(Statement.of(text, line), _lines(before), _lines(after)))
+                output_pairs.append(OutputPair(ScriptStatement.of(text, line), _lines(before), _lines(after)))
         line += ours.count("\n")
-    return exchanges
+    return output_pairs
 
 
 def _parts(text: str, opening: str) -> list[str]:

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from pagelab.advice import Advice, Outlook
+from pagelab.advice import Advice, DataAtSize, describe_limit_changes
 from pagelab.base.units import format_size, short_size
 from pagelab.convert import Finding, RelationSize
-from pagelab.pgdata.page_limits import moved_limits
 from pagelab.report.runs.comparison import run_tables
 from pagelab.report.tables.table import Styled, Table, printable, to_json, to_markdown, to_text
 
@@ -54,7 +53,7 @@ def _data_tables(advice: Advice) -> list[Table]:
 def _by_size(
     advice: Advice,
     first: str,
-    lines: dict[str, Callable[[Outlook], str | Styled]],
+    lines: dict[str, Callable[[DataAtSize], str | Styled]],
     title: str,
     notes: list[str],
 ) -> Table:
@@ -65,7 +64,7 @@ def _by_size(
 
 def _sizes_table(advice: Advice) -> Table:
     present = next(size for size in advice.sizes if size.block_size == advice.block_size)
-    lines: dict[str, Callable[[Outlook], str | Styled]] = {
+    lines: dict[str, Callable[[DataAtSize], str | Styled]] = {
         "fits": lambda size: _fit(advice, size),
         "tables": lambda size: format_size(size.table_bytes),
         "TOAST": lambda size: format_size(size.toast_bytes),
@@ -94,15 +93,15 @@ def _sizes_table(advice: Advice) -> Table:
     return _by_size(advice, "", lines, title, notes)
 
 
-def _doubts(advice: Advice, size: Outlook) -> list[Finding]:
+def _possible_blockers(advice: Advice, size: DataAtSize) -> list[Finding]:
     """Only building an index anew tells whether its entries fit a smaller page."""
     return [each for each in size.warnings if each.kind == "rebuild" and size.block_size < advice.block_size]
 
 
-def _fit(advice: Advice, size: Outlook) -> Styled:
+def _fit(advice: Advice, size: DataAtSize) -> Styled:
     if size.blockers:
         return Styled("no", "red")
-    return Styled("perhaps", "yellow") if _doubts(advice, size) else Styled("yes", "")
+    return Styled("perhaps", "yellow") if _possible_blockers(advice, size) else Styled("yes", "")
 
 
 def _relations_table(advice: Advice) -> Table:
@@ -110,8 +109,8 @@ def _relations_table(advice: Advice) -> Table:
         database = f"{relation.database}: " * (len(databases) > 1)
         return database + f"{relation.schema}." * (relation.schema != "public") + relation.name
 
-    def line(wanted: RelationSize) -> Callable[[Outlook], str]:
-        def show(size: Outlook) -> str:
+    def line(wanted: RelationSize) -> Callable[[DataAtSize], str]:
+        def show(size: DataAtSize) -> str:
             found = next((each for each in size.relations if name(each) == name(wanted)), None)
             if found is None or found.is_rebuilt:
                 return "?"
@@ -126,9 +125,11 @@ def _relations_table(advice: Advice) -> Table:
 
 
 def _findings_table(advice: Advice) -> Table:
-    def rows(size: Outlook) -> Iterator[list[str]]:
+    def rows(size: DataAtSize) -> Iterator[list[str]]:
         findings = [finding.reason for finding in size.blockers]
-        findings += [f"perhaps: {finding.reason}. {finding.detail}" for finding in _doubts(advice, size)]
+        findings += [
+            f"perhaps: {finding.reason}. {finding.detail}" for finding in _possible_blockers(advice, size)
+        ]
         yield from ([short_size(size.block_size), finding] for finding in findings[:_MOST_FINDINGS])
         if (rest := len(findings) - _MOST_FINDINGS) > 0:
             yield [short_size(size.block_size), f"and {rest} more"]
@@ -139,7 +140,7 @@ def _findings_table(advice: Advice) -> Table:
 
 
 def _limits_table(advice: Advice) -> Table:
-    lines: dict[str, Callable[[Outlook], str | Styled]] = {
+    lines: dict[str, Callable[[DataAtSize], str | Styled]] = {
         "row": lambda size: f"{size.limits.row:,}",
         "toasted above": lambda size: f"{size.limits.toast_threshold:,}",
         "B-tree entry": lambda size: f"{size.limits.btree_entry:,}",
@@ -152,5 +153,7 @@ def _limits_table(advice: Advice) -> Table:
 def _limit_notes(advice: Advice) -> list[str]:
     """The nearest smaller size and the largest stand for the rest."""
     sizes = [size.block_size for size in advice.sizes]
-    telling = [*[size for size in sizes if size < advice.block_size][-1:], sizes[-1]]
-    return list(dict.fromkeys(note for size in telling for note in moved_limits(advice.block_size, size)))
+    examples = [*[size for size in sizes if size < advice.block_size][-1:], sizes[-1]]
+    return list(
+        dict.fromkeys(note for size in examples for note in describe_limit_changes(advice.block_size, size))
+    )

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 
 from pagelab.base.units import short_size
-from pagelab.probe import Layer, Probe
+from pagelab.probe import Layer, StorageProbe
 from pagelab.report.tables.table import Styled, Table
 
 _STYLES = {"safe": "bold green", "unsafe": "red", "unknown": "yellow"}
 
 
-def probe_tables(probe: Probe) -> list[Table]:
+def probe_tables(probe: StorageProbe) -> list[Table]:
     return [_stack_table(probe), _verdict_table(probe)]
 
 
-def _stack_table(probe: Probe) -> Table:
+def _stack_table(probe: StorageProbe) -> Table:
     optional = {
         "kernel atomic": [_bytes(layer.kernel_atomic_write_bytes) for layer in probe.layers],
         "formats": [", ".join(map(str, layer.sector_formats)) or "-" for layer in probe.layers],
@@ -39,7 +39,7 @@ def _branch(layers: Sequence[Layer], position: int) -> str:
     return trunks + ("|-" if goes_on(depth) else "`-") if depth else ""
 
 
-def _verdict_table(probe: Probe) -> Table:
+def _verdict_table(probe: StorageProbe) -> Table:
     rows: list[list[str | Styled]] = [
         [
             short_size(size.block_size),

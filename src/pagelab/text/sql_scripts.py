@@ -5,20 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pagelab.errors import Refused
+from pagelab.text.sql_scanner import StatementReader, Token, tokens
 
-_TOKEN = re.compile(
-    r"""
-      (?P<space>\s+|--[^\n]*)
-    | (?P<comment>/\*)
-    | (?P<quoted>[eE]'(?:[^'\\]|\\.|'')*+' | '[^']*+' | "[^"]*+"
-        | (?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?P=tag))
-    | (?P<unclosed>[eE]?' | " | \$(?:[^\W\d]\w*)?\$)
-    | (?P<word>\w[\w$]*)
-    | (?P<command>\\(?![;:])(?:\\\n|[^\n])*)
-    | (?P<other>::|\\?.)
-    """,
-    re.VERBOSE | re.DOTALL,
-)
 # These psql commands change only how psql shows things, or a variable that has been filled in already.
 _HARMLESS_COMMAND = re.compile(r"\\(timing|echo|qecho|pset|x|a|t|set|unset|g(?=\s*$))(\s|$)")
 _VARIABLE = re.compile(r""":(?P<quote>['"]?)(?P<name>\w+)(?P=quote)""")
@@ -27,24 +15,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "r": "\r", "f": "\f"}
 _ONLY_PGBENCH = re.compile(r"""\\(sleep|aset|setshell|shell|startpipeline)\b|\\set\s+\w+\s[^'"`]*\w\s*\(""")
 _EITHER_PROGRAM = re.compile(r"\\(set\s+(?![A-Z_]+\s)|gset\b|if\b)")  # psql's own variables are in capitals.
 _PGBENCH_VARIABLES = ("client_id", "scale", "random_seed", "default_seed")
-_WORDS_OF_EXPRESSIONS = frozenset(
-    (
-        "and",
-        "or",
-        "not",
-        "is",
-        "isnull",
-        "notnull",
-        "null",
-        "true",
-        "false",
-        "case",
-        "when",
-        "then",
-        "else",
-        "end",
-    )
-)
+_EXPRESSION_WORD = re.compile(r"and|or|not|is|isnull|notnull|null|true|false|case|when|then|else|end")
 _EXPLAINABLE = ("select", "with", "values", "table", "insert", "update", "delete", "merge", "execute", "(")
 
 
@@ -79,24 +50,22 @@ def located(text: str, origin: Origin, line: int = 1) -> Statement:
 
 def split_statements(text: str, subject: str, origin: Origin | None = None) -> list[Statement]:
     text = _as_psql_sends_it(text, subject)
-    spans = []
-    start = end = depth = 0
-    words: list[str] = []
-    for kind, token, position in tokens(text, subject):
-        if kind == "command" and not _HARMLESS_COMMAND.match(token):
+    reader, spans, start, end = StatementReader(), [], 0, 0
+    for token in _checked_tokens(text, subject):
+        if token.kind == "command" and not _HARMLESS_COMMAND.match(token.text):
+            command, line = token.text.split()[0], line_at(text, token.position)
             raise Refused(
-                f"{subject} has the psql command {token.split()[0]} in line {line_at(text, position)}",
+                f"{subject} has the psql command {command} in line {line}",
                 hint="A workload is plain SQL or a pgbench script. psql's commands belong in --setup.",
             )
-        if kind == "command" or (token == ";" and depth == 0):
-            spans += [(start, end)] if words else []
-            words, depth = [], 0
-            continue
-        start, end = start if words else position, position + len(token)
-        words.append(token.lower())
-        depth = max(depth + _nesting(words, depth), 0)
+        has_begun = bool(reader.words)
+        if reader.add(token) or token.kind == "command":
+            spans += [(start, end)] if has_begun else []
+            reader.restart()
+        else:
+            start, end = start if has_begun else token.position, token.position + len(token.text)
     statements, line, counted = [], 1, 0
-    for first, last in spans + ([(start, end)] if words else []):
+    for first, last in spans + ([(start, end)] if reader.words else []):
         line, counted = line + text.count("\n", counted, first), first
         statements.append(located(text[first:last], origin or Origin(subject), line))
     return statements
@@ -105,7 +74,7 @@ def split_statements(text: str, subject: str, origin: Origin | None = None) -> l
 def is_pgbench_script(text: str, subject: str) -> bool:
     """psql and pgbench both have \\set, so a file is pgbench's only if psql's syntax is nowhere in it."""
     is_possible, is_psql = False, False
-    for kind, token, position in tokens(text, subject):
+    for kind, token, position in _checked_tokens(text, subject):
         if kind == "command":
             if _ONLY_PGBENCH.match(token):
                 return True
@@ -122,8 +91,8 @@ def _is_only_psqls(command: str) -> bool:
     word, _, value = [*command.split(maxsplit=2), "", ""][:3]
     if word != "\\set":
         return bool(_HARMLESS_COMMAND.match(command))
-    words = set(re.findall(r"(?<![:\w.])[^\W\d]\w*", value.lower()))
-    return not value or bool(re.search("['\"`]", value) or words - _WORDS_OF_EXPRESSIONS)
+    words = re.findall(r"(?<![:\w.])[^\W\d]\w*", value.lower())
+    return not value or bool(re.search("['\"`]", value)) or not all(map(_EXPRESSION_WORD.fullmatch, words))
 
 
 def is_explainable(statement: str) -> bool:
@@ -134,7 +103,7 @@ def _as_psql_sends_it(text: str, subject: str) -> str:
     """Fill in the variables of \\set, and replace the no-break spaces of SQL that came from a web page."""
     variables: dict[str, str] = {}
     pieces, end = [], 0
-    for kind, token, position in tokens(text, subject):
+    for kind, token, position in _checked_tokens(text, subject):
         if position < end:
             continue  # This is the name of the variable that was just filled in.
         pieces.append(text[end:position].replace("\N{NO-BREAK SPACE}", " "))
@@ -183,36 +152,12 @@ def _unescaped(escape: re.Match[str]) -> str:
     return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPES.get(code, code)
 
 
-def _nesting(words: list[str], depth: int) -> int:
-    """Semicolons do not end a statement inside parentheses, or inside BEGIN ATOMIC ... END."""
-    if words[-1] == "(" or words[-2:] == ["begin", "atomic"]:
-        return 1
-    if depth and words[-1] in ("case", "end") and words[-2] != ".":
-        return 1 if words[-1] == "case" else -1
-    return -1 if words[-1] == ")" else 0
-
-
-def tokens(text: str, subject: str) -> Iterator[tuple[str, str, int]]:
-    position = 0
-    while match := _TOKEN.match(text, position):
-        kind = match.lastgroup or ""
-        end = _comment_end(text, position) if kind == "comment" else match.end()
-        if kind == "unclosed" or end is None:
-            raise Refused(
-                f"{subject} has an unclosed {match[0]} in line {line_at(text, position)}", hint="Close it."
-            )
-        if kind not in ("space", "comment"):
-            yield kind, match[0], position
-        position = end
-
-
-def _comment_end(text: str, start: int) -> int | None:
-    depth = 0
-    for mark in re.compile(r"/\*|\*/").finditer(text, start):
-        depth += 1 if mark[0] == "/*" else -1
-        if depth == 0:
-            return mark.end()
-    return None
+def _checked_tokens(text: str, subject: str) -> Iterator[Token]:
+    for token in tokens(text):
+        if token.kind == "unclosed":
+            line = line_at(text, token.position)
+            raise Refused(f"{subject} has an unclosed {token.text} in line {line}", hint="Close it.")
+        yield token
 
 
 def line_at(text: str, position: int) -> int:

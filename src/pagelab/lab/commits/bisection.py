@@ -16,22 +16,30 @@ from pagelab.errors import BuildFailed, PagelabError, Refused, ServerFailed
 from pagelab.lab.analysis.result_types import Run
 from pagelab.lab.analysis.run_summary import ratios_so_far
 from pagelab.lab.analysis.statistics import Estimate
-from pagelab.lab.commits.search import FIRST_ROUNDS, Findings, Purpose, Rule, Stretch, Unusable, search
+from pagelab.lab.commits.search import (
+    FIRST_ROUNDS,
+    CommitRange,
+    Purpose,
+    SearchResult,
+    StoppingRule,
+    UnusableCommit,
+    search,
+)
 from pagelab.lab.commits.summary import read_step, step_directory, summarise_bisection
 from pagelab.lab.experiment import opening_facts, run_experiment, set_up
 from pagelab.lab.rounds.preparation import open_workspace
 from pagelab.lab.rounds.remote.scheduler import Scheduler
 from pagelab.lab.runs.store import RunStore, holds_run, open_run
-from pagelab.lab.study.model import MAX_ROUNDS, History, Study
+from pagelab.lab.study.model import MAX_ROUNDS, BisectEnds, Study
 from pagelab.lab.study.workload_files import resolve_workloads
 from pagelab.progress import Notice, report_progress, steps_prefixed
 
 DEFAULT_BUDGET_SECONDS = 300  # For each comparison.
 _ROOM_FOR_A_BUILD_BYTES = 1 * GB
-_FAULTS_OF_A_COMMIT = (BuildFailed, Refused, ServerFailed)
+_COMMIT_FAILURES = (BuildFailed, Refused, ServerFailed)
 
 
-def pinned_history(history: History) -> History:
+def pinned_history(history: BisectEnds) -> BisectEnds:
     repository = Path(history.repository).expanduser().absolute()
     good, bad = (find_commit(repository, name) for name in (history.good, history.bad))
     if good == bad or not is_ancestor(repository, good, bad):
@@ -39,7 +47,7 @@ def pinned_history(history: History) -> History:
             f'"{history.good}" is not an ancestor of "{history.bad}"',
             hint="Give the older, faster commit first. For two branches, start from their `git merge-base`.",
         )
-    return History(repository=str(repository), good=good, bad=bad)
+    return BisectEnds(repository=str(repository), good=good, bad=bad)
 
 
 def run_bisection(study: Study, directory: Path, scheduler: Scheduler | None) -> Run:
@@ -56,11 +64,11 @@ def run_bisection(study: Study, directory: Path, scheduler: Scheduler | None) ->
                 _record(store, inputs | workspace.data_digests(workloads), opening_facts(study, workspace))
             budget = math.inf if study.rounds else study.budget or DEFAULT_BUDGET_SECONDS
             findings = search(
-                Stretch(0, len(commits.chain) - 1, tuple(each.label for each in workloads)),
+                CommitRange(0, len(commits.chain) - 1, tuple(each.label for each in workloads)),
                 _Steps(commits, store, scheduler),
-                Rule(study.rounds or FIRST_ROUNDS, study.margin, budget),
+                StoppingRule(study.rounds or FIRST_ROUNDS, study.margin, budget),
             )
-            store.put(warnings=_doubts(findings, commits.chain), is_complete=True)
+            store.put(warnings=_undecided_warnings(findings, commits.chain), is_complete=True)
             return summarise_bisection(store)
 
 
@@ -73,11 +81,11 @@ def _record(store: RunStore, inputs: dict[str, object], opening: dict[str, objec
         store.put(**inputs, **opening)
 
 
-def _doubts(findings: Findings, chain: list[Revision]) -> dict[str, str]:
+def _undecided_warnings(findings: SearchResult, chain: list[Revision]) -> dict[str, str]:
     texts = (
         f"From {chain[old].short} to {chain[new].short}, {label} changed by {found.change:+.1f}% and perhaps "
-        f"by {found.high:+.1f}%, when the rounds ran out. That stretch was not searched."
-        for (old, new, (label,)), found in findings.doubts
+        f"by {found.high:+.1f}%, when the rounds ran out. That span was not searched."
+        for (old, new, (label,)), found in findings.undecided
     )
     return {text: text for text in texts}
 
@@ -121,7 +129,7 @@ class _Commits:
         for name, position in (("good", 0), ("bad", len(self.chain) - 1)):
             try:
                 self.check(position)
-            except _FAULTS_OF_A_COMMIT as error:
+            except _COMMIT_FAILURES as error:
                 message = f"at the {name} commit, {self.chain[position].short}, {error.message}"
                 raise type(error)(message, detail=error.detail, hint=error.hint) from None
 
@@ -131,12 +139,12 @@ class _Steps:
         self._commits, self._store, self._scheduler = commits, store, scheduler
 
     def compare(
-        self, stretch: Stretch, rule: Rule, purpose: Purpose, middle: int | None
+        self, span: CommitRange, rule: StoppingRule, purpose: Purpose, middle: int | None
     ) -> dict[str, Estimate]:
         chain = self._commits.chain
-        old, new = chain[stretch.old], chain[stretch.new]
+        old, new = chain[span.old], chain[span.new]
         if middle is not None and chain[middle].commit in self._store.get("skipped", {}):
-            raise Unusable
+            raise UnusableCommit
         if old.tree == new.tree:
             return {}
         name = f"{purpose}-{old.short}-{new.short}"
@@ -145,7 +153,7 @@ class _Steps:
         if is_new and middle is not None:
             self._check(middle)
         if is_new or wants_profiles:
-            self._measure(name, stretch, rule, wants_profiles)
+            self._measure(name, span, rule, wants_profiles)
             self._store.add_entry("steps", name, {"purpose": purpose, "old": old.commit, "new": new.commit})
         run = read_step(self._store, name)
         for failure in run.failures:
@@ -163,15 +171,15 @@ class _Steps:
             for each in run.results
         }
 
-    def _measure(self, name: str, stretch: Stretch, rule: Rule, wants_profiles: bool) -> None:
+    def _measure(self, name: str, span: CommitRange, rule: StoppingRule, wants_profiles: bool) -> None:
         def plan(step: RunStore) -> int:
             self._store.put(has_steps=True)
             step.put(comparisons=rule.comparisons)
             return rule.rounds_wanted(ratios_so_far(step).values(), step.round_seconds())
 
         study = self._commits.study_of(
-            stretch.old,
-            stretch.new,
+            span.old,
+            span.new,
             rounds=min(rule.first_rounds << (rule.looks - 1), MAX_ROUNDS),
             budget=None,
             profile=wants_profiles,
@@ -179,12 +187,12 @@ class _Steps:
         )
         directory = step_directory(self._store, name)
         with steps_prefixed(f"{name}: "):
-            run_experiment(study, directory, self._scheduler, only=stretch.workloads, plan=plan)
+            run_experiment(study, directory, self._scheduler, only=span.workloads, plan=plan)
 
     def _check(self, position: int) -> None:
         try:
             self._commits.check(position)
-        except _FAULTS_OF_A_COMMIT as error:
+        except _COMMIT_FAILURES as error:
             places = Path(cache_directory()), Path(home_directory())
             if min(map(free_bytes, places)) < _ROOM_FOR_A_BUILD_BYTES:
                 raise PagelabError(
@@ -195,8 +203,8 @@ class _Steps:
             cause = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "")
             raise self._skip(position, f"{error.message}\n{cause}".strip()) from None
 
-    def _skip(self, position: int, reason: str) -> Unusable:
+    def _skip(self, position: int, reason: str) -> UnusableCommit:
         revision = self._commits.chain[position]
         self._store.add_entry("skipped", revision.commit, reason)
         report_progress(Notice(f"Skipping {revision.short}: {reason}"))
-        return Unusable()
+        return UnusableCommit()

@@ -1,6 +1,6 @@
 """The search, which knows nothing of git or servers. Commits are positions, the good one being 0.
 
-A stretch that is slower is split, and both halves are measured: each may hold a culprit. No commit is ever
+A span that is slower is split, and both halves are measured: each may hold a culprit. No commit is ever
 called good or bad, so one noisy answer cannot send the search the wrong way for good.
 
 The search picks its candidates because they looked slow, so its numbers flatter them. Each is therefore
@@ -20,14 +20,14 @@ FIRST_ROUNDS = 8
 _LOOKS = 5
 
 
-class Stretch(NamedTuple):
+class CommitRange(NamedTuple):
     old: int
     new: int
     workloads: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Rule:
+class StoppingRule:
     """When a comparison has had enough rounds. They double until every workload is settled."""
 
     first_rounds: int
@@ -36,7 +36,7 @@ class Rule:
     looks: int = _LOOKS
     comparisons: int = 1
 
-    def among(self, tests: int) -> "Rule":
+    def corrected_for(self, tests: int) -> "StoppingRule":
         """For verdicts. Every look is another chance of a false alarm, so every look is counted."""
         return replace(self, comparisons=tests * self.looks)
 
@@ -59,57 +59,57 @@ class Rule:
         return found.verdict == "slower" or found.high < self.margin_percent
 
 
-class Unusable(Exception):
-    """The commit that was to split a stretch cannot be measured."""
+class UnusableCommit(Exception):
+    """The commit that was to split a span cannot be measured."""
 
 
-class Probe(Protocol):
+class Comparer(Protocol):
     def compare(
-        self, stretch: Stretch, rule: Rule, purpose: Purpose, middle: int | None
+        self, span: CommitRange, rule: StoppingRule, purpose: Purpose, middle: int | None
     ) -> dict[str, Estimate]:
-        """By workload. Raises Unusable only for `middle`, which is one of the stretch's ends."""
+        """By workload. Raises UnusableCommit only for `middle`, which is one of the span's ends."""
 
 
-class Findings(NamedTuple):
-    confirmations: list[tuple[Stretch, dict[str, Estimate]]]
-    doubts: list[tuple[Stretch, Estimate]]  # Neither cleared nor followed; each has one workload.
+class SearchResult(NamedTuple):
+    confirmations: list[tuple[CommitRange, dict[str, Estimate]]]
+    undecided: list[tuple[CommitRange, Estimate]]  # Neither cleared nor followed; each has one workload.
 
 
-def search(whole: Stretch, probe: Probe, rule: Rule) -> Findings:
-    doubts: list[tuple[Stretch, Estimate]] = []
+def search(whole: CommitRange, comparer: Comparer, rule: StoppingRule) -> SearchResult:
+    undecided: list[tuple[CommitRange, Estimate]] = []
 
-    def still_suspect(stretch: Stretch, found: dict[str, Estimate]) -> Iterator[Stretch]:
+    def still_suspect(span: CommitRange, found: dict[str, Estimate]) -> Iterator[CommitRange]:
         # When the rounds run out, a likely slowdown is followed: that risks only time.
         slow = tuple(label for label, each in found.items() if each.change > rule.margin_percent)
         for label, each in found.items():
             if label not in slow and not rule.is_settled(each):
-                doubts.append((stretch._replace(workloads=(label,)), each))
+                undecided.append((span._replace(workloads=(label,)), each))
         if slow:
-            yield stretch._replace(workloads=slow)
+            yield span._replace(workloads=slow)
 
     pending = list(
-        still_suspect(whole, probe.compare(whole, rule.among(len(whole.workloads)), "range", None))
+        still_suspect(whole, comparer.compare(whole, rule.corrected_for(len(whole.workloads)), "range", None))
     )
     candidates = []
     while pending:
-        stretch = pending.pop()
-        if halves := _split(stretch, lambda half, middle: probe.compare(half, rule, "search", middle)):
+        span = pending.pop()
+        if halves := _split(span, lambda half, middle: comparer.compare(half, rule, "search", middle)):
             pending += [each for half, found in halves for each in still_suspect(half, found)]
         else:
-            candidates.append(stretch)
+            candidates.append(span)
 
     longer = replace(rule, first_rounds=2 * rule.first_rounds, looks=rule.looks - 1)
-    strict = longer.among(sum(len(candidate.workloads) for candidate in candidates))
-    return Findings(
-        [(each, probe.compare(each, strict, "confirm", None)) for each in sorted(candidates)], doubts
+    strict = longer.corrected_for(sum(len(candidate.workloads) for candidate in candidates))
+    return SearchResult(
+        [(each, comparer.compare(each, strict, "confirm", None)) for each in sorted(candidates)], undecided
     )
 
 
 def _split(
-    stretch: Stretch, compare: Callable[[Stretch, int], dict[str, Estimate]]
-) -> list[tuple[Stretch, dict[str, Estimate]]]:
+    span: CommitRange, compare: Callable[[CommitRange, int], dict[str, Estimate]]
+) -> list[tuple[CommitRange, dict[str, Estimate]]]:
     """Empty if no commit inside it can be measured."""
-    tried = [stretch.old, stretch.new]
+    tried = [span.old, span.new]
     while True:
         # Broken commits come in runs, so the next try is as far from all earlier ones as it can be.
         low, high = max(itertools.pairwise(sorted(tried)), key=lambda gap: gap[1] - gap[0])
@@ -117,7 +117,7 @@ def _split(
             return []
         middle = (low + high) // 2
         try:
-            halves = (stretch._replace(new=middle), stretch._replace(old=middle))
+            halves = (span._replace(new=middle), span._replace(old=middle))
             return [(half, compare(half, middle)) for half in halves]
-        except Unusable:
+        except UnusableCommit:
             tried.append(middle)

@@ -38,9 +38,9 @@ def summarise_bisection(store: RunStore) -> Run:
         *(text for each in runs.values() for text in each.warnings),
         *host_warnings(hosts),
     ]
-    warnings += _merges(culprits, chain)
+    warnings += _merge_warnings(culprits, chain)
     if run.is_complete:
-        warnings += _unexplained(whole[0].results, results[len(whole[0].results) :])
+        warnings += _unexplained_warnings(whole[0].results, results[len(whole[0].results) :])
     else:
         warnings.append(
             f"This bisection is unfinished after {len(steps)} steps; `pagelab run` on it goes on."
@@ -99,13 +99,13 @@ def _culprit(confirmation: Run, step: dict[str, str], chain: list[Revision]) -> 
         )
 
 
-def _merges(culprits: list[Culprit], chain: list[Revision]) -> Iterator[str]:
+def _merge_warnings(culprits: list[Culprit], chain: list[Revision]) -> Iterator[str]:
     for each in chain:
         if each.is_merge and any(culprit.commit == each.commit for culprit in culprits):
             yield f"{each.short} is a merge. To look inside it, bisect from its merge base to {each.short}^2."
 
 
-def _unexplained(whole: tuple[Result, ...], confirmations: tuple[Result, ...]) -> Iterator[str]:
+def _unexplained_warnings(whole: tuple[Result, ...], confirmations: tuple[Result, ...]) -> Iterator[str]:
     for total in whole:
         parts = [each for each in confirmations if each.label == total.label and each.verdict == "slower"]
         most_explained = math.prod(1 + part.high_percent / 100 for part in parts)

@@ -11,12 +11,12 @@ from pagelab.convert import find_config_file, last_start
 from pagelab.pgdata.config_files import read_settings
 from pagelab.pgdata.control import read_format
 
-_MEANING = re.compile(
+_AFFECTS_RESULTS = re.compile(
     r"array_nulls|backslash_quote|bytea_output|datestyle|default_text_search_config|default_toast_compression"
     r"|default_transaction_isolation|extra_float_digits|intervalstyle|search_path|standard_conforming_strings"
     r"|timezone|timezone_abbreviations|transform_null_equals|xmlbinary|xmloption"
 )
-_COST = re.compile(
+_AFFECTS_COST = re.compile(
     r"enable_\w+|\w+_cost|geqo\w*|jit|\w+_collapse_limit|constraint_exclusion|cursor_tuple_fraction"
     r"|default_statistics_target|effective_cache_size|plan_cache_mode|recursive_worktable_factor"
     r"|work_mem|maintenance_work_mem|hash_mem_multiplier|temp_buffers|gin_pending_list_limit"
@@ -36,7 +36,7 @@ def settings_of_cluster(directory: Path) -> dict[str, str]:
     for name, value in found.items():
         if _COUNTED_IN_BLOCKS.fullmatch(name) and value.isdigit() and int(value):
             inherited[name] = exact_size(int(value) * read_format(directory).block_size)
-        elif "." in name or _MEANING.fullmatch(name) or _COST.fullmatch(name):
+        elif "." in name or _AFFECTS_RESULTS.fullmatch(name) or _AFFECTS_COST.fullmatch(name):
             inherited[name] = value
     return inherited
 
@@ -49,4 +49,6 @@ def server_settings_of(directory: Path) -> dict[str, str]:
 def session_settings_of(directory: Path) -> dict[str, str]:
     """Return those that can change the value of an expression, including an application's own."""
     inherited = settings_of_cluster(directory)
-    return {name: value for name, value in inherited.items() if "." in name or _MEANING.fullmatch(name)}
+    return {
+        name: value for name, value in inherited.items() if "." in name or _AFFECTS_RESULTS.fullmatch(name)
+    }

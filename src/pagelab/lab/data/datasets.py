@@ -15,7 +15,7 @@ from pagelab.base.files import digest_of, make_public_directory, remove_tree, sy
 from pagelab.base.home import cache_directory
 from pagelab.base.scratch import locked, scratch_directory
 from pagelab.lab.data.loading import Contents, Setup, load_dataset
-from pagelab.lab.data.setup_file import open_setup_file
+from pagelab.lab.data.setup.file import open_setup_file
 from pagelab.lab.data.user_cluster import convert_copy, copy_cluster
 from pagelab.lab.data.wide_rows import store_wide_rows_anew
 from pagelab.lab.study.settings import QUIET, SUPERUSER, as_arguments
@@ -82,7 +82,7 @@ class Templates:
             create_private_cluster(variant.install.bindir, directory, ["--data-checksums"], SUPERUSER)
             return Contents("postgres", "", [])
 
-        directory = self._once(self._cache, [variant.install.identity], make).directory
+        directory = self._cached(self._cache, [variant.install.identity], make).directory
         self._formats.add(read_format(directory))
         return directory
 
@@ -117,13 +117,13 @@ class Templates:
                 dataset, variant.install.bindir, directory, as_arguments(settings), setup, make_cluster
             )
 
-        is_mere_copy = dataset.cluster and not setup
-        maker = [read_format(empty)] if is_mere_copy else [variant.install.identity, settings]
-        if again and not is_mere_copy:
+        is_plain_copy = dataset.cluster and not setup
+        maker = [read_format(empty)] if is_plain_copy else [variant.install.identity, settings]
+        if again and not is_plain_copy:
             maker, is_cacheable = [*maker, "again"], False
         # A copy of the user's cluster does not outlast the run.
         place = self._cache if is_cacheable and not dataset.cluster else self._scratch
-        return self._once(place, [maker, asdict(dataset) | {"setup_file": setup_digest}], make)
+        return self._cached(place, [maker, asdict(dataset) | {"setup_file": setup_digest}], make)
 
     def setup_file(self, path: str) -> tuple[Setup | None, str, bool]:
         """Return the opened file, its digest, and whether what it loads can be cached."""
@@ -134,7 +134,7 @@ class Templates:
         setup = self._setup_files[path]
         return setup, setup.file.digest, setup.file.is_self_contained
 
-    def _once(self, place: Path, recipe: object, make: Callable[[Path], Contents]) -> Template:
+    def _cached(self, place: Path, recipe: object, make: Callable[[Path], Contents]) -> Template:
         key = digest_of([_CACHE_VERSION, server_account().uid, recipe])
         if key not in self._made:
             record = place / key / "contents.json"

@@ -11,10 +11,10 @@ from psycopg import sql
 from pagelab.base.files import remove_tree
 from pagelab.base.processes import last_lines, run_program
 from pagelab.errors import Refused, ServerFailed, did_you_mean
-from pagelab.lab.data.setup_errors import failure_of
-from pagelab.lab.data.setup_file import SetupFile
-from pagelab.lab.data.setup_needs import Needs, demote_roles
-from pagelab.lab.data.setup_run import SEED, rehearse_dump, run_setup_file
+from pagelab.lab.data.setup.errors import failure_of
+from pagelab.lab.data.setup.file import SetupFile
+from pagelab.lab.data.setup.prerequisites import Prerequisites, demote_roles
+from pagelab.lab.data.setup.run import SEED, rehearse_dump, run_setup_file
 from pagelab.lab.load.sql_errors import run_setup_statements
 from pagelab.lab.study.settings import QUIET, SUPERUSER
 from pagelab.lab.study.tpch import load_tables
@@ -29,11 +29,11 @@ _WHILE_LOADING = {
     "wal_recycle": "off",
 }
 # A client's options override what ALTER DATABASE and ALTER ROLE have set.
-_UNHINDERED = (
+_UNRESTRICTED_OPTIONS = (
     "-c default_transaction_read_only=off -c statement_timeout=0 -c idle_session_timeout=0 -c role=none"
 )
-_SECURE_OPTIONS = f"{_UNHINDERED} -c search_path="
-_LEAVING_SECONDS, _POLL_SECONDS = 5, 0.005
+_SECURE_OPTIONS = f"{_UNRESTRICTED_OPTIONS} -c search_path="
+_EXIT_SECONDS, _POLL_SECONDS = 5, 0.005
 _USER_RELATIONS = f"c.oid >= {FIRST_USER_OID} AND c.relpersistence <> 't'"
 # This also runs in a workload's session, whose search_path is the user's, so every name is qualified.
 _OTHER_SESSIONS = """
@@ -54,7 +54,7 @@ class Setup:
     """A setup file, and what loading it has shown that it needs."""
 
     file: SetupFile
-    needs: Needs = field(default_factory=Needs)
+    prerequisites: Prerequisites = field(default_factory=Prerequisites)
 
 
 @dataclass(frozen=True)
@@ -97,12 +97,14 @@ def load_dataset(
 
 def wait_until_alone(connection: Connection) -> None:
     """Other sessions report their statistics as they end, which is a moment after their clients do."""
-    deadline = time.monotonic() + _LEAVING_SECONDS
+    deadline = time.monotonic() + _EXIT_SECONDS
     while connection.execute(_OTHER_SESSIONS).fetchone() != (0,) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
 
 
-def _bookkeeping(server: Server, database: str = "template1", options: str = _SECURE_OPTIONS) -> Connection:
+def _connect_safely(
+    server: Server, database: str = "template1", options: str = _SECURE_OPTIONS
+) -> Connection:
     """Connect so that nothing the user loaded, such as an operator or a database's settings, takes effect."""
     return server.connect(database, options)
 
@@ -125,8 +127,8 @@ def _load(dataset: Dataset, server: Server, setup: Setup | None) -> Contents | N
         database = database if dataset.cluster else _choose_database(server, dataset.database)
 
     if dataset.settle and (setup or not dataset.cluster):
-        _settle(server, database)
-    with _bookkeeping(server, database) as connection:
+        _vacuum_and_analyze(server, database)
+    with _connect_safely(server, database) as connection:
         files = connection.execute(
             f"SELECT pg_relation_filepath(c.oid) FROM pg_class c WHERE {_USER_RELATIONS} AND relfilenode <> 0"
             " ORDER BY c.oid"
@@ -136,9 +138,9 @@ def _load(dataset: Dataset, server: Server, setup: Setup | None) -> Contents | N
 
 
 def _attempt(setup: Setup, server: Server, database: str, *, may_rehearse: bool) -> bool:
-    """Return whether the file is loaded. If not, `setup.needs` has grown, so the attempts come to an end."""
-    file, needs = setup.file, setup.needs
-    with _bookkeeping(server) as connection:
+    """Return whether the file is loaded. A False means that a new prerequisite was found, so retries end."""
+    file, needs = setup.file, setup.prerequisites
+    with _connect_safely(server) as connection:
         temporary_superusers = needs.provide(connection, file)
     if file.is_dump and may_rehearse and not needs.is_rehearsed:
         errors = rehearse_dump(file, server, database)
@@ -151,13 +153,13 @@ def _attempt(setup: Setup, server: Server, database: str, *, may_rehearse: bool)
         if needs.learn_objects(errors, file) or needs.learn_skips(errors, file):
             return False
         raise failure_of(needs.root_cause(errors[0]), file)
-    with _bookkeeping(server) as connection:
+    with _connect_safely(server) as connection:
         demote_roles(connection, temporary_superusers)
     return True
 
 
 def _choose_database(server: Server, wanted: str) -> str:
-    with _bookkeeping(server) as connection:
+    with _connect_safely(server) as connection:
         query = "SELECT datname FROM pg_database WHERE datallowconn AND NOT datistemplate ORDER BY 1"
         names = [name for (name,) in connection.execute(query)]
     candidates = [wanted] if wanted else [name for name in names if name != "postgres"] or names
@@ -170,9 +172,9 @@ def _choose_database(server: Server, wanted: str) -> str:
     return str(candidates[0])
 
 
-def _settle(server: Server, database: str) -> None:
+def _vacuum_and_analyze(server: Server, database: str) -> None:
     """Do what autovacuum would have. Tables with dead rows keep them: they may be the point."""
-    with _bookkeeping(server, database) as connection:
+    with _connect_safely(server, database) as connection:
         wait_until_alone(connection)
         tables = connection.execute(
             "SELECT n.nspname, c.relname, pg_stat_get_dead_tuples(c.oid) = 0,"
@@ -181,11 +183,11 @@ def _settle(server: Server, database: str) -> None:
             f" WHERE {_USER_RELATIONS} AND c.relkind IN ('r', 'm', 'p') AND c.relispopulated ORDER BY c.oid"
         ).fetchall()
     # These commands look nothing up by search_path, but before 17 the functions in a user's indexes may.
-    with _bookkeeping(server, database, _UNHINDERED) as connection:
+    with _connect_safely(server, database, _UNRESTRICTED_OPTIONS) as connection:
         for schema, name, is_clean, needs_statistics in tables:
             for command in ["VACUUM (FREEZE) {}"] * is_clean + ["ANALYZE {}"] * needs_statistics:
                 connection.execute(sql.SQL(command).format(sql.Identifier(schema, name)))
     # Otherwise the first reader of a catalog page would prune it, and look like a writer.
     catalogs = "pg_attribute, pg_class, pg_constraint, pg_depend, pg_index, pg_proc, pg_statistic, pg_type"
-    with _bookkeeping(server, database) as connection:
+    with _connect_safely(server, database) as connection:
         connection.execute(f"VACUUM (FREEZE) {catalogs}")

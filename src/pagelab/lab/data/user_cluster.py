@@ -18,7 +18,7 @@ CONFIGURATION_NOTE = (
     "or preloaded libraries. Give those with --set."
 )
 
-_ADMIT = (
+_CREATE_SUPERUSER = (
     "SET search_path = pg_catalog, pg_temp; "
     f"DO $$ BEGIN IF to_regrole('{SUPERUSER}') IS NULL THEN CREATE ROLE {SUPERUSER}; END IF; "
     f"ALTER ROLE {SUPERUSER} SUPERUSER LOGIN; END $$"
@@ -37,14 +37,14 @@ def check_fits(directory: Path, variant: Variant, empty_cluster: Path) -> None:
 
 def copy_cluster(directory: Path, copy: Path, variant: Variant, empty_cluster: Path) -> None:
     """The copy is recovered, has its tablespaces inside it, and admits the lab's superuser."""
-    recover_copy(directory, copy, variant.install.bindir, _configuration(empty_cluster), _ADMIT)
+    recover_copy(directory, copy, variant.install.bindir, _configuration(empty_cluster), _CREATE_SUPERUSER)
     _add_session_settings(directory, copy)
 
 
 def convert_copy(directory: Path, copy: Path, variant: Variant, empty_cluster: Path) -> None:
     """As `copy_cluster`, but at the variant's sizes."""
     recovered = copy.with_name("recovered")
-    recover_copy(directory, recovered, bindir_for(directory), statement=_ADMIT)
+    recover_copy(directory, recovered, bindir_for(directory), statement=_CREATE_SUPERUSER)
     _add_session_settings(directory, recovered)  # The indexes that are rebuilt may depend on them.
     convert_cluster(recovered, copy, bindir=variant.install.bindir, accept=ACCEPTABLE)
     remove_tree(recovered)

@@ -23,7 +23,7 @@ from pagelab.lab.study.settings import SUPERUSER
 from pagelab.server import Connection, Server
 from pagelab.storage import FIRST_USER_OID
 
-_ALONE = {
+_SERVER_SETTINGS = {
     "autovacuum": "off",
     "fsync": "off",
     "max_logical_replication_workers": "0",
@@ -93,7 +93,7 @@ def store_wide_rows_anew(bindir: Path, directory: Path, database: str, smallest_
     """Rewrite each table that has a row which any block size of the run would toast."""
     threshold_bytes = Geometry.of(smallest_block_size).toast_threshold_bytes
     try:
-        with Server(bindir, directory, _ALONE, superuser=SUPERUSER) as server:
+        with Server(bindir, directory, _SERVER_SETTINGS, superuser=SUPERUSER) as server:
             with server.connect("template1") as connection:
                 names = [name for (name,) in own_query(connection, _DATABASES, [database])]
             for name in names:
@@ -108,7 +108,9 @@ class _Rewriter:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._schema = f"pagelab_{secrets.token_hex(8)}"
-        self._twin, self._expanded = (sql.Identifier(self._schema, name) for name in ("twin", "expanded"))
+        self._staging_table, self._expanded = (
+            sql.Identifier(self._schema, name) for name in ("twin", "expanded")
+        )
 
     def rewrite_tables(self, threshold_bytes: int) -> None:
         connection, schema = self._connection, sql.Identifier(self._schema)
@@ -149,22 +151,22 @@ class _Rewriter:
         values = sql.SQL(", ").join(map(self._value, columns))
         own_change(
             connection,
-            *self._twin_definition(table, columns),
-            sql.SQL("INSERT INTO {} SELECT {} FROM ONLY {}").format(self._twin, values, name),
+            *self._staging_definition(table, columns),
+            sql.SQL("INSERT INTO {} SELECT {} FROM ONLY {}").format(self._staging_table, values, name),
         )
         own_change(
             connection,
-            sql.SQL(_EXCHANGE_FILES).format(table=table.oid, twin=self._twin.as_string(connection)),
+            sql.SQL(_EXCHANGE_FILES).format(table=table.oid, twin=self._staging_table.as_string(connection)),
             sql.SQL(_RETIRE_INVALID_INDEXES).format(table.oid),
         )
-        own_change(connection, sql.SQL("DROP TABLE {}").format(self._twin))
+        own_change(connection, sql.SQL("DROP TABLE {}").format(self._staging_table))
         # An index's functions may need the database's own search_path. The server runs them as their
         # table's owner, and the names here are qualified.
         for (index,) in own_query(connection, _INDEXES, [table.oid]):
             connection.execute(sql.SQL("REINDEX INDEX {}").format(sql.SQL(index)))
         connection.execute(sql.SQL("VACUUM (FREEZE) {}").format(name))
 
-    def _twin_definition(self, table: _Table, columns: list[_Column]) -> list[sql.Composed]:
+    def _staging_definition(self, table: _Table, columns: list[_Column]) -> list[sql.Composed]:
         """A column that is never stored is null in every row, so any type holds its place."""
         definitions, changes = [], []
         for number, column in enumerate(columns):
@@ -184,6 +186,6 @@ class _Rewriter:
         create = sql.SQL("CREATE UNLOGGED TABLE {} ({})" if table.is_unlogged else "CREATE TABLE {} ({})")
         return [
             sql.SQL("SET LOCAL default_tablespace = {}").format(table.tablespace),
-            create.format(self._twin, sql.SQL(", ").join(definitions)),
-            *(sql.SQL("ALTER TABLE {} {}").format(self._twin, change) for change in changes),
+            create.format(self._staging_table, sql.SQL(", ").join(definitions)),
+            *(sql.SQL("ALTER TABLE {} {}").format(self._staging_table, change) for change in changes),
         ]

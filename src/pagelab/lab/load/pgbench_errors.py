@@ -2,8 +2,8 @@
 
 import re
 
-from pagelab.errors import Refused
-from pagelab.text.sql_scripts import Statement, tokens
+from pagelab.text.sql_scanner import tokens
+from pagelab.text.sql_scripts import Statement
 
 SCRIPT_NAME = "script"
 
@@ -41,17 +41,14 @@ def cause_of_failure(printed: str, script: Statement | None) -> str:
 def _command_starts(script: str) -> list[int]:
     """Return where each command begins, as pgbench counts them."""
     starts, is_in_sql, depth = [], False, 0
-    try:
-        for kind, token, position in tokens(script, "the script"):
-            depth = max(depth + (token == "(") - (token == ")"), 0)
-            if kind == "command":
-                is_in_sql = False
-                if not re.match(r"\\[ga]set\b", token):  # These two belong to the SQL before them.
-                    starts.append(position)
-                continue
-            if not is_in_sql:  # Even a lone semicolon counts.
+    for kind, token, position in tokens(script):
+        depth = max(depth + (token == "(") - (token == ")"), 0)
+        if kind == "command":
+            is_in_sql = False
+            if not re.match(r"\\[ga]set\b", token):  # These two belong to the SQL before them.
                 starts.append(position)
-            is_in_sql = token != ";" or depth > 0
-    except Refused:
-        pass  # An unclosed quote makes the rest of the script one command.
+            continue
+        if not is_in_sql:  # Even a lone semicolon counts.
+            starts.append(position)
+        is_in_sql = token != ";" or depth > 0
     return starts

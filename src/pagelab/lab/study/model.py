@@ -75,7 +75,7 @@ Settings = Annotated[dict[str, str], BeforeValidator(_as_settings)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 
 
-class History(Model):
+class BisectEnds(Model):
     """The arguments of `pagelab bisect`."""
 
     repository: Text
@@ -88,7 +88,7 @@ class Study(Model):
 
     variants: Texts = ()
     series: Texts = ()
-    bisect: History | None = None
+    bisect: BisectEnds | None = None
     workloads: Texts = ()
     base: str = ""
     set: Settings = {}
@@ -110,7 +110,7 @@ class Study(Model):
 
 def make_study(fields: dict[str, Any], subject: str = "this comparison") -> Study:
     if isinstance(fields.get("bisect"), dict):  # On its own, so that an error lists its own keys.
-        validate(History, fields["bisect"], f"[bisect] of {subject}")
+        validate(BisectEnds, fields["bisect"], f"[bisect] of {subject}")
     study = validate(Study, {key: value for key, value in fields.items() if value is not None}, subject)
     if study.bisect:
         for key in ("variants", "series", "sweep"):

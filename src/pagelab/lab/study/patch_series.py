@@ -11,7 +11,7 @@ from pagelab.errors import Refused
 _RANGE = re.compile(r"((?:.*[^./])?)\.\.((?:[^./].*)?)")  # Not the .. of a path.
 
 
-class Patched(NamedTuple):
+class PatchedVariant(NamedTuple):
     label: str
     title: str
     spec: Spec
@@ -23,7 +23,7 @@ def pinned_series(items: tuple[str, ...], base: Spec) -> tuple[str, ...]:
     return (f"{found[0]}@{found[1]}..{found[2]}",) if found else items
 
 
-def unroll(items: tuple[str, ...], base: Spec) -> tuple[Spec, list[Patched]]:
+def unroll(items: tuple[str, ...], base: Spec) -> tuple[Spec, list[PatchedVariant]]:
     """`items` are patch files and directories, or one revision range. Returns the base and the steps."""
     if base.bindir or base.stock:
         raise Refused(
@@ -35,7 +35,7 @@ def unroll(items: tuple[str, ...], base: Spec) -> tuple[Spec, list[Patched]]:
     steps, spec = [], base
     for patch in (patch for item in items for patch in read_patches(item)):
         spec = replace(spec, patches=(*spec.patches, str(keep_patch(patch))), name="")
-        steps.append(Patched(patch.name, patch.subject, spec))
+        steps.append(PatchedVariant(patch.name, patch.subject, spec))
     return base, steps
 
 
@@ -54,7 +54,7 @@ def _as_range(items: tuple[str, ...], base: Spec) -> tuple[Path, str, str] | Non
     return None
 
 
-def _from_commits(repository: Path, start: str, end: str, base: Spec) -> tuple[Spec, list[Patched]]:
+def _from_commits(repository: Path, start: str, end: str, base: Spec) -> tuple[Spec, list[PatchedVariant]]:
     commits = revisions(repository, f"{start}..{end}")
     if not commits:
         raise Refused(
@@ -67,5 +67,5 @@ def _from_commits(repository: Path, start: str, end: str, base: Spec) -> tuple[S
     # Where the branch began, which is not the range's start if that has moved on.
     parent = find_commit(repository, f"{commits[0].commit}^")
     return at(parent), [
-        Patched(each.short, each.subject, replace(at(each.commit), name="")) for each in commits
+        PatchedVariant(each.short, each.subject, replace(at(each.commit), name="")) for each in commits
     ]

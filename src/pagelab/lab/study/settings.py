@@ -72,7 +72,7 @@ class Tuner:
         self._variants = variants
         self._clusters = clusters
         self._answers: dict[tuple[object, ...], dict[str, Setting]] = {}
-        self._known = [self._ask(position, {}) for position in range(len(variants))]
+        self._known = [self._read_settings(position, {}) for position in range(len(variants))]
         for variant, known in zip(variants, self._known, strict=True):
             _check_names(variant.spec.settings, known, f'variant "{variant.label}"')
 
@@ -100,13 +100,13 @@ class Tuner:
             inherited = {name: value for name, value in of_cluster.items() if name in known}
             given.append(QUIET | inherited | own | direct | variant.spec.settings)
         self._check_memory(given)
-        shown = [self._ask(position, settings) for position, settings in enumerate(given)]
+        shown = [self._read_settings(position, settings) for position, settings in enumerate(given)]
         asked = [dict(settings) for settings in given]
         for position in range(1, len(given)):
             if _block_sizes(shown[position]) != _block_sizes(shown[0]):
                 equal, unequal = _equal_in_bytes(shown[0], shown[position], asked[0], asked[position])
                 given[position] |= equal
-                shown[position] = self._ask(position, given[position])
+                shown[position] = self._read_settings(position, given[position])
                 if unequal:
                     label = self._variants[position].label
                     warnings.append(
@@ -118,7 +118,7 @@ class Tuner:
                 warnings.append(f'No loaded library of "{variant.label}" defines {", ".join(unknown)}.')
         return Tuning(given, [_effective(found) for found in shown], warnings)
 
-    def _ask(self, position: int, settings: dict[str, str]) -> dict[str, Setting]:
+    def _read_settings(self, position: int, settings: dict[str, str]) -> dict[str, Setting]:
         variant = self._variants[position]
         key = (variant.install.identity, *sorted(settings.items()))
         if key not in self._answers:
@@ -246,10 +246,10 @@ def _equal_in_bytes(
 
 
 def _effective(shown: dict[str, Setting]) -> dict[str, str]:
-    telling = ("block_size", "wal_block_size", "data_checksums", "debug_assertions")
+    always_shown = ("block_size", "wal_block_size", "data_checksums", "debug_assertions")
     return {
         name: str(setting)
         for name, setting in shown.items()
-        if (setting.block_bytes or not setting.is_default or name in telling)
+        if (setting.block_bytes or not setting.is_default or name in always_shown)
         and not _RESERVED.fullmatch(name)
     }

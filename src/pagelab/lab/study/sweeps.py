@@ -17,7 +17,7 @@ from pagelab.lab.study.model import Study
 from pagelab.lab.study.sweep_values import Unit, expand, in_order, quantities, range_ends
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Point, Workload
-from pagelab.lab.study.workload_files import Choice, choose_workloads
+from pagelab.lab.study.workload_files import WorkloadCase, choose_workloads
 
 MAX_CASES = 1024
 _SORT_MEMORY = "work_mem"
@@ -32,7 +32,7 @@ class Sweep:
         choices = choose_workloads(study)
         self._parameters = {name for choice in choices for name in choice.values}
         self._settings = {name for name in self._values if not _is_parameter(name, choices, study)}
-        self._choices = self._without_twins(choices)
+        self._choices = self._without_duplicates(choices)
         count = len(self._choices) * math.prod(map(len, self._values.values()))
         if count > MAX_CASES:
             raise Refused(
@@ -66,7 +66,7 @@ class Sweep:
         workloads = []
         for choice in self._choices:
             asked = list(_grid(self._values))
-            added = [near for point in asked for near in self._beside_thresholds(choice, point, variants)]
+            added = [near for point in asked for near in self._points_at_thresholds(choice, point, variants)]
             points = asked + added
             for point in _grid({name: in_order(each[name] for each in points) for name in self._values}):
                 if point in points:
@@ -83,27 +83,27 @@ class Sweep:
             axes.append(Axis(name, tuple(values), positions, unit, name in self._settings))
         return axes
 
-    def _at(self, choice: Choice, point: Point) -> Workload:
+    def _at(self, choice: WorkloadCase, point: Point) -> Workload:
         workload = choice.workload({name: value for name, value in point.items() if name in choice.values})
         settings = {name: value for name, value in point.items() if name in self._settings}
         return replace(workload, point=point, settings=workload.settings | settings)
 
-    def _without_twins(self, choices: list[Choice]) -> list[Choice]:
+    def _without_duplicates(self, choices: list[WorkloadCase]) -> list[WorkloadCase]:
         """Cases that differ only in what is swept, as those of `sort` do in work_mem, are one workload."""
         if not self._values:
             return choices
-        kept: list[Choice] = []
+        kept: list[WorkloadCase] = []
         for choice in choices:
-            twins = [each for each in choices if each.is_like(choice, but_for=self._values)]
-            if len(twins) <= 1:
+            alike = [each for each in choices if each.is_like(choice, but_for=self._values)]
+            if len(alike) <= 1:
                 kept.append(choice)
-            elif choice is twins[0]:
+            elif choice is alike[0]:
                 shared = [
                     part
                     for part in choice.case.split(",")
-                    if all(part in each.case.split(",") for each in twins)
+                    if all(part in each.case.split(",") for each in alike)
                 ]
-                is_all = len(twins) == sum(each.name == choice.name for each in choices)
+                is_all = len(alike) == sum(each.name == choice.name for each in choices)
                 kept.append(replace(choice, case=",".join(shared)) if is_all else choice)
         return kept
 
@@ -117,7 +117,9 @@ class Sweep:
                     hint=f"Use {{{{{name}}}}} in its SQL, or leave that workload out.",
                 )
 
-    def _beside_thresholds(self, choice: Choice, point: Point, variants: list[Variant]) -> Iterator[Point]:
+    def _points_at_thresholds(
+        self, choice: WorkloadCase, point: Point, variants: list[Variant]
+    ) -> Iterator[Point]:
         """Only within ranges: a list is measured as it stands."""
         if _SORT_MEMORY not in self._settings or point[_SORT_MEMORY] != self._values[_SORT_MEMORY][0]:
             return
@@ -168,7 +170,7 @@ def _grid(values: dict[str, list[str]]) -> Iterator[Point]:
     return (dict(zip(values, each, strict=True)) for each in itertools.product(*values.values()))
 
 
-def _is_parameter(name: str, choices: Iterable[Choice], study: Study) -> bool:
+def _is_parameter(name: str, choices: Iterable[WorkloadCase], study: Study) -> bool:
     """A parameter that only passes its value on to the setting of its name counts as that setting."""
     for choice in choices:
         if name in choice.overridden or (name == "scale" and study.scale):

@@ -60,7 +60,7 @@ class WorkloadFile(Model):
 
 
 @dataclass(frozen=True)
-class Choice:
+class WorkloadCase:
     """One case of a workload file, whose parameters a sweep may still change."""
 
     file: WorkloadFile
@@ -81,7 +81,7 @@ class Choice:
         }
         return _fill_in(self, self.values | typed)
 
-    def is_like(self, other: "Choice", *, but_for: Collection[str]) -> bool:
+    def is_like(self, other: "WorkloadCase", *, but_for: Collection[str]) -> bool:
         ignored = dict.fromkeys(but_for)
         return (self.name, self.file, self.values | ignored) == (
             other.name,
@@ -110,7 +110,7 @@ def resolve_workloads(study: Study) -> list[Workload]:
     return [choice.workload({}) for choice in choose_workloads(study)]
 
 
-def choose_workloads(study: Study) -> list[Choice]:
+def choose_workloads(study: Study) -> list[WorkloadCase]:
     references = [each for named in study.workloads or [DEFAULT_SUITE] for each in SUITES.get(named, [named])]
     choices = [choice for reference in dict.fromkeys(references) for choice in _resolve(reference, study)]
     _check_options_are_used([choice.workload({}) for choice in choices], study)
@@ -122,7 +122,7 @@ def choose_workloads(study: Study) -> list[Choice]:
     return choices
 
 
-def _resolve(reference: str, study: Study) -> list[Choice]:
+def _resolve(reference: str, study: Study) -> list[WorkloadCase]:
     """NAME or FILE, then optionally a colon and cases and parameters: sort:spilling,width=72."""
     name, _, choices = (reference, "", "") if Path(reference).is_file() else reference.partition(":")
     is_built_in = (BUILT_IN / f"{name}.toml").exists() and "/" not in name
@@ -154,7 +154,7 @@ def _resolve(reference: str, study: Study) -> list[Choice]:
             filter(None, [case, *(f"{key}={text}" for key, text in overrides.items() if key != "queries")])
         )
         values = defaults | cases[case] | given
-        chosen.append(Choice(file, path.stem, label, values, list(overrides), study, origins))
+        chosen.append(WorkloadCase(file, path.stem, label, values, list(overrides), study, origins))
     return chosen
 
 
@@ -193,7 +193,7 @@ def _typed(key: str, text: str, defaults: dict[str, Value], subject: str) -> Val
     return float(text) if "." in text else int(text.replace("_", ""))
 
 
-def _fill_in(choice: Choice, values: dict[str, Value]) -> Workload:
+def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
     file, name, case, study = choice.file, choice.name, choice.case, choice.study
     subject = f'workload "{name}"'
     scale = _positive("scale", values, subject)

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from pagelab.errors import Refused
 from pagelab.geometry import BLOCK_SIZES
+from pagelab.probe.cluster_paths import Place, places_of, unreadable
 from pagelab.probe.filesystems import stack_under
 from pagelab.probe.host import Host
 from pagelab.probe.layers import Layer, unknown_layer
-from pagelab.probe.places import Place, places_of, unseen
 from pagelab.probe.verdicts import SizeVerdict, judge, notes_on, untorn_bytes
 
 
 @dataclass(frozen=True)
-class Probe:
+class StorageProbe:
     path: Path
     layers: tuple[Layer, ...]  # Top first. A cluster on several filesystems has several of depth 0.
     atomic_write_bytes: int  # The largest ordinary write that is known to stay whole; 0 if none is.
@@ -25,11 +25,11 @@ class Probe:
     notes: tuple[str, ...]
 
 
-def probe_storage(path: str | Path) -> Probe:
+def probe_storage(path: str | Path) -> StorageProbe:
     return probe_on(Host(), path)
 
 
-def probe_on(host: Host, path: str | Path) -> Probe:
+def probe_on(host: Host, path: str | Path) -> StorageProbe:
     try:
         target = Path(os.path.realpath(path, strict=True))
     except OSError as error:
@@ -40,7 +40,7 @@ def probe_on(host: Host, path: str | Path) -> Probe:
         ) from None
     stacks = list(dict.fromkeys(_stack_of(host, place) for place in places_of(target)))
     sizes = tuple(judge(stacks, block_size) for block_size in BLOCK_SIZES)
-    return Probe(
+    return StorageProbe(
         path=target,
         layers=tuple(layer for stack in stacks for layer in stack),
         atomic_write_bytes=min(map(untorn_bytes, stacks)),
@@ -54,5 +54,5 @@ def _stack_of(host: Host, place: Place) -> tuple[Layer, ...]:
         try:
             return tuple(stack_under(host, place.path))
         except OSError as error:
-            place = unseen(place.path, error)
+            place = unreadable(place.path, error)
     return (unknown_layer(str(place.path), 0, place.doubt),)

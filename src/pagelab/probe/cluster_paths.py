@@ -28,7 +28,7 @@ def places_of(target: Path) -> Iterator[Place]:
         names = _names_in(target)
     except OSError as error:
         yield Place(target)
-        yield unseen(target, error)  # It may be a data directory with tablespaces.
+        yield unreadable(target, error)  # It may be a data directory with tablespaces.
         return
     is_cluster = "PG_VERSION" in names and "global" in names
     if is_cluster:
@@ -39,7 +39,7 @@ def places_of(target: Path) -> Iterator[Place]:
         yield Place(target)
 
 
-def unseen(path: Path, error: OSError) -> Place:
+def unreadable(path: Path, error: OSError) -> Place:
     advice = "; run as the cluster's owner or as root" if isinstance(error, PermissionError) else ""
     return Place(path, f"it cannot be read ({error.strerror}){advice}")
 
@@ -74,7 +74,7 @@ def _places_under(path: Path, levels: int) -> Iterator[Place]:
     except OSError as error:
         # A running server removes files at any time. A link that leads nowhere is storage that is missing.
         if not isinstance(error, FileNotFoundError) or path.name in _LEVELS_BELOW or os.path.islink(path):
-            yield unseen(path, error)
+            yield unreadable(path, error)
         return
     yield Place(real)
     for entry in sorted(inner):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from pagelab.probe.host import Capacity, Host
-from pagelab.probe.inspection import probe_on
+from pagelab.probe.storage_probe import probe_on
 
 PCI = "pci0000:00/0000:00:01.0"
 LVM_UUID = "LVM-" + "a" * 64

@@ -6,7 +6,7 @@ import pytest
 
 import pagelab as library
 from pagelab.base.home import cache_directory
-from pagelab.regress.baseline import Entry, read_baseline, renew_baseline
+from pagelab.regress.baseline import BaselineEntry, read_baseline, renew_baseline
 from support import REPOSITORY, copy_build
 
 WRONG_ANSWER = f"4k,patch={Path(__file__).with_name('wrong-answer.patch')}"
@@ -51,7 +51,7 @@ def test_a_baseline_accepts_exactly_what_was_seen(build, scratch):
     again = check()
     assert not again.is_sound
     assert Counter(each.rule for each in again.differences)["unexplained"] == 1
-    seen = [Entry.of(each, 8192) for each in again.differences]
+    seen = [BaselineEntry.of(each, 8192) for each in again.differences]
     renew_baseline(baseline, read_baseline(baseline, may_be_new=False), seen, 8192, {("regress", "float4")})
     assert "another answer" not in baseline.read_text()
     assert [each["block_size"] for each in json.loads(baseline.read_text())["accepted"] if each["note"]] == [

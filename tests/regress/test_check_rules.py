@@ -2,9 +2,9 @@
 
 import pytest
 
-from pagelab.regress.classification import Sorter
+from pagelab.regress.classification import Classifier
 from pagelab.regress.suite_results import crashes_in
-from pagelab.regress.transcripts import Script, isolation_exchanges
+from pagelab.regress.transcripts import Script, isolation_output_pairs
 
 TOO_BIG = "ERROR:  row is too big: size 5000, maximum size 4064"
 ABORTED = "ERROR:  current transaction is aborted, commands ignored until end of transaction block"
@@ -33,7 +33,7 @@ def rules(*steps, block_size=4096):
     outputs = (
         "".join(f"{step[0]}\n" + f"{step[side]}\n" * bool(step[side]) for step in steps) for side in (1, 2)
     )
-    return [found.rule for found in Sorter("s", block_size).sort("t", script.exchanges(*outputs))]
+    return [found.rule for found in Classifier("s", block_size).classify("t", script.output_pairs(*outputs))]
 
 
 ROWS, TIES_SWAPPED, REVERSED = (
@@ -215,17 +215,17 @@ def test_messages_may_follow_their_rows_but_not_change_their_own_order(first, se
 def test_output_that_stops_short_is_unexplained():
     script = Script("COPY t FROM stdin;\n1\n\\.\nSELECT * FROM t;\nSELECT 2;\n")
     start = "COPY t FROM stdin;\nSELECT * FROM t;\n"
-    exchanges = script.exchanges(f"{start}{ROWS}\nSELECT 2;\n", f"{start}{REVERSED}\n")
-    [found] = Sorter("s", 4096).sort("t", exchanges)
+    output_pairs = script.output_pairs(f"{start}{ROWS}\nSELECT 2;\n", f"{start}{REVERSED}\n")
+    [found] = Classifier("s", 4096).classify("t", output_pairs)
     assert (found.rule, found.line, found.statement) == ("unexplained", 4, "SELECT * FROM t;")
 
 
 def test_isolation_output_is_sorted_by_step_unless_the_steps_changed():
     def sort(actual):
-        exchanges = isolation_exchanges(
+        output_pairs = isolation_output_pairs(
             f"{start}step a: SELECT * FROM t;\nx\n-\n1\n2\n(2 rows)\n", start + actual
         )
-        return [found.rule for found in Sorter("s", 4096).sort("t", exchanges)]
+        return [found.rule for found in Classifier("s", 4096).classify("t", output_pairs)]
 
     start = "Parsed test spec with 2 sessions\n\nstarting permutation: a\n"
     assert sort("step a: SELECT * FROM t;\nx\n-\n2\n1\n(2 rows)\n") == ["order"]

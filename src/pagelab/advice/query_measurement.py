@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pagelab.advice.candidates import Sizes
-from pagelab.advice.data_at_size import Outlook
+from pagelab.advice.candidates import BlockSizes
+from pagelab.advice.data_at_size import DataAtSize
 from pagelab.advice.time_estimate import require_space, time_notice
 from pagelab.base.files import tree_bytes
 from pagelab.base.home import cache_directory
@@ -33,7 +33,7 @@ _WRITING = re.compile(r"(?i)\b(insert|update|delete|merge|copy|call|do|refresh|c
 
 
 @dataclass(frozen=True)
-class Trial:
+class QueryMeasurement:
     """A request to measure. Making one refuses whatever can be refused before the cluster is read."""
 
     directory: Path
@@ -43,7 +43,9 @@ class Trial:
     writes: bool
 
     @classmethod
-    def plan(cls, directory: Path, control: Control, options: dict[str, Any], memory: str | None) -> "Trial":
+    def plan(
+        cls, directory: Path, control: Control, options: dict[str, Any], memory: str | None
+    ) -> "QueryMeasurement":
         options = options | {"from_cluster": directory}
         if not options.get("rounds"):
             options["budget"] = options.get("budget") or DEFAULT_BUDGET
@@ -56,26 +58,26 @@ class Trial:
                 hint="Give your own queries: --workload FILE.sql. `pagelab compare` runs the built-in ones.",
             )
         writes = any(_WRITING.search(" ".join((*each.run, each.builtin))) for each in workloads)
-        trial = cls(directory, control, options, memory, writes)
-        trial._memory_bytes(0)
-        return trial
+        measurement = cls(directory, control, options, memory, writes)
+        measurement._memory_bytes(0)
+        return measurement
 
     def run(
         self,
-        sizes: Sequence[Sizes],
-        outlooks: Mapping[int, Outlook],
+        sizes: Sequence[BlockSizes],
+        data_by_size: Mapping[int, DataAtSize],
         out: str | Path | None,
     ) -> tuple[Run, str]:
         """The first size is the baseline. Returns the run, and a sentence on the memory that it had."""
-        present = outlooks[sizes[0].block_size].total_bytes
+        present = data_by_size[sizes[0].block_size].total_bytes
         wal_bytes = tree_bytes(self.directory / "pg_wal")
-        copied = sum(outlooks[each.block_size].total_bytes + wal_bytes for each in sizes)
+        copied = sum(data_by_size[each.block_size].total_bytes + wal_bytes for each in sizes)
         hint = "Free some, point PAGELAB_CACHE at a larger disk, or name fewer sizes with --candidate."
         require_space(
             Path(cache_directory()), _COPIES * copied + max(tree_bytes(self.directory), present), hint
         )
 
-        settings, remark = self._pressure(present, sizes)
+        settings, remark = self._cache_settings(present, sizes)
         options: dict[str, Any] = self.options | {"set": settings | dict(self.options.get("set") or {})}
         variants = [each.variant(sizes[0]) for each in sizes]
         study = make_study({"variants": variants, **options})
@@ -95,7 +97,7 @@ class Trial:
             raise Refused(f'--memory "{self.memory}" is less than 1MB', hint="Write it like 256MB or 10%.")
         return size // MB * MB
 
-    def _pressure(self, data_bytes: int, sizes: Sequence[Sizes]) -> tuple[dict[str, str], str]:
+    def _cache_settings(self, data_bytes: int, sizes: Sequence[BlockSizes]) -> tuple[dict[str, str], str]:
         memory = self._memory_bytes(data_bytes)
         if memory is None:
             return (

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from pagelab.errors import ServerFailed
-from pagelab.lab.data.setup_file import SetupFile
+from pagelab.lab.data.setup.file import SetupFile
 
 # Each report starts a line with the program's name. psql adds the file and the line that it has reached.
 _REPORT_START = re.compile(r"(?m)^(?:psql:(?:(.+?):(\d+):)?|pg_restore:) ")

@@ -11,8 +11,8 @@ from typing import LiteralString
 
 from psycopg import sql
 
-from pagelab.lab.data.setup_errors import SetupError
-from pagelab.lab.data.setup_file import SetupFile
+from pagelab.lab.data.setup.errors import SetupError
+from pagelab.lab.data.setup.file import SetupFile
 from pagelab.server import Connection
 
 _USUAL_SUPERUSER = "postgres"
@@ -36,7 +36,7 @@ _HARMLESS = (
 
 
 @dataclass
-class Needs:
+class Prerequisites:
     """One of these serves all variants, so that only the first has to find out."""
 
     roles: dict[str, SetupError] = field(default_factory=dict)  # With the error that first named each.

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -11,29 +10,25 @@ from tempfile import mkdtemp
 
 from pagelab.base.files import digest_of, file_sha256
 from pagelab.errors import Refused
+from pagelab.text.sql_scanner import script_parts
 from pagelab.text.user_files import as_utf8, read_chunks
-
-END_OF_DATA = (b"\\.\n", b"\\.\r\n")
 
 _ARCHIVE_MAGIC = b"PGDMP"
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
 _HEAD_BYTES = 512
+# These search strings too, because a statement in a routine's body may be run.
 _READS_ELSEWHERE = re.compile(
     rb"(?is)\\(i|ir|include\w*|!|lo_import|getenv)\s|\\set\s[^\n]*`|\\copy\s(?![^\n]*\sstdin)"
     rb"|\bcopy\s.*?\bfrom\s*(program|[e:]?['%]|:\w)|pg_read_\w*file|lo_import|dblink|foreign\s+(table|schema)"
 )
-_OUTSIDE_TABLESPACE = re.compile(rb"(?is)\bCREATE\s+TABLESPACE\s[^;]*?\bLOCATION\s*'([^']+)'")
+_OUTSIDE_TABLESPACE = re.compile(rb"(?is)\bCREATE\s+TABLESPACE\s[^;]*?\bLOCATION\s*(?:E?'|\$\w*\$)([^'$]+)")
 _INCLUDE = re.compile(rb"(?m)^\s*\\(?:i|include|(ir|include_relative))[ \t]+(?:'([^'\n]+)'|([^\s;]+))")
-_COPY_DATA_FOLLOWS = re.compile(
-    rb"(?im)^[ \t]*\\copy\s.*\bfrom\s+stdin\b|(?:^|;)[ \t]*copy\s[^;]*\bfrom\s+stdin\b[^;]*;"
-)
 # The second form is for a dump whose comments were stripped.
 _MARK_OF_A_DUMP = re.compile(
     rb"(?m)^-- PostgreSQL database (cluster )?dump\r?$"
     rb"|^SELECT pg_catalog.set_config\('search_path', '', false"
 )
 _CLIENT_ENCODING = re.compile(rb"(?m)^SET client_encoding = '(\w+)';")
-_ROWS_IN_A_GROUP = 100
 
 
 @dataclass(frozen=True)
@@ -79,35 +74,6 @@ def open_setup_file(path: Path, scratch: Path) -> SetupFile:
     return _examine_script(path, readable)
 
 
-def script_parts(path: Path) -> Iterator[tuple[list[bytes], bool]]:
-    """Yield all lines of a script in groups, each with whether it is the data of a COPY.
-
-    A group of SQL ends with a line that ends in a semicolon, so it is only roughly a statement.
-    """
-    group: list[bytes] = []
-    with path.open("rb") as lines:
-        for line in lines:
-            group.append(line)
-            if line.rstrip().endswith(b";") or line.lstrip().startswith(b"\\"):
-                yield group, False
-                if line not in END_OF_DATA and _COPY_DATA_FOLLOWS.search(b"".join(group)):
-                    yield from _copy_data(lines)
-                group = []
-    yield group, False
-
-
-def _copy_data(lines: Iterator[bytes]) -> Iterator[tuple[list[bytes], bool]]:
-    rows: list[bytes] = []
-    for row in lines:
-        rows.append(row)
-        if row in END_OF_DATA:
-            break
-        if len(rows) == _ROWS_IN_A_GROUP:
-            yield rows, True
-            rows = []
-    yield rows, True
-
-
 def _readable_form(path: Path, scratch: Path) -> Path:
     """Return the file itself where reading changes nothing, so that a large dump is not copied."""
     chunks = as_utf8(read_chunks(path, "setup file"), f'setup file "{path}"')
@@ -124,8 +90,8 @@ def _examine_script(given: Path, readable: Path) -> SetupFile:
     is_dump, is_self_contained, encoding = False, True, None
     seen = {given.resolve()}
     ends_in_data = False
-    for lines, is_data in script_parts(readable):
-        if is_data:
+    for kind, lines in script_parts(readable):
+        if kind == "data":
             ends_in_data = not lines or lines[-1].rstrip() != b"\\."
             continue
         text = b"".join(lines)
@@ -134,7 +100,7 @@ def _examine_script(given: Path, readable: Path) -> SetupFile:
         is_dump = is_dump or bool(_MARK_OF_A_DUMP.search(text))
         encoding = encoding or _CLIENT_ENCODING.search(text)
     # psql would load the rows that are there, and report success.
-    if is_dump and ends_in_data and not _has_closing_comment(readable):
+    if is_dump and ends_in_data:
         raise Refused(
             f'the dump "{given}" is incomplete',
             detail="It ends in the middle of a table's rows.",
@@ -162,19 +128,9 @@ def _refuse_outside_tablespaces(text: bytes, script: Path, seen: set[Path]) -> N
         included = Path(script.parent if is_relative else ".", os.fsdecode(quoted or bare))
         if os.path.isfile(included) and included.resolve() not in seen:
             seen.add(included.resolve())
-            for included_text in _sql_of(included):
-                _refuse_outside_tablespaces(included_text, included, seen)
-
-
-def _sql_of(script: Path) -> Iterator[bytes]:
-    return (b"".join(lines) for lines, is_data in script_parts(script) if not is_data)
-
-
-def _has_closing_comment(dump: Path) -> bool:
-    """If so, what looked like an unfinished COPY was only text, such as a comment or a routine's body."""
-    with dump.open("rb") as file:
-        file.seek(max(dump.stat().st_size - _HEAD_BYTES, 0))
-        return b" dump complete" in file.read()
+            for kind, lines in script_parts(included):
+                if kind != "data":
+                    _refuse_outside_tablespaces(b"".join(lines), included, seen)
 
 
 def _head(path: Path, size_bytes: int) -> bytes:

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pagelab.base.units import short_size
-from pagelab.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE, Geometry
-
-INDEX_ENTRY_CAP_BYTES = 8191  # An entry's length has 13 bits, whatever the page.
+from pagelab.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE, INDEX_ENTRY_CAP_BYTES, Geometry
 
 _NOTIFY_RESERVE_BYTES = 64 + 128 + 1  # The channel's name, the queue's own needs, the closing zero.
 _MOST_BLOCKS = 2**32 - 1
@@ -33,7 +31,7 @@ class Limits(NamedTuple):
         )
 
 
-def moved_limits(old_block_size: int, block_size: int) -> Iterator[str]:
+def describe_limit_changes(old_block_size: int, block_size: int) -> Iterator[str]:
     """What changes for applications and tools, beyond the data that is there today."""
     old, new = Limits.of(old_block_size), Limits.of(block_size)
     name = short_size(block_size)

@@ -16,15 +16,16 @@ from pagelab.base.processes import (
     last_lines,
     start_process,
 )
-from pagelab.lab.data.setup_errors import SetupError, parse_errors
-from pagelab.lab.data.setup_file import END_OF_DATA, SetupFile, script_parts
+from pagelab.lab.data.setup.errors import SetupError, parse_errors
+from pagelab.lab.data.setup.file import SetupFile
 from pagelab.server import Server
+from pagelab.text.sql_scanner import END_OF_DATA, script_parts
 
 SEED = "SELECT pg_catalog.setseed(0)"
 
 _RELATIVE_INCLUDE = re.compile(rb"^\s*\\(?:ir|include_relative)[ \t]+(?!'?[/~]|\s)")
 _CONNECT = re.compile(rb"\s*\\c(onnect)?(\s|$)")
-_ONLY_ADDS_DATA = re.compile(rb"(INSERT INTO |SELECT pg_catalog\.lowrite\()[^$]*\);\s*")
+_ONLY_ADDS_DATA = re.compile(rb"(?s)(INSERT INTO |SELECT pg_catalog\.lowrite\().*\);\s*")
 
 
 def run_setup_file(
@@ -50,13 +51,11 @@ def rehearse_dump(setup: SetupFile, server: Server, database: str) -> list[Setup
 
     def without_rows() -> Iterator[bytes]:
         number = 0
-        for lines, is_data in script_parts(setup.readable):
-            if not is_data:
-                for offset, line in enumerate(lines, 1):
-                    if not _loads_rows(line):
-                        line_numbers.append(number + offset)
-                        yield _adjusted(line, setup)
-            elif lines and lines[-1] in END_OF_DATA:
+        for kind, lines in script_parts(setup.readable):
+            if kind != "data" and not _ONLY_ADDS_DATA.fullmatch(b"".join(lines)):
+                line_numbers.extend(range(number + 1, number + len(lines) + 1))
+                yield from [*lines[:-1], _adjusted(lines[-1], setup)] if kind == "command" else lines
+            elif kind == "data" and lines and lines[-1] in END_OF_DATA:
                 line_numbers.append(number + len(lines))
                 yield lines[-1]
             number += len(lines)
@@ -67,22 +66,17 @@ def rehearse_dump(setup: SetupFile, server: Server, database: str) -> list[Setup
     ]
 
 
-def _loads_rows(line: bytes) -> bool:
-    """Leaving out a line with an odd number of quotes would turn the strings after it into SQL."""
-    return bool(_ONLY_ADDS_DATA.fullmatch(line)) and line.count(b"'") % 2 == 0
-
-
 def _lines(setup: SetupFile, skipped: Mapping[int, Collection[str]]) -> Iterator[bytes]:
     """Yield the script for psql, in which every line keeps its number."""
     number = 0
-    for lines, is_data in script_parts(setup.readable):
-        if is_data:
+    for kind, lines in script_parts(setup.readable):
+        if kind == "data":
             yield b"".join(lines)
         else:
             for offset, line in enumerate(lines, 1):
                 for statement in skipped.get(number + offset, ()):
                     line = _without(statement, line)
-                yield _adjusted(line, setup)
+                yield _adjusted(line, setup) if kind == "command" and offset == len(lines) else line
         number += len(lines)
 
 
