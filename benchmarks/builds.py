@@ -22,7 +22,6 @@ from pagelab.build.sources.releases import choose_release, release_tarball
 from pagelab.build.spec import parse_spec
 from pagelab.cli.overview import COMMANDS
 from pagelab.pgdata.control import read_format
-from pagelab.progress import silent
 from pagelab.report.tables.table import Table
 from pagelab.server.private_server import create_private_cluster
 
@@ -32,7 +31,7 @@ PATCH = Path(__file__).with_name("patches").absolute() / "unused-function.patch"
 
 
 def compiling(scratch):
-    recipe = make_recipe(parse_spec(COMPILED_SIZE), silent)
+    recipe = make_recipe(parse_spec(COMPILED_SIZE))
     recipe.source.copy_to(scratch / "by-hand")
     by_hand = seconds_of(recipe.configure_command(), cwd=scratch / "by-hand")
     by_hand += seconds_of(["make", f"-j{len(os.sched_getaffinity(0))}", "world-bin"], cwd=scratch / "by-hand")
@@ -40,7 +39,7 @@ def compiling(scratch):
     # An empty home, cache and ccache. Unlike the peer's, this time includes unpacking and installing.
     empty = {name: value for name, value in os.environ.items() if name not in ("PAGELAB_CACHE", "CCACHE_DIR")}
     empty["PAGELAB_HOME"] = str(scratch / "home")
-    spec = f"{COMPILED_SIZE},source={release_tarball(choose_release('', silent), silent)}"
+    spec = f"{COMPILED_SIZE},source={release_tarball(choose_release(''))}"
     cold = seconds_of([PAGELAB, "builds", "add", spec], env=empty)
     patched = seconds_of([PAGELAB, "builds", "add", f"{spec},patch={PATCH}"], env=empty)
     seconds_of([PAGELAB, "initdb", scratch / "cluster", "--spec", spec], env=empty)

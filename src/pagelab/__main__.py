@@ -28,15 +28,17 @@ def main() -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    arguments = _start_debug_log(arguments)
-    if arguments[:1] == ["exec"]:
-        spec, words = os.environ.get("PAGELAB_BUILD"), arguments[1:]
-        if words and words[0].partition("=")[0] == "--build":
-            own = 1 if "=" in words[0] else 2
-            spec, words = take_option(words[:own], "--build")[0], words[own:]
-        if words and not words[0].startswith("-"):
-            return _exec(words[0], words[1:], spec)
+    own, passed_on = _split_arguments(arguments)
+    if "--verbose" in own or os.environ.get("PAGELAB_LOG"):
+        from pagelab.base.debug_log import start_debug_log
 
+        start_debug_log(to_stderr="--verbose" in own, file=os.environ.get("PAGELAB_LOG"))
+    own = [word for word in own if word != "--verbose"]
+    if own[:1] == ["exec"] and passed_on and not passed_on[0].startswith("-"):
+        spec = take_option(own, "--build")[0]
+        return _exec(passed_on[0], passed_on[1:], os.environ.get("PAGELAB_BUILD") if spec is None else spec)
+
+    arguments = own + passed_on
     if arguments in ([], ["--help"], ["-h"], ["help"]):
         from pagelab.cli.overview import overview
 
@@ -52,15 +54,13 @@ def _run_command(arguments: list[str]) -> int:
     return run(arguments)
 
 
-def _start_debug_log(arguments: list[str]) -> list[str]:
-    """Return the arguments without --verbose. After `exec` or `--`, that option is another program's."""
-    own = next((at for at, word in enumerate(arguments) if word in ("exec", "--")), len(arguments))
-    is_verbose, file = "--verbose" in arguments[:own], os.environ.get("PAGELAB_LOG")
-    if is_verbose or file:
-        from pagelab.base.debug_log import start_debug_log
-
-        start_debug_log(to_stderr=is_verbose, file=file)
-    return [word for word in arguments[:own] if word != "--verbose"] + arguments[own:]
+def _split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Split pagelab's own arguments from those after `--`, or from the command line that `exec` runs."""
+    is_exec = [word for word in arguments if word != "--verbose"][:1] == ["exec"]
+    end = arguments.index("exec") + 1 if is_exec else [*arguments, "--"].index("--")
+    while is_exec and end < len(arguments) and arguments[end].partition("=")[0] in ("--verbose", "--build"):
+        end += 2 if arguments[end] == "--build" else 1
+    return arguments[:end], arguments[end:]
 
 
 def _exec(program: str, words: list[str], spec: str | None) -> int:

@@ -27,7 +27,9 @@ class Account(NamedTuple):
     def environment(self, inherited: "dict[str, str]") -> dict[str, str]:
         if not self.is_borrowed:
             return inherited
-        return inherited | {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
+        # The debug log is private to root, and a shim that this user runs would fail to open it.
+        kept = {name: value for name, value in inherited.items() if name != "PAGELAB_LOG"}
+        return kept | {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
 
     def subprocess_options(self) -> dict[str, Any]:
         """Keyword arguments that make `subprocess` run a program as this user."""

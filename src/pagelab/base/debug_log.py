@@ -5,28 +5,29 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 _LOG = logging.getLogger("pagelab")
 _MOST_CHARACTERS = 4000
-_SECRET_NAME = r"[\w.-]*(?:password|passphrase|secret|token|[._]key)[\w.-]*"
-_QUOTED = r"""[Ee]?'(?:[^'\\]|\\.|'')*'|\$(?P<tag>\w*)\$.*?\$(?P=tag)\$"""
-# In each pattern, what follows the first group is the secret.
-_SECRETS = [
-    re.compile(pattern, re.IGNORECASE | re.DOTALL)
-    for pattern in (
-        rf"""(\b{_SECRET_NAME}['"]?\s*(?:=|,|\bto\b)?\s*)(?:{_QUOTED})""",
-        rf"(\b{_SECRET_NAME}\s*=\s*)[^\s'\"&,*]+",
-        r"(://[^/\s:@]*:)[^\s@]+(?=@)",
-        r"(https?://)[^/\s:@]+(?=@)",
-    )
-]
+_PASSWORD = r"pass(?:word|wd|phrase)\w*"
+_OTHER_SECRET = r"(?:secret|token|[._-]key)[\w.-]*"
+# A secret may begin where one of these ends. Where the secret ends depends on the quoting of SQL, libpq and
+# the shell, one inside another, so all the rest of the statement or argument is hidden with it.
+_BEFORE_A_SECRET = (
+    r"://[^/\s:]*:(?=.*@)",
+    r"https?://(?=[^/\s]*@)",
+    rf"{_PASSWORD}\W(?=.)",
+    rf"""{_OTHER_SECRET}['"]?\s*(?:=|\bto\b|,?\s*(?=E?'|\$\w*\$))""",
+)
+_SECRET_OPTION = re.compile(rf"-[\w-]*(?:{_PASSWORD}|{_OTHER_SECRET})", re.IGNORECASE)
 
 
 def start_debug_log(*, to_stderr: bool, file: str | None) -> None:
     """A Python program can instead add its own handler to the logger "pagelab"."""
     handlers: list[logging.Handler] = [logging.StreamHandler()] if to_stderr else []
     if file:
+        os.environ["PAGELAB_LOG"] = os.path.abspath(file)  # A child may run in another directory.
         descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         handlers.append(logging.StreamHandler(open(descriptor, "a", errors="backslashreplace")))  # noqa: SIM115
     for handler in handlers:
@@ -41,8 +42,12 @@ def is_logging() -> bool:
 
 def log_command(command: Sequence[str | bytes | Path], directory: object = None) -> None:
     if is_logging():
-        words = shlex.join(without_secrets(os.fsdecode(word)) for word in command)
-        _LOG.debug("command: %s%s", words, f"  (in {directory})" if directory else "")
+        words = ["", *map(os.fsdecode, command)]
+        shown = (
+            "***" if _SECRET_OPTION.fullmatch(before) else without_secrets(word)
+            for before, word in pairwise(words)
+        )
+        _LOG.debug("command: %s%s", shlex.join(shown), f"  (in {directory})" if directory else "")
 
 
 def log_statement(statement: str) -> None:
@@ -51,6 +56,5 @@ def log_statement(statement: str) -> None:
 
 
 def without_secrets(text: str) -> str:
-    for pattern in _SECRETS:
-        text = pattern.sub(r"\1***", text)
-    return text
+    match = re.search("|".join(_BEFORE_A_SECRET), text, re.IGNORECASE | re.DOTALL)
+    return text[: match.end()] + "***" if match else text

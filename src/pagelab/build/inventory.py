@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from pagelab.base.files import make_public_directory, remove_tree, sync_filesystem
@@ -13,12 +12,13 @@ from pagelab.base.scratch import scratch_directory
 from pagelab.build.compile.recipe import lineage_of
 from pagelab.build.compile.relink import objects_directory
 from pagelab.build.extensions.pgxs import extended_lineage, extensions_of
-from pagelab.build.running import programs_running
 from pagelab.build.sources.patches import read_patches
 from pagelab.build.sources.trees import user_source
 from pagelab.build.spec import Spec, parse_spec
+from pagelab.build.usage import clusters_that_need, programs_running
 from pagelab.errors import PagelabError, Refused
 from pagelab.pgdata.control import control_path
+from pagelab.pgdata.majors import READABLE_MAJORS
 from pagelab.progress import reporting_to, silent
 from pagelab.registry.builds import KEPT_EXTENSIONS, MANIFEST, Build, list_builds
 from pagelab.registry.clusters import known_clusters, read_needs
@@ -45,6 +45,7 @@ def matching_builds(spec: Spec) -> list[Build]:
         if (build.lineage, build.cpu) == (lineage, spec.cpu)
         and build.format.sizes == sizes
         and spec.pg in ("", str(build.major), build.version)
+        and (spec.pg or spec.source or build.major in READABLE_MAJORS)
     ]
 
 
@@ -87,19 +88,6 @@ def remove_build(spec: str) -> Build:
     if build.objects and all(other.objects != build.objects for other in list_builds()):
         remove_tree(objects_directory(build.objects))
     return build
-
-
-def clusters_that_need(build: Build) -> list[str]:
-    others = [
-        other for other in list_builds() if other != build and set(build.extensions) <= set(other.extensions)
-    ]
-    clusters = []
-    for directory in known_clusters():
-        with suppress(PagelabError):  # The directory holds no cluster any more.
-            needs = read_needs(directory)
-            if needs.are_met_by(build) and not any(map(needs.are_met_by, others)):
-                clusters.append(directory)
-    return clusters
 
 
 @holding()

@@ -10,13 +10,16 @@ from pagelab.base.accounts import server_account
 from pagelab.base.files import make_public_directory, write_atomically
 from pagelab.base.home import home_directory
 from pagelab.errors import Refused
+from pagelab.pgdata.majors import MAJORS
 from pagelab.progress import Notice, report_progress
+from pagelab.registry.builds import list_builds
 
-PROGRAMS = """
+# The programs of PostgreSQL 15. pgdata/majors.py lists what later majors have added.
+_PROGRAMS = """
     clusterdb createdb createuser dropdb dropuser ecpg initdb oid2name pg_amcheck pg_archivecleanup
-    pg_basebackup pg_checksums pg_combinebackup pg_config pg_controldata pg_createsubscriber pg_ctl pg_dump
+    pg_basebackup pg_checksums pg_config pg_controldata pg_ctl pg_dump
     pg_dumpall pg_isready pg_receivewal pg_recvlogical pg_resetwal pg_restore pg_rewind pg_test_fsync
-    pg_test_timing pg_upgrade pg_verifybackup pg_waldump pg_walsummary pgbench postgres psql reindexdb
+    pg_test_timing pg_upgrade pg_verifybackup pg_waldump pgbench postgres psql reindexdb
     vacuumdb vacuumlo
 """.split()  # noqa: SIM905
 
@@ -25,7 +28,9 @@ _HEADER = "#!/bin/sh\n# Written by `pagelab shims`.\n"
 
 def write_shims(directory: str | Path) -> list[Path]:
     """Write or refresh the shims. They remember this Python and this PAGELAB_HOME."""
-    paths = [Path(directory).absolute() / program for program in PROGRAMS]
+    built = (name for build in list_builds() if build.is_plain for name in os.listdir(build.bindir))
+    programs = sorted({*_PROGRAMS, *MAJORS[-1].added_programs, *built})
+    paths = [Path(directory).absolute() / program for program in programs]
     if foreign := [path.name for path in paths if os.path.lexists(path) and not _is_shim(path)]:
         raise Refused(
             f'"{directory}" holds programs that are not shims',

@@ -11,9 +11,7 @@ from typing import Any
 from pagelab.base.units import GB, exact_size, parse_block_size, parse_size, short_size
 from pagelab.errors import Refused, did_you_mean
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES, WAL_BLOCK_SIZES
-from pagelab.pgdata.majors import (
-    READABLE_MAJORS,
-)
+from pagelab.pgdata.majors import READABLE_MAJORS
 
 SETTING_NAME = r"[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)*"
 

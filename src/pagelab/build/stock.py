@@ -30,10 +30,7 @@ def install_stock(spec: Spec, key: str) -> Build:
     report_progress(Notice(f"Fetching PostgreSQL {spec.stock} from conda-forge. This happens once."))
     # In a process of its own: the installer's threads would outlive the call, and it cannot be interrupted.
     done = run_process(
-        [sys.executable, "-m", __name__, spec.stock, directory],
-        capture_output=True,
-        text=True,
-        umask=0o022,
+        [sys.executable, "-m", __name__, spec.stock, directory], capture_output=True, text=True, umask=0o022
     )
     if done.returncode != 0:
         remove_tree(directory)

@@ -3,48 +3,24 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-
-class Syntax(NamedTuple):
-    """The options that take a value. Any other is a flag."""
-
-    short: str
-    long: str = ""
-
-
-SYNTAX = {
-    "initdb": Syntax(
-        "AcDELTUX",
-        "auth auth-host auth-local builtin-locale encoding icu-locale icu-rules lc-collate lc-ctype "
-        "lc-messages lc-monetary lc-numeric lc-time locale locale-provider pgdata pwfile set sync-method "
-        "text-search-config username wal-segsize waldir xlogdir",
-    ),
-    "postgres": Syntax("BCcDdfhkNprStvW"),
-    "pg_ctl": Syntax("DelmNopPStU", "log mode options pgdata timeout"),
-    "pg_checksums": Syntax("Df", "filenode pgdata sync-method"),
-    "pg_config": Syntax(""),
-    "pg_controldata": Syntax("D", "pgdata"),
-    "pg_resetwal": Syntax(
-        "cDelmoOux",
-        "char-signedness commit-timestamp-ids epoch multixact-ids multixact-offset next-oid "
-        "next-transaction-id next-wal-file oldest-transaction-id pgdata wal-segsize",
-    ),
-    "pg_rewind": Syntax("D", "config-file source-pgdata source-server sync-method target-pgdata"),
-    "pg_combinebackup": Syntax("oT", "manifest-checksums output sync-method tablespace-mapping"),
-    "pg_waldump": Syntax(
-        "BeFnprRstx", "block end fork limit path relation rmgr save-fullpage start timeline xid"
-    ),
-    "pg_verifybackup": Syntax("Fimw", "format ignore manifest-path wal-directory"),
-    "pg_upgrade": Syntax(
-        "bBdDjoOpPsU",
-        "jobs new-bindir new-datadir new-options new-port old-bindir old-datadir old-options old-port "
-        "set-char-signedness socketdir sync-method username",
-    ),
-    "pg_createsubscriber": Syntax(
-        "dDpPstU",
-        "clean config-file database pgdata publication publisher-server recovery-timeout replication-slot "
-        "socketdir subscriber-port subscriber-username subscription",
-    ),
-}
+# For each program of PostgreSQL 15, the options that take a value, without their dashes. A single letter is a
+# short option. Any other option is a flag. pgdata/majors.py lists what later majors have added.
+_VALUE_OPTIONS = (
+    "initdb A D E L T U X auth auth-host auth-local encoding icu-locale lc-collate lc-ctype lc-messages "
+    "lc-monetary lc-numeric lc-time locale locale-provider pgdata pwfile text-search-config username "
+    "wal-segsize waldir xlogdir",
+    "postgres B C c D d f h k N p r S t v W",
+    "pg_checksums D f filenode pgdata",
+    "pg_controldata D pgdata",
+    "pg_ctl D e l m N o p P S t U log mode options pgdata timeout",
+    "pg_resetwal c D e l m o O u x commit-timestamp-ids epoch multixact-ids multixact-offset next-oid "
+    "next-transaction-id next-wal-file oldest-transaction-id pgdata wal-segsize",
+    "pg_rewind D config-file source-pgdata source-server target-pgdata",
+    "pg_upgrade b B d D j o O p P s U jobs new-bindir new-datadir new-options new-port old-bindir "
+    "old-datadir old-options old-port socketdir username",
+    "pg_verifybackup i m w ignore manifest-path wal-directory",
+    "pg_waldump B e F n p r R s t x block end fork limit path relation rmgr start timeline xid",
+)
 
 
 class Arguments(NamedTuple):
@@ -58,9 +34,17 @@ class Arguments(NamedTuple):
         return next(reversed(self.values(*names)), None)
 
 
+def value_options(program: str) -> set[str]:
+    """Return the options that take a value in any major, since the cluster's own is not known yet."""
+    from pagelab.pgdata.majors import MAJORS  # Programs that need no parsing start faster without it.
+
+    entries = (entry.split() for entry in (*_VALUE_OPTIONS, *MAJORS[-1].added_options))
+    return {option for name, *options in entries if name == program for option in options}
+
+
 def parse(program: str, words: Sequence[str]) -> Arguments:
     """Never fails: the program itself will object to what is malformed."""
-    syntax = SYNTAX[program]
+    takes_value = value_options(program)
     parsed = Arguments([], [])
     remaining = iter(words)
     for word in remaining:
@@ -68,13 +52,13 @@ def parse(program: str, words: Sequence[str]) -> Arguments:
             parsed.positionals.extend(remaining)
         elif word.startswith("--"):
             name, has_value, value = word[2:].partition("=")
-            full_name = _complete(name, syntax.long.split())
+            full_name = _complete(name, [option for option in takes_value if len(option) > 1])
             parsed.options.append(
                 (full_name or name, next(remaining, "") if full_name and not has_value else value)
             )
         elif word.startswith("-") and word != "-":
             for position, letter in enumerate(word[1:], start=2):
-                if letter in syntax.short:
+                if letter in takes_value:
                     parsed.options.append((letter, word[position:] or next(remaining, "")))
                     break
                 parsed.options.append((letter, ""))

@@ -7,11 +7,6 @@ from typing import NamedTuple
 
 from pagelab.errors import Corrupt, Refused, unreadable
 from pagelab.geometry import BLOCK_SIZES, WAL_BLOCK_SIZES
-from pagelab.pgdata.majors import (
-    MAJORS,
-    READABLE_RANGE,
-    major_version,
-)
 
 STATES = (
     "starting up",
@@ -72,33 +67,7 @@ class Control(NamedTuple):
     large_object_chunk_bytes: int
     float8_by_value: bool
     checksum_version: int
-    char_is_signed: bool  # On the machine that made the cluster. Recorded from 18 on.
-
-
-_FIELDS = {
-    "system_identifier": ("Q", 0),
-    "state": ("I", 16),
-    "checkpoint_lsn": ("Q", 32),
-    "redo_lsn": ("Q", 40),
-    "timeline": ("I", 48),
-    "next_full_xid": ("Q", 64),
-    "next_oid": ("I", 72),
-    "next_multi": ("I", 76),
-    "next_multi_offset": ("I", 80),
-    "oldest_xid": ("I", 84),
-    "oldest_multi": ("I", 92),
-    "oldest_commit_timestamp_xid": ("I", 112),
-    "newest_commit_timestamp_xid": ("I", 116),
-    "max_align": ("I", 204),
-    "wal_segment_bytes": ("I", 228),
-    "name_bytes": ("I", 232),
-    "index_max_keys": ("I", 236),
-    "toast_chunk_bytes": ("I", 240),
-    "large_object_chunk_bytes": ("I", 244),
-    "float8_by_value": ("?", 248),
-    "checksum_version": ("I", 252),
-    "char_is_signed": ("?", 256),
-}
+    char_is_signed: bool = True  # On the machine that made the cluster. Older majors do not record it.
 
 
 def control_path(data_directory: str | os.PathLike[str]) -> str:
@@ -116,30 +85,44 @@ def read_format(data_directory: str | os.PathLike[str]) -> ClusterFormat:
 
 
 def read_control(data_directory: str | os.PathLike[str]) -> Control:
+    from pagelab.pgdata.majors import READABLE_RANGE, major_version  # Dispatch starts faster without it.
+
     path = control_path(data_directory)
     content = _read_checked(path)
     found = _parse_format(content, path)
     major = released_major(found)
     if major is None:
+        recorded = recorded_major(data_directory)
+        version = f"PostgreSQL {recorded}" if recorded else "an unknown PostgreSQL"
         raise Refused(
-            f'"{path}" is from an unknown version of PostgreSQL',
-            detail=f"Control version {found.control_version}, catalog version {found.catalog_version}.",
-            hint=f"pagelab reads the files of releases {READABLE_RANGE}.",
+            f'cannot read the files of {version} in "{data_directory}"',
+            detail=f"Its pg_control has version {found.control_version} and catalog version "
+            f"{found.catalog_version}, which this pagelab does not know.",
+            hint=f"This pagelab reads the files of releases {READABLE_RANGE}. Look for a newer pagelab.",
         )
-    fields = {name: struct.unpack_from("=" + code, content, at)[0] for name, (code, at) in _FIELDS.items()}
+    layout = major_version(major).control_fields
+    fields = {name: struct.unpack_from("=" + code, content, at)[0] for name, (code, at) in layout.items()}
     if fields["state"] >= len(STATES):
         raise _damaged(path, f"It records the unknown state {fields['state']}.")
     fields["state"] = STATES[fields["state"]]
-    fields["char_is_signed"] |= not major_version(major).records_char_signedness
     return Control(format=found, major=major, **fields)
 
 
 def released_major(found: ClusterFormat) -> int | None:
-    """The supported release that writes this format, if there is one."""
-    versions = found.control_version, found.catalog_version
-    return next(
-        (one.number for one in MAJORS if (one.control_version, one.catalog_version) == versions), None
-    )
+    """Return the major version in the table of majors whose releases write this format, if there is one."""
+    from pagelab.pgdata.majors import MAJORS
+
+    numbers = {(major.control_version, major.catalog_version): major.number for major in MAJORS}
+    return numbers.get((found.control_version, found.catalog_version))
+
+
+def recorded_major(data_directory: str | os.PathLike[str]) -> int | None:
+    """Return the major version in a cluster's PG_VERSION, or None if that file is missing or damaged."""
+    try:
+        with open(os.path.join(data_directory, "PG_VERSION"), "rb") as file:
+            return int(file.read(16).partition(b".")[0])
+    except (OSError, ValueError):
+        return None
 
 
 def _read_checked(path: str) -> bytes:

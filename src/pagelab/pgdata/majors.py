@@ -1,10 +1,36 @@
 """All that pagelab knows about the differences between PostgreSQL's major versions.
 
-To add a major, add its row: the row before it, with whatever has changed. Other code asks for a capability
-or a layout by name, and never compares version numbers.
+To add a major, add a row to MAJORS: a copy of the row before it, with whatever has changed.
+tests/pgdata/test_majors.py checks the row against a real build. Other code asks for a capability or a layout
+by name, and never compares version numbers.
 """
 
 from typing import NamedTuple
+
+# The struct format and the offset of each field that is read from pg_control.
+_CONTROL_FIELDS = {
+    "system_identifier": ("Q", 0),
+    "state": ("I", 16),
+    "checkpoint_lsn": ("Q", 32),
+    "redo_lsn": ("Q", 40),
+    "timeline": ("I", 48),
+    "next_full_xid": ("Q", 64),
+    "next_oid": ("I", 72),
+    "next_multi": ("I", 76),
+    "next_multi_offset": ("I", 80),
+    "oldest_xid": ("I", 84),
+    "oldest_multi": ("I", 92),
+    "oldest_commit_timestamp_xid": ("I", 112),
+    "newest_commit_timestamp_xid": ("I", 116),
+    "max_align": ("I", 204),
+    "wal_segment_bytes": ("I", 228),
+    "name_bytes": ("I", 232),
+    "index_max_keys": ("I", 236),
+    "toast_chunk_bytes": ("I", 240),
+    "large_object_chunk_bytes": ("I", 244),
+    "float8_by_value": ("?", 248),
+    "checksum_version": ("I", 252),
+}
 
 
 class Major(NamedTuple):
@@ -15,6 +41,12 @@ class Major(NamedTuple):
     # pagelab builds a major and reads its files only if the row has these two numbers from pg_control.
     control_version: int = 0
     catalog_version: int = 0
+    control_fields: dict[str, tuple[str, int]] = _CONTROL_FIELDS
+
+    # The programs, and the options that take a value, that have been added since PostgreSQL 15.
+    # dispatch/arguments.py explains how the options are written.
+    added_programs: tuple[str, ...] = ()
+    added_options: tuple[str, ...] = ()
 
     # The layouts of the catalogs that lead to all others. The formats are those of the struct module.
     filenode_map_slots: int = 62
@@ -55,6 +87,7 @@ _15 = _14._replace(
 _16 = _15._replace(
     number=16,
     catalog_version=202307071,
+    added_options=("initdb c set icu-rules", "pg_waldump save-fullpage"),
     filenode_map_slots=64,
     aclitem_alignment=8,
     pg_attribute_format="<I64sIhh4xi3xcc6x?",
@@ -67,6 +100,15 @@ _17 = _16._replace(
     number=17,
     control_version=1700,
     catalog_version=202406281,
+    added_programs=("pg_combinebackup", "pg_createsubscriber", "pg_walsummary"),
+    added_options=(
+        *_16.added_options,
+        *(f"{program} sync-method" for program in ("initdb", "pg_checksums", "pg_rewind", "pg_upgrade")),
+        "initdb builtin-locale",
+        "pg_combinebackup o T manifest-checksums output sync-method tablespace-mapping",
+        "pg_createsubscriber d D p P s t U config-file database pgdata publication publisher-server "
+        "recovery-timeout replication-slot socketdir subscriber-port subscriber-username subscription",
+    ),
     database_locale_column="datlocale",
     collation_locale_column="colllocale",
     sorts_in_bump_context=True,
@@ -77,6 +119,14 @@ _18 = _17._replace(
     number=18,
     control_version=1800,
     catalog_version=202506291,
+    control_fields=_17.control_fields | {"char_is_signed": ("?", 256)},
+    added_options=(
+        *_17.added_options,
+        "pg_createsubscriber clean",
+        "pg_resetwal char-signedness",
+        "pg_upgrade set-char-signedness",
+        "pg_verifybackup F format",
+    ),
     pg_class_format="<I64sI12xIIII12xIx?cc24x",
     pg_class_relacl_column=31,
     pg_attribute_format="<I64sIhhi3xcc6x?",

@@ -12,10 +12,7 @@ from pagelab.base.home import home_directory
 from pagelab.base.units import exact_size, short_size
 from pagelab.errors import Corrupt, Refused
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES
-from pagelab.pgdata.control import ClusterFormat, read_format, released_major
-from pagelab.pgdata.majors import (
-    READABLE_RANGE,
-)
+from pagelab.pgdata.control import ClusterFormat, read_format, recorded_major, released_major
 from pagelab.registry.builds import Build, list_builds, read_record
 
 MARKER = "pagelab.json"
@@ -106,14 +103,17 @@ def _known_directory() -> str:
 def _no_build(data_directory: str, needs: Needs, builds: list[Build]) -> Refused:
     import shlex
 
+    from pagelab.pgdata.majors import NEWEST_MAJOR, READABLE_RANGE
+
     message = f'no build in "{home_directory()}" can run the cluster in "{data_directory}"'
     found = needs.format
-    major = released_major(found)
-    if not needs.lineage and major is None:
+    major = released_major(found) or recorded_major(data_directory) or 0
+    if not needs.lineage and not released_major(found) and major <= NEWEST_MAJOR:
         return Refused(
             message,
-            detail=f"Its pg_control has version {found.control_version} and catalog version "
-            f"{found.catalog_version}, which no release from {READABLE_RANGE} writes.",
+            detail=f"It is from PostgreSQL {major or 'of an unknown version'}, with control version "
+            f"{found.control_version} and catalog version {found.catalog_version}. No release from "
+            f"{READABLE_RANGE} writes those.",
             hint="Run it with the PostgreSQL that made it. For a development version, build that with "
             "`pagelab builds add source=REPO@REV,...` and name it: pagelab exec --build SPEC PROGRAM",
         )

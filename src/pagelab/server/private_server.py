@@ -11,12 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from pagelab.base.accounts import server_account
-from pagelab.base.processes import (
-    clean_environment,
-    last_lines,
-    run_program,
-    start_process,
-)
+from pagelab.base.processes import clean_environment, last_lines, run_program, start_process
 from pagelab.base.scratch import scratch_directory
 from pagelab.base.units import format_seconds
 from pagelab.errors import ServerFailed

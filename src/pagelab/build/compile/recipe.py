@@ -17,10 +17,7 @@ from pagelab.build.sources.trees import Source, release_source, tree_version, us
 from pagelab.build.spec import Spec, flag_words
 from pagelab.errors import Refused
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, DEFAULT_SEGMENT_BYTES
-from pagelab.pgdata.majors import (
-    READABLE_MAJORS,
-    major_version,
-)
+from pagelab.pgdata.majors import READABLE_MAJORS, major_version
 
 # Builds are relocatable, so one prefix serves all, and ccache sees the same headers in each.
 PREFIX = "/usr/local/pgsql"
@@ -130,6 +127,6 @@ def _tag_abi(header: Path, block_size: int) -> None:
         raise Refused(
             "this source has no FMGR_ABI_EXTRA in pg_config_manual.h",
             detail="Without it the server would load libraries that were built for another block size.",
-            hint="Use a revision from PostgreSQL 15 or later.",
+            hint="Use a newer revision, or 8 kB blocks.",
         )
     header.write_bytes(text)

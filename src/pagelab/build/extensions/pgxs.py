@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,13 +47,12 @@ class _Record(NamedTuple):
 
 @holding()
 def install_extension(
-    directory: str | Path,
-    builds: Sequence[Build] | None = None,
-    variables: Sequence[str] = (),
+    directory: str | Path, builds: Iterable[Build] = (), variables: Sequence[str] = ()
 ) -> list[Build]:
     """Build and install for `builds`, or for all that pagelab compiled. If one fails, none is changed."""
     checked = tuple(map(check_variable, variables))
     extension = Extension(Path(directory).resolve().name, extension_source(directory), checked)
+    builds = list(builds)  # This may compile them, so it comes after the checks of the input.
     targets = _with_successors(builds) if builds else [build for build in list_builds() if not build.is_stock]
     if not targets:
         raise Refused("there is no build to install into", hint="Make one first: pagelab builds add 4k")

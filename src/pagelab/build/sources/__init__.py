@@ -1,1 +1,4 @@
-"""Where PostgreSQL's source comes from: a release, or the user's own, with their patches."""
+"""Get PostgreSQL's source, and patch it.
+
+To add a way to fetch releases, see `providers`. To add a kind of source=, see `user_source` in `trees`.
+"""

@@ -13,7 +13,7 @@ from pagelab.base.in_use import hold
 from pagelab.base.processes import last_lines, run_process
 from pagelab.base.units import MB
 from pagelab.build.compile.toolchain import build_environment, require_tools
-from pagelab.build.sources.mail import bodies_of, split_mails, subject_of
+from pagelab.build.sources.patch_mail import bodies_of, split_mails, subject_of
 from pagelab.errors import Refused
 from pagelab.text.user_files import read_user_bytes
 

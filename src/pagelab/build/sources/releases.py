@@ -4,32 +4,20 @@ The answer is remembered in the home, so that a command means the same tomorrow 
 `pagelab builds add --update` asks again.
 """
 
-import os
 from pathlib import Path
-from typing import Protocol
 
 from pagelab.base.files import make_public_directory, write_json
 from pagelab.base.home import cache_directory, home_directory
 from pagelab.base.in_use import hold
 from pagelab.base.scratch import locked, scratch_directory
-from pagelab.errors import PagelabError, Refused
-from pagelab.pgdata.majors import (
-    READABLE_MAJORS,
-)
+from pagelab.build.sources.providers import Provider, configured_providers
+from pagelab.errors import PagelabError
+from pagelab.pgdata.majors import READABLE_MAJORS
 from pagelab.progress import Notice, report_progress
 from pagelab.registry.builds import read_record
 
 _RECORD_VERSION = 1
 _NEWEST = "newest"
-
-
-class Way(Protocol):
-    description: str
-
-    @property
-    def versions(self) -> list[str]: ...
-
-    def fetch(self, version: str) -> Path: ...
 
 
 def choose_release(wanted: str, *, update: bool = False) -> str:
@@ -66,23 +54,23 @@ def _fetch_newest(wanted: list[str], *, accepts_older: bool = True) -> str:
     failures: list[str] = []
     newest_seen: list[int] = []
     with scratch_directory(_directory()) as scratch:
-        ways = _ways(scratch)
+        providers = configured_providers(scratch)
         for prefix in wanted:
-            for way in list(ways):
+            for provider in list(providers):
                 try:
-                    offered = {version for version in way.versions if f"{version}.".startswith(f"{prefix}.")}
+                    listed = provider.versions(prefix.partition(".")[0])
                 except PagelabError as error:
-                    failures.append(f"{way.description}: {error.message}")
-                    ways.remove(way)
+                    failures.append(f"{provider.description}: {error.message}")
+                    providers.remove(provider)
                     continue
+                offered = {version for version in listed if f"{version}.".startswith(f"{prefix}.")}
                 if offered and not accepts_older:
                     newest_seen = max(newest_seen, *map(_as_numbers, offered))
                     offered = {version for version in offered if _as_numbers(version) == newest_seen}
                 if not offered:
-                    failures.append(
-                        f"{way.description}: {'.'.join(map(str, newest_seen)) or prefix} is not on offer"
-                    )
-                elif version := _fetch_one(way, offered, failures):
+                    missing = ".".join(map(str, newest_seen)) or prefix
+                    failures.append(f"{provider.description}: it does not offer {missing}")
+                elif version := _fetch_from(provider, offered, failures):
                     return version
     raise PagelabError(
         f"cannot get the source of PostgreSQL {' or '.join(wanted)}",
@@ -91,37 +79,20 @@ def _fetch_newest(wanted: list[str], *, accepts_older: bool = True) -> str:
     )
 
 
-def _fetch_one(way: Way, offered: set[str], failures: list[str]) -> str | None:
+def _fetch_from(provider: Provider, offered: set[str], failures: list[str]) -> str | None:
     # An index can be ahead of its mirror, so the minor before the newest is worth a try.
     for version in sorted(offered, key=_as_numbers, reverse=True)[:2]:
         hold(_tarball_path(version))
         try:
             if not _tarball_path(version).exists():
-                way.fetch(version).rename(_tarball_path(version))
-                report_progress(Notice(f"Got PostgreSQL {version} from {way.description}."))
+                provider.fetch(version).rename(_tarball_path(version))
+                report_progress(Notice(f"Got PostgreSQL {version} from {provider.description}."))
         except PagelabError as error:
-            failures.append(f"{way.description}: {error.message}")
+            failures.append(f"{provider.description}: {error.message}")
             report_progress(Notice(f"Could not get PostgreSQL {version} from {failures[-1]}"))
         else:
             return version
     return None
-
-
-def _ways(scratch: Path) -> list[Way]:
-    # Imported late: a cached build needs neither, and urllib is slow to load.
-    from pagelab.build.sources.apt import DebianSources
-    from pagelab.build.sources.download import OfficialReleases
-
-    known: dict[str, Way] = {
-        "download": OfficialReleases(scratch),
-        "apt": DebianSources(scratch),
-    }
-    names = (os.environ.get("PAGELAB_SOURCES") or ",".join(known)).replace(",", " ").split()
-    if unknown := [name for name in names if name not in known]:
-        raise Refused(
-            f'PAGELAB_SOURCES names the unknown way "{unknown[0]}"', hint="Use download, apt or both."
-        )
-    return [known[name] for name in names]
 
 
 def _remembered() -> dict[str, str]:

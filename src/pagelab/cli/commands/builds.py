@@ -1,18 +1,16 @@
 """`pagelab builds`."""
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from cyclopts import App
 
 from pagelab.base.home import cache_directory, home_directory
-from pagelab.base.in_use import is_held
 from pagelab.base.units import format_size
 from pagelab.build import (
     FEATURES,
-    RunningServer,
-    clusters_that_need,
     ensure_build,
     export_build,
     find_build,
@@ -20,7 +18,7 @@ from pagelab.build import (
     parse_spec,
     prune_cache,
     remove_build,
-    servers_running,
+    usage_of,
 )
 from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, show_text
 from pagelab.errors import PagelabError
@@ -42,18 +40,11 @@ def list_(*, json: JsonFlag = False) -> None:
     elif not builds:
         show_text(f"There is no build in {home_directory()}. Make one: pagelab builds add 4k")
     else:
-        servers = {build.name: servers_running(build) for build in builds}
-        rows = [
-            [
-                build.name,
-                _kind(build),
-                str(len(clusters_that_need(build))),
-                str(len(servers[build.name])),
-                build.spec,
-            ]
-            for build in builds
-        ]
-        notes = [note for build in builds for note in _notes(build, builds, servers[build.name])]
+        rows, notes = [], []
+        for build in builds:
+            needed_by, running, _ = usage_of(build)
+            rows.append([build.name, _kind(build), str(len(needed_by)), str(len(running)), build.spec])
+            notes += [f"{build.name} {note}." for note in _notes(build, builds)]
         columns = ["build", "kind", "needed by", "running", "spec"]
         show_table(Table(columns, rows, ["needed by", "running"], f"Builds in {home_directory()}", notes))
 
@@ -177,56 +168,37 @@ def _kind(build: Build) -> str:
     return "plain" if build.is_plain else "stock" if build.is_stock else "special"
 
 
-def _notes(build: Build, builds: list[Build], servers: list[RunningServer]) -> list[str]:
-    lacking = ", ".join(feature.name for feature in FEATURES if feature.name not in build.features)
-    facts = (
-        lacking and f"has no {lacking}",
-        build.extensions and f"has the extensions {', '.join(build.extensions)}",
-        not build.runs_here and "needs another processor",
-        is_held(Path(build.directory)) and "is in use by a running pagelab",
-        _missed_update(build, builds),
-        *(_describe_server(build, server) for server in servers),
-    )
-    return [f"{build.name} {fact}." for fact in facts if fact]
-
-
-def _describe_server(build: Build, server: RunningServer) -> str:
-    cluster = f'"{server.directory}"' if server.directory else "a server"
-    is_behind = server.restarts_on not in (None, build.name)
-    return (
-        f"is running {cluster} as process {server.pid}"
-        + f"; a restart moves it to {server.restarts_on}" * is_behind
-    )
-
-
-def _missed_update(build: Build, builds: list[Build]) -> str:
-    """An update makes one build, which leaves the clusters of other sizes on the older minor."""
+def _notes(build: Build, builds: list[Build]) -> Iterator[str]:
+    usage = usage_of(build)
+    if lacking := [feature.name for feature in FEATURES if feature.name not in build.features]:
+        yield f"was built without {', '.join(lacking)}"
+    if build.extensions:
+        yield f"has the extensions {', '.join(build.extensions)}"
+    if not build.runs_here:
+        yield "needs instructions that this processor lacks"
+    if usage.is_held:
+        yield "is in use by a running pagelab"
+    # An update makes one build, which leaves the clusters of other sizes on the older minor release.
     releases = [
         other for other in builds if other.major == build.major and other.source.startswith("release ")
     ]
-    if build not in releases or releases[0].minor == build.minor or not clusters_that_need(build):
-        return ""
-    spec = replace(parse_spec(build.spec), pg=releases[0].version)
-    return f"is older than {releases[0].version}; to update its clusters, add {shlex.quote(str(spec))}"
+    if usage.needed_by and build in releases and releases[0].minor != build.minor:
+        spec = replace(parse_spec(build.spec), pg=releases[0].version)
+        yield f"is older than {releases[0].version}; to update its clusters, add {shlex.quote(str(spec))}"
+    for server in usage.running:
+        cluster = f'"{server.directory}"' if server.directory else "a server"
+        is_current = server.restarts_on in (None, build.name)
+        restart = "" if is_current else f"; a restart moves it to {server.restarts_on}"
+        yield f"is running {cluster} as process {server.pid}{restart}"
 
 
 def _as_json(build: Build) -> dict[str, object]:
-    names = (
-        "name",
-        "spec",
-        "version",
-        "bindir",
-        "cpu",
-        "features",
-        "extensions",
-        "source",
-        "patches",
-        "compiler",
-    )
+    usage = usage_of(build)
     return {
-        **{name: getattr(build, name) for name in names},
+        **{name: getattr(build, name) for name in ("name", "spec", "version", "bindir", "cpu", "features")},
+        **{name: getattr(build, name) for name in ("extensions", "source", "patches", "compiler")},
         **build.format._asdict(),
         "plain": build.is_plain,
-        "needed_by": clusters_that_need(build),
-        "running": [server._asdict() for server in servers_running(build)],
+        "needed_by": usage.needed_by,
+        "running": [server._asdict() for server in usage.running],
     }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cyclopts import App
 
-from pagelab.build import check_variable, extension_source, install_extension, named_or_built
+from pagelab.build import install_extension, named_or_built
 from pagelab.cli.show import progress_display, show_text
 
 app = App(name="extension", help="Build an extension for each build.")
@@ -26,10 +26,7 @@ def install(source_directory: Path, /, *specs: str, make: list[str] | None = Non
         A variable for make, of any name, as with_llvm=no. Repeatable.
     """
     capitalised = [word for word in specs if re.match(r"[A-Z][A-Za-z\d_]*\+?=", word)]
-    # Bad input is refused now, and not after a build.
-    variables = [check_variable(word) for word in (*capitalised, *(make or ()))]
-    extension_source(source_directory)
     with progress_display():
-        named = [named_or_built(spec) for spec in specs if spec not in capitalised]
-        builds = install_extension(source_directory, named, variables)
+        named = (named_or_built(spec) for spec in specs if spec not in capitalised)
+        builds = install_extension(source_directory, named, [*capitalised, *(make or ())])
     show_text("\n".join(f"Installed into {build.name}." for build in builds))

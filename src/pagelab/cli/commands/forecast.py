@@ -13,9 +13,7 @@ from pagelab.cli.show import JsonFlag, progress_display, show_json, show_table, 
 from pagelab.errors import Refused
 from pagelab.forecast import Allocator, forecast_sort
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
-from pagelab.pgdata.majors import (
-    NEWEST_MAJOR,
-)
+from pagelab.pgdata.majors import NEWEST_MAJOR
 from pagelab.report import sort_tables, vacuum_table
 
 app = App(name="forecast", help="Predict what a sort or a vacuum will do with its memory.")

@@ -42,7 +42,7 @@ def inspect(
     jobs: Annotated[int | None, Parameter(help="Threads. Default: one for each core, up to 8.")] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Read a stopped cluster of PostgreSQL 15 to 18, at any block size, without a server.
+    """Read a stopped cluster of any block size, without a server.
 
     Shows its control data, its databases, and for each relation the blocks, live and dead rows, free space,
     all-visible and frozen share and checksum failures. Damage is listed, and makes the exit status 1.

@@ -5,16 +5,40 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from pagelab.base.in_use import is_held
 from pagelab.errors import PagelabError
 from pagelab.pgdata.pid_file import server_pid
-from pagelab.registry.builds import Build
-from pagelab.registry.clusters import build_for, known_clusters
+from pagelab.registry.builds import Build, list_builds
+from pagelab.registry.clusters import build_for, known_clusters, read_needs
 
 
 class RunningServer(NamedTuple):
     pid: int
     directory: str | None  # None if the server is another user's, and we may not look.
     restarts_on: str | None  # The name of the build that a restart would choose.
+
+
+class Usage(NamedTuple):
+    needed_by: list[str]  # The data directories that no other build can run.
+    running: list[RunningServer]
+    is_held: bool  # Whether another pagelab is working with the build.
+
+
+def usage_of(build: Build) -> Usage:
+    return Usage(clusters_that_need(build), _servers_running(build), is_held(Path(build.directory)))
+
+
+def clusters_that_need(build: Build) -> list[str]:
+    others = [
+        other for other in list_builds() if other != build and set(build.extensions) <= set(other.extensions)
+    ]
+    clusters = []
+    for directory in known_clusters():
+        with suppress(PagelabError):  # The directory holds no cluster any more.
+            needs = read_needs(directory)
+            if needs.are_met_by(build) and not any(map(needs.are_met_by, others)):
+                clusters.append(directory)
+    return clusters
 
 
 def programs_running(build: Build) -> dict[int, Path]:
@@ -24,7 +48,7 @@ def programs_running(build: Build) -> dict[int, Path]:
     return {pid: path for pid, path in programs.items() if path and path.is_relative_to(directory)}
 
 
-def servers_running(build: Build) -> list[RunningServer]:
+def _servers_running(build: Build) -> list[RunningServer]:
     processes = {pid for pid, program in programs_running(build).items() if program.name == "postgres"}
     servers = []
     for pid in sorted(processes):

@@ -68,9 +68,9 @@ def test_a_wrong_checksum_is_never_built(mirror):
     assert runs(ensure_build("pg=18")) == "18.1 8192"
 
 
-def test_an_unknown_way_is_refused(empty_home, monkeypatch):
+def test_an_unknown_provider_is_refused(empty_home, monkeypatch):
     monkeypatch.setenv("PAGELAB_SOURCES", "ftp")
-    with pytest.raises(Refused, match='unknown way "ftp"'):
+    with pytest.raises(Refused, match='unknown provider "ftp"'):
         ensure_build("4k")
 
 

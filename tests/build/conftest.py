@@ -24,6 +24,9 @@ class Mirror:
     def release(self, version):
         tree = shutil.copytree(MINIATURE, self.directory.parent / f"postgresql-{version}")
         (tree / "configure").write_text((tree / "configure").read_text().replace("18.1", version))
+        major = version.partition(".")[0]
+        if major != "18":  # Each major has its own catalog version.
+            (tree / "Makefile").write_text((tree / "Makefile").read_text().replace("202506291", major))
         tarball = self.directory / f"v{version}" / f"postgresql-{version}.tar.bz2"
         tarball.parent.mkdir(parents=True)
         output_of("tar", "-cjf", tarball, tree.name, cwd=tree.parent)

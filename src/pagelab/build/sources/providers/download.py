@@ -24,9 +24,8 @@ class OfficialReleases:
         self._scratch = scratch
         self._mirror = os.environ.get("PAGELAB_MIRROR", DEFAULT_MIRROR).rstrip("/")
 
-    @cached_property
-    def versions(self) -> list[str]:
-        return re.findall(r'href="[^"]*?\bv(\d+\.\d+)/?"', self._get("").decode(errors="replace"))
+    def versions(self, major: str) -> list[str]:
+        return re.findall(rf'href="[^"]*?\bv({major}\.\d+)/?"', self._index)
 
     def fetch(self, version: str) -> Path:
         name = f"v{version}/postgresql-{version}.tar.bz2"
@@ -37,6 +36,10 @@ class OfficialReleases:
         tarball = self._scratch / Path(name).name
         tarball.write_bytes(content)
         return tarball
+
+    @cached_property
+    def _index(self) -> str:
+        return self._get("").decode(errors="replace")
 
     def _get(self, name: str, label: str = "Looking for PostgreSQL's releases") -> bytes:
         url = f"{self._mirror}/{name}"

@@ -11,7 +11,6 @@ from pagelab.build.extensions.pgxs import inherit_extensions, install_extension
 from pagelab.build.installs import ensure_install
 from pagelab.build.inventory import find_build
 from pagelab.build.spec import parse_spec
-from pagelab.progress import silent
 from pagelab.registry.clusters import build_for
 from pagelab.server.private_server import Server, create_private_cluster
 from support import EXTENSION, copy_build, output_of
@@ -92,7 +91,7 @@ def test_make_variables_are_used_and_a_later_minor_gets_them_too(home, build, sc
     pagelab("extension", "install", source, "4k", f"OPTFLAGS=-O3 -march={LEVEL}", "--make", "extra=40")
     assert answer(find_build("4k").bindir) == HIGHER + 40
     newer = copy_build(build("4k"), home, "newer", minor=99)
-    inherit_extensions(newer, silent)
+    inherit_extensions(newer)
     assert answer(newer.bindir) == HIGHER + 40
     for bad, said in (("DESTDIR=/", "cannot be given"), ("extra", "not a make variable")):
         assert said in pagelab("extension", "install", source, "--make", bad, status=2).stderr
@@ -104,7 +103,7 @@ def test_a_spec_takes_make_variables(home, scratch, pagelab, answer):
     made = ensure_build(f"4k,extension={source},make=N=20")
     assert (answer(made.bindir), find_build(made.spec)) == (20, made)
     own_install = parse_spec(f"bindir={find_build('4k').bindir},extension={source},make=N=30")
-    assert answer(ensure_install(own_install, silent).bindir) == 30
+    assert answer(ensure_install(own_install).bindir) == 30
     assert "no extension=" in pagelab("builds", "add", "4k,make=N=1", status=2).stderr
 
 
@@ -124,7 +123,7 @@ def test_a_later_minor_gets_the_version_installed_last_and_loses_none(home, buil
     ):
         install_extension(source, [find_build("4k")])
     newer = copy_build(build("4k"), home, "newer", minor=99)
-    inherit_extensions(newer, silent)
+    inherit_extensions(newer)
     assert (answer(newer.bindir), answer(newer.bindir, "other")) == (10, 77)
 
 

@@ -14,7 +14,6 @@ from pagelab.build.extensions.pgxs import inherit_extensions, install_extension
 from pagelab.build.installs import ensure_install
 from pagelab.build.inventory import find_build
 from pagelab.build.spec import parse_spec
-from pagelab.progress import silent
 from pagelab.registry.builds import list_builds
 from pagelab.server.private_server import Server, create_private_cluster
 from support import EXTENSION, PAGELAB, REPOSITORY, copy_build, output_of, wait_until
@@ -140,7 +139,7 @@ def test_a_running_comparison_keeps_its_build_objects_and_data(objects, home, sc
 
 def test_a_build_that_is_held_between_its_servers_is_not_removed(home, pagelab):
     with holding():
-        ensure_install(parse_spec("4k"), silent)
+        ensure_install(parse_spec("4k"))
         assert "Another pagelab is working" in pagelab("builds", "remove", "4k", status=2).stderr
     pagelab("builds", "remove", "4k")
 
@@ -172,7 +171,7 @@ def test_a_new_minor_inherits_extensions_even_in_an_awkward_home(build, scratch,
     monkeypatch.setenv("PAGELAB_HOME", str(home))
     install_extension(EXTENSION, [copy_build(build("4k"), home)])
     newer = copy_build(build("4k"), home, "newer", minor=99)
-    inherit_extensions(newer, silent)
+    inherit_extensions(newer)
     assert ask(newer.bindir, scratch / "c", "CREATE EXTENSION page_size", "SELECT page_size()") == 4096
 
 

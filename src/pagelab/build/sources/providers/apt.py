@@ -10,9 +10,6 @@ from pathlib import Path
 
 from pagelab.base.processes import clean_environment, last_lines, run_process
 from pagelab.errors import PagelabError
-from pagelab.pgdata.majors import (
-    READABLE_MAJORS,
-)
 from pagelab.progress import Step, report_progress
 
 # A Debian release carries one major, so the others come from its neighbours.
@@ -37,24 +34,30 @@ class DebianSources:
 
     def __init__(self, scratch: Path) -> None:
         self._directory = scratch / "apt"
+        self._package_versions: dict[str, str] = {}  # Debian's version for each upstream version.
 
-    @property
-    def versions(self) -> list[str]:
-        return list(self._package_versions)
+    def versions(self, major: str) -> list[str]:
+        update_errors = self._update_errors
+        shown = self._run_private("apt-cache", "showsrc", "--only-source", f"postgresql-{major}")
+        found = re.findall(r"(?m)^Version: ((\d+\.\d+)-\S+)$", shown.stdout)
+        if not found and not any((self._directory / "lists").glob("*Sources*")):
+            raise PagelabError(f"apt could not fetch any list of source packages. {update_errors}")
+        self._package_versions |= {upstream: debian for debian, upstream in found}
+        return [upstream for _, upstream in found]
 
     def fetch(self, version: str) -> Path:
         report_progress(Step(f"Fetching PostgreSQL {version} with apt"))
         package = f"postgresql-{version.partition('.')[0]}"
         wanted = f"{package}={self._package_versions[version]}"
-        done = self._private("apt-get", "source", "--download-only", "--only-source", wanted)
+        done = self._run_private("apt-get", "source", "--download-only", "--only-source", wanted)
         tarballs = list(self._directory.glob(f"{package}_{version}.orig.tar.*[!c]"))  # Not the .asc.
         if done.returncode != 0 or not tarballs:
             raise PagelabError(f"cannot fetch {wanted}: {last_lines(done.stderr, 2)}")
         return tarballs[0]
 
     @cached_property
-    def _package_versions(self) -> dict[str, str]:
-        """Debian's version for each upstream one."""
+    def _update_errors(self) -> str:
+        """Run `apt-get update` once, and return its error messages."""
         if not shutil.which("apt-get"):
             raise PagelabError("this system has no apt-get")
         report_progress(Step("Reading apt's source lists"))
@@ -62,18 +65,8 @@ class DebianSources:
             (self._directory / name).mkdir(parents=True, exist_ok=True)
         (self._directory / "apt.conf").write_text(_PRIVATE_CONFIGURATION)
         (self._directory / "sources.list").write_text("".join(self._source_lines()))
-        # One suite that is not served must not spoil the others.
-        update = self._private("apt-get", "update")
-        shown = self._private(
-            "apt-cache",
-            "showsrc",
-            "--only-source",
-            *(f"postgresql-{major}" for major in reversed(READABLE_MAJORS)),
-        )
-        found = re.findall(r"(?m)^Version: ((\d+\.\d+)-\S+)$", shown.stdout)
-        if not found:
-            raise PagelabError(f"apt lists no source of PostgreSQL. {last_lines(update.stderr, 2)}")
-        return {upstream: debian for debian, upstream in found}
+        # The exit status is ignored, since a suite that the mirror lacks must not block the others.
+        return last_lines(self._run_private("apt-get", "update").stderr, 2)
 
     def _source_lines(self) -> list[str]:
         release = platform.freedesktop_os_release()
@@ -93,14 +86,10 @@ class DebianSources:
             archives += [(uri, suite) for uri in mirror for suite in _DEBIAN_SUITES]
         return [f"deb-src {options}{uri} {suite} main\n" for uri, suite in dict.fromkeys(archives)]
 
-    def _private(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    def _run_private(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
         return self._run(program, "-c", os.fspath(self._directory / "apt.conf"), *arguments)
 
     def _run(self, *command: str) -> subprocess.CompletedProcess[str]:
         return run_process(
-            command,
-            cwd=self._directory,
-            capture_output=True,
-            text=True,
-            env=clean_environment(),
+            command, cwd=self._directory, capture_output=True, text=True, env=clean_environment()
         )
