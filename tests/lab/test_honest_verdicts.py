@@ -12,7 +12,7 @@ import pagelab as library
 from pagelab.lab.analysis.changes import counter_changes
 from pagelab.lab.analysis.result_types import Measured, Result
 from pagelab.lab.analysis.transactions import Transactions, with_transactions
-from pagelab.lab.load.side import Sample
+from pagelab.lab.runs.samples import Sample
 from support.stand_in import COST
 
 ITEMS = "CREATE TABLE items AS SELECT i AS id, 10 AS price, now() AS made FROM generate_series(1, 20) i;"
@@ -75,7 +75,8 @@ def judged(verdict, old, new):
     side = Measured(1, {}, {}, "", {})
     result = Result("w", "", "b", "a", {}, 0, 0, 0, verdict, len(old), None, "seconds", side, side, 1000, ())
     old, new = (
-        Transactions([[Sample(sum(each), len(each), each)] for each in by], 1000) for by in (old, new)
+        Transactions([[Sample({"time": sum(each)}, len(each), each)] for each in by], 1000)
+        for by in (old, new)
     )
     return with_transactions(result, old, new, 1, 2)
 

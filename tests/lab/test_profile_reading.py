@@ -4,13 +4,11 @@ import pytest
 
 from pagelab.build.compile.recipe import make_recipe
 from pagelab.build.spec import parse_spec
-from pagelab.lab.load.side import Timed
 from pagelab.lab.meters.profiling.folded import export_folded
 from pagelab.lab.meters.profiling.listings import is_division
 from pagelab.lab.meters.profiling.profile import compare_profiles
-from pagelab.lab.meters.profiling.samples import Attribution
+from pagelab.lab.meters.profiling.samples import Attribution, Timed
 from pagelab.lab.meters.profiling.sources import patched_file
-from pagelab.progress import silent
 
 SCRIPT = """\
    11 100.500000: instruction:  55d0 hot.isra.0+0x1c (/a b/postgres)
@@ -145,6 +143,6 @@ def test_one_source_file_is_patched_as_its_whole_tree_was(repository, scratch):
     repository.git("checkout", "--quiet", base)
     repository.git("archive", "--prefix=top/", "--output=../source.tar", base)
     for source in (f"my repo@{base}", "my repo", "source.tar"):
-        recipe = make_recipe(parse_spec(f"source={source},patch=v1"), silent)
+        recipe = make_recipe(parse_spec(f"source={source},patch=v1"))
         found = [patched_file(recipe, name) for name in ("a.c", "z.c", "new.c")]
         assert found == [b"one\ntwo\n", b"the\nvery\nlast\n", b"made\n"]

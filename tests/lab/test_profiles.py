@@ -15,7 +15,8 @@ import pytest
 from selenium.webdriver import Keys
 
 import pagelab as library
-from pagelab.lab.meters.profiling import passes
+from pagelab.lab.meters.profiling import meter
+from pagelab.lab.rounds import profile_passes as passes
 from support import PAGELAB, REPOSITORY, is_running, output_of, wait_until
 from support.browser import chromium, show
 
@@ -302,7 +303,7 @@ def test_perf_ends_with_pagelab_and_the_rounds_are_kept(ending, lab, installed):
 @pytest.mark.parametrize("lossy_passes", [1, 99])
 def test_a_pass_that_loses_samples_is_not_used(compare, monkeypatch, lossy_passes):
     hurry(monkeypatch)
-    read_recording, recordings = passes.read_recording, []
+    read_recording, recordings = meter.read_recording, []
 
     def with_losses(path):
         recordings.append(path)
@@ -310,7 +311,7 @@ def test_a_pass_that_loses_samples_is_not_used(compare, monkeypatch, lossy_passe
         if len(recordings) <= lossy_passes:
             yield "   21 102.700000: PERF_RECORD_LOST lost 100000\n"
 
-    monkeypatch.setattr(passes, "read_recording", with_losses)
+    monkeypatch.setattr(meter, "read_recording", with_losses)
     run = compare(files={"q.sql": "SELECT count(*) FROM generate_series(1, 50000)"}, profile=True)
     if lossy_passes == 1:
         assert run.results[0].profile.passes == len(recordings) - 1

@@ -8,7 +8,6 @@ from pagelab.build.builder import check_buildable
 from pagelab.lab.study.model import read_study
 from pagelab.lab.study.sweeps import Sweep
 from pagelab.lab.study.variants import parse_variants, with_series
-from pagelab.progress import silent
 from support import REPOSITORY
 
 STUDIES = REPOSITORY / "studies"
@@ -38,7 +37,7 @@ def test_the_manuals_study_files_are_accepted(scratch, page):
 
 @pytest.mark.wide
 def test_the_patches_apply_and_only_add_lines():
-    check_buildable([[*variants_of(read_study(STUDIES / "block-size/study.toml")).values()][-1]], silent)
+    check_buildable([[*variants_of(read_study(STUDIES / "block-size/study.toml")).values()][-1]])
     assert not [path for path in STUDIES.glob("*/*.patch") if re.search(r"(?m)^-(?!-- a/)", path.read_text())]
 
 

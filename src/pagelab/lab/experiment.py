@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import secrets
 from collections.abc import Collection
-from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,13 +11,14 @@ from pagelab.lab.analysis.result_types import Run, SeriesStep
 from pagelab.lab.analysis.run_summary import summarise
 from pagelab.lab.analysis.suspects import add_profiles, announce_missing_perf
 from pagelab.lab.data.user_cluster import CONFIGURATION_NOTE
-from pagelab.lab.rounds.loop import LocalPlayer
-from pagelab.lab.rounds.machine import Presence, describe_machine
+from pagelab.lab.rounds.machine import RunMarker, describe_machine
 from pagelab.lab.rounds.measurement import Measurement, Plan
 from pagelab.lab.rounds.preparation import Workspace, open_workspace
-from pagelab.lab.rounds.remote.coordinator import RemotePlayer
+from pagelab.lab.rounds.remote.coordinator import RemoteRoundRunner
 from pagelab.lab.rounds.remote.scheduler import Scheduler
-from pagelab.lab.rounds.servers import Bench
+from pagelab.lab.rounds.round import LocalRoundRunner
+from pagelab.lab.rounds.server_group import ServerGroup
+from pagelab.lab.runs.facts import Facts, StoredAxis, StoredSeriesStep, StoredTuning, StoredWorkload
 from pagelab.lab.runs.store import RunStore, open_run
 from pagelab.lab.study.model import Study
 from pagelab.lab.study.settings import Tuning
@@ -73,78 +73,66 @@ def run_experiment(
 ) -> Run:
     with contextlib.chdir(study.directory), open_workspace(place) as workspace:
         experiment = set_up(study, workspace, only)
-        presence = Presence()
-        with presence.announced(), open_run(directory, writing=True) as store:
+        marker = RunMarker()
+        with marker.announced(), open_run(directory, writing=True) as store:
             _record(store, experiment)
-            if not store.get("is_complete"):
-                _measure(experiment, store, scheduler, presence, plan)
+            if not store.facts.is_complete:
+                _measure(experiment, store, scheduler, marker, plan)
             elif not study.profile:
                 report_progress(Notice(f'The run in "{directory}" is already finished; showing it again.'))
             if study.profile:
-                bench = Bench(experiment.variants, workspace.scratch, study.timeout)
-                add_profiles(store, bench, workspace, experiment.workloads)
+                servers = ServerGroup(experiment.variants, workspace.scratch, study.timeout)
+                add_profiles(store, servers, workspace, experiment.workloads)
             return summarise(store)
 
 
-def opening_facts(study: Study, workspace: Workspace) -> dict[str, object]:
+def opening_facts(study: Study, workloads: list[Workload], workspace: Workspace) -> Facts:
+    """Return the facts that comparisons and bisections both start with."""
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    return {
-        "study": study.model_dump(mode="json"),
-        "seed": secrets.randbits(32) if study.seed is None else study.seed,
-        "environment": describe_machine(workspace.scratch) | {"started": started},
-    }
+    return Facts(
+        study=study.model_dump(mode="json"),
+        seed=secrets.randbits(32) if study.seed is None else study.seed,
+        environment=describe_machine(workspace.scratch) | {"started": started},
+        workloads={workload.label: StoredWorkload.of(workload) for workload in workloads},
+        **workspace.data_digests(workloads),
+    )
 
 
 def _measure(
     experiment: Experiment,
     store: RunStore,
     scheduler: Scheduler | None,
-    presence: Presence,
+    marker: RunMarker,
     plan: Plan | None,
 ) -> None:
     study, workspace = experiment.study, experiment.workspace
-    bench = Bench(experiment.variants, workspace.scratch, study.timeout)
-    measurement = Measurement(study, store, bench)
+    servers = ServerGroup(experiment.variants, workspace.scratch, study.timeout)
+    measurement = Measurement(study, store, servers)
     if not scheduler:
-        measurement.note_other_runs(presence.others())
+        measurement.note_other_runs(marker.others())
     tasks = measurement.prepare(experiment.workloads, experiment.tunings, workspace)
     if scheduler:
-        player = RemotePlayer(scheduler, study, bench.variants, workspace, store, measurement.warn)
-        with contextlib.closing(player):
-            measurement.run(tasks, player, plan)
+        runner = RemoteRoundRunner(scheduler, study, servers.variants, workspace, store, measurement.warn)
+        with contextlib.closing(runner):
+            measurement.run(tasks, runner, plan)
     else:
-        measurement.run(tasks, LocalPlayer(bench, store.get("seed"), presence), plan)
+        measurement.run(tasks, LocalRoundRunner(servers, store.facts.seed, marker), plan)
 
 
 def _record(store: RunStore, experiment: Experiment) -> None:
-    """Rounds of different binaries, statements or data must never be pooled."""
     study, variants, series, sweep, workloads, tunings, workspace = experiment
-    identical_on_resuming = {
-        "binaries": [variant.install.identity for variant in variants],
-        "workloads": {workload.label: asdict(workload) for workload in workloads},
-        **workspace.data_digests(workloads),
-    }
-    if store.has_begun():
-        store.require_same(**identical_on_resuming)
-        if study.profile:
-            store.add_entry("study", "profile", True)
-        return
-    store.clear()  # An earlier attempt that measured nothing.
-    warnings = binary_warnings(variants) + [CONFIGURATION_NOTE] * bool(study.from_cluster)
-    forecasts = {
-        workload.label: [
-            forecast_counters(workload, variant, settings)
-            for variant, settings in zip(variants, tunings[workload.label].effective, strict=True)
-        ]
-        for workload in workloads
-    }
-    store.put(
-        **identical_on_resuming,
-        **opening_facts(study, workspace),
-        variants=[describe_variant(variant) for variant in variants],
-        series=[asdict(step) for step in series],
-        sweeps=[asdict(axis) for axis in sweep.axes(workloads)],
-        forecasts=forecasts,
-        tunings={label: asdict(tuning) for label, tuning in tunings.items()},
-        warnings={warning: warning for warning in warnings},
-    )
+    facts = opening_facts(study, workloads, workspace)
+    facts.binaries = [variant.install.identity for variant in variants]
+    facts.variants = [describe_variant(variant) for variant in variants]
+    facts.series = [StoredSeriesStep.of(step) for step in series]
+    facts.sweeps = [StoredAxis.of(axis) for axis in sweep.axes(workloads)]
+    for workload in workloads:
+        tuning = facts.tunings[workload.label] = StoredTuning.of(tunings[workload.label])
+        sides = zip(variants, tuning.effective, strict=True)
+        facts.forecasts[workload.label] = [forecast_counters(workload, *side) for side in sides]
+    warnings = binary_warnings(variants) + ([CONFIGURATION_NOTE] if study.from_cluster else [])
+    facts.warnings = {warning: warning for warning in warnings}
+    store.start_or_resume(facts)
+    if study.profile:
+        store.facts.study["profile"] = True
+        store.save_facts()

@@ -12,9 +12,10 @@ from pagelab.lab.analysis.cliffs import Trace, find_cliffs
 from pagelab.lab.analysis.result_types import Axis, Failure, Host, Measured, Result, Run, SeriesStep
 from pagelab.lab.analysis.statistics import Ratios, estimate, paired_log_ratio
 from pagelab.lab.analysis.transactions import Transactions, seconds_per_transaction, with_transactions
-from pagelab.lab.load.side import Sample
 from pagelab.lab.meters.profiling.profile import Suspect, compare_profiles
-from pagelab.lab.runs.store import RUN_VERSION, Round, RunStore
+from pagelab.lab.runs.facts import RUN_VERSION
+from pagelab.lab.runs.samples import Round, Sample
+from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.model import make_study
 from pagelab.lab.study.repeat_command import command_for
 
@@ -22,32 +23,28 @@ _LEAST_ROUNDS_FOR_AN_INTERVAL = 2
 
 
 def stored_study(store: RunStore) -> dict[str, Any]:
-    study: dict[str, Any] | None = store.get("study")
-    if study is None:
+    if not store.facts.study:
         raise Refused(f'the run in "{store.directory}" was stopped before it began', hint="Start it again.")
-    return study
-
-
-def profile_fact(label: str) -> str:
-    return f"profile of {label}"
+    return store.facts.study
 
 
 def bare_run(store: RunStore) -> Run:
     """What every kind of run has, without any result."""
-    study = stored_study(store) | {"seed": store.get("seed")}
+    facts = store.facts
+    study = stored_study(store) | {"seed": facts.seed}
     round_seconds = store.round_seconds()
     return Run(
         format_version=RUN_VERSION,
         directory=store.directory,
-        is_complete=store.get("is_complete", False),
+        is_complete=facts.is_complete,
         rounds=len(round_seconds),
         seconds=sum(round_seconds),
         margin_percent=study["margin"],
         results=(),
         failures=(),
-        warnings=(*store.get("warnings", {}).values(), *store.get("profile_warnings", ())),
-        variants=tuple(store.get("variants", ())),
-        environment=store.get("environment"),
+        warnings=(*facts.warnings.values(), *facts.profile_warnings),
+        variants=tuple(facts.variants),
+        environment=facts.environment,
         study=study,
         command=command_for(make_study(study)),
     )
@@ -57,12 +54,9 @@ def summarise(store: RunStore) -> Run:
     run, reader = bare_run(store), _Reader(store)
     traces = list(reader.traces())
     results = tuple(trace.result for trace in traces)
-    axes = tuple(
-        Axis(**axis | {"values": tuple(axis["values"]), "positions": tuple(axis["positions"])})
-        for axis in store.get("sweeps", ())
-    )
+    axes = tuple(Axis(**dict(axis)) for axis in store.facts.sweeps)
     hosts = tuple(
-        Host(name, rounds, store.get("hosts")[name]) for name, rounds in store.rounds_by_host().items()
+        Host(name, rounds, store.facts.hosts[name]) for name, rounds in store.rounds_by_host().items()
     )
     unfinished = f"This run is unfinished after {run.rounds} rounds; `pagelab run` on it goes on."
     return replace(
@@ -80,11 +74,10 @@ def summarise(store: RunStore) -> Run:
 
 def ratios_so_far(store: RunStore) -> dict[str, Ratios]:
     """Of the second variant to the first, for each workload that has not failed."""
-    failed = store.get("failures", {})
     return {
-        label: _ratios(store.rounds_of(label), 0, 1, workload["kind"] == "pgbench")
-        for label, workload in store.get("workloads").items()
-        if label not in failed
+        label: _ratios(store.rounds_of(label), 0, 1, workload.kind == "pgbench")
+        for label, workload in store.facts.workloads.items()
+        if label not in store.facts.failures
     }
 
 
@@ -101,32 +94,30 @@ def host_warnings(hosts: tuple[Host, ...]) -> list[str]:
 
 class _Reader:
     def __init__(self, store: RunStore) -> None:
-        self._store = store
-        self._workloads, self._failed = store.get("workloads"), store.get("failures", {})
-        self._surveys, self._tunings = store.get("surveys"), store.get("tunings")
-        self._forecasts = store.get("forecasts", {})
-        self._labels = [variant["label"] for variant in store.get("variants")]
-        self._margin_percent = store.get("study")["margin"]
+        self._store, self._facts = store, store.facts
+        self._workloads, self._failed = store.facts.workloads, store.facts.failures
+        self._labels = [variant["label"] for variant in store.facts.variants]
+        self._margin_percent = store.facts.study["margin"]
         self._round_seconds = statistics.fmean(store.round_seconds() or [0])
-        self.series = tuple(SeriesStep(**step) for step in store.get("series", ()))
+        self.series = tuple(SeriesStep(**dict(step)) for step in store.facts.series)
 
     def failures(self) -> Iterator[Failure]:
         for label, workload in self._workloads.items():
             if failed := self._failed.get(label):
-                yield Failure(workload["name"], workload["case"], **failed, point=workload.get("point", {}))
+                yield Failure(workload.name, workload.case, **dict(failed), point=workload.point)
 
     def traces(self) -> Iterator[Trace]:
         measured = [label for label in self._workloads if label not in self._failed]
         pairs = list(self._pairs())
         # A step of a bisection says itself how many it is one of.
-        comparisons = self._store.get("comparisons", len(measured) * len(pairs))
+        comparisons = self._facts.comparisons or len(measured) * len(pairs)
         for label in measured:
             rounds = self._store.rounds_of(label)
-            profiled = self._store.get(profile_fact(label))
+            profiled = self._store.profile_of(label)
             for pair in pairs if len(rounds) >= _LEAST_ROUNDS_FOR_AN_INTERVAL else ():
                 trace = self._trace(label, rounds, *pair, comparisons)
-                if profiled and set(pair) <= set(profiled["positions"]):
-                    profile = compare_profiles(profiled["recorded"], *pair)
+                if profiled and all(str(position) in profiled["sides"] for position in pair):
+                    profile = compare_profiles(profiled, *pair)
                     trace = trace._replace(
                         result=replace(trace.result, suspects=profile.suspects, profile=profile)
                     )
@@ -140,49 +131,53 @@ class _Reader:
                 yield baseline, position
 
     def _trace(self, label: str, rounds: list[Round], baseline: int, variant: int, comparisons: int) -> Trace:
-        workload, survey, tuning = self._workloads[label], self._surveys[label], self._tunings[label]
-        is_throughput = workload["kind"] == "pgbench"
+        workload, survey, tuning = (
+            self._workloads[label],
+            self._facts.surveys[label],
+            self._facts.tunings[label],
+        )
+        is_throughput = workload.kind == "pgbench"
         ratios = _ratios(rounds, baseline, variant, is_throughput).by_round
         found = estimate(ratios, comparisons, self._margin_percent, keep_outliers=is_throughput)
         typical = seconds_per_transaction if is_throughput else _median
 
         def counts(side: int) -> list[dict[str, float]]:
             return [
-                survey["observations"][side]["counters"],
-                *(each[side] for each in survey.get("recounts", ())),
+                survey.observations[side].counters,
+                *(each[side] for each in survey.recounts or ()),
             ]
 
         def measured(side: int) -> Measured:
-            seen = survey["observations"][side]
+            seen = survey.observations[side]
             return Measured(
                 value=typical([sample for sides in rounds for sample in sides[side]]),
                 counters=mean_counters(counts(side)),
                 load={},
-                plan=seen["plan"],
-                settings=tuning["effective"][side] | seen.get("database_settings", {}),
-                forecast=self._forecasts[label][side] if self._forecasts else {},
+                plan=seen.plan,
+                settings=tuning.effective[side] | seen.database_settings,
+                forecast=self._facts.forecasts[label][side] if self._facts.forecasts else {},
             )
 
         # The first release counted only once, which is not exact where several clients compete.
-        is_counted = workload["clients"] == 1 or "recounts" in survey
+        is_counted = workload.clients == 1 or survey.recounts is not None
         result = Result(
-            workload=workload["name"],
-            case=workload["case"],
+            workload=workload.name,
+            case=workload.case,
             variant=self._labels[variant],
             baseline=self._labels[baseline],
-            point=workload.get("point", {}),
+            point=workload.point,
             change_percent=found.change,
             low_percent=found.low,
             high_percent=found.high,
             verdict=found.verdict,
             rounds=len(rounds),
             seconds_needed=found.rounds_needed and found.rounds_needed * self._round_seconds,
-            unit=workload["metric"] or "seconds",
+            unit=workload.metric or "seconds",
             on_baseline=measured(baseline),
             on_variant=measured(variant),
-            counted_over=workload["clients"] * workload["transactions"] if is_throughput else 1,
-            warnings=(*tuning["warnings"], *survey["warnings"]),
-            is_forecast_point=workload.get("is_forecast_point", False),
+            counted_over=workload.clients * workload.transactions if is_throughput else 1,
+            warnings=(*tuning.warnings, *survey.warnings),
+            is_forecast_point=workload.is_forecast_point,
             changes=tuple(
                 counter_changes(counts(baseline), counts(variant), comparisons) if is_counted else ()
             ),

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from pagelab.lab.analysis.result_types import Result
-from pagelab.lab.analysis.run_summary import profile_fact, summarise
+from pagelab.lab.analysis.run_summary import summarise
 from pagelab.lab.meters.profiling.folded import export_folded
-from pagelab.lab.meters.profiling.passes import record_profiles
 from pagelab.lab.meters.profiling.perf import PerfUnavailable, check_perf
 from pagelab.lab.rounds.preparation import Workspace
-from pagelab.lab.rounds.servers import Bench, WorkloadFailed
-from pagelab.lab.rounds.survey import stored_survey
+from pagelab.lab.rounds.profile_passes import record_profiles
+from pagelab.lab.rounds.server_group import ServerGroup, WorkloadFailed
 from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.workload import Workload
 from pagelab.progress import Notice, report_progress
@@ -23,9 +22,11 @@ def announce_missing_perf() -> None:
         report_progress(Notice(str(error)))
 
 
-def add_profiles(store: RunStore, bench: Bench, workspace: Workspace, workloads: list[Workload]) -> None:
+def add_profiles(
+    store: RunStore, servers: ServerGroup, workspace: Workspace, workloads: list[Workload]
+) -> None:
     """Those that are missing. Whatever goes wrong here is a warning, and the verdicts stand."""
-    labels = [variant.label for variant in bench.variants]
+    labels = [variant.label for variant in servers.variants]
     chosen = worth_profiling(summarise(store).results)
     warnings = []
     for workload in workloads:
@@ -33,12 +34,12 @@ def add_profiles(store: RunStore, bench: Bench, workspace: Workspace, workloads:
         sides = {
             side for each in chosen if each.full_label == label for side in (each.baseline, each.variant)
         }
-        if not sides or store.get(profile_fact(label)):
+        if not sides or store.profile_of(label):
             continue
         positions = sorted(map(labels.index, sides))
         try:
-            job = workspace.load(bench.variants, workload, store.get("tunings")[label]["given"])
-            recorded = record_profiles(bench, job, stored_survey(store.get("surveys")[label]), positions)
+            job = workspace.load(servers.variants, workload, store.facts.tunings[label].given)
+            recorded = record_profiles(servers, job, store.facts.surveys[label], positions)
         except PerfUnavailable as error:
             warnings.append(str(error))
             break
@@ -46,8 +47,9 @@ def add_profiles(store: RunStore, bench: Bench, workspace: Workspace, workloads:
             warnings.append(f'{label} has no profile, as it failed on "{failure.variant}": {failure.cause}')
         else:
             export_folded(recorded, store.directory, label)
-            store.put(**{profile_fact(label): {"positions": positions, "recorded": recorded}})
-    store.put(profile_warnings=warnings)
+            store.add_profile(label, recorded)
+    store.facts.profile_warnings = warnings
+    store.save_facts()
 
 
 def worth_profiling(results: Sequence[Result]) -> list[Result]:

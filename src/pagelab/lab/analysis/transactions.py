@@ -13,7 +13,7 @@ from functools import cached_property
 from pagelab.lab.analysis.changes import certain_change
 from pagelab.lab.analysis.result_types import Change, Result
 from pagelab.lab.analysis.statistics import estimate
-from pagelab.lab.load.side import Sample
+from pagelab.lab.runs.samples import Sample
 
 _PERCENTILES = {"latency_p50_seconds": 0.5, "latency_p99_seconds": 0.99, "latency_p999_seconds": 0.999}
 _SAMPLES_BEYOND_A_PERCENTILE = 10

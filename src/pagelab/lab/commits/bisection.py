@@ -5,7 +5,6 @@ The search depends on nothing but those runs. So it resumes by starting over and
 
 import contextlib
 import math
-from dataclasses import asdict
 from pathlib import Path
 
 from pagelab.base.files import digest_of, free_bytes
@@ -29,6 +28,7 @@ from pagelab.lab.commits.summary import read_step, step_directory, summarise_bis
 from pagelab.lab.experiment import opening_facts, run_experiment, set_up
 from pagelab.lab.rounds.preparation import open_workspace
 from pagelab.lab.rounds.remote.scheduler import Scheduler
+from pagelab.lab.runs.facts import StoredCommit
 from pagelab.lab.runs.store import RunStore, holds_run, open_run
 from pagelab.lab.study.model import MAX_ROUNDS, BisectEnds, Study
 from pagelab.lab.study.workload_files import resolve_workloads
@@ -57,28 +57,20 @@ def run_bisection(study: Study, directory: Path, scheduler: Scheduler | None) ->
             commits.check_ends()
         with open_run(directory, writing=True) as store:
             with open_workspace() as workspace:
-                inputs = {
-                    "workloads": {each.label: asdict(each) for each in workloads},
-                    "commits": [each._asdict() for each in commits.chain],
-                }
-                _record(store, inputs | workspace.data_digests(workloads), opening_facts(study, workspace))
+                facts = opening_facts(study, workloads, workspace)
+            facts.commits = [StoredCommit(**each._asdict()) for each in commits.chain]
+            store.start_or_resume(facts)
+            store.facts.study = facts.study
+            store.save_facts()
             budget = math.inf if study.rounds else study.budget or DEFAULT_BUDGET_SECONDS
             findings = search(
                 CommitRange(0, len(commits.chain) - 1, tuple(each.label for each in workloads)),
                 _Steps(commits, store, scheduler),
                 StoppingRule(study.rounds or FIRST_ROUNDS, study.margin, budget),
             )
-            store.put(warnings=_undecided_warnings(findings, commits.chain), is_complete=True)
+            store.facts.warnings, store.facts.is_complete = _undecided_warnings(findings, commits.chain), True
+            store.save_facts()
             return summarise_bisection(store)
-
-
-def _record(store: RunStore, inputs: dict[str, object], opening: dict[str, object]) -> None:
-    if store.has_begun():
-        store.require_same(**inputs)
-        store.put(study=opening["study"])
-    else:
-        store.clear()
-        store.put(**inputs, **opening)
 
 
 def _undecided_warnings(findings: SearchResult, chain: list[Revision]) -> dict[str, str]:
@@ -143,18 +135,19 @@ class _Steps:
     ) -> dict[str, Estimate]:
         chain = self._commits.chain
         old, new = chain[span.old], chain[span.new]
-        if middle is not None and chain[middle].commit in self._store.get("skipped", {}):
+        if middle is not None and chain[middle].commit in self._store.facts.skipped:
             raise UnusableCommit
         if old.tree == new.tree:
             return {}
         name = f"{purpose}-{old.short}-{new.short}"
-        is_new = name not in self._store.get("steps", {})
+        is_new = name not in self._store.facts.steps
         wants_profiles = purpose == "confirm" and self._commits.wants_profiles
         if is_new and middle is not None:
             self._check(middle)
         if is_new or wants_profiles:
             self._measure(name, span, rule, wants_profiles)
-            self._store.add_entry("steps", name, {"purpose": purpose, "old": old.commit, "new": new.commit})
+            self._store.facts.steps[name] = {"purpose": purpose, "old": old.commit, "new": new.commit}
+            self._store.save_facts()
         run = read_step(self._store, name)
         for failure in run.failures:
             if middle is not None and failure.variant == chain[middle].short:
@@ -173,8 +166,9 @@ class _Steps:
 
     def _measure(self, name: str, span: CommitRange, rule: StoppingRule, wants_profiles: bool) -> None:
         def plan(step: RunStore) -> int:
-            self._store.put(has_steps=True)
-            step.put(comparisons=rule.comparisons)
+            self._store.facts.has_steps, step.facts.comparisons = True, rule.comparisons
+            self._store.save_facts()
+            step.save_facts()
             return rule.rounds_wanted(ratios_so_far(step).values(), step.round_seconds())
 
         study = self._commits.study_of(
@@ -183,7 +177,7 @@ class _Steps:
             rounds=min(rule.first_rounds << (rule.looks - 1), MAX_ROUNDS),
             budget=None,
             profile=wants_profiles,
-            seed=int(digest_of([self._store.get("seed"), name]), 16),  # Other steps, other layouts.
+            seed=int(digest_of([self._store.facts.seed, name]), 16),  # Other steps, other layouts.
         )
         directory = step_directory(self._store, name)
         with steps_prefixed(f"{name}: "):
@@ -205,6 +199,7 @@ class _Steps:
 
     def _skip(self, position: int, reason: str) -> UnusableCommit:
         revision = self._commits.chain[position]
-        self._store.add_entry("skipped", revision.commit, reason)
+        self._store.facts.skipped[revision.commit] = reason
+        self._store.save_facts()
         report_progress(Notice(f"Skipping {revision.short}: {reason}"))
         return UnusableCommit()

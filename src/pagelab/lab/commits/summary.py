@@ -23,8 +23,8 @@ def read_step(store: RunStore, name: str) -> Run:
 
 def summarise_bisection(store: RunStore) -> Run:
     """Its results are the verdicts alone: the whole range, then each confirmation."""
-    run, steps, skipped = bare_run(store), store.get("steps", {}), store.get("skipped", {})
-    chain = [Revision(**each) for each in store.get("commits", ())]
+    run, steps, skipped = bare_run(store), store.facts.steps, store.facts.skipped
+    chain = [Revision(**dict(each)) for each in store.facts.commits]
     runs = {name: read_step(store, name) for name in steps}
     whole = [runs[name] for name, step in steps.items() if step["purpose"] == "range"]
     confirmed = {name: step for name, step in steps.items() if step["purpose"] == "confirm"}

@@ -56,28 +56,28 @@ Answers = dict[str, Answer]  # By the name of the statement or table.
 
 class Comparison(NamedTuple):
     difference: str  # The first one, in words. It is empty if there is none.
-    unsteady: list[str]  # What could not be compared, because it varies between runs of the baseline.
+    varying: list[str]  # What could not be compared, because it varies between runs of the baseline.
 
 
 def compare_answers(baseline_runs: Sequence[Answers], variant: Answers) -> Comparison:
-    unsteady = []
+    varying = []
     for name in dict.fromkeys(name for answers in (*baseline_runs, variant) for name in answers):
         ours, theirs = [answers.get(name, Answer()) for answers in baseline_runs], variant.get(name, Answer())
         if any((each.row_count, each.tags) != (ours[0].row_count, ours[0].tags) for each in ours):
-            unsteady.append(name)
+            varying.append(name)
             continue
-        columns = list(_unsteady_columns(ours))
-        unsteady += [f'column "{column}" of {name}' for _, column in columns]
+        columns = list(_varying_columns(ours))
+        varying += [f'column "{column}" of {name}' for _, column in columns]
         if words := _difference(ours, theirs, columns):
-            return Comparison(f"{name} {words}", unsteady)
-    return Comparison("", unsteady)
+            return Comparison(f"{name} {words}", varying)
+    return Comparison("", varying)
 
 
-def _unsteady_columns(runs: Sequence[Answer]) -> Iterator[tuple[int, str]]:
+def _varying_columns(runs: Sequence[Answer]) -> Iterator[tuple[int, str]]:
     return (key for key in runs[0].columns if len({each.columns[key] for each in runs}) > 1)
 
 
-def _difference(ours: Sequence[Answer], theirs: Answer, unsteady: list[tuple[int, str]]) -> str:
+def _difference(ours: Sequence[Answer], theirs: Answer, varying: list[tuple[int, str]]) -> str:
     first = ours[0]
     if first.tags != theirs.tags:
         tags = [(new, old) for new, old in zip(theirs.tags, first.tags, strict=False) if new != old]
@@ -86,7 +86,7 @@ def _difference(ours: Sequence[Answer], theirs: Answer, unsteady: list[tuple[int
     if first.row_count != theirs.row_count:
         return f"has {theirs.row_count:,} rows against {first.row_count:,}"
     differing = [
-        key for key in first.columns if first.columns[key] != theirs.columns[key] and key not in unsteady
+        key for key in first.columns if first.columns[key] != theirs.columns[key] and key not in varying
     ]
     has_other_rows = first.rows != theirs.rows and len({each.rows for each in ours}) == 1
     if not (differing or has_other_rows):

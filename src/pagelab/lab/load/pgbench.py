@@ -12,12 +12,15 @@ from psycopg.conninfo import make_conninfo
 from pagelab.base.processes import clean_environment, start_process
 from pagelab.base.units import format_seconds
 from pagelab.lab.load.answers import Answers
+from pagelab.lab.load.client import Client, ConnectionLost, Operation, OperationFailed, Placement, Span
 from pagelab.lab.load.pgbench_errors import SCRIPT_NAME, cause_of_failure
 from pagelab.lab.load.relay import Relay
 from pagelab.lab.load.session import Session
-from pagelab.lab.load.side import ConnectionLost, Observation, OperationFailed, Sample, Side, Timed
 from pagelab.lab.load.tables import TableWatch
 from pagelab.lab.meters.counters import Counting
+from pagelab.lab.runs.facts import Observation
+from pagelab.lab.study.workload import Workload
+from pagelab.server import Server
 
 _CORES_FOR_EACH_CLIENT_THREAD = 4
 _SURVEY_SEED = 1
@@ -25,18 +28,17 @@ _SET_COMMAND = re.compile(r"(?im)(?:^|;)\s*SET\s+(?:SESSION\s+)?([\w.]+)")
 _RELAY_PORT = 1  # It only names the relay's socket file, which lies beside the server's.
 
 
-class PgbenchSide(Side):
-    def launch(self) -> None:
+class PgbenchClient(Client):
+    def __init__(self, workload: Workload, placement: Placement, server: Server) -> None:
+        super().__init__(workload, placement, server)
         # With cores to spare, pgbench gets some of its own; with few, it shares them all with the server.
         cores = sorted(os.sched_getaffinity(0))
         self._threads = len(cores) // _CORES_FOR_EACH_CLIENT_THREAD
         self._client_cores = cores[: self._threads] or cores
-        self.server.cores = cores[self._threads :]
-        super().launch()
+        self.server_cores = cores[self._threads :]
 
-    def operate(self, seed: int) -> Sample:
+    def run(self, seed: int) -> Operation:
         """The time is that of the whole burst, and the work is the transactions that succeeded."""
-        self._prepare()
         load = [f"--client={self.workload.clients}", f"--jobs={max(self._threads, 1)}"]
         printed = self._run_pgbench(
             [*load, "--log", "--log-prefix=latency"], seed, self._conninfo, nullcontext()
@@ -54,24 +56,30 @@ class PgbenchSide(Side):
             errors = re.findall(r"ERROR: +(.*)", self.server.log()) or ["see the server's log"]
             raise OperationFailed(f"every transaction failed: ERROR: {errors[-1]}")
         seconds = len(latencies) / float(rate[1])
-        self.last_timed = Timed(self.server.pid, ended - seconds, ended)
-        return Sample(seconds, len(latencies), latencies)
+        return Operation(
+            work=len(latencies), latencies=latencies, reported_span=Span(ended - seconds, seconds)
+        )
 
     def observe(self) -> Observation:
         session = Session(self)
         with session.connection:
             counting = Counting(session.connection, self.placement.tools, self.placement.directory)
             started = time.perf_counter()
-            sample = self.operate(_SURVEY_SEED)
+            self.prepare()
+            operation = self.run(_SURVEY_SEED)
             seconds = time.perf_counter() - started
-            counters = counting.finish(sample.work)
+            counters = counting.finish(operation.work)
             _, of_database = self.later_settings(session.connection)
         writes = bool(self.workload.before or counters["wal_bytes"])
         # pgbench's sessions cannot be asked what they have set, so the script itself is read.
         named = {name.lower() for script in self.workload.run for name in _SET_COMMAND.findall(script)}
         overridden = sorted(named & self.placement.settings.keys())
         return Observation(
-            seconds, writes, counters=counters, overridden_settings=overridden, database_settings=of_database
+            seconds=seconds,
+            writes=writes,
+            counters=counters,
+            overridden_settings=overridden,
+            database_settings=of_database,
         )
 
     def answer(self, tables: Collection[str]) -> Answers:
@@ -80,7 +88,7 @@ class PgbenchSide(Side):
         server_socket = sockets / f".s.PGSQL.{session.connection.info.port}"
         with session.connection, closing(Relay(server_socket, sockets / f".s.PGSQL.{_RELAY_PORT}")) as relay:
             watch = TableWatch(session.connection)
-            self._prepare()
+            self.prepare()
             through_relay = make_conninfo(self._conninfo, port=_RELAY_PORT)
             self._run_pgbench(["--client=1"], _SURVEY_SEED, through_relay, relay.serving())
             return relay.answers | session.answers(self.workload.check) | watch.answers(tables)
@@ -89,7 +97,7 @@ class PgbenchSide(Side):
     def _conninfo(self) -> str:
         return make_conninfo(self.server.conninfo(self.placement.database), options=self.client_options)
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
         if self.workload.before:
             session = Session(self)
             with session.connection:
@@ -103,7 +111,13 @@ class PgbenchSide(Side):
         fixed = ["--no-vacuum", f"--transactions={workload.transactions}", f"--random-seed={seed}"]
         with (
             start_process(
-                [placement.client / "pgbench", *self._script_options(), *fixed, *options, conninfo.encode()],
+                [
+                    placement.baseline_tools / "pgbench",
+                    *self._script_options(),
+                    *fixed,
+                    *options,
+                    conninfo.encode(),
+                ],
                 cwd=self.server.socket_directory,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -114,15 +128,15 @@ class PgbenchSide(Side):
             meanwhile,
         ):
             try:
-                printed, complaints = process.communicate(timeout=placement.timeout_seconds)
+                printed, stderr = process.communicate(timeout=placement.timeout_seconds)
             except subprocess.TimeoutExpired:
                 limit = format_seconds(placement.timeout_seconds)
                 raise OperationFailed(f"pgbench ran past the time limit of {limit} (--timeout)") from None
             finally:
                 process.kill()
         if process.returncode != 0:
-            failure = ConnectionLost if "the backend died" in complaints else OperationFailed
-            raise failure(cause_of_failure(complaints, workload.run[0] if workload.run else None))
+            failure = ConnectionLost if "the backend died" in stderr else OperationFailed
+            raise failure(cause_of_failure(stderr, workload.run[0] if workload.run else None))
         return str(printed)
 
     def _script_options(self) -> list[str]:

@@ -5,31 +5,38 @@ import time
 from collections.abc import Collection
 
 from pagelab.lab.load.answers import Answers
+from pagelab.lab.load.client import Client, Operation, OperationFailed, Placement, Span
 from pagelab.lab.load.session import Session
-from pagelab.lab.load.side import Observation, OperationFailed, Sample, Side, Timed
 from pagelab.lab.load.tables import TableWatch
 from pagelab.lab.meters.counters import lsn_bytes
+from pagelab.lab.runs.facts import Observation
+from pagelab.lab.study.workload import Workload
+from pagelab.server import Server
 
 _CLOCK_SECONDS = 0.001  # The resolution of the server's log.
 
 
-class ReplaySide(Side):
-    def launch(self) -> None:
-        """The server starts on the clock."""
+class ReplayClient(Client):
+    starts_server = True
 
-    def get_ready(self) -> None:
-        self.server.cores = {self.placement.core}
+    def __init__(self, workload: Workload, placement: Placement, server: Server) -> None:
+        super().__init__(workload, placement, server)
+        self.server_cores = {placement.core}
 
-    def operate(self, seed: int) -> Sample:
-        seconds, _ = self._replay()
+    def run(self, seed: int) -> Operation:
+        span, _ = self._replay()
+        return Operation(reported_span=span)
+
+    def clean_up(self) -> None:
         self.server.stop(immediate=True)
-        return Sample(seconds)
 
     def observe(self) -> Observation:
         started = time.perf_counter()
         _, wal_bytes = self._replay()
         seconds = time.perf_counter() - started
-        return Observation(seconds, True, is_repeatable=False, counters={"wal_bytes": wal_bytes})
+        return Observation(
+            seconds=seconds, writes=True, is_repeatable=False, counters={"wal_bytes": wal_bytes}
+        )
 
     def answer(self, tables: Collection[str]) -> Answers:
         """Recovery keeps no statistics of what it wrote, so every table is digested."""
@@ -39,12 +46,12 @@ class ReplaySide(Side):
             watch = TableWatch(session.connection)
             return session.answers(self.workload.check) | watch.answers(watch.names)
 
-    def _replay(self) -> tuple[float, int]:
-        """From the log, which leaves out the start-up before replay and the checkpoint after it."""
+    def _replay(self) -> tuple[Span, int]:
+        """Return the time and the WAL bytes of the replay alone, as the server's log gives them."""
         self.server.start(self.placement.timeout_seconds)
         marks = re.findall(r"(?m)^([\d.]+) LOG:  redo (?:starts|done) at (\S+)", self.server.log())
         if len(marks) != 2:
             raise OperationFailed("the server replayed no WAL; the workload's statements must write")
         (began, first), (ended, last) = marks
-        self.last_timed = Timed(self.server.pid, float(began), float(ended) + _CLOCK_SECONDS)
-        return max(float(ended) - float(began), _CLOCK_SECONDS), lsn_bytes(last) - lsn_bytes(first)
+        span = Span(float(began), max(float(ended) - float(began), _CLOCK_SECONDS))
+        return span, lsn_bytes(last) - lsn_bytes(first)

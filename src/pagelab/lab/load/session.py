@@ -10,9 +10,10 @@ from psycopg.errors import Diagnostic
 from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
+from pagelab.base.debug_log import log_statement
 from pagelab.base.units import format_seconds
 from pagelab.lab.load.answers import Answer, Answers, Column
-from pagelab.lab.load.side import OperationFailed, Side
+from pagelab.lab.load.client import Client, OperationFailed
 from pagelab.lab.load.sql_errors import located_error
 from pagelab.text.sql_scripts import Statement
 
@@ -24,15 +25,19 @@ class StatementFailed(OperationFailed):
 
 
 class Session:
-    def __init__(self, side: Side) -> None:
-        self.connection = side.server.connect(side.placement.database, side.client_options)
-        self._placement, self._metric = side.placement, side.workload.metric
+    def __init__(self, client: Client) -> None:
+        self.connection = client.server.connect(client.placement.database, client.client_options)
+        self._placement, self._metric = client.placement, client.workload.metric
         self._pgconn = self.connection.pgconn
         self._readable = select.poll()
         self._readable.register(self._pgconn.socket, select.POLLIN)
         self._copy_rows_go_to: Answer | None = None
 
     def run(self, statements: Iterable[str]) -> list[PGresult]:
+        return [self._log_and_run(statement) for statement in statements]
+
+    def run_unlogged(self, statements: Iterable[str]) -> list[PGresult]:
+        """Run statements that are being timed. The caller logs them beforehand."""
         return [self._run_one(statement) for statement in statements]
 
     def answers(self, statements: Iterable[Statement]) -> Answers:
@@ -40,7 +45,7 @@ class Session:
         answers: Answers = {}
         for statement in statements:
             answer = self._copy_rows_go_to = answers.setdefault(statement.place(), Answer())
-            result = self._run_one(statement)
+            result = self._log_and_run(statement)
             self._copy_rows_go_to = None
             columns = {
                 number: Column((result.fname(number) or b"").decode(errors="replace"), result.ftype(number))
@@ -55,6 +60,10 @@ class Session:
     @property
     def is_in_transaction(self) -> bool:
         return self._pgconn.transaction_status != TransactionStatus.IDLE
+
+    def _log_and_run(self, statement: str) -> PGresult:
+        log_statement(statement)
+        return self._run_one(statement)
 
     def _run_one(self, statement: str) -> PGresult:
         pgconn, started = self._pgconn, time.monotonic()

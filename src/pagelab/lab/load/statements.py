@@ -1,7 +1,6 @@
 """SQL statements, timed from the client on one connection."""
 
 import json
-import math
 import os
 import time
 from collections.abc import Collection
@@ -10,18 +9,21 @@ from typing import Any
 
 from psycopg.pq.abc import PGresult
 
+from pagelab.base.debug_log import log_statement
 from pagelab.lab.load.answers import Answers
+from pagelab.lab.load.client import Client, Operation, OperationFailed
 from pagelab.lab.load.session import Session, StatementFailed
-from pagelab.lab.load.side import Observation, OperationFailed, Sample, Side, Timed
 from pagelab.lab.load.tables import TableWatch
 from pagelab.lab.meters.counters import Counting, counts_in_messages, lsn_bytes, wal_position
+from pagelab.lab.meters.metric import metric_value
+from pagelab.lab.runs.facts import Observation
 from pagelab.text.sql_scripts import is_explainable
 
 _TOO_LONG_TO_REPEAT_SECONDS = 2
 _LEAST_SHARE_OF_WAL_AGAIN = 0.25  # Below this, the first run used up the work, as a VACUUM does.
 
 
-class StatementSide(Side):
+class StatementClient(Client):
     _session: Session | None = None
 
     @property
@@ -29,22 +31,20 @@ class StatementSide(Side):
         assert self._session is not None
         return self._session
 
-    def get_ready(self) -> None:
-        super().get_ready()
+    def connect(self) -> None:
         self._session = Session(self)
         # Only the backend is pinned. Parallel workers come from the postmaster, and may use every core.
         with suppress(PermissionError):
             os.sched_setaffinity(self.session.connection.info.backend_pid, {self.placement.core})
         self.session.run(["SELECT pg_catalog.setseed(0::pg_catalog.float8)"])
 
-    def operate(self, seed: int) -> Sample:
+    def prepare(self) -> None:
         self.session.run(self.workload.before)
-        started = time.perf_counter()
-        results = self.session.run(self.workload.run)
-        seconds = time.perf_counter() - started
-        ended = time.time()
-        self.last_timed = Timed(self.server.pid, ended - seconds, ended)
-        return Sample(self._metric(results) if self.workload.metric else seconds)
+        for statement in self.workload.run:  # They are logged now, so that logging is not timed.
+            log_statement(statement)
+
+    def run(self, seed: int) -> Operation:
+        return Operation(self.session.run_unlogged(self.workload.run))
 
     def observe(self) -> Observation:
         session, workload = self.session, self.workload
@@ -62,11 +62,11 @@ class StatementSide(Side):
         if session.is_in_transaction:
             raise OperationFailed("the workload leaves a transaction open; end it with COMMIT or ROLLBACK")
         if workload.metric:
-            self._metric(results)
+            metric_value(workload.metric, results)
         counters = counts_in_messages(messages, counting.major)
         session.run(["RESET trace_sort", "RESET client_min_messages"])
         counters |= counting.finish()
-        later_settings = self.later_settings(session.connection)
+        overridden, of_database = self.later_settings(session.connection)
 
         writes = bool(workload.before or counters["wal_bytes"])
         started = time.perf_counter()
@@ -77,7 +77,15 @@ class StatementSide(Side):
         )
         if is_repeatable and not is_skippable:
             seconds = min(seconds, time.perf_counter() - started)
-        return Observation(seconds, writes, is_repeatable, plan, counters, *later_settings)
+        return Observation(
+            seconds=seconds,
+            writes=writes,
+            is_repeatable=is_repeatable,
+            plan=plan,
+            counters=counters,
+            overridden_settings=overridden,
+            database_settings=of_database,
+        )
 
     def answer(self, tables: Collection[str]) -> Answers:
         watch = TableWatch(self.session.connection)
@@ -86,10 +94,9 @@ class StatementSide(Side):
         # A function that measures itself may keep its figures in a table.
         return answers if self.workload.metric else answers | watch.answers(tables)
 
-    def begin_stop(self, *, immediate: bool) -> None:
+    def disconnect(self) -> None:
         if self._session is not None:
             self._session.connection.close()
-        super().begin_stop(immediate=immediate)
 
     def _explain_and_repeat(self, first: list[PGresult] | None) -> tuple[str, bool, int]:
         """A statement may need those before it, so each is explained just before it is run again.
@@ -117,22 +124,6 @@ class StatementSide(Side):
         except StatementFailed:
             is_repeatable = False
         return "; ".join(plans), is_repeatable, wal_bytes
-
-    def _metric(self, results: list[PGresult]) -> float:
-        name = self.workload.metric
-        for result in reversed(results):
-            for column in range(result.nfields):
-                if result.fname(column) == name.encode():
-                    cells = [result.get_value(row, column) for row in range(result.ntuples)]
-                    with suppress(ValueError):
-                        if 0 < (total := sum(float(cell or "") for cell in cells)) < math.inf:
-                            return total
-                    shown = b", ".join(cell or b"NULL" for cell in cells[:3]).decode(errors="replace")
-                    raise OperationFailed(f'the metric "{name}" must be a number above zero, not [{shown}]')
-        columns = [(result.fname(c) or b"").decode() for result in results for c in range(result.nfields)]
-        raise OperationFailed(
-            f'the workload returns no column "{name}", only: {", ".join(columns) or "nothing"}'
-        )
 
 
 def _deliberate_wal_bytes(counters: dict[str, float], results: list[PGresult]) -> float:

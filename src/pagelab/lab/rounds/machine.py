@@ -45,7 +45,7 @@ def supports_direct_io(cluster: Path) -> bool:
     return _filesystem(cluster) != "tmpfs"
 
 
-class Presence:
+class RunMarker:
     """Shows a run to all others, whoever owns them, by the name of a socket that nothing can connect to."""
 
     def __init__(self) -> None:

@@ -4,13 +4,13 @@ import functools
 import itertools
 import statistics
 from collections.abc import Callable
-from dataclasses import asdict
 
 from pagelab.base.units import format_seconds
-from pagelab.lab.rounds.loop import OnProgress, Pace, Player, Task, choose_pace
 from pagelab.lab.rounds.preparation import Workspace
-from pagelab.lab.rounds.servers import Bench, Job, WorkloadFailed
-from pagelab.lab.rounds.survey import Survey, stored_survey, survey_job
+from pagelab.lab.rounds.round import OnProgress, RoundRunner, Task, TurnCounts, choose_turn_counts
+from pagelab.lab.rounds.server_group import Job, ServerGroup, WorkloadFailed
+from pagelab.lab.rounds.survey import survey_job
+from pagelab.lab.runs.facts import StoredFailure, Survey
 from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.model import MAX_ROUNDS, MIN_ROUNDS, Study
 from pagelab.lab.study.settings import Tuning
@@ -25,38 +25,39 @@ Plan = Callable[[RunStore], int]  # How many rounds are wanted in all, given tho
 
 
 class Measurement:
-    def __init__(self, study: Study, store: RunStore, bench: Bench) -> None:
-        self._study, self._store, self._bench = study, store, bench
-        self._layouts_differ = len({variant.install.identity for variant in bench.variants}) > 1
+    def __init__(self, study: Study, store: RunStore, servers: ServerGroup) -> None:
+        self._study, self._store, self._servers = study, store, servers
+        self._facts = store.facts
+        self._layouts_differ = len({variant.install.identity for variant in servers.variants}) > 1
         self._budget_seconds = study.budget or self._default_budget_seconds()
-        self._said: set[str] = set()
+        self._announced: set[str] = set()
 
     def prepare(
         self, workloads: list[Workload], tunings: dict[str, Tuning], workspace: Workspace
     ) -> dict[str, Task]:
-        failed = self._store.get("failures", {})
-        remaining = [workload for workload in workloads if workload.label not in failed]
+        remaining = [workload for workload in workloads if workload.label not in self._facts.failures]
         surveyed: dict[str, tuple[Job, Survey]] = {}
         for done, workload in enumerate(remaining):
             report_progress(Step(f"Preparing {workload.label}", done, len(remaining)))
             try:
-                job = workspace.load(self._bench.variants, workload, tunings[workload.label].given)
+                job = workspace.load(self._servers.variants, workload, tunings[workload.label].given)
                 surveyed[workload.label] = job, self._survey(job, workspace)
             except WorkloadFailed as failure:
                 self._fail(workload.label, failure)
-        paces = self._paces({label: survey for label, (_, survey) in surveyed.items()})
-        return {label: Task(job, survey, paces[label]) for label, (job, survey) in surveyed.items()}
+        turn_counts = self._turn_counts({label: survey for label, (_, survey) in surveyed.items()})
+        return {label: Task(job, survey, turn_counts[label]) for label, (job, survey) in surveyed.items()}
 
-    def run(self, tasks: dict[str, Task], player: Player, plan: Plan | None = None) -> None:
+    def run(self, tasks: dict[str, Task], runner: RoundRunner, plan: Plan | None = None) -> None:
         plan = plan or self._by_the_clock
         while tasks and (missing := self._missing(planned := plan(self._store))):
-            played = player.play(missing, tasks, self._display(planned))
-            for label in played.failures.keys() & tasks.keys():
-                self._fail(label, played.failures[label])
+            finished = runner.run_round(missing, tasks, self._display(planned))
+            for label in finished.failures.keys() & tasks.keys():
+                self._fail(label, finished.failures[label])
                 del tasks[label]
-            self.note_other_runs(played.other_runs, played.host)
-            self._store.add_round(played.number, played.seconds, played.samples, played.host)
-        self._store.put(is_complete=True)
+            self.note_other_runs(finished.other_runs, finished.host)
+            self._store.add_round(finished.number, finished.seconds, finished.samples, finished.host)
+        self._facts.is_complete = True
+        self._store.save_facts()
 
     def note_other_runs(self, processes: list[int], host: str = "") -> None:
         if processes:
@@ -68,32 +69,31 @@ class Measurement:
 
     def warn(self, topic: str, text: str) -> None:
         """Said once, at once; the latest wording becomes a footnote."""
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._announced:
+            self._announced.add(topic)
             report_progress(Notice(text))
-        if self._store.get("warnings").get(topic) != text:
-            self._store.add_entry("warnings", topic, text)
+        self._facts.warnings[topic] = text
+        self._store.save_facts()
 
     def _default_budget_seconds(self) -> float:
         usual = DEFAULT_BUDGET_SECONDS if self._layouts_differ else DEFAULT_BUDGET_SECONDS_FOR_ONE_BINARY
         if not (self._study.sweep or self._study.series):
             return usual
-        pairs = len(self._store.get("workloads")) * (len(self._bench.variants) - 1)
+        pairs = len(self._facts.workloads) * (len(self._servers.variants) - 1)
         return usual * max(pairs / _PAIRS_IN_A_DEFAULT_BUDGET, 1)
 
     def _survey(self, job: Job, workspace: Workspace) -> Survey:
         label = job.workload.label
-        if stored := self._store.get("surveys", {}).get(label):
-            survey = stored_survey(stored)
-        else:
+        if not (survey := self._facts.surveys.get(label)):
             sides = len(job.templates)
-            self._bench.on_waiting = lambda seconds: self._check_length(label, seconds * sides, "so far")
+            self._servers.on_waiting = lambda seconds: self._check_length(label, seconds * sides, "so far")
             try:
-                load_again = functools.partial(workspace.load_again, self._bench.variants[0], job)
-                survey = survey_job(self._bench, job, load_again, ignore_rows=self._study.ignore_rows)
+                load_again = functools.partial(workspace.load_again, self._servers.variants[0], job)
+                survey = survey_job(self._servers, job, load_again, ignore_rows=self._study.ignore_rows)
             finally:
-                self._bench.on_waiting = lambda _: None
-            self._store.add_entry("surveys", label, asdict(survey))
+                self._servers.on_waiting = lambda _: None
+            self._facts.surveys[label] = survey
+            self._store.save_facts()
         self._check_length(label, survey.turn_seconds, "in all")
         return survey
 
@@ -107,16 +107,19 @@ class Measurement:
                 f"take {format_seconds(least_seconds)} or more. Use less data, or raise --budget.",
             )
 
-    def _paces(self, surveys: dict[str, Survey]) -> dict[str, Pace]:
+    def _turn_counts(self, surveys: dict[str, Survey]) -> dict[str, TurnCounts]:
         """Kept with the run, so that its rounds stay alike when it is resumed."""
         budget = float("inf") if self._study.rounds else self._budget_seconds
-        paces = {
-            label: choose_pace(survey, len(surveys), budget, layouts_differ=self._layouts_differ)
+        turn_counts = {
+            label: choose_turn_counts(survey, len(surveys), budget, layouts_differ=self._layouts_differ)
             for label, survey in surveys.items()
         }
-        paces |= {label: Pace(*turns) for label, turns in self._store.get("paces", {}).items()}
-        self._store.put(paces=paces)
-        return paces
+        turn_counts |= {label: TurnCounts(*turns) for label, turns in self._facts.turn_counts.items()}
+        self._facts.turn_counts = {
+            label: (turns.warm_up_turns, turns.timed_turns) for label, turns in turn_counts.items()
+        }
+        self._store.save_facts()
+        return turn_counts
 
     def _missing(self, planned: int) -> list[int]:
         """Rounds that ran on several hosts may have ended in any order."""
@@ -150,7 +153,8 @@ class Measurement:
         return show
 
     def _fail(self, label: str, failure: WorkloadFailed) -> None:
-        self._store.add_entry(
-            "failures", label, {"variant": failure.variant, "cause": failure.cause, "log": failure.log}
+        self._facts.failures[label] = StoredFailure(
+            variant=failure.variant, cause=failure.cause, log=failure.log
         )
+        self._store.save_facts()
         report_progress(Notice(f'{label} failed on "{failure.variant}" and drops out. The report says why.'))

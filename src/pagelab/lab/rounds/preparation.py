@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from pagelab.base.accounts import server_account
 from pagelab.base.files import digest_of, file_sha256
@@ -11,7 +12,7 @@ from pagelab.errors import ServerFailed
 from pagelab.lab.data.cluster_settings import settings_of_cluster
 from pagelab.lab.data.datasets import Template, Templates
 from pagelab.lab.data.user_cluster import check_fits
-from pagelab.lab.rounds.servers import Job, WorkloadFailed
+from pagelab.lab.rounds.server_group import Job, WorkloadFailed
 from pagelab.lab.study.settings import Tuner, Tuning
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Workload
@@ -65,7 +66,7 @@ class Workspace:
         except ServerFailed as error:
             raise WorkloadFailed(baseline.label, error.message, error.detail) from None
 
-    def data_digests(self, workloads: list[Workload]) -> dict[str, object]:
+    def data_digests(self, workloads: list[Workload]) -> dict[str, Any]:
         """Of the user's files that the data comes from."""
         datasets = [workload.dataset for workload in workloads]
         cluster = next((dataset.cluster for dataset in datasets if dataset.cluster), "")

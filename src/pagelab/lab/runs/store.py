@@ -10,11 +10,14 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from pydantic import ValidationError
+
 from pagelab.base.scratch import locked
 from pagelab.errors import Corrupt, Refused
-from pagelab.lab.load.side import Sample
+from pagelab.lab.meters.profiling.recorded import Recorded
+from pagelab.lab.runs.facts import RUN_VERSION, Facts
+from pagelab.lab.runs.samples import METRIC, TIME, Round, Sample
 
-RUN_VERSION = 1
 FILE_NAME = "run.sqlite"
 
 _SCHEMA = f"""
@@ -30,90 +33,114 @@ _SCHEMA = f"""
     COMMIT;
 """
 
-_HOSTS_TABLE = (
-    "CREATE TABLE IF NOT EXISTS hosts (round INTEGER PRIMARY KEY REFERENCES rounds, host TEXT NOT NULL)"
-)
-
-Round = list[list[Sample]]  # For each variant, for each turn.
+# An older run may lack these. `samples` has the reading that is judged, and `readings` has the other ones.
+_OPTIONAL_TABLES = """
+    CREATE TABLE IF NOT EXISTS hosts (round INTEGER PRIMARY KEY REFERENCES rounds, host TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS readings (
+        round INTEGER NOT NULL REFERENCES rounds, workload TEXT NOT NULL, variant INTEGER NOT NULL,
+        turn INTEGER NOT NULL, meter TEXT NOT NULL, value REAL NOT NULL,
+        PRIMARY KEY (workload, round, variant, turn, meter)
+    ) WITHOUT ROWID;
+"""
+_PROFILE = "profile of "  # With a workload's label after it, this names a row of `facts`.
 
 
 class RunStore:
     def __init__(self, directory: Path, connection: sqlite3.Connection) -> None:
         self.directory = directory
         self._connection = connection
+        rows = self._select("SELECT name, json FROM facts WHERE name NOT LIKE ?", f"{_PROFILE}%")
+        self.facts = Facts.model_validate({name: json.loads(text) for name, text in rows})
+        self._saved = self.facts.model_dump(by_alias=True, exclude_none=True)
 
-    def get(self, name: str, default: Any = None) -> Any:
-        row = self._connection.execute("SELECT json FROM facts WHERE name = ?", [name]).fetchone()
-        return json.loads(row[0]) if row else default
+    def save_facts(self) -> None:
+        """Write the changes to `facts` in one transaction."""
+        current = self.facts.model_dump(by_alias=True, exclude_none=True)
+        self._put({name: value for name, value in current.items() if self._saved.get(name) != value})
+        self._saved = current
 
-    def put(self, **facts: object) -> None:
-        with self._connection:
-            rows = [(name, json.dumps(value)) for name, value in facts.items()]
-            self._connection.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
-
-    def add_entry(self, name: str, key: str, value: object) -> None:
-        """To a fact that is a mapping."""
-        self.put(**{name: self.get(name, {}) | {key: value}})
-
-    def add_round(self, number: int, seconds: float, by_workload: dict[str, Round], host: str = "") -> None:
-        """Whole or not at all, and only once."""
-        rows = [
-            (number, workload, variant, turn, value, work, array.array("f", latencies).tobytes())
-            for workload, sides in by_workload.items()
-            for variant, samples in enumerate(sides)
-            for turn, (value, work, latencies) in enumerate(samples)
-        ]
-        with self._connection:
-            self._connection.execute("INSERT INTO rounds VALUES (?, ?)", [number, seconds])
-            self._connection.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
-            if host:
-                self._connection.execute("INSERT INTO hosts VALUES (?, ?)", [number, host])
+    def start_or_resume(self, facts: Facts) -> None:
+        """Start over with `facts` if nothing has been measured. Otherwise require the same inputs."""
+        if not self.has_begun():
+            self._connection.executescript(
+                "BEGIN; DELETE FROM hosts; DELETE FROM rounds; DELETE FROM facts; COMMIT"
+            )
+            self.facts, self._saved = facts, {}
+            self.save_facts()
+        elif name := self.facts.differing_input(facts):
+            raise self.differs(name)
 
     def has_begun(self) -> bool:
-        """Whether it holds any measurement. Those of a bisection are in its steps."""
-        return bool(
-            self._connection.execute("SELECT 1 FROM samples LIMIT 1").fetchone() or self.get("has_steps")
-        )
-
-    def clear(self) -> None:
-        self._connection.executescript(
-            "BEGIN; DELETE FROM samples; DELETE FROM hosts; DELETE FROM rounds; DELETE FROM facts; COMMIT"
-        )
-
-    def round_seconds(self) -> list[float]:
-        return [
-            seconds for (seconds,) in self._connection.execute("SELECT seconds FROM rounds ORDER BY round")
-        ]
-
-    def round_numbers(self) -> set[int]:
-        return {number for (number,) in self._connection.execute("SELECT round FROM rounds")}
-
-    def rounds_by_host(self) -> dict[str, int]:
-        if not self.get("hosts"):  # Then the table may be missing too.
-            return {}
-        return dict(self._connection.execute("SELECT host, count(*) FROM hosts GROUP BY 1 ORDER BY 1"))
-
-    def require_same(self, **facts: object) -> None:
-        for name, value in facts.items():
-            if self.get(name) not in (None, json.loads(json.dumps(value))):
-                raise self.differs(name)
+        """Return whether anything has been measured. A bisection keeps its samples in its steps."""
+        return self.facts.has_steps or bool(self._select("SELECT 1 FROM samples LIMIT 1"))
 
     def differs(self, name: str) -> Refused:
         return Refused(
-            f'the run in "{self.directory}" differs from this one in its {name.replace("_", " ")}',
+            f'the run in "{self.directory}" differs from this one in its {name}',
             detail="Its rounds cannot be pooled with new ones.",
             hint="Choose another --out. `pagelab report` still shows that run.",
         )
 
+    def add_round(self, number: int, seconds: float, by_workload: dict[str, Round], host: str = "") -> None:
+        """Store a round in one transaction. The primary key rejects a round that is already there."""
+        samples, readings = [], []
+        for workload, sides in by_workload.items():
+            judged = self._judged_meter(workload)
+            for variant, taken in enumerate(sides):
+                for turn, sample in enumerate(taken):
+                    key, latencies = (number, workload, variant, turn), array.array("f", sample.latencies)
+                    samples.append((*key, sample.readings[judged], sample.work, latencies.tobytes()))
+                    readings += [(*key, *item) for item in sample.readings.items() if item[0] != judged]
+        with self._connection:
+            self._connection.execute("INSERT INTO rounds VALUES (?, ?)", [number, seconds])
+            self._connection.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)", samples)
+            self._connection.executemany("INSERT INTO readings VALUES (?, ?, ?, ?, ?, ?)", readings)
+            if host:
+                self._connection.execute("INSERT INTO hosts VALUES (?, ?)", [number, host])
+
     def rounds_of(self, workload: str) -> list[Round]:
         rounds: dict[int, dict[int, list[Sample]]] = {}
-        query = "SELECT round, variant, value, work, latencies FROM samples WHERE workload = ?"
-        for number, variant, value, work, latencies in self._connection.execute(
-            f"{query} ORDER BY round, variant, turn", [workload]
-        ):
-            sample = Sample(value, work, array.array("f", latencies))
+        judged = self._judged_meter(workload)
+        query = "SELECT * FROM samples WHERE workload = ? ORDER BY round, variant, turn"
+        for number, _, variant, _, value, work, latencies in self._select(query, workload):
+            sample = Sample({judged: value}, work, array.array("f", latencies))
             rounds.setdefault(number, {}).setdefault(variant, []).append(sample)
+        if self._select("SELECT 1 FROM sqlite_master WHERE name = 'readings'"):
+            query = "SELECT * FROM readings WHERE workload = ?"
+            for number, _, variant, turn, meter, value in self._select(query, workload):
+                if number in rounds:  # A run that is still going may have added a round meanwhile.
+                    rounds[number][variant][turn].readings[meter] = value
         return [list(sides.values()) for sides in rounds.values()]
+
+    def round_seconds(self) -> list[float]:
+        return [seconds for (seconds,) in self._select("SELECT seconds FROM rounds ORDER BY round")]
+
+    def round_numbers(self) -> set[int]:
+        return {number for (number,) in self._select("SELECT round FROM rounds")}
+
+    def rounds_by_host(self) -> dict[str, int]:
+        query = "SELECT host, count(*) FROM hosts GROUP BY 1 ORDER BY 1"
+        rows = self._select(query) if self.facts.hosts else []
+        return {host: rounds for host, rounds in rows if host in self.facts.hosts}
+
+    def add_profile(self, workload: str, recorded: Recorded) -> None:
+        positions = sorted(map(int, recorded["sides"]))
+        self._put({_PROFILE + workload: {"positions": positions, "recorded": recorded}})
+
+    def profile_of(self, workload: str) -> Recorded | None:
+        rows = self._select("SELECT json FROM facts WHERE name = ?", _PROFILE + workload)
+        return json.loads(rows[0][0])["recorded"] if rows else None
+
+    def _judged_meter(self, workload: str) -> str:
+        return METRIC if self.facts.workloads[workload].metric else TIME
+
+    def _select(self, query: str, *parameters: object) -> list[Any]:
+        return self._connection.execute(query, parameters).fetchall()
+
+    def _put(self, facts: dict[str, Any]) -> None:
+        with self._connection:
+            rows = [(name, json.dumps(value)) for name, value in facts.items()]
+            self._connection.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
 
 
 def new_run_name() -> str:
@@ -146,8 +173,12 @@ def open_run(directory: Path, *, writing: bool = False) -> Iterator[RunStore]:
             if writing and version == 0:
                 connection.executescript(_SCHEMA)
             if writing:
-                connection.execute(_HOSTS_TABLE)
-            yield RunStore(directory, connection)
+                connection.executescript(_OPTIONAL_TABLES)
+            try:
+                store = RunStore(directory, connection)
+            except (ValidationError, json.JSONDecodeError) as error:
+                raise Corrupt(f'the run in "{directory}" is damaged', detail=str(error)) from None
+            yield store
         except sqlite3.Error as error:
             hint = "Check the file and the free disk space. Finished rounds are kept."
             raise Corrupt(f'cannot use "{directory / FILE_NAME}"', detail=f"{error}.", hint=hint) from None

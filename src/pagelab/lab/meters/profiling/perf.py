@@ -73,13 +73,13 @@ class Sampler:
         # perf starts its command once it samples, and stops when that ends. So `cat` tells us the one by an
         # echo, and learns the other from the end of its input, even if we are killed.
         command = [*self.command(output), f"--pid={','.join(map(str, pids))}", "--", "cat"]
-        with tempfile.TemporaryFile("w+", errors="replace") as complaints:
+        with tempfile.TemporaryFile("w+", errors="replace") as stderr:
             with start_process(
                 command,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=complaints,
+                stderr=stderr,
                 env=_environment(),
                 start_new_session=True,
                 cores=self.cores,
@@ -92,8 +92,8 @@ class Sampler:
                     yield
                 perf.communicate()
             if perf.returncode != 0 or not has_started:
-                complaints.seek(0)
-                raise _failure(complaints.read())
+                stderr.seek(0)
+                raise _failure(stderr.read())
 
 
 def check_perf() -> None:
@@ -121,19 +121,19 @@ def choose_sampler(cpu_seconds: float = 0) -> Sampler:
 def read_recording(path: Path) -> Iterator[str]:
     """The lines of `perf script`. The programs that were sampled must still be in place."""
     command = ["perf", "script", f"--input={path}", "--fields=pid,time,event,ip,sym,symoff,dso"]
-    with tempfile.TemporaryFile("w+", errors="replace") as complaints:
+    with tempfile.TemporaryFile("w+", errors="replace") as stderr:
         with start_process(
             [*command, "--no-inline", "--show-task-events", "--show-lost-events"],
             stdout=subprocess.PIPE,
-            stderr=complaints,
+            stderr=stderr,
             text=True,
             env=_environment(),
         ) as perf:
             assert perf.stdout is not None
             yield from perf.stdout
         if perf.returncode != 0:
-            complaints.seek(0)
-            raise _failure(complaints.read())
+            stderr.seek(0)
+            raise _failure(stderr.read())
 
 
 def run_tool(command: Command) -> subprocess.CompletedProcess[str]:
@@ -150,15 +150,15 @@ def _environment() -> dict[str, str]:
     return clean_environment() | {"PERF_CONFIG": os.devnull, "DEBUGINFOD_URLS": ""}
 
 
-def _failure(complaints: str) -> PerfUnavailable:
-    if "not found for kernel" in complaints:  # Ubuntu's perf is a script that looks for the real one.
+def _failure(stderr: str) -> PerfUnavailable:
+    if "not found for kernel" in stderr:  # Ubuntu's perf is a script that looks for the real one.
         return PerfUnavailable(
             "there is no profile, because perf is not installed for this kernel", hint=_INSTALL_HINT
         )
-    if not any(words in complaints for words in ("perf_event_paranoid", "No permission", "not permitted")):
+    if not any(words in stderr for words in ("perf_event_paranoid", "No permission", "not permitted")):
         return PerfUnavailable(
             "there is no profile, because perf failed",
-            detail=last_lines(complaints, 4) or "It gave no reason.",
+            detail=last_lines(stderr, 4) or "It gave no reason.",
             hint="Check the free disk space, and that `perf record -e cpu-clock -g true` works.",
         )
     paranoia = _kernel_setting("perf_event_paranoid")

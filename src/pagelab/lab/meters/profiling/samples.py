@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from pagelab.lab.load.side import Timed
 from pagelab.lab.meters.profiling.perf import INSTRUCTION_EVENT, STACK_EVENT
 from pagelab.lab.meters.profiling.recorded import KERNEL, KERNEL_MARK, PARTIAL_STACK
 
@@ -21,6 +20,14 @@ _LOST = re.compile(r"PERF_RECORD_LOST lost (\d+)")
 # A compiler splits and specialises functions, and a small patch can change how.
 _DECORATION = re.compile(r"(\.(constprop|isra|part|cold|lto_priv|llvm|localalias)(\.\d+)*)*(@@?[A-Z].*)?$")
 _UNKNOWN = "[unknown]"
+
+
+class Timed(NamedTuple):
+    """Which server ran a timed operation, and when, in seconds since the epoch."""
+
+    postmaster_pid: int
+    start: float
+    end: float
 
 
 class Frame(NamedTuple):
@@ -44,7 +51,7 @@ class Frame(NamedTuple):
 
 
 @dataclass
-class Tally:
+class SampleCounts:
     """One side's samples in one pass."""
 
     instructions: Counter[Frame] = field(default_factory=Counter)
@@ -55,7 +62,7 @@ def function_of(symbol: str) -> str:
     return _DECORATION.sub("", symbol, count=1)
 
 
-def family_of(postmasters: Collection[int]) -> dict[int, int]:
+def children_of(postmasters: Collection[int]) -> dict[int, int]:
     """The running children of these processes, each with its parent."""
     parents = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
@@ -70,7 +77,7 @@ class Attribution:
     """`timed` has each side's timed operations. `parents` has the processes that perf did not see start."""
 
     def __init__(self, timed: dict[int, list[Timed]], parents: dict[int, int]) -> None:
-        self.tallies: dict[int, Tally] = defaultdict(Tally)
+        self.tallies: dict[int, SampleCounts] = defaultdict(SampleCounts)
         self.seen = self.lost = 0
         self._parents = dict(parents)
         self._turns = sorted((turn.start, turn, side) for side, turns in timed.items() for turn in turns)
@@ -100,7 +107,7 @@ class Attribution:
         return side if pid == turn.postmaster_pid and time <= turn.end else None
 
     @staticmethod
-    def _count(tally: Tally, event: str, lines: list[str]) -> None:
+    def _count(tally: SampleCounts, event: str, lines: list[str]) -> None:
         if event.startswith(INSTRUCTION_EVENT):
             tally.instructions[_frame(event.partition(": ")[2])] += 1
             return

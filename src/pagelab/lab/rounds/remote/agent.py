@@ -18,12 +18,12 @@ from pagelab.base.files import digest_of
 from pagelab.base.home import cache_directory
 from pagelab.base.scratch import locked
 from pagelab.errors import PagelabError, Refused, from_os_error
-from pagelab.lab.rounds.loop import LocalPlayer, Task
-from pagelab.lab.rounds.machine import Presence, describe_machine
+from pagelab.lab.rounds.machine import RunMarker, describe_machine
 from pagelab.lab.rounds.preparation import Workspace, open_workspace
 from pagelab.lab.rounds.remote.assignment import Answer, Assignment, Request, traits_of
-from pagelab.lab.rounds.remote.worker import greet
-from pagelab.lab.rounds.servers import Bench, WorkloadFailed
+from pagelab.lab.rounds.remote.worker import identify_host
+from pagelab.lab.rounds.round import LocalRoundRunner, Task
+from pagelab.lab.rounds.server_group import ServerGroup, WorkloadFailed
 from pagelab.lab.study.variants import prepare_variants
 
 _IDLE_SECONDS = 600  # Then the run's coordinator has probably been killed. If not, a new agent is started.
@@ -31,31 +31,31 @@ _IDLE_SECONDS = 600  # Then the run's coordinator has probably been killed. If n
 
 class Agent:
     def __init__(self, assignment: Assignment, workspace: Workspace) -> None:
-        self._assignment, self._presence = assignment, Presence()
+        self._assignment, self._marker = assignment, RunMarker()
         with contextlib.suppress(OSError):  # Only a setup file that reads others needs it.
             os.chdir(assignment.directory)
-        orders, duties = assignment.orders, assignment.duties
+        orders, tasks = assignment.orders, assignment.tasks
         variants = prepare_variants({label: order.local_spec() for label, order in orders.items()})
         for variant in variants:
             _require_equal(traits_of(variant), orders[variant.label].traits, f'variant "{variant.label}"')
-        workloads = [duty.workload for duty in duties.values()]
+        workloads = [task.workload for task in tasks.values()]
         _require_equal(workspace.data_digests(workloads), assignment.data_digests, "the data")
         for label, tuning in workspace.tune(variants, workloads).items():
-            _require_equal({"settings": tuning.given}, {"settings": duties[label].settings}, label)
+            _require_equal({"settings": tuning.given}, {"settings": tasks[label].settings}, label)
         self._tasks = {
-            label: Task(workspace.load(variants, duty.workload, duty.settings), duty.survey, duty.pace)
-            for label, duty in duties.items()
+            label: Task(workspace.load(variants, task.workload, task.settings), task.survey, task.turns)
+            for label, task in tasks.items()
         }
-        bench = Bench(variants, workspace.scratch, assignment.timeout_seconds)
-        self._player = LocalPlayer(bench, assignment.seed, self._presence)
+        servers = ServerGroup(variants, workspace.scratch, assignment.timeout_seconds)
+        self._runner = LocalRoundRunner(servers, assignment.seed, self._marker)
         self._environment = describe_machine(workspace.scratch)
 
     def answer(self, request: Request) -> Answer:
-        with self._presence.announced():
+        with self._marker.announced():
             tasks = {label: self._tasks[label] for label in request.labels}
-            played = self._player.play([request.number], tasks, lambda *_: None)
-        others = [pid for pid in played.other_runs if pid != self._assignment.coordinator_pid]
-        return Answer(played._replace(other_runs=others), self._environment)
+            finished = self._runner.run_round([request.number], tasks, lambda *_: None)
+        others = [pid for pid in finished.other_runs if pid != self._assignment.coordinator_pid]
+        return Answer(finished._replace(other_runs=others), self._environment)
 
 
 def serve(requests: BinaryIO, answers: BinaryIO) -> None:
@@ -68,7 +68,7 @@ def serve(requests: BinaryIO, answers: BinaryIO) -> None:
         with open_workspace() as workspace:
             for request in _until_idle(requests):
                 # Also keeps out the rounds of other runs, and of a worker that was wrongly given up for lost.
-                with locked(Path(cache_directory(), "hosts", digest_of(greet().machine))):
+                with locked(Path(cache_directory(), "hosts", digest_of(identify_host().machine))):
                     agent = agent or Agent(assignment, workspace)
                     answer = agent.answer(request)
                 send(answer)

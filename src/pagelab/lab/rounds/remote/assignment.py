@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from pagelab.base.files import file_sha256
 from pagelab.build import Patch, Spec, extension_source, keep_patch, read_patches
-from pagelab.lab.rounds.loop import Pace, Played
-from pagelab.lab.rounds.survey import Survey
+from pagelab.lab.rounds.round import FinishedRound, TurnCounts
+from pagelab.lab.runs.facts import Survey
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Workload
 
 
-class Order(NamedTuple):
+class RemoteVariant(NamedTuple):
     """A variant for another host to build. Its patches travel with it; other files must be there."""
 
     spec: Spec
@@ -19,7 +19,7 @@ class Order(NamedTuple):
     traits: dict[str, object]
 
     @classmethod
-    def of(cls, variant: Variant) -> "Order":
+    def of(cls, variant: Variant) -> "RemoteVariant":
         spec = variant.spec
         if not (spec.source or spec.bindir or spec.stock):
             spec = replace(spec, pg=variant.install.version)  # That host may prefer another minor.
@@ -29,18 +29,18 @@ class Order(NamedTuple):
         return replace(self.spec, patches=tuple(str(keep_patch(patch)) for patch in self.patches))
 
 
-class Duty(NamedTuple):
+class RemoteTask(NamedTuple):
     """A task without its data, which each host loads for itself."""
 
     workload: Workload
     settings: list[dict[str, str]]
     survey: Survey
-    pace: Pace
+    turns: TurnCounts
 
 
 class Assignment(NamedTuple):
-    orders: dict[str, Order]
-    duties: dict[str, Duty]
+    orders: dict[str, RemoteVariant]
+    tasks: dict[str, RemoteTask]
     data_digests: dict[str, object]
     directory: str
     timeout_seconds: float
@@ -54,7 +54,7 @@ class Request(NamedTuple):
 
 
 class Answer(NamedTuple):
-    played: Played
+    finished: FinishedRound
     environment: dict[str, object]
 
 

@@ -17,11 +17,11 @@ from typing import NamedTuple
 from pagelab import __version__
 from pagelab.base.units import format_seconds
 from pagelab.errors import PagelabError
-from pagelab.lab.rounds.loop import OnProgress, Played, Task
 from pagelab.lab.rounds.preparation import Workspace
-from pagelab.lab.rounds.remote.assignment import Answer, Assignment, Duty, Order
+from pagelab.lab.rounds.remote.assignment import Answer, Assignment, RemoteTask, RemoteVariant
 from pagelab.lab.rounds.remote.scheduler import RESUME_HINT, Future, Scheduler
-from pagelab.lab.rounds.remote.worker import Greeting, dismiss, greet, relay
+from pagelab.lab.rounds.remote.worker import HostIdentity, dismiss, identify_host, relay
+from pagelab.lab.rounds.round import FinishedRound, OnProgress, Task
 from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.model import Study
 from pagelab.lab.study.variants import Variant
@@ -39,7 +39,7 @@ class _Attempt(NamedTuple):
     future: Future
 
 
-class RemotePlayer:
+class RemoteRoundRunner:
     def __init__(
         self,
         scheduler: Scheduler,
@@ -60,14 +60,14 @@ class RemotePlayer:
         self._failed_at: dict[str, float] = {}  # By host, while its answer is held back.
         self._has_news = threading.Event()
 
-    def play(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> Played:
+    def run_round(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> FinishedRound:
         self._assignment = self._assignment or pickle.dumps(self._assign(tasks))
         alone_since = time.monotonic()
         while True:
             self._has_news.clear()
             workers = self._scheduler.workers()
-            if played := self._collect(workers):
-                return played
+            if finished := self._collect(workers):
+                return finished
             hosts = self._hosts(workers)
             self._hand_out(hosts, numbers, list(tasks))
             if hosts:
@@ -86,15 +86,15 @@ class RemotePlayer:
 
     def _assign(self, tasks: dict[str, Task]) -> Assignment:
         return Assignment(
-            orders={variant.label: Order.of(variant) for variant in self._variants},
-            duties={
-                label: Duty(job.workload, job.settings, survey, pace)
-                for label, (job, survey, pace) in tasks.items()
+            orders={variant.label: RemoteVariant.of(variant) for variant in self._variants},
+            tasks={
+                label: RemoteTask(job.workload, job.settings, survey, turns)
+                for label, (job, survey, turns) in tasks.items()
             },
             data_digests=self._workspace.data_digests([task.job.workload for task in tasks.values()]),
             directory=self._study.directory,
             timeout_seconds=self._study.timeout,
-            seed=self._store.get("seed"),
+            seed=self._store.facts.seed,
             coordinator_pid=os.getpid(),
         )
 
@@ -102,22 +102,22 @@ class RemotePlayer:
         """The fit ones, each with the oldest of its workers, which has the agent."""
         for worker in workers:
             if worker not in self._host_of:
-                self._greet(worker)
+                self._identify(worker)
         present = [(host, worker) for worker, host in self._host_of.items() if worker in workers]
         return {host: worker for host, worker in reversed(present) if host not in self._unfit}
 
-    def _greet(self, worker: str) -> None:
-        greeting = self._scheduler.ask(worker, greet)
-        if not isinstance(greeting, Greeting):
+    def _identify(self, worker: str) -> None:
+        identity = self._scheduler.ask(worker, identify_host)
+        if not isinstance(identity, HostIdentity):
             self._host_of[worker] = worker
-            self._leave_out(worker, f"pagelab does not run there: {greeting}")
+            self._leave_out(worker, f"pagelab does not run there: {identity}")
             return
-        if greeting.machine not in self._names:
-            is_taken = greeting.name in self._names.values()
-            self._names[greeting.machine] = greeting.name + f" ({len(self._names) + 1})" * is_taken
-        host = self._host_of[worker] = self._names[greeting.machine]
-        if greeting.version != __version__:
-            self._leave_out(host, f"it has pagelab {greeting.version}, and this is {__version__}")
+        if identity.machine not in self._names:
+            is_taken = identity.name in self._names.values()
+            self._names[identity.machine] = identity.name + f" ({len(self._names) + 1})" * is_taken
+        host = self._host_of[worker] = self._names[identity.machine]
+        if identity.version != __version__:
+            self._leave_out(host, f"it has pagelab {identity.version}, and this is {__version__}")
 
     def _hand_out(self, hosts: dict[str, str], numbers: list[int], labels: list[str]) -> None:
         taken = {attempt.number for attempt in self._running.values()}
@@ -129,22 +129,23 @@ class RemotePlayer:
             future.add_done_callback(lambda _: self._has_news.set())
             self._running[host] = _Attempt(number, hosts[host], future)
 
-    def _collect(self, workers: list[str]) -> Played | None:
+    def _collect(self, workers: list[str]) -> FinishedRound | None:
         for host, (number, worker, future) in list(self._running.items()):
             is_there = worker in workers
             if is_there and not future.done():
                 continue
             packed = self._scheduler.result(future) if is_there else None
             answer = pickle.loads(packed) if isinstance(packed, bytes) else None
-            if isinstance(answer, Answer) and answer.played.failures and self._may_be_shutting_down(host):
+            if isinstance(answer, Answer) and answer.finished.failures and self._may_be_shutting_down(host):
                 continue
             del self._running[host]
             self._failed_at.pop(host, None)
             self._scheduler.abandon(future)
             if isinstance(answer, Answer):
                 self._losses[host] = 0
-                self._store.add_entry("hosts", host, answer.environment)
-                return answer.played._replace(host=host)
+                self._store.facts.hosts[host] = answer.environment
+                self._store.save_facts()
+                return answer.finished._replace(host=host)
             if answer:
                 self._leave_out(host, answer)
             else:

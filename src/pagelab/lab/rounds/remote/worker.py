@@ -23,16 +23,16 @@ _dismissed: set[str] = set()
 _lock = threading.Lock()
 
 
-class Greeting(NamedTuple):
+class HostIdentity(NamedTuple):
     version: str
     machine: str  # The same for all workers that share a kernel, whatever their containers are called.
     name: str
 
 
-def greet() -> Greeting:
+def identify_host() -> HostIdentity:
     name = os.environ.get("PAGELAB_HOST", "")
     machine = name or Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return Greeting(__version__, machine, name or socket.gethostname())
+    return HostIdentity(__version__, machine, name or socket.gethostname())
 
 
 def relay(token: str, assignment: bytes, request: object) -> Any:

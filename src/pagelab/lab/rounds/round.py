@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from pagelab.lab.load.side import Sample
-from pagelab.lab.rounds.machine import Presence
-from pagelab.lab.rounds.servers import Bench, Job, WorkloadFailed, blamed_on
-from pagelab.lab.rounds.survey import Survey
-from pagelab.lab.runs.store import Round
+from pagelab.lab.meters.selection import meters_for
+from pagelab.lab.rounds.machine import RunMarker
+from pagelab.lab.rounds.server_group import Job, ServerGroup, WorkloadFailed
+from pagelab.lab.rounds.turns import take_turns
+from pagelab.lab.runs.facts import Survey
+from pagelab.lab.runs.samples import Round
 
 _WANTED_ROUNDS = 12
 _START_AND_STOP_SECONDS = 0.15  # A guess that only shapes the rounds; their number comes from the clock.
@@ -24,7 +25,7 @@ _SLICE_SECONDS_ACROSS_LAYOUTS, _SLICE_SECONDS_IN_ONE_LAYOUT = 0.15, 0.35
 OnProgress = Callable[[float, int], None]  # Told the share of a round that is done, and the number of hosts.
 
 
-class Pace(NamedTuple):
+class TurnCounts(NamedTuple):
     """Turns in a round. In a turn, each side runs one operation."""
 
     warm_up_turns: int
@@ -34,13 +35,15 @@ class Pace(NamedTuple):
         return sum(self) * survey.turn_seconds + _START_AND_STOP_SECONDS
 
 
-def choose_pace(survey: Survey, workload_count: int, budget_seconds: float, *, layouts_differ: bool) -> Pace:
+def choose_turn_counts(
+    survey: Survey, workload_count: int, budget_seconds: float, *, layouts_differ: bool
+) -> TurnCounts:
     if not survey.is_repeatable:
-        return Pace(0, 1)
+        return TurnCounts(0, 1)
     warm_up_turns = 2 if survey.turn_seconds < _SHORT_TURN_SECONDS else 1
-    share = budget_seconds / _WANTED_ROUNDS / workload_count - Pace(warm_up_turns, 0).seconds(survey)
+    share = budget_seconds / _WANTED_ROUNDS / workload_count - TurnCounts(warm_up_turns, 0).seconds(survey)
     seconds = min(share, _SLICE_SECONDS_ACROSS_LAYOUTS if layouts_differ else _SLICE_SECONDS_IN_ONE_LAYOUT)
-    return Pace(warm_up_turns, min(max(math.ceil(seconds / survey.turn_seconds), 1), _MAX_TURNS))
+    return TurnCounts(warm_up_turns, min(max(math.ceil(seconds / survey.turn_seconds), 1), _MAX_TURNS))
 
 
 class Task(NamedTuple):
@@ -48,10 +51,10 @@ class Task(NamedTuple):
 
     job: Job
     survey: Survey
-    pace: Pace
+    turns: TurnCounts
 
 
-class Played(NamedTuple):
+class FinishedRound(NamedTuple):
     number: int
     seconds: float
     samples: dict[str, Round]
@@ -60,39 +63,32 @@ class Played(NamedTuple):
     host: str = ""  # Empty for this machine.
 
 
-class Player(Protocol):
-    def play(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> Played:
+class RoundRunner(Protocol):
+    def run_round(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> FinishedRound:
         """Return any one of these rounds."""
 
 
-class LocalPlayer:
-    def __init__(self, bench: Bench, seed: int, presence: Presence) -> None:
-        self._bench, self._seed, self._presence = bench, seed, presence
+class LocalRoundRunner:
+    def __init__(self, servers: ServerGroup, seed: int, marker: RunMarker) -> None:
+        self._servers, self._seed, self._marker = servers, seed, marker
 
-    def play(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> Played:
+    def run_round(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> FinishedRound:
         number, started = numbers[0], time.monotonic()
         # Each round has its own seed, so it is the same whenever and wherever it is played.
         rng = random.Random(f"{self._seed} {number}")
-        self._bench.relink(rng)
+        self._servers.relink(rng)
         samples, failures = {}, {}
         for done, label in enumerate(rng.sample(list(tasks), len(tasks))):
             on_progress(done / len(tasks), 1)
             try:
-                samples[label] = _measure(self._bench, tasks[label], number, rng)
+                samples[label] = _measure(self._servers, tasks[label], number, rng)
             except WorkloadFailed as failure:
                 failures[label] = failure
-        return Played(number, time.monotonic() - started, samples, failures, self._presence.others())
+        return FinishedRound(number, time.monotonic() - started, samples, failures, self._marker.others())
 
 
-def _measure(bench: Bench, task: Task, number: int, rng: random.Random) -> Round:
-    """For each variant, its samples in the order of the turns."""
-    job, survey, pace = task
+def _measure(servers: ServerGroup, task: Task, number: int, rng: random.Random) -> Round:
+    job, survey, turns = task
     rotation = number if survey.can_rotate else 0
-    with bench.sides(job, rng, writes=survey.writes, rotation=rotation) as sides:
-        samples: list[list[Sample]] = [[] for _ in sides]
-        for _ in range(sum(pace)):
-            seed = rng.getrandbits(31)
-            for position in rng.sample(range(len(sides)), len(sides)):
-                with blamed_on(sides[position]):
-                    samples[position].append(sides[position].operate(seed))
-    return [taken[pace.warm_up_turns :] for taken in samples]
+    with servers.running(job, rng, writes=survey.writes, rotation=rotation) as sides:
+        return take_turns(sides, meters_for(job.workload), rng, turns.warm_up_turns, range(turns.timed_turns))

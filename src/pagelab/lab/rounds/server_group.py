@@ -16,15 +16,12 @@ from pagelab.base.files import sync_filesystem
 from pagelab.build import Relinking
 from pagelab.errors import ServerFailed
 from pagelab.lab.data.datasets import Template
-from pagelab.lab.load.pgbench import PgbenchSide
-from pagelab.lab.load.replay import ReplaySide
-from pagelab.lab.load.side import ConnectionLost, Placement, Side
-from pagelab.lab.load.statements import StatementSide
+from pagelab.lab.load.client import ConnectionLost, Placement
+from pagelab.lab.load.side import Side
 from pagelab.lab.study.variants import Variant
-from pagelab.lab.study.workload import Kind, Workload
+from pagelab.lab.study.workload import Workload
 from pagelab.server import restore_copy
 
-_SIDES: dict[Kind, type[Side]] = {"sql": StatementSide, "pgbench": PgbenchSide, "replay": ReplaySide}
 _LOG_LINES = 8
 _CRASH_REPORT_SECONDS, _POLL_SECONDS = 2, 0.02
 _START_UP_CHATTER = re.compile(r"LOG:  (starting PostgreSQL|listening on|database system (was|is ready))")
@@ -45,7 +42,7 @@ class WorkloadFailed(Exception):
         self.variant, self.cause, self.log = variant, cause, log
 
 
-class Bench:
+class ServerGroup:
     def __init__(self, variants: list[Variant], scratch: Path, timeout_seconds: float) -> None:
         self.variants = variants
         self.on_waiting: Callable[[float], None] = lambda _: None
@@ -74,7 +71,7 @@ class Bench:
                 self._bindirs[position] = linked[variant.install.build.key]
 
     @contextmanager
-    def sides(
+    def running(
         self, job: Job, rng: random.Random, *, writes: bool, rotation: int = 0, only: int | None = None
     ) -> Iterator[list[Side]]:
         """In the order of the variants. With `rotation`, each runs on the copy of another."""
@@ -92,10 +89,10 @@ class Bench:
                 stack.callback(side.server.stop, immediate=True)
                 stack.callback(side.begin_stop, immediate=True)
             starting = rng.sample(sides, len(sides))
-            for step in ("launch", "get_ready"):
+            for step in (Side.launch, Side.get_ready):
                 for side in starting:
-                    with blamed_on(side):
-                        getattr(side, step)()
+                    with failures_of(side):
+                        step(side)
             if job.workload.kind == "sql":
                 # Client and backend take turns, so on one core neither waits for another to wake up.
                 os.sched_setaffinity(0, {core})
@@ -118,7 +115,7 @@ class Bench:
             label=variant.label,
             server_bindir=self._bindirs[position],
             tools=variant.install.bindir,
-            client=self.variants[0].install.bindir,
+            baseline_tools=self.variants[0].install.bindir,
             directory=copy,
             database=template.contents.database,
             settings=job.settings[position],
@@ -127,11 +124,11 @@ class Bench:
             timeout_seconds=self._timeout_seconds,
             on_waiting=self.on_waiting,
         )
-        return _SIDES[job.workload.kind](job.workload, placement)
+        return Side(job.workload, placement)
 
 
 @contextmanager
-def blamed_on(side: Side) -> Iterator[None]:
+def failures_of(side: Side) -> Iterator[None]:
     """Whatever goes wrong on a side becomes a failure of its workload, with the server's own words."""
     try:
         yield

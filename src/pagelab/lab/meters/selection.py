@@ -1,0 +1,11 @@
+"""The meters of a timed round. To add one, subclass `Meter` in a module beside this one and list it here."""
+
+from pagelab.lab.meters.clock import Clock
+from pagelab.lab.meters.meter import Meter
+from pagelab.lab.meters.metric import MetricMeter
+from pagelab.lab.study.workload import Workload
+
+
+def meters_for(workload: Workload) -> list[Meter]:
+    """Keep the clock last. The last meter starts last and is read first, so it times no other meter."""
+    return [MetricMeter(), Clock()] if workload.metric else [Clock()]

@@ -1,0 +1,20 @@
+"""What the meters read from one operation."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+TIME, METRIC = "time", "metric"  # The names of the two meters that a verdict can rest on.
+
+
+class Sample(NamedTuple):
+    readings: dict[str, float]  # By the name of the meter.
+    work: int = 1  # For pgbench, the number of transactions that succeeded.
+    latencies: Sequence[float] = ()
+
+    @property
+    def value(self) -> float:
+        """Return the reading that is judged: the workload's metric if it has one, or else the seconds."""
+        return self.readings[METRIC if METRIC in self.readings else TIME]
+
+
+Round = list[list[Sample]]  # For each variant, its samples in the order of the turns.
