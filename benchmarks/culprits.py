@@ -21,7 +21,6 @@ from pagelab.base.scratch import scratch_directory
 from pagelab.build.compile.recipe import make_recipe
 from pagelab.build.spec import parse_spec
 from pagelab.errors import BuildFailed
-from pagelab.progress import silent
 from pagelab.report.tables.table import Table
 
 WORKLOAD = "index-only-scan"
@@ -51,7 +50,7 @@ def make_history(tree):
             command, cwd=tree, env=environment, check=True, capture_output=True, text=True
         ).stdout
 
-    make_recipe(parse_spec(f"pg=18,patch={STALL}"), silent).prepare_tree(tree, silent)
+    make_recipe(parse_spec(f"pg=18,patch={STALL}")).prepare_tree(tree)
     git("init")
     git("config", "gc.auto", "0")
     git("add", "--force", ".")
