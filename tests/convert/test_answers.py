@@ -16,7 +16,7 @@ from judging import (
     through_index,
 )
 
-from pagelab import convert_cluster
+from pagelab import Refused, convert_cluster
 
 DAY = "create function day(timestamptz) returns date immutable language sql as 'select $1::date'"
 EVENINGS = "select timestamptz '2020-01-01 20:00+00' as at from generate_series(1, 100)"
@@ -79,9 +79,34 @@ def test_the_settings_of_the_role_that_writes_a_table_count(old_with, scratch, b
         query = "select count(*) from t where day(at) = '2020-01-02'"
         assert through_index(server, query, "t_day", role="app") == 100
 
+    for way_to_write in (
+        "create view v as table t; create view w as table v; grant insert on w to reader",
+        "drop view w; create function add() returns void security definer language sql as 'select'",
+        "drop function add; grant insert on t to reader",
+    ):
+        with serve(bindir("8k"), old) as server, server.connect() as connection:
+            connection.execute(way_to_write)
+        assert blockers_of(old, scratch / "other", block_size="4k") == [("rebuild", "t_day")]
+
+
+def test_other_roles_code_matters_only_if_the_functions_may_reach_it(old_with, scratch, bindir):
+    old = old_with(
+        "create role app login; create role other; grant create on schema public to public; set role app",
+        "create table synonyms (word text, meaning text); insert into synonyms values ('a', 'b')",
+        """create function meaning(text) returns text immutable language plpgsql set search_path = public as
+           $$begin return (select lower(meaning) from synonyms where word = $1);
+           exception when others then return $1; end$$""",
+        "create table t as select 'a' v; create index t_v on t using hash (meaning(v))",
+        "alter function meaning reset search_path",
+        "set role other; create function unrelated() returns int language sql as 'select 1'",
+    )
+    checked_and_converted(old, scratch / "new", block_size="4k")
+    with serve(bindir("4k"), scratch / "new") as server:
+        assert through_index(server, "select count(*) from t where meaning(v) = 'b'", "t_v", role="app") == 1
     with serve(bindir("8k"), old) as server, server.connect() as connection:
-        connection.execute("grant insert on t to reader")
-    assert blockers_of(old, scratch / "other", block_size="4k") == [("rebuild", "t_day")]
+        connection.execute("alter function unrelated rename to lower")
+    with pytest.raises(Refused, match='may call "lower", which another role owns'):
+        convert_cluster(old, scratch / "other", block_size="4k")
 
 
 def test_keys_made_under_a_sessions_own_settings_are_kept_and_do_not_fail_verify(old_with, scratch, bindir):

@@ -62,6 +62,10 @@ def test_definitions_that_cannot_work_at_the_new_size_block_even_without_rows(ol
         "create index signed on parent using gist (v tsvector_ops (siglen = 2024))",
         "create table readings (id int)",
         "create index bloom on readings using brin (id int4_bloom_ops (n_distinct_per_range = 5000))",
+        """create function number(text) returns int immutable language sql as 'select $1::int';
+           create table texts (v text);
+           create index parsed on texts
+           using brin (number(v) int4_bloom_ops (n_distinct_per_range = 5000))""",
         "create table urls (u varchar(2000) unique, long varchar(4000) unique, short varchar(200) unique)",
         f"create table many ({columns})",
         "create table fine (v tsvector, r tstzrange, p point, j jsonb, t text, c cube)",
@@ -72,10 +76,11 @@ def test_definitions_that_cannot_work_at_the_new_size_block_even_without_rows(ol
         ("declared-widths", "many"),
         ("declared-widths", "urls_u_key"),
         ("too-wide", "bloom"),
+        ("too-wide", "parsed"),
         ("too-wide", "signed"),
     ]
     accepted = blockers_of(
-        old, scratch / "new", block_size="4k", accept="declared-widths", defer_indexes="bloom"
+        old, scratch / "new", block_size="4k", accept="declared-widths", defer_indexes=["bloom", "parsed"]
     )
     assert accepted == [("too-wide", "signed")]
 
@@ -96,6 +101,19 @@ def test_the_sample_of_a_large_table_has_its_widest_rows_and_longest_keys(old_wi
         ("too-wide", "notes_v"),
         ("too-wide", "tags_a"),
     ]
+
+
+def test_a_table_that_an_index_function_reads_is_rehearsed_whole(old_with, scratch, monkeypatch):
+    monkeypatch.setattr(sample, "TABLE_BYTES", 64 << 10)
+    old = old_with(
+        "create table big (k int primary key, url varchar(2000) unique)",
+        "insert into big select g, g from generate_series(1, 9000) g",
+        """create function url(int) returns text immutable language plpgsql as
+           'declare u text; begin select url into strict u from public.big where k = $1; return u; end'""",
+        "create table t as select generate_series(1, 9000, 100) k; create index on t using hash (url(k))",
+    )
+    warnings = checked_and_converted(old, scratch / "new", block_size="4k").warnings
+    assert [one.relation for one in warnings if one.kind == "declared-widths"] == ["big_url_key"]
 
 
 def test_a_deferred_index_is_left_for_later(old_with, scratch, bindir, pagelab):

@@ -113,9 +113,10 @@ def make_plan(request: Request, source: Path, wait_for_server: Callable[[], NewS
         detail = "It lacks the primary's later changes, replication slots and rows of unlogged tables."
         warnings.append(Finding("copy", "the old cluster is a base backup or a standby", detail))
     geometry = Geometry.of(new_server.control.format.block_size)
-    found += [*unreadable(other_files), *unfit_declarations(old, geometry, deferred)]
+    of_empty_tables, of_filled_tables = unfit_declarations(old, geometry, deferred)
+    found += [*unreadable(other_files), *of_empty_tables]
     blockers, accepted = split_accepted(found, request.accepted)
-    warnings += accepted
+    warnings += [*accepted, *of_filled_tables]
     pages = PagePass(
         old, geometry, request.jobs, request.work_mem_bytes, lacks_lz4, request.accepted, deferred
     )

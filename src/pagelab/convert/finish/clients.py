@@ -19,6 +19,27 @@ _OWNED = re.compile(
 _DEFAULT_SEARCH_PATH = '"$user", public'
 _OWN_SCHEMA = re.compile(r'"\$user"|\$user')
 _ALL = 0  # In place of a database or a role.
+# A write reaches a table from its parents, from views and rules on it, through a foreign key's action, and
+# through a SECURITY DEFINER function, which may also be a trigger.
+_WRITERS = """
+    WITH RECURSIVE ways (source, target) AS (
+        SELECT inhparent, inhrelid FROM pg_inherits
+        UNION SELECT ev_class, refobjid FROM pg_rewrite r
+            JOIN pg_depend ON classid = r.tableoid AND objid = r.oid
+        UNION SELECT confrelid, conrelid FROM pg_constraint
+            WHERE confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('n', 'd')
+    ), entrances (oid) AS (SELECT {0}::oid UNION SELECT source FROM ways JOIN entrances ON target = oid
+    ), direct AS (
+        SELECT r.oid FROM pg_authid r, pg_class c JOIN entrances USING (oid)
+        WHERE pg_has_role(r.oid, relowner, 'MEMBER')
+            OR has_any_column_privilege(r.oid, c.oid, 'INSERT, UPDATE')
+    )
+    SELECT oid, rolsuper, oid = (SELECT relowner FROM pg_class WHERE oid = {0}) FROM pg_authid r
+    WHERE rolcanlogin AND (oid IN (TABLE direct) OR EXISTS (
+        SELECT FROM pg_proc p WHERE prosecdef AND proowner IN (TABLE direct)
+        AND (prorettype = 'trigger'::regtype OR has_function_privilege(r.oid, p.oid, 'EXECUTE'))))
+    ORDER BY 3 DESC, 2, 1
+""".replace("\n", " ")
 
 
 class Client(NamedTuple):
@@ -55,13 +76,7 @@ class Clients:
         """
         if not self._special:
             return {self.anyone: ""}
-        rows = server.run(
-            f"SELECT r.oid, r.rolsuper, r.oid = c.relowner FROM pg_authid r, pg_class c"
-            f" WHERE c.oid = {table_oid} AND r.rolcanlogin AND (pg_has_role(r.oid, c.relowner, 'MEMBER')"
-            " OR has_any_column_privilege(r.oid, c.oid, 'INSERT, UPDATE')"
-            " OR has_any_column_privilege(r.oid, pg_partition_root(c.oid), 'INSERT, UPDATE'))"
-            " ORDER BY 3 DESC, 2, 1"
-        )
+        rows = server.run(_WRITERS.format(table_oid))
         writers: dict[Client, str] = {}
         for role, is_superuser, is_owner in rows:
             if is_superuser == "f" or is_owner == "t" or int(role) in self._special:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pagelab.convert.finish import trials
 from pagelab.convert.finish.clients import Client, Clients
-from pagelab.convert.finish.failures import blocker_for
+from pagelab.convert.finish.failures import blocker_for, require_lasting
 from pagelab.convert.finish.sessions import Sessions, sql_name
 from pagelab.convert.finish.user_code import run_as_client
 from pagelab.convert.old_cluster.relations import BTREE, DatabaseSchema, Index
@@ -133,7 +133,9 @@ class IndexWork:
                     client, index, lambda server: trials.try_widest_rows(server, table, definition)
                 )
         except StatementFailed as error:
-            return self._too_wide(index, error)
+            if error.is_fatal or trials.shows_a_limit(error):
+                return self._too_wide(index, error)
+            require_lasting(error, f"try {described(index.relation)}")
         return None
 
     def _rebuild(self, client: Client, index: Index) -> Finding | None:
@@ -144,7 +146,9 @@ class IndexWork:
             if error.sqlstate.startswith(_LIMIT_EXCEEDED):
                 blocker = self._too_wide(index, error)
             else:
-                hint = f"Make a REINDEX of it work on the old server, or drop it.{deferral_hint(index)}"
+                hint = (
+                    f"Give its functions a SET clause for each setting that they need.{deferral_hint(index)}"
+                )
                 blocker = blocker_for(
                     error, index.relation, "rebuild", "cannot be rebuilt by the new server", hint
                 )

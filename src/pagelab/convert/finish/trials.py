@@ -13,7 +13,6 @@ from pagelab.convert.finish.user_code import owner_of, run_as
 from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of
 from pagelab.storage import Relation
 
-_FIRST_SUPERUSER = 10
 _MADE_UP_ROWS = 400  # Enough to split a page.
 _WIDEST_ROWS = 50
 _LONGEST_MADE_UP_TEXT = 8192
@@ -52,7 +51,7 @@ class _Column(NamedTuple):
     name: str  # These two are SQL.
     type: str
     is_text: bool
-    width: int  # Its type modifier, or else that of the index; -1 if neither has one.
+    width: int  # Its type modifier, or -1 if it has none.
 
 
 class Definition(NamedTuple):
@@ -60,86 +59,114 @@ class Definition(NamedTuple):
 
     columns: tuple[_Column, ...]
     using: str  # CREATE INDEX from USING on, without the predicate.
-    expressions: str  # The key and the included columns, as a select list.
+    keys: tuple[str, ...]  # The expression of each key and each included column.
     predicate: str
 
 
 def read_definition(server: SingleUser, index: Relation) -> Definition:
-    keys = (
-        "SELECT string_agg(pg_get_indexdef(indexrelid, k, false), ', ') FROM generate_series(1, indnatts) k"
+    of_index = f"FROM pg_index WHERE indexrelid = {index.oid}"
+    texts = ("pg_get_indexdef(indexrelid)", "coalesce(pg_get_expr(indpred, indrelid), '')")
+    statement, predicate = map(from_hex, server.run(f"SELECT {', '.join(map(hex_of, texts))} {of_index}")[0])
+    keys = server.run(
+        f"SELECT {hex_of('pg_get_indexdef(indexrelid, generate_series(1, indnatts), false)')} {of_index}"
     )
-    texts = ("pg_get_indexdef(indexrelid)", keys, "coalesce(pg_get_expr(indpred, indrelid), '')")
-    [row] = server.run(f"SELECT {', '.join(map(hex_of, texts))} FROM pg_index WHERE indexrelid = {index.oid}")
-    statement, expressions, predicate = map(from_hex, row)
-    using = _DEFINITION.sub(r"\1", statement).removesuffix(f" WHERE {predicate}")
-    columns = server.run(
-        f"SELECT {hex_of('quote_ident(attname)')}, {hex_of('format_type(atttypid, atttypmod)')},"
-        " typcategory = 'S', coalesce(nullif(greatest(atttypmod, typtypmod), -1),"
-        " (SELECT max(atttypmod) FROM pg_attribute WHERE attrelid = indexrelid))"
-        " FROM pg_index JOIN pg_attribute ON attrelid = indrelid JOIN pg_type t ON t.oid = atttypid"
-        f" WHERE indexrelid = {index.oid} AND attnum > 0 AND (attnum = ANY (indkey) OR attnum IN ("
-        " SELECT refobjsubid FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = indexrelid"
-        " AND refobjid = indrelid)) ORDER BY attnum"
+    used = (
+        f"SELECT indrelid, unnest(indkey) {of_index} UNION SELECT refobjid, refobjsubid FROM pg_depend"
+        f" WHERE classid = 'pg_class'::regclass AND refclassid = classid AND objid = {index.oid}"
     )
     return Definition(
-        tuple(
-            _Column(from_hex(name), from_hex(kind), text == "t", int(width))
-            for name, kind, text, width in columns
-        ),
-        using,
-        expressions,
+        _read_columns(server, f"(attrelid, attnum) IN ({used})"),
+        _DEFINITION.sub(r"\1", statement).removesuffix(f" WHERE {predicate}"),
+        tuple(from_hex(key) for [key] in keys),
         predicate or "true",
     )
 
 
 def try_made_up_rows(server: SingleUser, table: Relation, definition: Definition) -> None:
     """Raise the server's error if the index cannot hold values of its columns' declared widths."""
-    owner = owner_of(server, table)
-    values = ", ".join(f"{_made_up_value(server, owner, one)} AS {one.name}" for one in definition.columns)
-    _try_rows(server, table, definition, f"SELECT {values} FROM generate_series(1, {_MADE_UP_ROWS}) n")
+    names = ", ".join(column.name for column in definition.columns)
+    owner = _create_table(server, table, names)
+    if not _can_evaluate(server, owner, definition, rows := _made_up_rows(server, owner, definition.columns)):
+        # The expressions take only values of their own kind, so make up their results instead.
+        keys, using = {}, definition.using
+        for number, key in enumerate(definition.keys):
+            is_column = key in (column.name for column in definition.columns)
+            keys[key if is_column else f"pagelab_key_{number}"] = key
+            using = using if is_column else using.replace(key, f"pagelab_key_{number}", 1)
+        server.run(f"DROP TABLE {_TABLE}")
+        _create_table(server, table, ", ".join(f"{key} AS {name}" for name, key in keys.items()))
+        rows = _made_up_rows(server, owner, _read_columns(server, f"attrelid = '{_TABLE}'::regclass"))
+        definition = definition._replace(using=using)
+    _fill_index(server, owner, definition, rows)
 
 
 def try_widest_rows(server: SingleUser, table: Relation, definition: Definition) -> None:
     """Raise the server's error if the table's widest rows could not be inserted again."""
-    row = f"ROW({', '.join(column.name for column in definition.columns)})::text"
+    names = ", ".join(column.name for column in definition.columns)
     widest = (
-        f"SELECT {row} AS whole FROM ONLY {sql_name(server, table)} WHERE {definition.predicate}"
-        f" ORDER BY octet_length({row}) DESC LIMIT {_WIDEST_ROWS}"
+        f"SELECT ROW({names})::text AS whole FROM ONLY {sql_name(server, table)} WHERE {definition.predicate}"
+        f" ORDER BY octet_length(ROW({names})::text) DESC LIMIT {_WIDEST_ROWS}"
     )
-    _try_rows(server, table, definition, f"SELECT (whole::{_TABLE}).* FROM ({widest}) widest")
+    owner = _create_table(server, table, names)
+    _fill_index(server, owner, definition, f"SELECT (whole::{_TABLE}).* FROM ({widest}) widest")
 
 
 def digest_of_keys(server: SingleUser, table: Relation, definition: Definition, most_rows: int) -> str:
     """Sum up what the index would store for the table's first rows, in a form that no setting changes."""
-    digest = f"hashtext(encode(record_send(ROW({definition.expressions})), 'hex'))"
+    digest = f"hashtext(encode(record_send(ROW({', '.join(definition.keys)})), 'hex'))"
     keys = f"SELECT CASE WHEN {definition.predicate} THEN {digest} END FROM ONLY {sql_name(server, table)}"
     query = f"SELECT coalesce(sum(key), 0) FROM ({keys} LIMIT {most_rows}) keys (key)"
     return run_as(server, owner_of(server, table), query, returns="bigint")[0][0]
 
 
-def _try_rows(server: SingleUser, table: Relation, definition: Definition, rows: str) -> None:
-    owner, names = owner_of(server, table), ", ".join(column.name for column in definition.columns)
-    create = f"CREATE TABLE {_TABLE} AS SELECT {names} FROM {sql_name(server, table)} WITH NO DATA"
-    run_as(server, _FIRST_SUPERUSER, create)
+def shows_a_limit(error: StatementFailed) -> bool:
+    """Tell whether an error of a trial can come from the block size."""
+    return error.sqlstate.startswith((_LIMIT_EXCEEDED, _INTERNAL_ERROR, _INVALID_PARAMETER))
+
+
+def _read_columns(server: SingleUser, condition: str) -> tuple[_Column, ...]:
+    rows = server.run(
+        f"SELECT {hex_of('quote_ident(attname)')}, {hex_of('format_type(atttypid, atttypmod)')},"
+        " typcategory = 'S', greatest(atttypmod, typtypmod) FROM pg_attribute"
+        f" JOIN pg_type t ON t.oid = atttypid WHERE attnum > 0 AND {condition} ORDER BY attnum"
+    )
+    return tuple(
+        _Column(from_hex(name), from_hex(kind), text == "t", int(width)) for name, kind, text, width in rows
+    )
+
+
+def _create_table(server: SingleUser, table: Relation, select_list: str) -> int:
+    """Create the empty temporary table, and return its owner, who is the owner of `table`."""
+    owner = owner_of(server, table)
+    # The owner may lack the TEMPORARY privilege, which everyone has by default.
+    server.run("UPDATE pg_database SET datacl = NULL WHERE datname = current_database()")
+    run_as(
+        server,
+        owner,
+        f"CREATE TABLE {_TABLE} AS SELECT {select_list} FROM {sql_name(server, table)} WITH NO DATA",
+    )
     server.run(
-        f"UPDATE pg_class SET relowner = {owner} WHERE oid = '{_TABLE}'::regclass;"
-        " UPDATE pg_attribute a SET attstorage = o.attstorage, attcompression = o.attcompression"
+        "UPDATE pg_attribute a SET attstorage = o.attstorage, attcompression = o.attcompression"
         f" FROM pg_attribute o WHERE a.attrelid = '{_TABLE}'::regclass AND o.attrelid = {table.oid}"
-        " AND o.attname = a.attname;"
-        # The owner may lack the TEMPORARY privilege, which everyone has by default.
-        " UPDATE pg_database SET datacl = NULL WHERE datname = current_database()"
+        " AND o.attname = a.attname"
     )
-    # An error of the expressions themselves says nothing about the block size.
-    can_evaluate = not _error_of(
-        server, owner, f"SELECT count(ROW({definition.expressions})) FROM ({rows}) r"
-    )
-    if error := _error_of(server, owner, f"CREATE INDEX ON {_TABLE} {definition.using}"):
-        if error.sqlstate.startswith((_LIMIT_EXCEEDED, _INTERNAL_ERROR, _INVALID_PARAMETER)):
-            raise error
-    elif can_evaluate:
-        error = _error_of(server, owner, f"INSERT INTO {_TABLE} {rows}")
-        if error and error.sqlstate.startswith((_LIMIT_EXCEEDED, _INTERNAL_ERROR)):
-            raise error
+    return owner
+
+
+def _can_evaluate(server: SingleUser, owner: int, definition: Definition, rows: str) -> bool:
+    return not _error_of(server, owner, f"SELECT count(ROW({', '.join(definition.keys)})) FROM ({rows}) r")
+
+
+def _fill_index(server: SingleUser, owner: int, definition: Definition, rows: str) -> None:
+    run_as(server, owner, f"CREATE INDEX ON {_TABLE} {definition.using}")
+    error = _error_of(server, owner, f"INSERT INTO {_TABLE} {rows}")
+    if error and error.sqlstate != _INVALID_PARAMETER:  # From an INSERT, that error is about the value.
+        raise error
+
+
+def _made_up_rows(server: SingleUser, owner: int, columns: tuple[_Column, ...]) -> str:
+    values = ", ".join(f"{_made_up_value(server, owner, column)} AS {column.name}" for column in columns)
+    return f"SELECT {values} FROM generate_series(1, {_MADE_UP_ROWS}) n"
 
 
 def _made_up_value(server: SingleUser, owner: int, column: _Column) -> str:

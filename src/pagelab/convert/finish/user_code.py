@@ -5,9 +5,9 @@ client's INSERT ran the same functions under the client's search_path. So for th
 the functions that the index calls get that search_path as a SET clause.
 """
 
+import re
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from pagelab.convert.finish.clients import Client
@@ -33,12 +33,31 @@ _CALLED_FUNCTIONS = f"""
         UNION SELECT d.refobjid FROM used JOIN pg_constraint c ON contypid = used.refobjid
             JOIN pg_depend d ON classid = c.tableoid AND objid = c.oid AND d.refclassid = 'pg_proc'::regclass)
 """.replace("\n", " ")
-# Whoever owns one of these in a schema of the search_path can have code run by a name that is not qualified.
-_OWNERS_OF_CODE = """
-    SELECT proowner, pronamespace FROM pg_proc UNION SELECT oprowner, oprnamespace FROM pg_operator
-    UNION SELECT typowner, typnamespace FROM pg_type WHERE typtype = 'd'
-    UNION SELECT relowner, relnamespace FROM pg_class WHERE relkind = 'v' OR relrowsecurity
+# These are the sources of the given functions, and of all functions that they may reach by a name.
+_SOURCES = f"""
+    WITH RECURSIVE calls (name, function) AS (
+        SELECT proname, oid FROM pg_proc WHERE oid >= {FIRST_USER_OID}
+        UNION SELECT relname, refobjid FROM pg_class c JOIN pg_rewrite r ON ev_class = c.oid
+            JOIN pg_depend ON classid = r.tableoid AND objid = r.oid AND refobjid >= {FIRST_USER_OID}
+        UNION SELECT typname, refobjid FROM pg_type t JOIN pg_constraint c ON contypid = t.oid
+            JOIN pg_depend ON classid = c.tableoid AND objid = c.oid AND refobjid >= {FIRST_USER_OID}
+    ), sources (oid, source) AS NOT MATERIALIZED (
+        SELECT oid, lower(coalesce(pg_get_function_sqlbody(oid), prosrc)) FROM pg_proc
+    ), reached (oid) AS (
+        SELECT unnest(ARRAY[{{}}]::oid[])
+        UNION SELECT function FROM reached JOIN sources USING (oid),
+            regexp_split_to_table(source, '[^[:word:]]+') word
+            JOIN calls ON lower(name) = word COLLATE "C")
+    SELECT {hex_of("source")} FROM reached JOIN sources USING (oid)
 """.replace("\n", " ")
+# Whoever owns one of these in a schema of the search_path has code run when its name is used unqualified.
+_NAMED_CODE = """
+    SELECT proname, proowner, pronamespace FROM pg_proc
+    UNION SELECT oprname, oprowner, oprnamespace FROM pg_operator
+    UNION SELECT typname, typowner, typnamespace FROM pg_type WHERE typtype = 'd'
+    UNION SELECT relname, relowner, relnamespace FROM pg_class WHERE relkind = 'v' OR relrowsecurity
+""".replace("\n", " ")
+_INSUFFICIENT_PRIVILEGE = "42501"
 
 
 def run_as_client(
@@ -46,22 +65,32 @@ def run_as_client(
 ) -> _Result:
     """Call `work` in a transaction in which the index's functions see the client's search_path.
 
-    The server runs those functions as the table's owner. If other roles have code on that search_path, they
-    run as a role without privileges instead; and if they cannot, as the owner with the secure search_path.
+    The server runs those functions as the table's owner. If that path may lead them to another role's code,
+    they run as a role without privileges instead.
     """
-    functions = server.run(_CALLED_FUNCTIONS.format(index.oid))
-    if functions:
-        owner, schemas = owner_of(server, index), _schemas_on(server, client.search_path)
-        is_exposed = _has_foreign_code(server, schemas, owner, [role for _, role, _ in functions])
-        with suppress(*[StatementFailed] if is_exposed else []), transaction(server, keeps=keeps):
-            undo = _lend_search_path(server, [oid for oid, _, _ in functions], client.search_path)
-            undo += _drop_privileges(server, functions, schemas, owner) if is_exposed else []
+    if not (functions := server.run(_CALLED_FUNCTIONS.format(index.oid))):
+        with transaction(server, keeps=keeps):
+            return work()
+    owner, schemas = owner_of(server, index), _schemas_on(server, client.search_path)
+    oids = ", ".join(oid for oid, _, _ in functions)
+    source = " ".join(from_hex(text) for [text] in server.run(_SOURCES.format(oids)))
+    foreign = _foreign_code(server, schemas, owner, [role for _, role, _ in functions], source)
+    reason = f'Its functions may call "{foreign}", which another role owns, so they get no privileges.'
+    if foreign and re.search(r"exception\s+when", source):
+        detail = f"{reason} They catch errors, and so might then compute other keys without saying so."
+        raise StatementFailed(_INSUFFICIENT_PRIVILEGE, detail, is_fatal=False)
+    try:
+        with transaction(server, keeps=keeps):
+            undo = _lend_search_path(server, oids, client.search_path)
+            undo += _drop_privileges(server, functions, schemas, owner) if foreign else []
             result = work()
             for statement in undo:
                 server.run(statement)
             return result
-    with transaction(server, keeps=keeps):
-        return work()
+    except StatementFailed as error:
+        if foreign and error.sqlstate == _INSUFFICIENT_PRIVILEGE:
+            error.detail += f" {reason}"
+        raise
 
 
 def run_as(server: SingleUser, role: int, statement: str, *, returns: str = "void") -> list[list[str]]:
@@ -93,26 +122,34 @@ def _schemas_on(server: SingleUser, search_path: str) -> str:
     return f"ARRAY[{', '.join(oid for [oid] in rows)}]::oid[]"
 
 
-def _has_foreign_code(server: SingleUser, schemas: str, owner: int, function_owners: list[str]) -> bool:
-    """A role that owns one of the index's functions is not foreign: every ANALYZE runs its code already."""
-    return bool(
-        server.run(
-            f"SELECT 1 FROM ({_OWNERS_OF_CODE}) code (role, schema) WHERE schema = ANY ({schemas})"
-            f" AND role NOT IN ({', '.join(function_owners)})"
-            f" AND NOT pg_has_role(role, {owner}::oid, 'MEMBER')"
-        )
+def _foreign_code(
+    server: SingleUser, schemas: str, owner: int, function_owners: list[str], source: str
+) -> str:
+    """Name an object on the search_path that `source` may use and whose owner lacks the table owner's rights.
+
+    A role that owns one of the index's functions does not count, since every ANALYZE runs its code already.
+    An operator always counts, since IN, CASE and the like use operators without naming them.
+    """
+    rows = server.run(
+        f"SELECT {hex_of('lower(name)')} FROM ({_NAMED_CODE}) code (name, role, schema)"
+        f" WHERE schema = ANY ({schemas}) AND role NOT IN ({', '.join(function_owners)})"
+        f" AND NOT pg_has_role(role, {owner}::oid, 'MEMBER')"
     )
+    words, names = set(re.findall(r"\w+", source, re.ASCII)), (from_hex(name) for [name] in rows)
+    return next((name for name in names if name in words or not re.fullmatch(r"\w+", name, re.ASCII)), "")
 
 
-def _lend_search_path(server: SingleUser, functions: list[str], search_path: str) -> list[str]:
-    """Return the statements that undo it."""
-    chosen, setting = f"WHERE oid IN ({', '.join(functions)})", literal(f"search_path={search_path}")
-    server.run(f"UPDATE pg_proc SET proconfig = array_append(proconfig, {setting}) {chosen}")
-    return [f"UPDATE pg_proc SET proconfig = nullif(trim_array(proconfig, 1), '{{}}') {chosen}"]
+def _lend_search_path(server: SingleUser, oids: str, search_path: str) -> list[str]:
+    """Give the functions a SET clause, and return the statements that take it away again."""
+    server.run(
+        f"UPDATE pg_proc SET proconfig = array_append(proconfig, {literal(f'search_path={search_path}')})"
+        f" WHERE oid IN ({oids})"
+    )
+    return [f"UPDATE pg_proc SET proconfig = nullif(trim_array(proconfig, 1), '{{}}') WHERE oid IN ({oids})"]
 
 
 def _drop_privileges(server: SingleUser, functions: list[list[str]], schemas: str, owner: int) -> list[str]:
-    """Return the statements that undo it."""
+    """Make the functions run as a new role without privileges, and return the statements that undo that."""
     role, undo = f"pagelab_{secrets.token_hex(8)}", []
     server.run(f"CREATE ROLE {role}")
     for oid, function_owner, is_security_definer in functions:

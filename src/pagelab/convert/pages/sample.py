@@ -4,18 +4,20 @@ A small table goes in whole. Of a large one, the sample takes pages from all ove
 rows, and the pages of the rows that have the longest entries in its old indexes.
 """
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from pagelab.base.units import MB
-from pagelab.convert.old_cluster.relations import BTREE, Index, OldCluster, TableGroup
+from pagelab.base.units import GB, MB
+from pagelab.convert.old_cluster.relations import BTREE, DatabaseSchema, Index, OldCluster, TableGroup
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.pages.table_rewriter import TableRewriter
 from pagelab.progress import Step, report_progress
 from pagelab.storage import (
+    FIRST_USER_OID,
     OFFSET_BITS,
     Extent,
     Integers,
@@ -23,6 +25,7 @@ from pagelab.storage import (
     Records,
     Relation,
     can_list_entries,
+    decode_name,
     read_entries,
 )
 from pagelab.storage import value_sizes as sizes
@@ -38,6 +41,7 @@ from pagelab.storage.rewrite import (
 
 TABLE_BYTES = 16 * MB
 _TOTAL_BYTES = 256 * MB  # Of the tables whose indexes are rebuilt, and again of all others.
+_LOOKUP_BYTES = GB  # A table that an index's function names goes in whole up to this size.
 _WIDEST_ROWS = 16
 _SPREAD_PLACES = 64
 
@@ -65,15 +69,17 @@ def choose_sample(old: OldCluster, survey: RelationLog, altered: Collection[str 
         needs_all = any(
             one.runs_user_code and survey.is_rebuilt(one.relation) for one in schema.indexes.values()
         )
+        looked_up = _names_in_immutable_functions(schema) if needs_all else set()
         for group in sorted(schema.groups, key=old.total_bytes):
             table, size, indexes = group.table, old.total_bytes(group), _judged_indexes(group, survey)
             kinds = [blockers.get((schema.database.name, one.schema, one.name)) for one in group.relations()]
+            is_looked_up = table.name.lower() in looked_up and size <= _LOOKUP_BYTES
             is_spare = size <= min(TABLE_BYTES, spare_bytes) or table.kind == "sequence"
             if table.is_system and not group.is_catalog("pg_largeobject"):
                 sample.whole.add(table.path)
             elif kinds[0] or "damage" in kinds or table.is_system or not table.is_heap:
                 sample.blocks[table.path] = []
-            elif indexes and size <= table_bytes and not any(kinds):
+            elif not any(kinds) and ((indexes and size <= table_bytes) or is_looked_up):
                 sample.whole.add(table.path)
             elif indexes:
                 report_progress(Step(f'Choosing rows of "{table.name}"'))
@@ -84,6 +90,16 @@ def choose_sample(old: OldCluster, survey: RelationLog, altered: Collection[str 
             elif needs_all or table.path in altered:
                 sample.blocks[table.path] = []
     return sample
+
+
+def _names_in_immutable_functions(schema: DatabaseSchema) -> set[str]:
+    functions = schema.rows.select("pg_proc", "provolatile", "prosrc", least_oid=FIRST_USER_OID)
+    sources = (
+        decode_name(source, schema.database.encoding)
+        for volatility, source in functions
+        if volatility == ord("i")
+    )
+    return {word for source in sources for word in re.findall(r"\w+", source.lower())}
 
 
 def _judged_indexes(group: TableGroup, survey: RelationLog) -> list[Index]:

@@ -53,23 +53,24 @@ def unfit_entries(index: Index, unfit: Unfit, geometry: Geometry, *, once_expand
 
 def unfit_declarations(
     old: OldCluster, geometry: Geometry, deferred: Collection[str | None]
-) -> Iterator[Finding]:
-    """Judge the tables that have no row yet by their columns' declared widths."""
-    before = old.directory.geometry
+) -> tuple[list[Finding], list[Finding]]:
+    """Find declared widths that fit only the old size. Return those of empty tables, then all others."""
+    before, found = old.directory.geometry, {True: list[Finding](), False: list[Finding]()}
     for schema in old.schemas if geometry.block_size < before.block_size else ():
-        empty = schema.empty_tables - schema.parents.keys()  # A partitioned table speaks for its partitions.
-        for table in map(schema.relations.__getitem__, empty):
-            size = declared_row_bytes(schema.rows.columns[table.oid])
-            if geometry.max_row_bytes < size <= before.max_row_bytes:
-                yield _declared(table, "A row", size, geometry.max_row_bytes, geometry)
-        for index in schema.indexes.values():
-            is_kept = index.is_maintained and index.relation.path not in deferred
-            if is_kept and index.relation.table_oid in empty and index.relation.access_method == BTREE:
-                size = declared_entry_bytes(index.tree.columns)
-                if geometry.max_index_entry_bytes < size <= before.max_index_entry_bytes:
-                    yield _declared(
-                        index.relation, "An entry", size, geometry.max_index_entry_bytes, geometry
-                    )
+        for relation in schema.relations.values():
+            index, columns = schema.indexes.get(relation.oid), schema.rows.columns[relation.oid]
+            if relation.is_system or relation.oid in schema.parents or relation.path in deferred:
+                continue  # A partitioned table speaks for its partitions.
+            if index and index.is_maintained and relation.access_method == BTREE:
+                size, limit = declared_entry_bytes(columns), geometry.max_index_entry_bytes
+                was_fit = size <= before.max_index_entry_bytes
+            else:
+                size, limit = declared_row_bytes(columns), geometry.max_row_bytes
+                was_fit = size <= before.max_row_bytes and relation.kind in ("table", "partitioned table")
+            if was_fit and size > limit:
+                is_empty = (relation.table_oid or relation.oid) in schema.empty_tables
+                found[is_empty].append(_declared(relation, size, limit, geometry, is_empty=is_empty))
+    return found[True], found[False]
 
 
 def does_not_fit(geometry: Geometry) -> str:
@@ -88,12 +89,12 @@ def _measured(subject: str, unfit: Unfit, limit: int) -> str:
     return f"{subject} ({block},{offset}) takes {unfit.length:,} bytes; the limit is {limit:,}.{others}"
 
 
-def _declared(relation: Relation, subject: str, size: int, limit: int, geometry: Geometry) -> Finding:
-    return finding_on(
-        relation,
-        DECLARED_WIDTHS,
-        f"{does_not_fit(geometry)} at its declared width",
-        f"{subject} of that width takes {size:,} bytes; the limit is {limit:,}. "
-        "The table is empty, so no row shows how wide its values are in practice.",
-        f"Narrow the columns, or pass --accept {DECLARED_WIDTHS} if the values will be shorter.",
+def _declared(relation: Relation, size: int, limit: int, geometry: Geometry, *, is_empty: bool) -> Finding:
+    detail = (
+        f"Values of that width take {size:,} bytes; the limit is {limit:,}, and a longer write will fail."
     )
+    hint = f"Narrow the columns, or pass --accept {DECLARED_WIDTHS} if the values will be shorter."
+    if is_empty:
+        detail += " The table is empty, so no row shows how wide its values are in practice."
+    predicate = f"{does_not_fit(geometry)} at its declared width"
+    return finding_on(relation, DECLARED_WIDTHS, predicate, detail, hint if is_empty else "")
