@@ -23,7 +23,7 @@ def relinkable_home(home):
         (["--tune-for=oltp"], "Add --block-size auto"),
         (["--block-size=auto", "--tune-for=speed"], "analytics"),
         (["--block-size=auto", "--budget=soon"], "is not a time"),
-        (["--block-size=auto", "--spec=stock=17"], "one block size"),
+        (["--block-size=auto", "--spec=stock=17"], "only one block size"),
         (["--block-size=auto"], "not an empty directory"),
     ],
 )

@@ -82,7 +82,7 @@ def test_an_open_question_names_the_budget_that_would_decide_it(changes, is_open
     ("candidates", "failed_on", "next_step"),
     [
         (["4k"], "4k", ""),
-        (["4k"], "8k", "mend the workload that fails, and measure again"),
+        (["4k"], "8k", "fix the workload that fails, and measure again"),
         (["4k", "32k"], "4k", "measure again with --candidate block=32k,wal-block=8k"),
     ],
 )

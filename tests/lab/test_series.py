@@ -59,7 +59,7 @@ def test_every_form_of_a_series_gives_the_same_steps(repository, scratch):
         ("8k", ["bad.patch"] * 26, "room for 25"),
         ("8k", ["my repo@main..main"], "holds no commit"),
         ("8k", ["my repo@main..nothing"], 'no commit "nothing"'),
-        ("8k", ["my repo@main..main", "bad.patch"], "not alone"),
+        ("8k", ["my repo@main..main", "bad.patch"], "must be given alone"),
     ],
 )
 def test_refused_before_building(repository, scratch, spec, patches, said):

@@ -1,4 +1,4 @@
-"""Which block size to use: what the storage allows, what the data allows, and what measures best."""
+"""Recommends a block size, from what the storage and the data allow and from what measures fastest."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""Which block size suits this cluster: what its data allows, then what its queries measure."""
+"""`pagelab advise`: find the block sizes that a cluster's data fits, then measure its queries at them."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +32,7 @@ class Recommendation:
     is_change: bool
     headline: str
     reasons: tuple[str, ...]
-    command: str | None  # What carries it out; None if there is nothing to do.
+    command: str | None  # The convert command to run; None if there is nothing to do.
     is_decided: bool = True
 
 
@@ -57,7 +57,7 @@ def advise(
     progress: Progress | None = None,
     **options: Any,
 ) -> Advice:
-    """`options` are a study's, such as `database`, `budget` and `margin`. The cluster is only read."""
+    """Recommend a block size for a cluster, which is only read. `options` are the keys of a study."""
     with reporting_to(progress):
         directory = find_cluster(directory)
         control = check_copyable(directory)
@@ -65,11 +65,8 @@ def advise(
         named = parse_candidates(candidates, present)
         if not workloads:
             _refuse_unused({"memory": memory, "out": out, **options})
-        measurement = (
-            QueryMeasurement.plan(directory, control, {"workloads": workloads, **options}, memory)
-            if workloads
-            else None
-        )
+        study = {"workloads": workloads, **options}
+        measurement = QueryMeasurement.plan(directory, control, study, memory) if workloads else None
 
         block_sizes = sorted({each.block_size for each in (present, *named)}) if named else list(BLOCK_SIZES)
         surveys = survey_sizes(directory, block_sizes)
@@ -84,31 +81,25 @@ def advise(
             decision = decide(run, present, possible)
             decision = replace(decision, reasons=(*decision.reasons, remark))
         elif possible:
-            reason = "Nothing was measured, and sizes alone do not justify a move."
+            reason = "No queries were measured, and disk usage alone does not justify a conversion."
             decision = Decision(present, (reason,), "measure your own queries with --workload FILE.sql")
         else:
-            decision = Decision(present, ("No candidate is possible.",))
+            decision = Decision(present, ("The data fits none of the candidate sizes.",))
         recommendation = _recommend(directory, present, decision, data_by_size, options.get("base"))
-        return Advice(
-            directory,
-            *present,
-            surveys[present.block_size].old_bytes,
-            tuple(data_by_size.values()),
-            run,
-            recommendation,
-        )
+        total_bytes = surveys[present.block_size].old_bytes
+        return Advice(directory, *present, total_bytes, tuple(data_by_size.values()), run, recommendation)
 
 
 def _refuse_unused(options: dict[str, Any]) -> None:
     if given := next((name for name, value in options.items() if value), None):
         option = "--" + given.replace("_", "-")
-        raise Refused(f"{option} is for measuring, and there is no workload", hint="Add --workload FILE.sql.")
+        raise Refused(f"{option} has no effect: there is no workload", hint="Add --workload FILE.sql.")
 
 
 def _usual_candidates(present: BlockSizes, *, writes: bool) -> list[BlockSizes]:
-    """Each costs a build and two copies, so the sizes that seldom win are left to be named."""
+    """Return the default candidates. Each costs a build and two copies, so unlikely sizes are left out."""
     candidates = [present._replace(block_size=size) for size in _USUAL_BLOCK_SIZES]
-    candidates += [present._replace(wal_block_size=_SMALL_WAL_BLOCK)] * writes
+    candidates += [present._replace(wal_block_size=_SMALL_WAL_BLOCK)] if writes else []
     return [each for each in candidates if each != present]
 
 
@@ -124,7 +115,7 @@ def _recommend(
     blocked = ", ".join(short_size(size) for size, data in data_by_size.items() if data.blockers)
     reasons = list(decision.reasons)
     if blocked:
-        reasons.append(f"As it is, the cluster cannot be converted to {blocked}.")
+        reasons.append(f"With its present data, the cluster cannot be converted to {blocked}.")
     if decision.what_would_decide:
         reasons.append(f"Until it is decided, leave the cluster at {block}.")
         headline = f"Undecided: {decision.what_would_decide}."
@@ -135,8 +126,8 @@ def _recommend(
     reasons += _caveats(data_by_size[present.block_size], data_by_size[chosen.block_size])
     new = directory.with_name(f"{directory.name}-{block}")
     command = ["pagelab", "convert", str(directory), str(new), "--block-size", block]
-    for link in sorted(directory.glob("pg_tblspc/*")):
-        command += ["--tablespace", f"{link.resolve()}={link.resolve()}-{block}"] * link.is_symlink()
+    for link in sorted(filter(Path.is_symlink, directory.glob("pg_tblspc/*"))):
+        command += ["--tablespace", f"{link.resolve()}={link.resolve()}-{block}"]
     command += ["--spec", base] if base else []
     headline = f"Move to {block}."
     if chosen.wal_block_size != present.wal_block_size:
@@ -153,4 +144,4 @@ def _caveats(present: DataAtSize, chosen: DataAtSize) -> Iterator[str]:
             f"{short_size(chosen.block_size)} toasts when they are next written. They were measured toasted."
         )
     yield from describe_limit_changes(present.block_size, chosen.block_size)
-    yield "Convert the cluster itself, stopped. Its standbys and backups must be taken again afterwards."
+    yield "Stop the cluster before you convert it. Afterwards, rebuild its standbys and take a new backup."

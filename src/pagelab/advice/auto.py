@@ -28,7 +28,7 @@ Purpose = Literal["oltp", "analytics", "mixed"]
 DEFAULT_BUDGET = "1min"
 
 _WORKLOADS = Path(__file__).with_name("workloads")
-# All share 45 MB of data, eleven times their cache, and read it with direct I/O.
+# These workloads share 45 MB of data, eleven times their shared_buffers, and read it with direct I/O.
 _OLTP = [str(_WORKLOADS / f"{name}.toml") for name in ("lookups", "updates")]
 _ANALYTICS = [str(_WORKLOADS / f"{name}.toml") for name in ("scan", "range")]
 _CANDIDATES_AND_WORKLOADS: dict[Purpose, tuple[list[str], list[str]]] = {
@@ -60,9 +60,9 @@ def choose_block_size(
     budget: str | float | None = None,
     margin: str | float | None = None,
 ) -> Choice:
-    """`spec` is the build but for its block size. The cluster is not made."""
+    """Measure the build `spec` at each candidate block size and choose one. This creates no cluster."""
     if spec.stock or spec.bindir:
-        raise Refused("a ready-made PostgreSQL has one block size", hint="Leave out --block-size auto.")
+        raise Refused("a ready-made PostgreSQL has only one block size", hint="Leave out --block-size auto.")
     usual, workloads = _CANDIDATES_AND_WORKLOADS[tune_for]
     baseline = BlockSizes(DEFAULT_BLOCK_SIZE, spec.wal_block_size)
     others = parse_candidates(candidates or usual, baseline)
@@ -75,7 +75,7 @@ def choose_block_size(
     check_request(target, initdb_options, server_account(target))
     place = _place_beside(target)
     probe = probe_storage(place)
-    require_space(place, len(variants) * len(workloads) * _COPY_BYTES, "Free some, or name a block size.")
+    require_space(place, len(variants) * len(workloads) * _COPY_BYTES, "Free space, or name a block size.")
     specs = [parse_spec(base, variant) for variant in variants]
     labels = ", ".join(sizes.label(baseline) for sizes in others)
     cost = time_notice(specs, len(specs) * _LOADING_SECONDS, study.budget)
@@ -88,16 +88,14 @@ def choose_block_size(
         raise PagelabError(
             f"the workload {failure.label} failed on {failure.variant}",
             detail=failure.cause,
-            hint="No cluster was made. Mend that, or name a block size.",
+            hint="No cluster was created. Fix the cause, or name a block size.",
         )
     decision = decide(run, baseline, others)
     block_size = decision.sizes.block_size
     caveats = [*run.warnings, *(warning for warning in run.results[0].warnings if "Direct I/O" in warning)]
-    undecided = (
-        f"Undecided, so the cluster gets {short_size(block_size)}. To decide, {decision.what_would_decide}."
-    )
+    undecided = f"Undecided, so the cluster gets {short_size(block_size)}. To decide,"
     reasons = (
-        *([undecided] if decision.what_would_decide else []),
+        *([f"{undecided} {decision.what_would_decide}."] if decision.what_would_decide else []),
         *decision.reasons,
         *caveats,
         *describe_limit_changes(DEFAULT_BLOCK_SIZE, block_size),
@@ -111,12 +109,11 @@ def with_choice(spec: Spec, choice: Choice) -> Spec:
 
 
 def _place_beside(target: Path) -> Path:
-    """On the target's filesystem; if possible not in the target, which must stay empty even after a kill."""
+    """Choose a directory on the target's filesystem, outside the target if possible: that must stay empty."""
     nearest = nearest_existing(target).resolve()
-    has_parent_too = nearest.parent.stat().st_dev == nearest.stat().st_dev and os.access(
-        nearest.parent, os.W_OK
-    )
-    place = nearest.parent if target.exists() and has_parent_too else nearest
+    parent = nearest.parent
+    can_use_parent = parent.stat().st_dev == nearest.stat().st_dev and os.access(parent, os.W_OK)
+    place = parent if target.exists() and can_use_parent else nearest
     server_account().require_reach(place, "the place to measure in,", REACH_HINT)
     return place
 
@@ -124,10 +121,8 @@ def _place_beside(target: Path) -> Path:
 def _torn_page_note(probe: StorageProbe, block_size: int) -> str:
     size = next(size for size in probe.sizes if size.block_size == block_size)
     safe = [size.block_size for size in probe.sizes if size.verdict == "safe"]
-    finding = f"Against torn pages this storage is {size.verdict} at {short_size(block_size)} ({size.reason})"
-    more = (
-        f"; `pagelab probe` says what turning it off would cost, at {short_size(max(safe))} or less"
-        if safe
-        else ""
-    )
-    return f"{finding}. full_page_writes stays on{more}."
+    finding = f"The torn-page verdict at {short_size(block_size)} is {size.verdict} ({size.reason})"
+    if not safe:
+        return f"{finding}. full_page_writes stays on."
+    largest = short_size(max(safe))
+    return f"{finding}. full_page_writes stays on; `pagelab probe` explains turning it off at {largest}."

@@ -1,4 +1,4 @@
-"""The sizes that are weighed against the one in hand."""
+"""The candidate sizes, which are compared with a cluster's present block size and WAL block size."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -22,27 +22,25 @@ class BlockSizes(NamedTuple):
         return f"block={short_size(self.block_size)},wal-block={short_size(self.wal_block_size)}"
 
     def label(self, baseline: "BlockSizes") -> str:
-        has_own_wal = self.wal_block_size != baseline.wal_block_size
-        return short_size(self.block_size) + f", WAL {short_size(self.wal_block_size)}" * has_own_wal
+        block, wal = map(short_size, self)
+        return block if self.wal_block_size == baseline.wal_block_size else f"{block}, WAL {wal}"
 
     def variant(self, baseline: "BlockSizes") -> str:
         return f"{self.spec},name={self.label(baseline)}"
 
 
 def parse_candidates(texts: Iterable[str], baseline: BlockSizes) -> list[BlockSizes]:
-    """What a text leaves out stays as in the baseline, which is itself no candidate."""
+    """Parse the values of --candidate, and drop the baseline. A size that is not given is the baseline's."""
     candidates = []
     for text in [texts] if isinstance(texts, str) else texts:
         spec = parse_spec(baseline.spec, text)
         if spec != replace(Spec(), **BlockSizes.of(spec)._asdict()):
             raise Refused(
-                f'the candidate "{text}" is more than a size',
+                f'the candidate "{text}" names something other than block sizes',
                 hint="Write it like 4k, wal-block=4k or 4k,wal-block=4k. `pagelab compare` takes any SPEC.",
             )
         candidates.append(BlockSizes.of(spec))
     others = [sizes for sizes in dict.fromkeys(candidates) if sizes != baseline]
     if candidates and not others:
-        raise Refused(
-            f"{baseline.label(baseline)} is what the candidates are compared with", hint="Name another size."
-        )
+        raise Refused(f"{baseline.label(baseline)} is the baseline already", hint="Name another size.")
     return others

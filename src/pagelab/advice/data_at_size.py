@@ -1,4 +1,4 @@
-"""What the data in hand would be at one block size."""
+"""How a cluster's data would be stored after a conversion to one block size."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,36 +12,37 @@ _TABLES = ("table", "materialized view")
 
 @dataclass(frozen=True)
 class DataAtSize:
-    """Sizes are after a conversion, which also packs the data. That holds at the present size too."""
+    """Byte counts are those after a conversion, which compacts the data even at its present block size."""
 
     block_size: int
     blockers: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
     total_bytes: int
-    table_bytes: int  # These three are of the user's own relations.
+    table_bytes: int  # This and the next two leave out the system catalogs.
     toast_bytes: int
     index_bytes: int
-    unpredicted_index_bytes: int  # The part of those that is built anew, and counted at its present size.
-    btree_depth: int  # Of the user's deepest.
+    unpredicted_index_bytes: int  # Indexes that would be rebuilt, counted at their present size.
+    btree_depth: int  # The depth of the deepest user index.
     moved_values: int
     inline_rows: int
-    inline_percent: float  # Of the tables' bytes, in whole rows that a new write would toast.
+    inline_percent: float  # The share of table bytes in rows that the next write would toast.
     limits: Limits
     torn_pages: Verdict
-    relations: tuple[RelationSize, ...]  # The user's own, the largest first.
+    relations: tuple[RelationSize, ...]  # User relations only, the largest first.
 
 
 def data_at_size(survey: Survey, torn_pages: Verdict) -> DataAtSize:
-    own = sorted((each for each in survey.relations if not each.is_system), key=lambda each: -each.old_bytes)
-    tables = [each for each in own if each.kind in _TABLES]
-    indexes = [each for each in own if each.kind == "index"]
+    largest_first = sorted(survey.relations, key=lambda each: -each.old_bytes)
+    relations = [each for each in largest_first if not each.is_system]
+    tables = [each for each in relations if each.kind in _TABLES]
+    indexes = [each for each in relations if each.kind == "index"]
     return DataAtSize(
         block_size=survey.block_size,
         blockers=tuple(survey.blockers),
         warnings=tuple(survey.warnings),
         total_bytes=survey.new_bytes,
         table_bytes=_bytes(tables),
-        toast_bytes=_bytes(each for each in own if each.kind == "toast table"),
+        toast_bytes=_bytes(each for each in relations if each.kind == "toast table"),
         index_bytes=_bytes(indexes),
         unpredicted_index_bytes=_bytes(each for each in indexes if each.is_rebuilt),
         btree_depth=max((each.depth for each in indexes), default=0),
@@ -50,7 +51,7 @@ def data_at_size(survey: Survey, torn_pages: Verdict) -> DataAtSize:
         inline_percent=100 * sum(each.inline_bytes for each in tables) / (_bytes(tables) or 1),
         limits=Limits.of(survey.block_size),
         torn_pages=torn_pages,
-        relations=tuple(own),
+        relations=tuple(relations),
     )
 
 

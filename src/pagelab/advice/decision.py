@@ -1,4 +1,4 @@
-"""The one rule by which a size is chosen: stay, unless another wins beyond the margin."""
+"""The rule that chooses a block size: stay, unless another size is faster by more than the margin."""
 
 import math
 import statistics
@@ -17,12 +17,12 @@ class Decision:
 
 
 def decide(run: Run, baseline: BlockSizes, candidates: Sequence[BlockSizes]) -> Decision:
-    """A candidate wins if it is faster on some workload, and shown to be no slower on every other."""
+    """Choose a size. A candidate wins if it is faster on some workload and shown to be no slower on any."""
     results = {
         sizes: [result for result in run.results if result.variant == sizes.label(baseline)]
         for sizes in candidates
     }
-    margin = run.margin_percent
+    margin, baseline_label = run.margin_percent, baseline.label(baseline)
     reasons = [_evidence(sizes.label(baseline), found) for sizes, found in results.items() if found]
     if run.failures:
         failed = [f"{each.label} failed on {each.variant}." for each in run.failures]
@@ -35,27 +35,23 @@ def decide(run: Run, baseline: BlockSizes, candidates: Sequence[BlockSizes]) -> 
             summary = f"The measurements neither show nor rule out a gain beyond the margin of {margin:g}%."
             return Decision(baseline, (summary, *reasons), _next_step(undecided))
         return Decision(baseline, (f"No other size wins beyond the margin of {margin:g}%.", *reasons))
-    # Of those that are as good as the best, the one that moves the fewest limits.
+    # Among the winners within the margin of the best, prefer the size nearest to the present one.
     close = [sizes for sizes, gain in gains.items() if gain <= min(gains.values()) + margin]
     chosen = min(
         close, key=lambda sizes: (abs(math.log2(sizes.block_size / baseline.block_size)), gains[sizes])
     )
-    summary = (
-        f"{chosen.label(baseline)} takes {-gains[chosen]:.1f}% less time than {baseline.label(baseline)}"
-    )
-    several = len(results[chosen]) > 1
-    return Decision(chosen, (summary + ", as a geometric mean of the workloads" * several + ".", *reasons))
+    summary = f"{chosen.label(baseline)} takes {-gains[chosen]:.1f}% less time than {baseline_label}"
+    summary += ", as a geometric mean of the workloads." if len(results[chosen]) > 1 else "."
+    return Decision(chosen, (summary, *reasons))
 
 
 def _wins(results: list[Result], margin: float) -> bool:
-    may_be_slower = any(
-        result.high_percent > margin or result.fails_more == result.variant for result in results
-    )
+    may_be_slower = any(each.high_percent > margin or each.fails_more == each.variant for each in results)
     return any(result.verdict == "faster" for result in results) and not may_be_slower
 
 
 def _is_undecided(results: list[Result], margin: float) -> bool:
-    """Say whether a candidate that has not won has not lost either."""
+    """Return whether more measurements could still make this candidate win."""
     verdicts = {result.verdict for result in results}
     may_gain = any(result.low_percent < -margin for result in results)
     return verdicts == {"unsure"} or (may_gain and "slower" not in verdicts)
@@ -69,10 +65,10 @@ def _next_step(results: list[Result]) -> str:
 
 
 def _after_failures(run: Run, baseline: BlockSizes, results: dict[BlockSizes, list[Result]]) -> str:
-    """A candidate on which a workload fails has lost, but the others were not measured on it."""
+    """Suggest the next step. A failure rules out one candidate, but leaves the others unmeasured."""
     failed_on = {failure.variant for failure in run.failures}
     if baseline.label(baseline) in failed_on:
-        return "mend the workload that fails, and measure again"
+        return "fix the workload that fails, and measure again"
     left = [
         sizes.spec
         for sizes, found in results.items()

@@ -1,4 +1,4 @@
-"""What a page of each size can hold, as a 64-bit PostgreSQL computes it."""
+"""The limits that applications meet at each block size, on a 64-bit PostgreSQL."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,12 +6,12 @@ from typing import NamedTuple
 from pagelab.base.units import short_size
 from pagelab.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE, INDEX_ENTRY_CAP_BYTES, Geometry
 
-_NOTIFY_RESERVE_BYTES = 64 + 128 + 1  # The channel's name, the queue's own needs, the closing zero.
+_NOTIFY_RESERVE_BYTES = 64 + 128 + 1  # The channel name, the queue's overhead and the terminating zero.
 _MOST_BLOCKS = 2**32 - 1
 
 
 class Limits(NamedTuple):
-    """In bytes."""
+    """Every limit is in bytes."""
 
     row: int
     toast_threshold: int
@@ -32,17 +32,17 @@ class Limits(NamedTuple):
 
 
 def describe_limit_changes(old_block_size: int, block_size: int) -> Iterator[str]:
-    """What changes for applications and tools, beyond the data that is there today."""
+    """Yield a sentence for each way in which the new block size affects applications and tools."""
     old, new = Limits.of(old_block_size), Limits.of(block_size)
     name = short_size(block_size)
     if block_size < old_block_size:
         yield (
-            f"At {name}, writes that work today fail if a B-tree key passes {new.btree_entry:,} bytes after "
+            f"At {name}, writes that work today fail if a B-tree key exceeds {new.btree_entry:,} bytes after "
             f"compression (now {old.btree_entry:,}), a NOTIFY payload {new.notify_payload:,} (now "
             f"{old.notify_payload:,}), or a row that TOAST cannot shorten {new.row:,} (now {old.row:,})."
         )
     elif old_block_size < block_size == max(BLOCK_SIZES):
-        yield f"{name} does not lift the cap of {INDEX_ENTRY_CAP_BYTES:,} bytes on an index entry."
+        yield f"{name} does not raise the limit of {INDEX_ENTRY_CAP_BYTES:,} bytes on an index entry."
     if block_size != old_block_size:
-        tools = " Many backup tools assume 8k: try a restore with yours." * (block_size != DEFAULT_BLOCK_SIZE)
+        tools = "" if block_size == DEFAULT_BLOCK_SIZE else " Many backup tools assume 8k: test a restore."
         yield f"At another size, every extension with C code must be compiled again.{tools}"

@@ -1,4 +1,4 @@
-"""What a measurement will take, said before it starts."""
+"""Estimate the time and disk space that a measurement needs, before it starts."""
 
 import os
 from collections.abc import Sequence
@@ -14,16 +14,16 @@ _CONFIGURE_SECONDS = 30
 
 
 def time_notice(specs: Sequence[Spec], loading_seconds: float, budget_seconds: float | None) -> str:
-    """`budget_seconds` is None if the rounds are counted instead."""
+    """Say how long the measurement will take. `budget_seconds` is None if --rounds was given."""
     missing = sum(not matching_builds(spec) for spec in specs)
     building = missing * (_CONFIGURE_SECONDS + _BUILD_CORE_SECONDS / len(os.sched_getaffinity(0)))
     parts = {
-        f"for {missing} {'build' if missing == 1 else 'builds'} of PostgreSQL, once": building,
+        f"for {missing} {'build' if missing == 1 else 'builds'} of PostgreSQL (needed only once)": building,
         "to prepare the data": loading_seconds,
         "of measuring": budget_seconds or 0,
     }
     listed = ", ".join(f"{_rounded_time(seconds)} {what}" for what, seconds in parts.items() if seconds)
-    rounds = "" if budget_seconds else ", and then the rounds"
+    rounds = "" if budget_seconds else ", plus the rounds of measuring"
     return f"This takes about {_rounded_time(sum(parts.values()))}{rounds}: {listed}."
 
 

@@ -1,7 +1,7 @@
 """Find every place that holds pages of a cluster, because full_page_writes is one setting for all of them.
 
-Only calls that raise are used. Path.exists, is_dir and glob can take a refusal for an absence, and a
-tablespace that is skipped that way would leave the verdict to the others.
+Only calls that raise errors are used. Path.exists, is_dir and glob can treat "permission denied" as "not
+found", and a tablespace that was skipped that way could make the verdict wrongly safe.
 """
 
 import os
@@ -45,7 +45,7 @@ def unreadable(path: Path, error: OSError) -> Place:
 
 
 def _configured_places(directory: Path, *, is_cluster: bool) -> Iterator[Place]:
-    """Debian keeps the configuration under /etc, and its data_directory says where the pages are."""
+    """Follow data_directory in a postgresql.conf that is kept apart from its data, as on Debian."""
     file = directory / "postgresql.conf"
     try:
         data_directory = read_settings(file).get("data_directory", "")
@@ -64,7 +64,7 @@ def _places_of_cluster(directory: Path) -> Iterator[Place]:
 
 
 def _places_under(path: Path, levels: int) -> Iterator[Place]:
-    """Any directory on the way may be a link or a mount point, and a single file may be a link too."""
+    """Yield the real path of each directory and linked file, since any may be on other storage."""
     try:
         real = Path(os.path.realpath(path, strict=True))
         inner = []

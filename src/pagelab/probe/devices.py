@@ -12,7 +12,7 @@ from pagelab.probe.host import Host, read_attribute, read_number
 from pagelab.probe.layers import MAX_DEPTH, Layer, unknown_layer
 
 _SYSFS_SECTOR_BYTES = 512  # Offsets count in these, whatever the device's own sector.
-_WHOLE_COPY_LEVELS = ("linear", "raid0", "raid1", "raid10")
+_LEVELS_WITHOUT_PARITY = ("linear", "raid0", "raid1", "raid10")
 # LVM marks the inner volumes of thin pools, caches, snapshots and VDO by a suffix on their UUID.
 _PLAIN_LVM = r"LVM-\w{64}"
 _INNER_LVM_NAME = r"_(tdata|cdata|corig|wcorig|cvol|imeta|vdata)$"  # Not every LVM adds that suffix.
@@ -33,7 +33,7 @@ class Devices:
             yield unknown_layer(link.name, depth, "sysfs does not show this device")
             return
         is_partition = (device / "partition").exists()
-        layer = _sized(device, device.parent if is_partition else device, depth)
+        layer = _with_sector_sizes(device, device.parent if is_partition else device, depth)
         slaves = sorted((device / "slaves").glob("*"))
         if is_partition:
             yield _partition(device, layer)
@@ -51,16 +51,15 @@ class Devices:
         backing = read_attribute(device / "loop/backing_file")
         offset = read_number(device / "loop/offset")
         doubt = "sysfs does not give its offset" if offset is None else layer.doubt
-        yield replace(
-            layer, kind="loop", description=f"loop on {backing}", offset_bytes=offset or 0, doubt=doubt
-        )
+        layer = replace(layer, kind="loop", description=f"loop on {backing}")
+        yield replace(layer, offset_bytes=offset or 0, doubt=doubt)
         if os.path.isabs(backing) and os.path.exists(backing):
             yield from self.under_file(Path(backing), layer.depth + 1)
         else:
             yield unknown_layer(backing, layer.depth + 1, "the backing file cannot be seen from here")
 
 
-def _sized(device: Path, whole: Path, depth: int) -> Layer:
+def _with_sector_sizes(device: Path, whole: Path, depth: int) -> Layer:
     logical = read_number(whole / "queue/logical_block_size")
     stable = read_number(whole / "queue/stable_writes")
     return Layer(
@@ -77,15 +76,11 @@ def _sized(device: Path, whole: Path, depth: int) -> Layer:
 
 
 def _partition(device: Path, layer: Layer) -> Layer:
-    start = read_number(device / "start")
-    if start is None:
-        return replace(
-            layer, kind="partition", description="partition", doubt="sysfs does not give its start"
-        )
+    layer = replace(layer, kind="partition", description="partition")
+    if (start := read_number(device / "start")) is None:
+        return replace(layer, doubt="sysfs does not give its start")
     offset = start * _SYSFS_SECTOR_BYTES
-    return replace(
-        layer, kind="partition", description=f"partition at {format_size(offset)}", offset_bytes=offset
-    )
+    return replace(layer, description=f"partition at {format_size(offset)}", offset_bytes=offset)
 
 
 def _stacked(device: Path, layer: Layer, slaves: list[Path]) -> Layer:
@@ -93,7 +88,7 @@ def _stacked(device: Path, layer: Layer, slaves: list[Path]) -> Layer:
         return _raid(device, layer)
     if (device / "dm").is_dir():
         return _mapped(device, layer, slaves)
-    return replace(layer, description="stacked device", doubt="how it passes writes on is not known")
+    return replace(layer, description="stacked device", doubt="it is not known whether it splits writes")
 
 
 def _raid(device: Path, layer: Layer) -> Layer:
@@ -104,18 +99,19 @@ def _raid(device: Path, layer: Layer) -> Layer:
     starts = [offset * _SYSFS_SECTOR_BYTES for offset in offsets if offset]
     # Data is cut at each chunk and shifted by each member's start, so the least aligned of these counts.
     cuts = [cut for cut in (*starts, read_number(device / "md/chunk_size")) if cut]
-    is_whole = level in _WHOLE_COPY_LEVELS or read_attribute(device / "md/consistency_policy") == "journal"
+    has_journal = read_attribute(device / "md/consistency_policy") == "journal"
+    is_whole = level in _LEVELS_WITHOUT_PARITY or has_journal
     return replace(
         layer,
         kind="raid",
         description=level or "RAID",
         offset_bytes=min(cuts, key=lambda cut: cut & -cut, default=0),
-        doubt=layer.doubt or ("" if is_whole else "data and parity are written apart, with no journal"),
+        doubt=layer.doubt or ("" if is_whole else "data and parity are written separately, with no journal"),
     )
 
 
 def _mapped(device: Path, layer: Layer, slaves: list[Path]) -> Layer:
-    """The table needs root to read. But the kernel refuses one whose offsets are not whole sectors below."""
+    """Describe a device-mapper device. Only root can read its offsets, but they are always whole sectors."""
     name, uuid = read_attribute(device / "dm/name"), read_attribute(device / "dm/uuid")
     layer = replace(layer, kind="mapper")
     if re.match(r"CRYPT-(LUKS\d|PLAIN)-", uuid):
@@ -124,9 +120,9 @@ def _mapped(device: Path, layer: Layer, slaves: list[Path]) -> Layer:
         images = [slave for slave in slaves if "_rimage_" in read_attribute(slave / "dm/name")]
         doubt = "it may be a RAID with parity" if len(images) >= _PARITY_SLAVES else layer.doubt
         if any(re.search(_INNER_LVM_NAME, read_attribute(slave / "dm/name")) for slave in slaves):
-            doubt = "how thin, cached and checksummed volumes pass writes on is not known"
+            doubt = "it is not known whether thin, cached and checksummed volumes split writes"
         return replace(layer, kind="lvm", description=f"LVM volume {name}", doubt=doubt)
     if re.match(r"mpath-|part\d+-", uuid):
         return replace(layer, description=f"device mapper {name}")
-    doubt = "how this target passes writes on is not known"
+    doubt = "it is not known whether this target splits writes"
     return replace(layer, description=f"device mapper {name}", doubt=doubt)

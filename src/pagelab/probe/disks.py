@@ -1,4 +1,4 @@
-"""The bottom of a stack. Only a drive on this machine's own PCIe, SATA or SAS is believed."""
+"""Describe the disk at the bottom of a stack. Only a local PCIe, SATA or SAS drive is trusted."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _VIRTUAL = "it is virtual, and what lies under it cannot be seen"
 _NETWORK = "it is reached over a network, and what lies under it cannot be seen"
 _VIRTUAL_MODELS = r"(?i)qemu|vmware|virtual|vbox|xen|amazon|google|nvme_card|msft|microsoft|alibaba|lio-org"
 _RAID_DRIVERS = ("megaraid_sas", "hpsa", "smartpqi", "aacraid", "arcmsr", "3w-sas", "mpi3mr")
-# What a device's place in sysfs gives away: its description and the doubt.
+# Each row is a pattern of a device's path in sysfs, its description, and why it is not trusted.
 _PLACES = (
     (r"/virtio\d+/|/vbd-\d+/|(?i:vmbus)", "virtual disk", _VIRTUAL),
     (r"/session\d+/|/rport-|/block/(nbd|rbd|drbd)\d+$", "network disk", _NETWORK),
@@ -24,9 +24,8 @@ _PLACES = (
 
 
 def describe_disk(host: Host, device: Path, layer: Layer) -> Layer:
-    model = " ".join(
-        " ".join(read_attribute(device / "device" / name) for name in ("vendor", "model")).split()
-    )
+    names = [read_attribute(device / "device" / name) for name in ("vendor", "model")]
+    model = " ".join(" ".join(names).split())
     description, doubt = _identify(host, device)
     if not doubt and re.search(_VIRTUAL_MODELS, model):
         doubt = _VIRTUAL
@@ -61,7 +60,7 @@ def _identify(host: Host, device: Path) -> tuple[str, str]:
 
 
 def _sector_formats(host: Host, name: str) -> tuple[int, ...]:
-    """Both tools need root, and only send Identify commands here."""
+    """Ask nvme or smartctl which sector sizes the drive offers. Both need root, and only read here."""
     node = str(host.dev / name)
     with suppress(ValueError, KeyError, TypeError):
         formats = json.loads(host.run_tool("nvme", "id-ns", node, "--output-format=json") or "")["lbafs"]

@@ -1,4 +1,4 @@
-"""From a path to its filesystem, and from there to the devices under it."""
+"""Follow a path to its filesystem, and from there to the devices under it."""
 
 import os
 import stat
@@ -59,15 +59,15 @@ def _doubt(mount: Mount) -> str:
     if mount.type not in _IN_PLACE:
         return f"how {mount.type} writes is not known"
     if mount.options.get("dax", "never") != "never":
-        return "with DAX, writes do not go by sectors"
+        return "with DAX, writes bypass the block layer"
     return "its data may lie on its realtime device" if "rtdev" in mount.options else ""
 
 
 def _overlay(host: Host, mount: Mount, path: Path, depth: int) -> Iterator[Layer]:
-    """Whatever is written goes to the upper directory."""
+    """Follow an overlay to its upper directory, which receives all writes."""
     yield Layer(mount.point, "overlay", depth, "overlay")
     upper = Path(mount.options.get("upperdir", ""))
-    # In a container the name is the host's, and what has that name here is something else.
+    # In a container, upperdir is a path on the host, and the same path here may be something else.
     if not (
         upper.is_absolute()
         and os.path.isdir(upper)
@@ -82,7 +82,7 @@ def _overlay(host: Host, mount: Mount, path: Path, depth: int) -> Iterator[Layer
 
 
 def _zfs(host: Host, mount: Mount, path: Path, layer: Layer) -> Layer:
-    """ZFS is never safe. Its records are copied on write, but fsync goes through the intent log.
+    """Describe a ZFS dataset. It is never safe, because fsync goes through the intent log.
 
     That log may spread one write over two of its blocks (zil_lwb_assign in OpenZFS's zil.c), and replays the
     first even if the second was lost. Two properties avoid that path, but neither promises whole writes.
@@ -105,7 +105,7 @@ def _zfs(host: Host, mount: Mount, path: Path, layer: Layer) -> Layer:
 
 
 def _btrfs(host: Host, mount: Mount, path: Path, layer: Layer) -> Layer:
-    """Its record is its sector, because a larger write may be split between two transactions."""
+    """Describe a btrfs subvolume. Only a sector is atomic, as a larger write may span two transactions."""
     layer = replace(layer, description=f"btrfs subvolume {mount.options.get('subvol', mount.root)}")
     is_in_place = "nodatacow" in mount.options
     for each in (path, *_files_of(path)):
@@ -115,12 +115,11 @@ def _btrfs(host: Host, mount: Mount, path: Path, layer: Layer) -> Layer:
             continue
         except OSError:
             return replace(layer, doubt="its nodatacow attribute cannot be read")
-    return replace(
-        layer,
-        description=layer.description + ", nodatacow" * is_in_place,
-        copy_on_write=not is_in_place,
-        doubt=_btrfs_doubt(host, mount) or ("btrfs warns of partial writes with nodatacow" * is_in_place),
-    )
+    doubt = _btrfs_doubt(host, mount)
+    if is_in_place:
+        doubt = doubt or "btrfs warns of partial writes with nodatacow"
+        return replace(layer, description=f"{layer.description}, nodatacow", doubt=doubt)
+    return replace(layer, copy_on_write=True, doubt=doubt)
 
 
 def _btrfs_doubt(host: Host, mount: Mount) -> str:
@@ -130,7 +129,8 @@ def _btrfs_doubt(host: Host, mount: Mount) -> str:
     profiles = {each.name for each in filesystem.glob("allocation/*/*/")} if filesystem else set()
     if not profiles:
         return "sysfs does not show whether it uses RAID with parity"
-    return "its RAID writes data and parity apart, with no journal" if profiles & {"raid5", "raid6"} else ""
+    has_parity = profiles & {"raid5", "raid6"}
+    return "its RAID writes data and parity separately, with no journal" if has_parity else ""
 
 
 def _files_of(path: Path) -> Iterator[Path]:
@@ -143,7 +143,7 @@ def _files_of(path: Path) -> Iterator[Path]:
 
 
 def _btrfs_in_sysfs(host: Host, mount: Mount) -> Path | None:
-    """A btrfs mount has a made-up device number, and names only one of the filesystem's devices."""
+    """Find the filesystem in sysfs by its source device, since a btrfs mount's device number is virtual."""
     source = Path(mount.source)
     number = host.device_number(source)
     for member in sorted((host.sys / "fs/btrfs").glob("*/devices/*")):

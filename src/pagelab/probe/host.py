@@ -1,4 +1,4 @@
-"""All that the probe asks of the operating system. Tests put a made-up machine in its place."""
+"""Every call that the probe makes to the operating system. Tests substitute a simulated machine."""
 
 import ctypes
 import fcntl
@@ -56,9 +56,8 @@ class Host:
 
     @cached_property
     def is_virtual_machine(self) -> bool:
-        maker = " ".join(
-            read_attribute(self.sys / "class/dmi/id" / name) for name in ("sys_vendor", "product_name")
-        )
+        dmi = self.sys / "class/dmi/id"
+        maker = f"{read_attribute(dmi / 'sys_vendor')} {read_attribute(dmi / 'product_name')}"
         return bool(
             re.search(r"(?m)^flags\s*:.*\bhypervisor\b", read_attribute(self.proc / "cpuinfo"))
             or read_attribute(self.sys / "hypervisor/type")
@@ -66,7 +65,7 @@ class Host:
         )
 
     def mount_of(self, path: Path) -> Mount | None:
-        """The kernel says which. Comparing paths would be misled by a mount that another one hides."""
+        """Ask the kernel for a path's mount. Comparing paths would go wrong where one mount hides another."""
         descriptor = os.open(path, os.O_PATH)
         try:
             number = re.search(r"mnt_id:\s*(\d+)", read_attribute(self.proc / f"self/fdinfo/{descriptor}"))
@@ -75,7 +74,7 @@ class Host:
         return self.mounts.get(number[1]) if number else None
 
     def device_number(self, path: Path) -> str | None:
-        """Of a block device's node; None for anything else."""
+        """Return major:minor for a block device node, and None for anything else."""
         with suppress(OSError):
             if stat.S_ISBLK((status := path.stat()).st_mode):
                 return f"{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
@@ -86,7 +85,7 @@ class Host:
         return Capacity(status.f_bsize, status.f_blocks)
 
     def record_bytes(self, file: Path) -> int | None:
-        """On ZFS, the record size that a file is bound to. A file of one record is not bound yet."""
+        """Return a ZFS file's record size, or None if it has only one record, whose size can still grow."""
         status = file.stat()
         return status.st_blksize if status.st_size > status.st_blksize else None
 
@@ -99,7 +98,7 @@ class Host:
         return bool(struct.unpack_from("=I", flags)[0] & _FS_NOCOW_FL)
 
     def atomic_write_bytes(self, file: Path) -> int:
-        """From statx, which answers for regular files from Linux 6.11 on."""
+        """Return the largest atomic write that statx reports for a file. Before Linux 6.11 that is 0."""
         answer = ctypes.create_string_buffer(_STATX_BYTES)
         statx = getattr(ctypes.CDLL(None), "statx", None)
         if statx is None or statx(_AT_FDCWD, os.fsencode(file), 0, _STATX_WRITE_ATOMIC, answer) != 0:
@@ -108,25 +107,20 @@ class Host:
         return struct.unpack_from("=I", answer, _STATX_ATOMIC_UNIT_MAX)[0] if is_answered else 0
 
     def run_tool(self, tool: str, *arguments: str) -> str | None:
-        """What a tool prints, whatever its exit status; None if it is not installed."""
+        """Return a tool's output, whatever its exit status, or None if it is not installed."""
         program = shutil.which(tool) or shutil.which(tool, path="/usr/sbin:/sbin")
         if program is None:
             return None
+        command, env = [program, *arguments], clean_environment()
         try:
-            done = run_process(
-                [program, *arguments],
-                capture_output=True,
-                text=True,
-                env=clean_environment(),
-                timeout=_TOOL_SECONDS,
-            )
+            done = run_process(command, capture_output=True, text=True, env=env, timeout=_TOOL_SECONDS)
         except (OSError, subprocess.TimeoutExpired):
             return ""
         return str(done.stdout)
 
 
 def read_attribute(path: Path) -> str:
-    """Empty if this kernel has no such attribute."""
+    """Read a file of sysfs or /proc. Return an empty string if this kernel does not have it."""
     with suppress(OSError):
         return os.fsdecode(path.read_bytes()).strip()
     return ""

@@ -1,4 +1,4 @@
-"""Can a page write be torn on this storage? It only reads.
+"""`pagelab probe`: find out whether a page write can be torn on some storage, without writing to it.
 
 A wrong "safe" loses data, so it is given only where every layer is seen and known to keep a page whole.
 """

@@ -1,6 +1,6 @@
-"""From stacks of layers to whether each block size needs full_page_writes.
+"""Decide from the layers of storage whether each block size needs full_page_writes.
 
-Physical sectors, power-loss protection and the kernel's atomic writes take no part in this.
+Physical sectors, power-loss protection and the kernel's atomic writes do not affect the verdict.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ class SizeVerdict:
 
 
 class _Limit(NamedTuple):
-    """A write of more than this can be cut."""
+    """A write that is larger than `size_bytes` can be torn."""
 
     size_bytes: int
     cause: str
@@ -63,7 +63,7 @@ def _judge_stack(stack: Stack, block_size: int) -> tuple[Verdict, str]:
     size = format_size(smallest.size_bytes)
     if _top(stack).copy_on_write:
         return "safe", f"{_top(stack).name} copies on write, in records of {size}"
-    return "safe", f"every layer writes at least {size} as one, and stable_writes is 1"
+    return "safe", f"every layer writes at least {size} atomically, and stable_writes is 1"
 
 
 def _top(stack: Stack) -> Layer:
@@ -83,7 +83,7 @@ def _doubts(stack: Stack) -> Iterator[str]:
         if device.stable_writes is None:
             yield f"{device.name}: this kernel does not show stable_writes"
     if _top(stack).kind != "filesystem":
-        yield f"{_top(stack).name}: its filesystem counts too, so probe a directory on it"
+        yield f"{_top(stack).name}: its filesystem matters too, so probe a directory on it"
 
 
 def _overwritten_devices(stack: Stack) -> Iterator[Layer]:
@@ -96,10 +96,10 @@ def _overwritten_devices(stack: Stack) -> Iterator[Layer]:
 
 
 def _limits(stack: Stack) -> Iterator[_Limit]:
-    """Yield them from the bottom up, so that among equals the disk gets the blame.
+    """Yield the limits on an atomic write from the bottom up, so that a tie names the disk as the cause.
 
     Copy-on-write makes the sizes below it irrelevant, but only in the filesystem that PostgreSQL writes to.
-    One further down gets pages that are already in pieces.
+    A copy-on-write filesystem further down may receive a page that is already split.
     """
     for layer in [_top(stack)] if _top(stack).copy_on_write else reversed(stack):
         if layer.logical_block_size and (layer.copy_on_write or not layer.doubt):
@@ -121,10 +121,8 @@ def notes_on(stacks: Sequence[Stack], sizes: Sequence[SizeVerdict]) -> Iterator[
                 f"{layer.name} offers sectors of {format_size(max(larger))}, which could make pages of that "
                 "size safe. Changing its format erases the drive."
             )
-    if capable := [layer for layer in layers if layer.kernel_atomic_write_bytes]:
-        limits = ", ".join(
-            f"{format_size(each.kernel_atomic_write_bytes)} on {each.name}" for each in capable
-        )
+    offered = [(layer.kernel_atomic_write_bytes, layer.name) for layer in layers]
+    if limits := ", ".join(f"{format_size(size)} on {name}" for size, name in offered if size):
         yield (
             f"The kernel offers atomic writes of up to {limits}. They need direct I/O and RWF_ATOMIC, which "
             "PostgreSQL does not pass, so they change no verdict."

@@ -24,7 +24,7 @@ class BaselineEntry(Model):
     test: str
     statement: str
     diff: tuple[str, ...]
-    note: str = ""  # The user's own.
+    note: str = ""  # For the user to fill in.
 
     @classmethod
     def of(cls, difference: Difference, block_size: int) -> "BaselineEntry":
@@ -49,15 +49,15 @@ def read_baseline(path: Path, *, may_be_new: bool) -> list[BaselineEntry]:
     match fields:
         case {"format_version": int(version)} if version > BASELINE_VERSION:
             raise Refused(f'baseline "{path}" has format_version {version}', hint="Upgrade pagelab.")
-        case {"format_version": int(), "accepted": list(entries)} if all(
-            type(each) is dict for each in entries
-        ):
+        case {"format_version": int(), "accepted": list(entries)} if set(map(type, entries)) <= {dict}:
             return [
                 validate(BaselineEntry, entry, f'entry {number} of baseline "{path}"')
                 for number, entry in enumerate(entries, 1)
             ]
     raise Refused(
-        f'"{path}" is not a baseline', detail='That has a "format_version" and a list "accepted".', hint=hint
+        f'"{path}" is not a baseline',
+        detail='A baseline has a "format_version" and a list "accepted".',
+        hint=hint,
     )
 
 
@@ -68,11 +68,9 @@ def renew_baseline(
     block_size: int,
     tests: Collection[tuple[str, str]],
 ) -> list[BaselineEntry]:
-    """Entries of other sizes, and of tests that did not run, stay. So do the notes on those found again."""
+    """Replace the entries of the tests that ran at this block size. An entry found again keeps its note."""
     known = {entry.identity: entry for entry in old}
-    kept = [
-        entry for entry in old if entry.block_size != block_size or (entry.suite, entry.test) not in tests
-    ]
+    kept = [each for each in old if each.block_size != block_size or (each.suite, each.test) not in tests]
     entries = [*kept, *{entry.identity: known.get(entry.identity, entry) for entry in found}.values()]
     accepted = [entry.model_dump(mode="json") for entry in entries]
     write_json(path.resolve(), {"format_version": BASELINE_VERSION, "accepted": accepted})

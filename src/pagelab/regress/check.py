@@ -1,4 +1,4 @@
-"""Is this build sound? Run PostgreSQL's own tests, and see which differences the block size explains."""
+"""`pagelab builds check`: run PostgreSQL's tests, and find which differences the block size explains."""
 
 import time
 from collections.abc import Sequence
@@ -29,9 +29,9 @@ _POLL_SECONDS = 0.05
 @dataclass(frozen=True)
 class SuiteRun:
     name: str
-    tests: int  # Those that ran.
+    tests: int  # The number of tests that ran.
     differing_tests: int
-    crashes: tuple[str, ...]  # Also a hang, or whatever else ended the run.
+    crashes: tuple[str, ...]  # This includes hangs, and anything else that ended the run.
 
 
 @dataclass(frozen=True)
@@ -64,25 +64,20 @@ def check_build(
             raise Refused("--accept needs a file to write to", hint="Add --baseline FILE.")
         accepted = read_baseline(Path(baseline), may_be_new=accept) if baseline else []
         suites = ensure_suites(spec)
-        chosen = _choose(
-            suites, [only] if isinstance(only, str) else only, isolation=isolation, contrib=contrib
-        )
+        bindir, version = suites.install.bindir, suites.install.version
+        only = [only] if isinstance(only, str) else only
+        chosen = _choose(suites, only, isolation=isolation, contrib=contrib)
         directory = Path(cache_directory(), "logs", f"check-{suites.tree.name}")
         runs: list[SuiteRun] = []
         differences: list[Difference] = []
-        with (
-            locked(directory.with_suffix(".lock")),
-            scratch_directory(work_place()) as scratch,
-        ):
+        with locked(directory.with_suffix(".lock")), scratch_directory(work_place()) as scratch:
             remove_tree(directory)
             report_progress(Step("Running initdb"))
-            create_private_cluster(suites.install.bindir, scratch / "empty")
+            create_private_cluster(bindir, scratch / "empty")
             block_size = read_format(scratch / "empty").block_size
             for suite in chosen:
                 restore_copy(scratch / "empty", scratch / "data", server_account())
-                server = Server(
-                    suites.install.bindir, scratch / "data", suite.settings | suites.spec.settings
-                )
+                server = Server(bindir, scratch / "data", suite.settings | suites.spec.settings)
                 output = directory / suite.name
                 crashes = _run(suite, server, output, timeout_seconds)
                 found = classify_results(suite, output, block_size)
@@ -92,34 +87,24 @@ def check_build(
 
         has_crashed = any(run.crashes for run in runs)
         if baseline and accept and not has_crashed:
-            unexplained = [
-                BaselineEntry.of(each, block_size) for each in differences if each.rule == "unexplained"
-            ]
+            unexplained = [each for each in differences if each.rule == "unexplained"]
+            entries = [BaselineEntry.of(each, block_size) for each in unexplained]
             tests = {(suite.name, test) for suite in chosen for test in suite.tests}
-            accepted = renew_baseline(Path(baseline), accepted, unexplained, block_size, tests)
+            accepted = renew_baseline(Path(baseline), accepted, entries, block_size, tests)
         differences = _with_accepted(differences, accepted, block_size)
         is_sound = not has_crashed and all(each.rule != "unexplained" for each in differences)
         return Check(
-            str(suites.spec),
-            suites.install.version,
-            block_size,
-            is_sound,
-            tuple(runs),
-            tuple(differences),
-            directory,
+            str(suites.spec), version, block_size, is_sound, tuple(runs), tuple(differences), directory
         )
 
 
 def _choose(suites: Suites, only: Sequence[str], *, isolation: bool, contrib: bool) -> list[Suite]:
-    """A contrib module's tests build on each other, so it is chosen whole."""
+    """Select the suites to run. A contrib module's tests depend on each other, so all of them run."""
     scheduled = [suites.regression(), *([suites.isolation()] if isolation else [])]
     modules = suites.contrib() if contrib else []
     if not only:
         return [*scheduled, *modules]
-    known = [
-        *(test for suite in scheduled for test in suite.tests),
-        *(each.directory.name for each in modules),
-    ]
+    known = [test for suite in scheduled for test in suite.tests] + [each.directory.name for each in modules]
     if unknown := next((name for name in only if name not in known), None):
         hint = did_you_mean(unknown, known) + "Isolation tests need --isolation, and modules --contrib."
         raise Refused(f'there is no test or module "{unknown}"', hint=hint)
@@ -143,7 +128,7 @@ def _run(suite: Suite, server: Server, output: Path, timeout_seconds: float) -> 
 
 
 def _shut_down(server: Server, timeout_seconds: float) -> None:
-    """A build can also crash or hang on the way down. And one that is restarting may ignore the request."""
+    """Stop the server, watching for a crash or a hang during shutdown."""
     deadline = time.monotonic() + timeout_seconds
     server.begin_stop()
     while (server.directory / "postmaster.pid").exists() and not crashes_in(server.log()):

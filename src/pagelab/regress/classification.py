@@ -1,7 +1,7 @@
-"""Go through a suite's statements in order, and give each difference its rule.
+"""Go through a suite's statements in order, and find the rule that explains each difference.
 
-A statement that meets a page's limit leaves its table or index other than the test expects. Differences in
-later statements that name such an object follow from it, until the object is dropped or made again.
+A statement that hits a limit of the block size leaves its table or index in a state that the test does not
+expect. That explains differences in later statements that name the object, until it is dropped or recreated.
 """
 
 import difflib
@@ -11,13 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
-from pagelab.regress.rules import (
-    Mismatch,
-    counts_pages,
-    is_another_order,
-    is_another_plan,
-    meets_a_page_limit,
-)
+from pagelab.regress.rules import Mismatch, counts_pages, hits_a_page_limit, is_another_order, is_another_plan
 from pagelab.regress.statement_output import StatementOutput
 from pagelab.regress.statements import ScriptStatement
 from pagelab.regress.transcripts import ENDS_EARLY, OutputPair
@@ -32,21 +26,21 @@ _TRANSACTION_BOUNDS = ("begin", "start", "commit", "end", "rollback", "abort")
 class Difference:
     suite: str
     test: str
-    line: int  # In the script; for an isolation test, of its permutation in the expected output.
+    line: int  # The line in the script; for an isolation test, its permutation's line in the expected output.
     statement: str
     rule: Rule
     diff: tuple[str, ...]
 
 
 class Classifier:
-    """For the tests of one suite, which share a database."""
+    """Classifies the tests of one suite in order. They share a database, so it tracks objects across them."""
 
     def __init__(self, suite: str, block_size: int) -> None:
         self._suite, self._block_size = suite, block_size
         self._definitions: dict[str, ScriptStatement] = {}
         self._variables: dict[str, ScriptStatement] = {}
         self._affected: set[str] = set()
-        self._wrongly_defined: set[str] = set()  # Those that emptying does not mend.
+        self._wrongly_defined: set[str] = set()  # The affected objects that TRUNCATE does not repair.
         self._is_aborted_by_limit = False
 
     def classify(self, test: str, output_pairs: Iterable[OutputPair]) -> Iterator[Difference]:
@@ -62,22 +56,17 @@ class Classifier:
 
     def _rule(self, pair: OutputPair) -> Rule:
         statement = pair.statement
-        mismatch = Mismatch(
-            statement,
-            self._definitions_used(statement),
-            StatementOutput(pair.expected),
-            StatementOutput(pair.actual),
-            self._block_size,
-        )
+        expected, actual = StatementOutput(pair.expected), StatementOutput(pair.actual)
+        mismatch = Mismatch(statement, self._definitions_used(statement), expected, actual, self._block_size)
         if ENDS_EARLY in pair.actual:
             return "unexplained"
         if is_another_plan(mismatch):
             return "plan"
         if is_another_order(mismatch):
             return "order"
-        if self._block_size == DEFAULT_BLOCK_SIZE:  # The expected output is of this very size.
+        if self._block_size == DEFAULT_BLOCK_SIZE:  # The expected files were made at this size.
             return "unexplained"
-        if meets_a_page_limit(mismatch):
+        if hits_a_page_limit(mismatch):
             return "limit"
         if self._follows_from_a_limit(mismatch):
             return "after-limit"
@@ -88,7 +77,7 @@ class Classifier:
             return self._is_aborted_by_limit
         changed = (set(mismatch.expected.lines) ^ set(mismatch.actual.lines)) - {"Indexes:"}
         if changed and all(self._affected.intersection(re.findall(r'"(\w+)"', line)) for line in changed):
-            return True  # Such as an index in its table's description.
+            return True  # For example, an index is listed in its table's description.
         return any(each.names & self._affected for each in (mismatch.statement, *mismatch.definitions))
 
     def _definitions_used(self, statement: ScriptStatement) -> list[ScriptStatement]:
@@ -109,9 +98,8 @@ class Classifier:
         elif not fails:
             gone = statement.drops | {statement.creates}
             self._wrongly_defined -= gone
-            self._affected -= gone | (
-                statement.names - self._wrongly_defined if verb == "truncate" else set()
-            )
+            emptied = statement.names - self._wrongly_defined if verb == "truncate" else set()
+            self._affected -= gone | emptied
             for name in gone:
                 self._definitions.pop(name, None)
             if statement.names & self._affected and not statement.plain.startswith("create index"):

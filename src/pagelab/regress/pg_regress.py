@@ -34,14 +34,14 @@ def run_suite(
     library_directory: Path | None = None,
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
 ) -> None:
-    """Leaves `output`/results/TEST.out, and the database "regression". Differences are no error.
+    """Run a suite, leaving `output`/results/TEST.out and the database "regression". Diffs raise no error.
 
     The server must have been started with `suite.settings`. Functions that the tests create name regress.so
     by its full path, in `library_directory` if that is given. The time limit is for one group of tests.
     """
     make_public_directory(output)
     server.account.give(output)
-    server.account.require_reach(suite.directory, "the tests in", "Set PAGELAB_CACHE to a place that it can.")
+    server.account.require_reach(suite.directory, "the tests in", "Set PAGELAB_CACHE to a path it can read.")
     address = conninfo_to_dict(server.conninfo())
     command = [
         str(suite.driver),
@@ -66,9 +66,8 @@ def run_suite(
         try:
             for text in _output_of(driver, suite, timeout_seconds):
                 printed += text
-                report_progress(
-                    Step(f"Testing {suite.name}", len(_TEST_ENDED.findall(printed)), len(suite.tests))
-                )
+                done = len(_TEST_ENDED.findall(printed))
+                report_progress(Step(f"Testing {suite.name}", done, len(suite.tests)))
         except BaseException:
             with suppress(ProcessLookupError):
                 os.killpg(driver.pid, signal.SIGKILL)

@@ -1,6 +1,6 @@
-"""Why a statement's output may differ in a sound build. No rule knows a test's name.
+"""The reasons why a statement's output may differ in a sound build. No rule looks at a test's name.
 
-Each rule says no unless it can show its reason in the statement and in both outputs.
+A rule applies only if it finds its evidence in the statement and in both outputs.
 """
 
 import re
@@ -40,22 +40,19 @@ _SMALLEST_SHARE_OF_A_PAGE = 64  # No limit that comes from the page is a smaller
 @dataclass(frozen=True)
 class Mismatch:
     statement: ScriptStatement
-    definitions: Sequence[
-        ScriptStatement
-    ]  # What defines the routines, views, cursors and variables that it names.
+    definitions: Sequence[ScriptStatement]  # These define the routines, views and variables that it uses.
     expected: StatementOutput
     actual: StatementOutput
     block_size: int
 
     @property
     def query(self) -> ScriptStatement:
-        """What yields the rows: for FETCH and EXECUTE, what was declared or prepared."""
+        """Return the statement that produces the rows: for FETCH or EXECUTE, the DECLARE or PREPARE."""
         is_indirect = self.statement.words[:1] in (("fetch",), ("execute",))
         return next(iter(self.definitions), self.statement) if is_indirect else self.statement
 
     @property
     def differs_only_in_rows(self) -> bool:
-        """Then only their rows can differ."""
         return (
             self.expected.is_table
             and self.expected.columns == self.actual.columns
@@ -64,10 +61,9 @@ class Mismatch:
 
 
 def is_another_plan(mismatch: Mismatch) -> bool:
-    """It shows EXPLAIN's output, or what a routine read from that. Real row counts must still agree."""
-    if not mismatch.differs_only_in_rows or not any(
-        "explain" in each.names for each in (mismatch.statement, *mismatch.definitions)
-    ):
+    """Accept different EXPLAIN output, also through a routine, if the actual row counts still agree."""
+    explains = any("explain" in each.names for each in (mismatch.statement, *mismatch.definitions))
+    if not (explains and mismatch.differs_only_in_rows):
         return False
     before, after = mismatch.expected, mismatch.actual
     if len(before.columns) > 1:
@@ -85,12 +81,12 @@ def _nodes(plan: StatementOutput) -> list[str]:
 
 
 def _constants(plan: StatementOutput) -> set[str]:
-    """The same nodes with other constants in them are a wrong computation, not another plan."""
+    """Return the constants in a plan. The same nodes with different constants mean a wrong computation."""
     return {literal for row in plan.rows if _CONDITION.match(row) for literal in _LITERAL.findall(row)}
 
 
 def is_another_order(mismatch: Mismatch) -> bool:
-    """The same rows and messages. Under ORDER BY, only rows that tie may have changed places."""
+    """Accept the same rows and messages in another order. Under ORDER BY, only ties may be reordered."""
     before, after, query = mismatch.expected, mismatch.actual, mismatch.query
     if not query.names & {"select", "table", "returning", "copy", "update", "delete", "merge", "insert"}:
         return False
@@ -106,9 +102,9 @@ def is_another_order(mismatch: Mismatch) -> bool:
     return None not in keys and _columns_agree(mismatch, [key for key in keys if key is not None])
 
 
-def _message_kinds(answer: StatementOutput) -> list[str]:
-    """Messages about rows may follow them into another order. Which trigger speaks first may not change."""
-    return [match[0] for line in answer.messages if (match := _MESSAGE_KIND.match(line))]
+def _message_kinds(output: StatementOutput) -> list[str]:
+    """Return how each message starts. Values may be reordered with their rows, but triggers may not."""
+    return [match[0] for line in output.messages if (match := _MESSAGE_KIND.match(line))]
 
 
 def _column_of(key: Words, query: ScriptStatement, columns: list[str]) -> int | None:
@@ -128,8 +124,8 @@ def _columns_agree(mismatch: Mismatch, positions: list[int]) -> bool:
     return not positions or (values is not None and values == mismatch.actual.values(positions))
 
 
-def meets_a_page_limit(mismatch: Mismatch) -> bool:
-    """An error about a limit of the page came, went or changed its numbers, and these fit this block size."""
+def hits_a_page_limit(mismatch: Mismatch) -> bool:
+    """Accept an error about a page limit that appeared, vanished or changed, as this block size requires."""
     before = _limit_met(mismatch.expected, DEFAULT_BLOCK_SIZE)
     after = _limit_met(mismatch.actual, mismatch.block_size)
     if after is not None:
@@ -140,15 +136,15 @@ def meets_a_page_limit(mismatch: Mismatch) -> bool:
     return limit != INDEX_ENTRY_CAP_BYTES and needed * DEFAULT_BLOCK_SIZE <= limit * mismatch.block_size
 
 
-def _limit_met(answer: StatementOutput, block_size: int) -> tuple[int, int] | None:
-    """What was needed and the limit, if its one error is of a limit that a page of this size has."""
-    if len(answer.errors) != 1:
+def _limit_met(output: StatementOutput, block_size: int) -> tuple[int, int] | None:
+    """Return the size needed and the limit, if the only error is about a true limit of this block size."""
+    if len(output.errors) != 1:
         return None
-    if option := _OPTION_RANGE.search("\n".join(answer.messages)):
+    if option := _OPTION_RANGE.search("\n".join(output.messages)):
         asked, most = map(int, option.groups())
         return (asked, most) if _is_share_of_page(most, block_size) else None
     for name, pattern in _TOO_LARGE:
-        if found := re.match(pattern, answer.errors[0]):
+        if found := re.match(pattern, output.errors[0]):
             needed, limit = map(int, found.groups())
             if name:
                 is_right = limit == getattr(Geometry.of(block_size), name)
@@ -163,19 +159,18 @@ def _is_share_of_page(limit: int, block_size: int) -> bool:
 
 
 def counts_pages(mismatch: Mismatch) -> bool:
-    """It asks how rows lie on pages. If only its select list does, the other columns must agree."""
+    """Accept a query about physical layout. If only some output columns ask, the others must agree."""
     query = mismatch.query
     if {*mismatch.expected.errors, *mismatch.actual.errors} == {_OUT_OF_BUFFERS}:
         return any(_page_word_count(each.words) for each in (query, *mismatch.definitions))
     if _LISTS_SIZES.match(query.text):
         return _without_sizes(mismatch.expected) == _without_sizes(mismatch.actual)
     if "tablesample" in query.names and mismatch.expected.is_table:
-        kinds = [set(_message_kinds(answer)) for answer in (mismatch.expected, mismatch.actual)]
+        kinds = [set(_message_kinds(output)) for output in (mismatch.expected, mismatch.actual)]
         return mismatch.expected.columns == mismatch.actual.columns and kinds[0] == kinds[1]
     if not mismatch.differs_only_in_rows:
-        return bool(_page_word_count(query.words)) and _outline(mismatch.expected) == _outline(
-            mismatch.actual
-        )
+        has_same_outline = _outline(mismatch.expected) == _outline(mismatch.actual)
+        return has_same_outline and _page_word_count(query.words) > 0
     items = query.select_list
     asking = [at for at, item in enumerate(items) if _page_word_count(item)]
     elsewhere = _page_word_count(query.words) - sum(map(_page_word_count, items))
@@ -187,13 +182,13 @@ def counts_pages(mismatch: Mismatch) -> bool:
 
 
 def _without_sizes(listing: StatementOutput) -> list[str]:
-    """And without the padding that moves with them."""
+    """Remove the sizes from a psql listing, and the padding that depends on them."""
     return [re.sub(r"\b\d+ (bytes|[kMG]B)\b| +|--+", "", line) for line in listing.lines]
 
 
-def _outline(answer: StatementOutput) -> set[str]:
-    """Without the values of expanded output, and the numbers in messages."""
-    return {re.sub(r"^-\[ RECORD.*| *\| .*|(?<=block number )\d+", "", line) for line in answer.lines}
+def _outline(output: StatementOutput) -> set[str]:
+    """Return the lines without the values of expanded output and the block numbers in messages."""
+    return {re.sub(r"^-\[ RECORD.*| *\| .*|(?<=block number )\d+", "", line) for line in output.lines}
 
 
 def _page_word_count(words: Words) -> int:

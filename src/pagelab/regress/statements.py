@@ -1,9 +1,10 @@
-"""What the rules need to know of a statement. This reads tokens; it is no parser."""
+"""The facts about a test's statement that the rules need, found from its tokens without a parser."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from pagelab.text.sql_scanner import tokens
 
@@ -25,25 +26,14 @@ _CHANGES = re.compile(
     rf"|^alter (?:table|index)|^refresh materialized view) (?:only )?{_NAME}"
 )
 _DROPS = re.compile(rf"drop (?:\w+ )?(?:{_OBJECT_KINDS}) (?:concurrently )?(?:if exists )?([^;(]*)")
-_ENDS_SELECT_LIST = (
-    "from",
-    "into",
-    "where",
-    "union",
-    "intersect",
-    "except",
-    "order",
-    "group",
-    "limit",
-    ";",
-    "\\gset",
-)
+_SET_OPERATORS = ("union", "intersect", "except")
+_ENDS_SELECT_LIST = ("from", "into", "where", "order", "group", "limit", ";", "\\gset", *_SET_OPERATORS)
 _ENDS_SORT_KEYS = ("limit", "offset", "fetch", "for", ";")
 
 
 @dataclass(frozen=True)
 class ScriptStatement:
-    """All that ends on one line of a script; nearly always one statement."""
+    """The SQL that ends on one line of a script, which is nearly always a single statement."""
 
     text: str
     line: int
@@ -55,18 +45,14 @@ class ScriptStatement:
 
     @cached_property
     def plain(self) -> str:
-        """Its words, without the contents of strings and routine bodies."""
+        """Join the words, leaving out the contents of strings and routine bodies."""
         return " ".join("''" if word.endswith(("'", "$")) else word for word in self.words)
 
     @cached_property
     def code(self) -> str:
-        """Its words, with those of a routine's body and of strings that are a name, as in 't'::regclass."""
+        """Join the words, including a routine's body and strings that hold a name, as in 't'::regclass."""
         is_routine = _ROUTINE.match(self.plain)
-        kept = (
-            word
-            for word in self.words
-            if is_routine or not word.endswith("'") or _QUOTED_NAME.fullmatch(word)
-        )
+        kept = (each for each in self.words if is_routine or each[-1] != "'" or _QUOTED_NAME.fullmatch(each))
         return " ".join(re.findall(r"\w+|\(", " ".join(kept)))
 
     @cached_property
@@ -74,28 +60,25 @@ class ScriptStatement:
         return frozenset(self.code.split())
 
     def runs(self, definition: "ScriptStatement") -> bool:
-        """A mere column or alias of the same name does not count."""
+        """Return whether this uses what `definition` defines. A column of the same name does not count."""
         name = re.escape(definition.defines)
         if definition.words[0] in ("prepare", "declare"):
             return re.search(rf"\b(execute|fetch\b.*|current of) {name}\b", self.plain) is not None
         if _ROUTINE.match(definition.plain):
             return re.search(rf"\b{name} \(", self.code) is not None
-        return (
-            re.search(rf"(\b(from|join|table|into|update|copy)|,) (\w+ \. )?{name}\b", self.plain) is not None
-        )
+        return bool(re.search(rf"(\b(from|join|table|into|update|copy)|,) (\w+ \. )?{name}\b", self.plain))
 
     @property
     def defines(self) -> str:
-        """The routine, view, cursor or prepared statement through which later statements can run its text."""
+        """Return the name of the routine, view, cursor or prepared statement that this defines, if any."""
         return _bare(match[1]) if (match := _DEFINES.match(self.plain)) else ""
 
     @property
     def sets_variables(self) -> list[str]:
-        """psql's, by \\gset."""
+        """Return the psql variables that this sets with \\gset."""
         command, *prefix = self.words[-1].split() if self.words else [""]
-        return (
-            ["".join(prefix) + item[-1] for item in self.select_list if item] if command == "\\gset" else []
-        )
+        items = self.select_list if command == "\\gset" else []
+        return ["".join(prefix) + item[-1] for item in items if item]
 
     @property
     def reads_variables(self) -> list[str]:
@@ -122,7 +105,7 @@ class ScriptStatement:
 
     @cached_property
     def query(self) -> Words:
-        """Its outermost query, out of COPY's parentheses or its own."""
+        """Return the outermost query, without any parentheses or COPY around it."""
         words = self.words[self.words[:2] == ("copy", "(") :]
         while words[:1] == ("(",):
             end = next((at for at, _ in _outermost(words) if at), len(words))
@@ -150,10 +133,7 @@ class ScriptStatement:
             return []
         end = next((at for at, word in outer if at >= start and word in closing), len(words))
         commas = [at for at, word in outer if start <= at < end and word == ","]
-        return [
-            words[after + 1 : before]
-            for after, before in zip([start - 1, *commas], [*commas, end], strict=True)
-        ]
+        return [words[after + 1 : before] for after, before in pairwise([start - 1, *commas, end])]
 
 
 def _outermost(words: Words) -> Iterator[tuple[int, str]]:

@@ -1,4 +1,4 @@
-"""Compare what a suite left with what it expects."""
+"""Compare a suite's result files with its expected files, and find crashes in the server's log."""
 
 import re
 from collections import Counter
@@ -19,16 +19,14 @@ def classify_results(suite: Suite, output: Path, block_size: int) -> list[Differ
     for test in suite.tests:
         result = output / "results" / f"{test}.out"
         if not result.exists():
-            continue  # The run was cut short, which is reported as such.
+            continue  # The run ended early, which is reported as a crash.
         actual = _text(result)
         expected = _nearest_expected(suite.directory / "expected", test, actual)
         if suite.is_isolation:
-            output_pairs = isolation_output_pairs(expected, actual) if expected != actual else []
+            pairs = isolation_output_pairs(expected, actual) if expected != actual else []
         else:
-            output_pairs = Script(_text(suite.directory / "sql" / f"{test}.sql")).output_pairs(
-                expected, actual
-            )
-        found = list(classifier.classify(test, output_pairs))
+            pairs = Script(_text(suite.directory / "sql" / f"{test}.sql")).output_pairs(expected, actual)
+        found = list(classifier.classify(test, pairs))
         if expected != actual and not found:
             remark = "The output differs in how the script is echoed."
             found = [Difference(suite.name, test, 1, remark, "unexplained", ())]
@@ -37,7 +35,7 @@ def classify_results(suite: Suite, output: Path, block_size: int) -> list[Differ
 
 
 def crashes_in(log: str) -> list[str]:
-    """The log also quotes statements and their errors, so a line counts only in the server's own form."""
+    """Return the crashes that the server reported, ignoring statements and errors that only quote one."""
     crashes = []
     for match in _CRASH.finditer(log):
         if _LOG_PREFIX.match(match[0]) and not re.search(r"^\t|STATEMENT:  |ERROR:  ", match[0]):
@@ -47,7 +45,7 @@ def crashes_in(log: str) -> list[str]:
 
 
 def _nearest_expected(directory: Path, test: str, actual: str) -> str:
-    """A test may have several right outputs."""
+    """Return the closest of a test's alternative expected files."""
     files = [directory / f"{test}{suffix}.out" for suffix in ("", *(f"_{digit}" for digit in range(10)))]
     choices = [_text(file) for file in files if file.exists()]
     if actual in choices:
@@ -55,12 +53,12 @@ def _nearest_expected(directory: Path, test: str, actual: str) -> str:
     lines = Counter(actual.split("\n"))
 
     def distance(choice: str) -> int:
-        theirs = Counter(choice.split("\n"))
-        return (lines - theirs).total() + (theirs - lines).total()
+        expected = Counter(choice.split("\n"))
+        return (lines - expected).total() + (expected - lines).total()
 
     return min(choices, key=distance, default="")
 
 
 def _text(path: Path) -> str:
-    """Tests of other encodings are not UTF-8, and their bytes must still compare exactly."""
+    """Read a file so that its bytes compare exactly, even in the tests that are not UTF-8."""
     return path.read_bytes().decode(errors="backslashreplace")

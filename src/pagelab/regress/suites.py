@@ -8,6 +8,7 @@ import shlex
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from pagelab.base.accounts import current_account
@@ -37,7 +38,7 @@ from pagelab.registry.builds import Build, list_builds
 
 REGRESS, ISOLATION, CONTRIB = "src/test/regress", "src/test/isolation", "contrib"
 
-# The tests enable subscriptions that name no host, whose workers would call on the machine's own server.
+# The tests enable subscriptions that name no host, whose workers would connect to the machine's own server.
 _SETTINGS = {"fsync": "off", "max_prepared_transactions": "10", "max_logical_replication_workers": "0"}
 _DRIVERS = {REGRESS: "pg_regress", ISOLATION: "pg_isolation_regress"}
 _TRIGGER_LIBRARIES = ("autoinc.so", "refint.so")  # Before 18, the tests want them beside regress.so.
@@ -55,14 +56,14 @@ class Suite:
     library: Path  # regress.so.
     tests: tuple[str, ...]
     options: tuple[str, ...]  # For the driver: the schedule, or the tests by name.
-    settings: dict[str, str]  # What its server must be started with.
+    settings: dict[str, str]  # The settings that its server must be started with.
 
     @property
     def is_isolation(self) -> bool:
         return self.driver.name == _DRIVERS[ISOLATION]
 
     def narrowed(self, names: Collection[str]) -> "Suite":
-        """Only these tests of a schedule. The first regression test makes the tables that the others use."""
+        """Keep only the named tests, and the first regression test, which creates the shared tables."""
         setup = () if self.is_isolation else self.tests[:1]
         tests = tuple(test for test in self.tests if test in names or test in setup)
         return replace(self, tests=tests, options=tests)
@@ -81,40 +82,28 @@ class Suites:
         return self._scheduled("isolation", ISOLATION, "isolation_schedule")
 
     def contrib(self) -> list[Suite]:
-        """Those of the modules that are installed."""
+        """Return the suites of the contrib modules that are installed."""
         modules = [makefile.parent for makefile in sorted((self.tree / CONTRIB).glob("*/Makefile"))]
         with work_directory() as work:
             bindir = _bindir_for_make(self.install, work)
             variables = {module: _variables(module, bindir) for module in modules}
         suites = []
-        for module, values in variables.items():
-            if self._is_installed(values):
-                for driver, variable, suffix in (
-                    (REGRESS, "REGRESS", ""),
-                    (ISOLATION, "ISOLATION", "-isolation"),
-                ):
-                    if tests := values[variable]:
-                        options, settings = _split_options(values[f"{variable}_OPTS"])
-                        options += ["--dbname=contrib_regression", *tests]
-                        name = f"contrib/{module.name}{suffix}"
-                        suites.append(self._suite(name, module, driver, tests, options, settings))
+        kinds = ((REGRESS, "REGRESS", ""), (ISOLATION, "ISOLATION", "-isolation"))
+        for (module, values), (driver, variable, suffix) in product(variables.items(), kinds):
+            if (tests := values[variable]) and self._is_installed(values):
+                options = [*values[f"{variable}_OPTS"], "--dbname=contrib_regression"]
+                suite = self._suite(f"contrib/{module.name}{suffix}", module, driver, tests, options)
+                suites.append(replace(suite, options=(*suite.options, *tests)))
         return suites
 
     def _scheduled(self, name: str, part: str, schedule_name: str) -> Suite:
         schedule = self.tree / part / schedule_name
         lines = schedule.read_text().splitlines()
         tests = [test for line in lines if line.startswith("test:") for test in line.split()[1:]]
-        return self._suite(name, schedule.parent, part, tests, [f"--schedule={schedule}"], {})
+        return self._suite(name, schedule.parent, part, tests, [f"--schedule={schedule}"])
 
-    def _suite(
-        self,
-        name: str,
-        directory: Path,
-        part: str,
-        tests: list[str],
-        options: list[str],
-        settings: dict[str, str],
-    ) -> Suite:
+    def _suite(self, name: str, directory: Path, part: str, tests: list[str], options: list[str]) -> Suite:
+        options, settings = _split_options(options)
         driver = find_pgxs(self.install.bindir).parents[2] / part / _DRIVERS[part]
         if not driver.exists():
             raise Refused(
@@ -132,12 +121,9 @@ class Suites:
 
 
 def ensure_suites(spec: str | Spec) -> Suites:
-    """Takes a SPEC, whose build is made if need be, or the name of a build."""
+    """Return the test suites for a build's name or for a SPEC, which is built if necessary."""
     if named := next((build for build in list_builds() if build.name == spec), None):
-        spec, install = (
-            _spec_of(named),
-            replace(ensure_install(Spec(bindir=named.bindir)), build=named),
-        )
+        spec, install = _spec_of(named), replace(ensure_install(Spec(bindir=named.bindir)), build=named)
     else:
         spec = parse_spec(spec) if isinstance(spec, str) else spec
         install = ensure_install(spec)
@@ -160,7 +146,7 @@ def _spec_of(build: Build) -> Spec:
     if build not in matching_builds(spec):
         raise Refused(
             f"the source or the patches of build {build.name} have changed since it was made",
-            detail="Its own tests are therefore not to be had.",
+            detail="The tests that match this build are therefore not available.",
             hint=f"Give its SPEC, to build and test what is there now: {shlex.quote(build.spec)}",
         )
     return spec
@@ -189,7 +175,7 @@ def _extract_tests(recipe: Recipe, install: Install, tree: Path) -> None:
 
 
 def _variables(module: Path, bindir: Path) -> dict[str, list[str]]:
-    """Asked of make, since the lists depend on how the install was configured."""
+    """Ask make for a module's variables, since they depend on how the install was configured."""
     recipe = "".join(f"$(info {name}=$({name}))" for name in _MODULE_VARIABLES)
     command = ["make", "-s", "USE_PGXS=1", f"PG_CONFIG={bindir / 'pg_config'}"]
     command += [f"--eval=pagelab-show: ; @:{recipe}", "pagelab-show"]
@@ -198,21 +184,20 @@ def _variables(module: Path, bindir: Path) -> dict[str, list[str]]:
     # Under PGXS the top of the source is the installed one, which has no contrib.
     for name in ("REGRESS_OPTS", "ISOLATION_OPTS"):
         words = shlex.split(values[name].replace("=", " "))
-        values[name] = shlex.join(
-            str(module / Path(word).name) if word.endswith(".conf") else word for word in words
-        )
+        words = [str(module / Path(word).name) if word.endswith(".conf") else word for word in words]
+        values[name] = shlex.join(words)
     return {name: shlex.split(values[name]) for name in _MODULE_VARIABLES}
 
 
 def _bindir_for_make(install: Install, work: Path) -> Path:
-    """A build whose path would break a makefile is copied to one that does not."""
+    """Return a bindir that make can use, copying the build if its path would break a makefile."""
     if install.build is None or suits_make(install.bindir):
         return install.bindir
     return Path(shutil.copytree(install.bindir.parent, work / "pgsql", symlinks=True), "bin")
 
 
 def _split_options(words: list[str]) -> tuple[list[str], dict[str, str]]:
-    """The driver applies --temp-config only to a server of its own, so that becomes settings for ours."""
+    """Turn --temp-config into settings, because the driver applies it only to a server that it starts."""
     options: list[str] = []
     settings: dict[str, str] = {}
     for word in words:

@@ -1,6 +1,6 @@
-"""Cut a test's output into what each statement printed.
+"""Split a test's output into what each statement printed.
 
-Every line that is not the script's own echo lands in some statement's output. So a wrong cut can leave a
+Every line that is not the script's own echo lands in some statement's output. So a wrong split can leave a
 difference unexplained, but cannot hide one.
 """
 
@@ -19,7 +19,7 @@ ENDS_EARLY = "(the output ends here)"
 
 _COPIES_IN = re.compile(r"(?i)(?!\s*--).*\bfrom\s+std(in|out)\b")
 _END_OF_DATA = "\\."
-# Where echo is off; and after `\echo -n`, where it does not start a line.
+# This matches the lines for which echo is off, and the one after `\echo -n`, whose echo starts mid-line.
 _NOT_ECHOED = re.compile(
     r"(?ms)^\\set ECHO (?!all)[^\n]*\n(.*?^\\set ECHO all)$|^\\q?echo -n [^\n]*\n([^\n]*)"
 )
@@ -57,9 +57,8 @@ class Script:
                 current.append(line)
             else:
                 echoed, current = number, outputs[min(bisect_left(last_lines, number), len(outputs) - 1)]
-        if any(
-            self._lines[at] for at in range(echoed + 1, len(self._lines)) if at not in self._may_be_silent
-        ):
+        remaining = range(echoed + 1, len(self._lines))
+        if any(self._lines[at] for at in remaining if at not in self._may_be_silent):
             current.append(ENDS_EARLY)
         return list(map(tuple, outputs))
 
@@ -73,7 +72,11 @@ class Script:
 
 
 def _copy_data(lines: list[str]) -> Iterator[int]:
-    """Each end marker closes what follows the last COPY before it, or the last marker."""
+    """Yield the numbers of the lines that are COPY data.
+
+    The scanner cannot tell, because tests also run COPY commands that fail and have no data. So each end
+    marker closes the lines since the last COPY or marker before it.
+    """
     start = None
     is_in_command = False
     for number, line in enumerate(lines):
@@ -92,7 +95,7 @@ def _not_echoed(text: str) -> Iterator[int]:
 
 
 def _split(lines: list[str]) -> Iterator[tuple[int, ScriptStatement]]:
-    """Each with the number of its last line, which its output follows."""
+    """Yield each statement with the number of its last line, after which psql prints its output."""
     text = "\n".join(lines)
     line_ends = [match.start() for match in re.finditer(r"\n|\Z", text)]
     words: list[str] = []
@@ -114,20 +117,21 @@ def _split(lines: list[str]) -> Iterator[tuple[int, ScriptStatement]]:
 
 
 def isolation_output_pairs(expected: str, actual: str) -> list[OutputPair]:
-    """Step by step where a permutation took the same steps; else as a whole, which no rule explains."""
+    """Pair the outputs step by step, or as a whole permutation if the steps themselves differ."""
     output_pairs = []
     line = 1
-    for ours, theirs in zip_longest(_parts(expected, "starting "), _parts(actual, "starting "), fillvalue=""):
-        steps = _parts(ours, "step "), _parts(theirs, "step ")
+    permutations = _parts(expected, "starting "), _parts(actual, "starting ")
+    for wanted, found in zip_longest(*permutations, fillvalue=""):
+        steps = _parts(wanted, "step "), _parts(found, "step ")
         if _first_lines(steps[0]) != _first_lines(steps[1]):
-            title = (ours or theirs).partition("\n")[0]
-            output_pairs.append(OutputPair(ScriptStatement(title, line, ()), _lines(ours), _lines(theirs)))
+            title = (wanted or found).partition("\n")[0]
+            output_pairs.append(OutputPair(ScriptStatement(title, line, ()), _lines(wanted), _lines(found)))
         else:
             texts: dict[str, str] = {}
             for before, after in zip(*steps, strict=True):
                 text = _step_text(before, texts)
                 output_pairs.append(OutputPair(ScriptStatement.of(text, line), _lines(before), _lines(after)))
-        line += ours.count("\n")
+        line += wanted.count("\n")
     return output_pairs
 
 
@@ -144,7 +148,7 @@ def _lines(text: str) -> Lines:
 
 
 def _step_text(step: str, earlier: dict[str, str]) -> str:
-    """A step that had to wait is named again, without its SQL, when it completes."""
+    """Return a step's SQL. A step that had to wait is printed again without it, so `earlier` keeps it."""
     if not (name := _STEP.match(step)):
         return ""
     if "<... completed>" not in step.partition("\n")[0]:

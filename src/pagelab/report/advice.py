@@ -1,4 +1,4 @@
-"""Advice as tables: the data at each size, what would not fit, the limits that move, the recommendation."""
+"""Format advice: the data at each block size, the blockers, the limits and the recommendation."""
 
 from collections.abc import Callable, Iterator
 from typing import Literal
@@ -32,7 +32,7 @@ def advice_tables(advice: Advice) -> list[Table]:
 
 
 def _as_html(advice: Advice) -> str:
-    from pagelab.report.runs.html import Preface, to_html  # It loads Jinja.
+    from pagelab.report.runs.html import Preface, to_html  # Imported late, because Jinja is slow to load.
 
     chosen = advice.recommendation
     preface = Preface(
@@ -78,15 +78,12 @@ def _sizes_table(advice: Advice) -> Table:
     }
     now = short_size(advice.block_size)
     notes = [
-        f"Conversion also packs the data, so the change is against a packed {now}. Newly toasted: values "
-        "moved out of line so that their rows fit. Kept inline: the tables' bytes in rows that stay whole "
-        "until they are next written; workloads are measured with them toasted. Torn pages: "
-        "see `pagelab probe`."
+        f"Conversion also compacts the data, so the change is against a compacted {now}. Newly toasted: "
+        "values moved to TOAST so that their rows fit. Kept inline: the share of table bytes in rows that "
+        "are toasted only when next written; workloads see them toasted. Torn pages: see `pagelab probe`."
     ]
     if any(size.unpredicted_index_bytes for size in advice.sizes):
-        notes.append(
-            "An index that would be built anew (? below) counts at its present size, and has no depth."
-        )
+        notes.append("An index that would be rebuilt (? below) is counted at its present size.")
     if any(size.blockers for size in advice.sizes):
         notes.append("Where the data does not fit, the sizes leave out what cannot be written.")
     title = f"{advice.directory} holds {format_size(advice.total_bytes)} at {now}. After a conversion:"
@@ -94,7 +91,7 @@ def _sizes_table(advice: Advice) -> Table:
 
 
 def _possible_blockers(advice: Advice, size: DataAtSize) -> list[Finding]:
-    """Only building an index anew tells whether its entries fit a smaller page."""
+    """Return the indexes that must be rebuilt, since only rebuilding shows whether they fit smaller pages."""
     return [each for each in size.warnings if each.kind == "rebuild" and size.block_size < advice.block_size]
 
 
@@ -106,15 +103,15 @@ def _fit(advice: Advice, size: DataAtSize) -> Styled:
 
 def _relations_table(advice: Advice) -> Table:
     def name(relation: RelationSize) -> str:
-        database = f"{relation.database}: " * (len(databases) > 1)
-        return database + f"{relation.schema}." * (relation.schema != "public") + relation.name
+        qualified = relation.name if relation.schema == "public" else f"{relation.schema}.{relation.name}"
+        return f"{relation.database}: {qualified}" if len(databases) > 1 else qualified
 
     def line(wanted: RelationSize) -> Callable[[DataAtSize], str]:
         def show(size: DataAtSize) -> str:
             found = next((each for each in size.relations if name(each) == name(wanted)), None)
             if found is None or found.is_rebuilt:
                 return "?"
-            return format_size(found.new_bytes) + f" ({found.depth})" * bool(found.depth)
+            return format_size(found.new_bytes) + (f" ({found.depth})" if found.depth else "")
 
         return show
 
@@ -127,14 +124,12 @@ def _relations_table(advice: Advice) -> Table:
 def _findings_table(advice: Advice) -> Table:
     def rows(size: DataAtSize) -> Iterator[list[str]]:
         findings = [finding.reason for finding in size.blockers]
-        findings += [
-            f"perhaps: {finding.reason}. {finding.detail}" for finding in _possible_blockers(advice, size)
-        ]
+        findings += [f"perhaps: {each.reason}. {each.detail}" for each in _possible_blockers(advice, size)]
         yield from ([short_size(size.block_size), finding] for finding in findings[:_MOST_FINDINGS])
         if (rest := len(findings) - _MOST_FINDINGS) > 0:
             yield [short_size(size.block_size), f"and {rest} more"]
 
-    note = "`pagelab convert --check` gives the details, and the way around each."
+    note = "`pagelab convert --check` gives the details, and how to resolve each."
     found = [row for size in advice.sizes for row in rows(size)]
     return Table(["block", "blocker"], found, ["block"], "What would not fit", [note])
 
@@ -147,13 +142,9 @@ def _limits_table(advice: Advice) -> Table:
         "NOTIFY payload": lambda size: f"{size.limits.notify_payload:,}",
         "table": lambda size: format_size(size.limits.table + size.block_size),
     }
-    return _by_size(advice, "limit", lines, "The limits that move, in bytes", _limit_notes(advice))
-
-
-def _limit_notes(advice: Advice) -> list[str]:
-    """The nearest smaller size and the largest stand for the rest."""
+    # The notes describe the next smaller size and the largest one, since the others would repeat them.
     sizes = [size.block_size for size in advice.sizes]
     examples = [*[size for size in sizes if size < advice.block_size][-1:], sizes[-1]]
-    return list(
-        dict.fromkeys(note for size in examples for note in describe_limit_changes(advice.block_size, size))
-    )
+    changes = [note for size in examples for note in describe_limit_changes(advice.block_size, size)]
+    notes = list(dict.fromkeys(changes))
+    return _by_size(advice, "limit", lines, "Limits that depend on the block size, in bytes", notes)

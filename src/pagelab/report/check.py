@@ -1,4 +1,4 @@
-"""A build's check: the diffs and crashes that need reading, then the count for each rule."""
+"""Format `pagelab builds check`: unexplained diffs and crashes, then a count for each rule."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,13 +8,13 @@ from pagelab.regress import Check, Difference, Rule
 from pagelab.report.tables.table import Styled, Table
 
 _MEANINGS: dict[Rule, str] = {
-    "plan": "another plan",
-    "order": "the same rows, in an order that was left open",
-    "limit": "a limit of the page size",
-    "after-limit": "what follows from such a limit",
+    "plan": "a different query plan",
+    "order": "the same rows, in an order that the query does not fix",
+    "limit": "a limit that depends on the block size",
+    "after-limit": "a later statement affected by such a limit",
     "pages": "a count of pages, or where rows lie on them",
-    "accepted": "in your baseline",
-    "unexplained": "no rule fits",
+    "accepted": "accepted in your baseline file",
+    "unexplained": "no rule explains it",
 }
 _MOST_SHOWN = 40
 _MOST_LINES = 60
@@ -44,35 +44,24 @@ def _shortened(lines: list[str]) -> list[str]:
 def check_table(check: Check) -> Table:
     counts = Counter(each.rule for each in check.differences)
     tests = Counter(rule for rule, *_ in {(each.rule, each.suite, each.test) for each in check.differences})
+    styles = {"unexplained": "bold red"} if counts["unexplained"] else {}
     rows: list[list[str | Styled]] = [
-        [
-            Styled(rule, "bold red" * (rule == "unexplained" and counts[rule] > 0)),
-            str(counts[rule]),
-            str(tests[rule]),
-            meaning,
-        ]
+        [Styled(rule, styles.get(rule, "")), str(counts[rule]), str(tests[rule]), meaning]
         for rule, meaning in _MEANINGS.items()
         if counts[rule] or rule == "unexplained"
     ]
     ran = sum(suite.tests for suite in check.suites)
     differing = sum(suite.differing_tests for suite in check.suites)
-    title = (
-        f"PostgreSQL {check.version} with {exact_size(check.block_size)} blocks: "
-        f"{differing} of {ran} tests differ."
-    )
-    notes = [
-        f"The output and the server's log are in {check.directory}",
-        _conclusion(check, counts["unexplained"]),
-    ]
+    size = exact_size(check.block_size)
+    title = f"PostgreSQL {check.version} with {size} blocks: {differing} of {ran} tests differ."
+    where = f"The output and the server's log are in {check.directory}"
+    notes = [where, _conclusion(check, counts["unexplained"])]
     return Table(["rule", "statements", "tests", "meaning"], rows, ["statements", "tests"], title, notes)
 
 
 def _conclusion(check: Check, unexplained: int) -> str:
     if any(suite.crashes for suite in check.suites):
-        return "Not sound: the server crashed or hung. No baseline can accept that."
+        return "Not sound: the server crashed or hung. A baseline file cannot accept that."
     if unexplained:
-        return (
-            "Not shown to be sound. Read the diffs above; if they do no harm, run this again with "
-            "--baseline FILE --accept."
-        )
+        return "Not shown to be sound. If the diffs above are harmless, rerun with --baseline FILE --accept."
     return "Sound: no crash, and nothing is unexplained."

@@ -1,4 +1,4 @@
-"""A storage probe as tables: the stack, drawn as a tree, then the verdict for each block size."""
+"""Format `pagelab probe`: the storage layers as a tree, then the verdict for each block size."""
 
 from collections.abc import Sequence
 
@@ -20,23 +20,28 @@ def _stack_table(probe: StorageProbe) -> Table:
     }
     cells = {
         "layer": [_branch(probe.layers, at) + layer.name for at, layer in enumerate(probe.layers)],
-        "what": [layer.description + ", copy-on-write" * layer.copy_on_write for layer in probe.layers],
+        "description": [_description(layer) for layer in probe.layers],
         "logical": [_bytes(layer.logical_block_size) for layer in probe.layers],
         "physical": [_bytes(layer.physical_block_size) for layer in probe.layers],
         **{name: column for name, column in optional.items() if set(column) != {"-"}},
     }
     rows = list(zip(*cells.values(), strict=True))
-    return Table(list(cells), rows, list(cells)[2:], f"The storage under {probe.path}, with sectors in bytes")
+    title = f"The storage under {probe.path}, with sector sizes in bytes"
+    return Table(list(cells), rows, list(cells)[2:], title)
+
+
+def _description(layer: Layer) -> str:
+    return f"{layer.description}, copy-on-write" if layer.copy_on_write else layer.description
 
 
 def _branch(layers: Sequence[Layer], position: int) -> str:
-    def goes_on(depth: int) -> bool:
+    def has_sibling_below(depth: int) -> bool:
         later = (layer.depth for layer in layers[position + 1 :] if layer.depth <= depth)
         return next(later, None) == depth
 
     depth = layers[position].depth
-    trunks = "".join("| " if goes_on(level) else "  " for level in range(1, depth))
-    return trunks + ("|-" if goes_on(depth) else "`-") if depth else ""
+    trunks = "".join("| " if has_sibling_below(level) else "  " for level in range(1, depth))
+    return trunks + ("|-" if has_sibling_below(depth) else "`-") if depth else ""
 
 
 def _verdict_table(probe: StorageProbe) -> Table:
@@ -49,8 +54,8 @@ def _verdict_table(probe: StorageProbe) -> Table:
         ]
         for size in probe.sizes
     ]
-    columns = ["block", "verdict", "full_page_writes", "why"]
-    return Table(columns, rows, ["block"], "Does a page stay whole in a power cut?", probe.notes)
+    columns = ["block", "verdict", "full_page_writes", "reason"]
+    return Table(columns, rows, ["block"], "Is a page write safe from tearing in a power cut?", probe.notes)
 
 
 def _bytes(size: int | None) -> str:

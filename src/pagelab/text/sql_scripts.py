@@ -1,4 +1,4 @@
-"""Split SQL as people save it into statements, seeing through quotes, comments and routine bodies."""
+"""Turn the SQL file of a workload into statements that know their line, and tell psql from pgbench."""
 
 import re
 from collections.abc import Iterator
@@ -20,15 +20,15 @@ _EXPLAINABLE = ("select", "with", "values", "table", "insert", "update", "delete
 
 
 class Origin(NamedTuple):
-    """Where a piece of SQL stands in the user's file."""
+    """The position of a piece of SQL in the user's file."""
 
     file: str
     first_line: int = 1
     keeps_lines: bool = True  # False for a TOML string whose line ends are written as escapes.
 
     def place(self, line: int) -> str:
-        """Name a line of the piece, counted from 1, as compilers do."""
-        return f"{self.file}:{self.first_line + (line - 1) * self.keeps_lines}"
+        """Return FILE:LINE for a line of this SQL, counted from 1."""
+        return f"{self.file}:{self.first_line + (line - 1 if self.keeps_lines else 0)}"
 
 
 class Statement(str):
@@ -72,7 +72,7 @@ def split_statements(text: str, subject: str, origin: Origin | None = None) -> l
 
 
 def is_pgbench_script(text: str, subject: str) -> bool:
-    """psql and pgbench both have \\set, so a file is pgbench's only if psql's syntax is nowhere in it."""
+    """Return whether the text has pgbench's syntax. Both have \\set, so any psql syntax rules pgbench out."""
     is_possible, is_psql = False, False
     for kind, token, position in _checked_tokens(text, subject):
         if kind == "command":
@@ -87,7 +87,7 @@ def is_pgbench_script(text: str, subject: str) -> bool:
 
 
 def _is_only_psqls(command: str) -> bool:
-    """The value of pgbench's \\set is an expression, which has no quotes and no bare words."""
+    """Return whether only psql accepts a command. pgbench's \\set takes no quotes and no bare words."""
     word, _, value = [*command.split(maxsplit=2), "", ""][:3]
     if word != "\\set":
         return bool(_HARMLESS_COMMAND.match(command))
@@ -119,7 +119,7 @@ def _as_psql_sends_it(text: str, subject: str) -> str:
 
 
 def _value_of(reference: re.Match[str], variables: dict[str, str]) -> str:
-    """psql leaves a variable that is not set as it stands."""
+    """Return the text that replaces a variable. Like psql, leave an undefined one unchanged."""
     if reference["name"] not in variables:
         return reference[0]
     value, quote = variables[reference["name"]], reference["quote"]
@@ -131,13 +131,11 @@ def _value_of(reference: re.Match[str], variables: dict[str, str]) -> str:
 
 
 def _set_value(arguments: str, variables: dict[str, str], place: str) -> str:
-    """psql joins the arguments of \\set without the spaces between them."""
+    """Join the arguments of \\set as psql does, without the spaces between them."""
     pieces = []
     for argument in _SET_ARGUMENT.finditer(arguments):
         if argument[0] in ("`", "\\"):
-            raise Refused(
-                f"the \\set in {place} runs another command", hint="Write the value itself in the file."
-            )
+            raise Refused(f"the \\set in {place} runs another command", hint="Write the value itself.")
         if argument["text"] is not None:
             pieces.append(re.sub(r"''|\\([0-7]{1,3}|x[\da-fA-F]{1,2}|.)", _unescaped, argument["text"]))
         else:

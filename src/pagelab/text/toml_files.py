@@ -1,4 +1,4 @@
-"""Read a file that a user wrote into a model, with errors in their terms."""
+"""Read a user's TOML file into a pydantic model, with errors that name the key at fault."""
 
 import re
 import tomllib
@@ -22,7 +22,7 @@ M = TypeVar("M", bound=Model)
 
 
 def read_toml(path: Path, what: str, known_version: int) -> dict[str, Any]:
-    """Keys may be written with - or _. A file without `format_version` is of version 1."""
+    """Return the file's keys, which may be written with - or _. `format_version` defaults to 1."""
     return parse_toml(read_user_text(path, what), path, what, known_version)
 
 
@@ -30,23 +30,21 @@ def parse_toml(text: str, path: Path, what: str, known_version: int) -> dict[str
     try:
         fields = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        detail = f"{error}.{_culprit(text, str(error))}"
-        hint = "Text goes in straight quotes; text with backslashes, in single ones."
+        detail = f"{error}.{_describe_character(text, str(error))}"
+        hint = "Put text in straight double quotes, or in single quotes if it has backslashes."
         raise Refused(f'{what} "{path}" is not valid TOML', detail=detail, hint=hint) from None
     fields = {key.replace("-", "_"): value for key, value in fields.items()}
     version = fields.pop("format_version", 1)
     if not isinstance(version, int):
         raise Refused(f'{what} "{path}" has format_version {version!r}', hint="Write a bare number, like 1.")
     if version > known_version:
-        detail = f"This pagelab reads up to version {known_version}."
-        raise Refused(
-            f'{what} "{path}" has format_version {version!r}', detail=detail, hint="Upgrade pagelab."
-        )
+        hint = f"Upgrade pagelab. This release reads up to version {known_version}."
+        raise Refused(f'{what} "{path}" has format_version {version!r}', hint=hint)
     return fields
 
 
-def _culprit(text: str, complaint: str) -> str:
-    """The character that a complaint points at, by name: a no-break space looks like any other."""
+def _describe_character(text: str, complaint: str) -> str:
+    """Name the character at which parsing failed, because a no-break space looks like any other."""
     if not (place := re.search(r"line (\d+), column (\d+)", complaint)):
         return ""
     character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
@@ -65,17 +63,14 @@ def validate(model: type[M], fields: dict[str, Any], subject: str) -> M:
             )
             guess = did_you_mean(key, list(model.model_fields))
             wording = {
-                "extra_forbidden": f'"{key}" is not a key. {guess}'.strip(),
+                "extra_forbidden": f'"{key}" is not a known key. {guess}'.strip(),
                 "missing": f'"{key}" is missing.',
             }
             complaint = problem["msg"].replace("Input should", "should").replace("tuple", "list")
             problems[key] = wording.get(problem["type"], f'"{key}" is {problem["input"]!r}: {complaint}.')
-        has_strange_key = any(problem["type"] == "extra_forbidden" for problem in error.errors())
-        hint = (
-            f"The keys are {', '.join(model.model_fields)}."
-            if has_strange_key
-            else "Correct that and try again."
-        )
+        hint = "Correct that and try again."
+        if any(problem["type"] == "extra_forbidden" for problem in error.errors()):
+            hint = f"The keys are {', '.join(model.model_fields)}."
         raise Refused(f"{subject} cannot be used", detail=" ".join(problems.values()), hint=hint) from None
 
 

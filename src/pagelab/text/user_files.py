@@ -50,9 +50,7 @@ def read_user_bytes(path: Path, what: str, most_bytes: int) -> bytes:
     for chunk in read_chunks(path, what):
         content += chunk
         if len(content) > most_bytes:
-            hint = (
-                "Check that it is the right file. A dump or other data goes in --setup, which has no limit."
-            )
+            hint = "Check that it is the right file. A dump belongs in --setup, which has no size limit."
             raise Refused(f'{what} "{path}" is larger than {exact_size(most_bytes)}', hint=hint)
     return bytes(content)
 

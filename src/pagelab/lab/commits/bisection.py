@@ -1,6 +1,6 @@
-"""A bisection on real commits. Each comparison is a run of its own, under steps/.
+"""Bisect the commits of a repository. Each comparison is stored as a run of its own, under steps/.
 
-The search depends on nothing but those runs. So it resumes by starting over and finding them finished.
+The search depends only on those runs, so it resumes by starting over and reusing the finished ones.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ def pinned_history(history: BisectEnds) -> BisectEnds:
 def run_bisection(study: Study, directory: Path, scheduler: Scheduler | None) -> Run:
     with contextlib.chdir(study.directory):
         commits, workloads = _Commits(study), resolve_workloads(study)
-        if not holds_run(directory):  # What is refused leaves nothing behind.
+        if not holds_run(directory):  # Check first, so that a refusal leaves no run directory.
             commits.check_ends()
         with open_run(directory, writing=True) as store:
             with open_workspace() as workspace:
@@ -76,14 +76,14 @@ def run_bisection(study: Study, directory: Path, scheduler: Scheduler | None) ->
 def _undecided_warnings(findings: SearchResult, chain: list[Revision]) -> dict[str, str]:
     texts = (
         f"From {chain[old].short} to {chain[new].short}, {label} changed by {found.change:+.1f}% and perhaps "
-        f"by {found.high:+.1f}%, when the rounds ran out. That span was not searched."
+        f"by {found.high:+.1f}% when the rounds ran out. Those commits were not searched."
         for (old, new, (label,)), found in findings.undecided
     )
     return {text: text for text in texts}
 
 
 class _Commits:
-    """The range, and whether a commit of it builds and starts."""
+    """The commits from the good one to the bad one, along first parents."""
 
     def __init__(self, study: Study) -> None:
         assert study.bisect is not None
@@ -109,7 +109,7 @@ class _Commits:
         return self._study.profile
 
     def check(self, position: int) -> None:
-        """It gets a cluster of its own, so its catalog version does not matter."""
+        """Raise an error unless this commit builds and starts, on a new cluster of its own."""
         if position not in self._usable:
             revision = self.chain[position]
             report_progress(Notice(f"Trying {revision.short} {revision.subject}"))
@@ -153,12 +153,9 @@ class _Steps:
             if middle is not None and failure.variant == chain[middle].short:
                 raise self._skip(middle, f"{failure.label} failed: {failure.cause}")
         for result in run.results:
-            report_progress(
-                Notice(
-                    f"{old.short}..{new.short}, {result.label}: {result.change_percent:+.1f}% "
-                    f"({result.low_percent:+.1f} to {result.high_percent:+.1f}) in {result.rounds} rounds"
-                )
-            )
+            interval = f"{result.low_percent:+.1f} to {result.high_percent:+.1f}"
+            change = f"{result.change_percent:+.1f}% ({interval}) in {result.rounds} rounds"
+            report_progress(Notice(f"{old.short}..{new.short}, {result.label}: {change}"))
         return {
             each.label: Estimate(each.change_percent, each.low_percent, each.high_percent, each.verdict, None)
             for each in run.results
@@ -177,7 +174,7 @@ class _Steps:
             rounds=min(rule.first_rounds << (rule.looks - 1), MAX_ROUNDS),
             budget=None,
             profile=wants_profiles,
-            seed=int(digest_of([self._store.facts.seed, name]), 16),  # Other steps, other layouts.
+            seed=int(digest_of([self._store.facts.seed, name]), 16),  # Each step gets new code layouts.
         )
         directory = step_directory(self._store, name)
         with steps_prefixed(f"{name}: "):
@@ -191,7 +188,7 @@ class _Steps:
             if min(map(free_bytes, places)) < _ROOM_FOR_A_BUILD_BYTES:
                 raise PagelabError(
                     f"{error.message}, and the disk is nearly full",
-                    hint="Free some space, then go on with `pagelab run` on the run's directory.",
+                    hint="Free some space, then resume with `pagelab run` on the run's directory.",
                 ) from None
             lines = error.detail.strip().splitlines()
             cause = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "")

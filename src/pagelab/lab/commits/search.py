@@ -1,10 +1,10 @@
-"""The search, which knows nothing of git or servers. Commits are positions, the good one being 0.
+"""The bisection's search, without git or servers. Commits are numbered from 0, which is the good one.
 
-A span that is slower is split, and both halves are measured: each may hold a culprit. No commit is ever
-called good or bad, so one noisy answer cannot send the search the wrong way for good.
+A range that got slower is split, and both halves are measured, because each may hold a culprit. No commit is
+ever marked good or bad, so one noisy result cannot permanently mislead the search.
 
-The search picks its candidates because they looked slow, so its numbers flatter them. Each is therefore
-measured again, in new rounds, and only that measurement is a verdict.
+Suspects are selected for looking slow, so the search overestimates their slowdown. Each is therefore measured
+again in new rounds, and only that measurement gives a verdict.
 """
 
 import itertools
@@ -28,7 +28,7 @@ class CommitRange(NamedTuple):
 
 @dataclass(frozen=True)
 class StoppingRule:
-    """When a comparison has had enough rounds. They double until every workload is settled."""
+    """Decides when a comparison stops. Its rounds double, with a look at the results each time."""
 
     first_rounds: int
     margin_percent: float
@@ -37,11 +37,11 @@ class StoppingRule:
     comparisons: int = 1
 
     def corrected_for(self, tests: int) -> "StoppingRule":
-        """For verdicts. Every look is another chance of a false alarm, so every look is counted."""
+        """Correct for multiple comparisons. Every look at every test is another chance of a false alarm."""
         return replace(self, comparisons=tests * self.looks)
 
     def rounds_wanted(self, ratios: Collection[Ratios], seconds: Sequence[float]) -> int:
-        """Only the rounds up to each look count, so a resumed comparison decides as it would have."""
+        """Replay the looks on the rounds so far, so that a resumed comparison makes the same decisions."""
         rounds = self.first_rounds
         for _ in range(self.looks - 1):
             if len(seconds) < rounds or 2 * sum(seconds[:rounds]) > self.budget_seconds:
@@ -60,19 +60,19 @@ class StoppingRule:
 
 
 class UnusableCommit(Exception):
-    """The commit that was to split a span cannot be measured."""
+    """The commit at which a range was to be split cannot be measured."""
 
 
 class Comparer(Protocol):
     def compare(
         self, span: CommitRange, rule: StoppingRule, purpose: Purpose, middle: int | None
     ) -> dict[str, Estimate]:
-        """By workload. Raises UnusableCommit only for `middle`, which is one of the span's ends."""
+        """Return each workload's change. Only the end named `middle` may raise UnusableCommit."""
 
 
 class SearchResult(NamedTuple):
     confirmations: list[tuple[CommitRange, dict[str, Estimate]]]
-    undecided: list[tuple[CommitRange, Estimate]]  # Neither cleared nor followed; each has one workload.
+    undecided: list[tuple[CommitRange, Estimate]]  # Not cleared, yet not searched; one workload each.
 
 
 def search(whole: CommitRange, comparer: Comparer, rule: StoppingRule) -> SearchResult:
@@ -87,9 +87,8 @@ def search(whole: CommitRange, comparer: Comparer, rule: StoppingRule) -> Search
         if slow:
             yield span._replace(workloads=slow)
 
-    pending = list(
-        still_suspect(whole, comparer.compare(whole, rule.corrected_for(len(whole.workloads)), "range", None))
-    )
+    overall = comparer.compare(whole, rule.corrected_for(len(whole.workloads)), "range", None)
+    pending = list(still_suspect(whole, overall))
     candidates = []
     while pending:
         span = pending.pop()
@@ -100,18 +99,17 @@ def search(whole: CommitRange, comparer: Comparer, rule: StoppingRule) -> Search
 
     longer = replace(rule, first_rounds=2 * rule.first_rounds, looks=rule.looks - 1)
     strict = longer.corrected_for(sum(len(candidate.workloads) for candidate in candidates))
-    return SearchResult(
-        [(each, comparer.compare(each, strict, "confirm", None)) for each in sorted(candidates)], undecided
-    )
+    confirmations = [(each, comparer.compare(each, strict, "confirm", None)) for each in sorted(candidates)]
+    return SearchResult(confirmations, undecided)
 
 
 def _split(
     span: CommitRange, compare: Callable[[CommitRange, int], dict[str, Estimate]]
 ) -> list[tuple[CommitRange, dict[str, Estimate]]]:
-    """Empty if no commit inside it can be measured."""
+    """Measure both halves of a range. Return an empty list if no commit inside it can be measured."""
     tried = [span.old, span.new]
     while True:
-        # Broken commits come in runs, so the next try is as far from all earlier ones as it can be.
+        # Broken commits tend to be adjacent, so try the middle of the widest gap between earlier tries.
         low, high = max(itertools.pairwise(sorted(tried)), key=lambda gap: gap[1] - gap[0])
         if high - low == 1:
             return []

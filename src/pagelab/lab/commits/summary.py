@@ -1,10 +1,11 @@
-"""What a stored bisection says, from the runs of its steps."""
+"""Summarise a stored bisection from the runs of its steps."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from pagelab.build import Revision, short_hash
 from pagelab.lab.analysis.result_types import Commit, Culprit, Host, Result, Run
@@ -22,7 +23,7 @@ def read_step(store: RunStore, name: str) -> Run:
 
 
 def summarise_bisection(store: RunStore) -> Run:
-    """Its results are the verdicts alone: the whole range, then each confirmation."""
+    """Return a run whose results are those of the whole range, then of each confirmation."""
     run, steps, skipped = bare_run(store), store.facts.steps, store.facts.skipped
     chain = [Revision(**dict(each)) for each in store.facts.commits]
     runs = {name: read_step(store, name) for name in steps}
@@ -30,48 +31,32 @@ def summarise_bisection(store: RunStore) -> Run:
     confirmed = {name: step for name, step in steps.items() if step["purpose"] == "confirm"}
     shown = [*whole, *(runs[name] for name in confirmed)]
     culprits = [culprit for name, step in confirmed.items() for culprit in _culprit(runs[name], step, chain)]
-    measured = {step[end] for step in steps.values() for end in ("old", "new")}
+    states: dict[str, Literal["measured", "skipped"]] = {}
+    states |= {step[end]: "measured" for step in steps.values() for end in ("old", "new")}
+    states |= dict.fromkeys(skipped, "skipped")
     results = tuple(result for each in shown for result in each.results)
     hosts = _hosts(list(runs.values()))
-    warnings = [
-        *run.warnings,
-        *(text for each in runs.values() for text in each.warnings),
-        *host_warnings(hosts),
-    ]
-    warnings += _merge_warnings(culprits, chain)
+    warnings = [text for each in (run, *runs.values()) for text in each.warnings]
+    warnings += [*host_warnings(hosts), *_merge_warnings(culprits, chain)]
     if run.is_complete:
         warnings += _unexplained_warnings(whole[0].results, results[len(whole[0].results) :])
     else:
-        warnings.append(
-            f"This bisection is unfinished after {len(steps)} steps; `pagelab run` on it goes on."
-        )
+        warnings.append(f"This bisection is unfinished after {len(steps)} steps; `pagelab run` resumes it.")
     skipped_labels = set(map(short_hash, skipped))
+    failures = [failure for each in runs.values() for failure in each.failures]
+    commits = [
+        Commit(each.commit, each.subject, states.get(each.commit, "untested"), skipped.get(each.commit, ""))
+        for each in chain
+    ]
     return replace(
         run,
         rounds=sum(each.rounds for each in runs.values()),
         seconds=sum(each.seconds for each in runs.values()),
         results=results,
-        failures=tuple(
-            failure
-            for each in runs.values()
-            for failure in each.failures
-            if failure.variant not in skipped_labels
-        ),
+        failures=tuple(failure for failure in failures if failure.variant not in skipped_labels),
         warnings=tuple(dict.fromkeys(warnings)),
         variants=tuple({variant["label"]: variant for each in shown for variant in each.variants}.values()),
-        commits=tuple(
-            Commit(
-                each.commit,
-                each.subject,
-                "skipped"
-                if each.commit in skipped
-                else "measured"
-                if each.commit in measured
-                else "untested",
-                skipped.get(each.commit, ""),
-            )
-            for each in chain
-        ),
+        commits=tuple(commits),
         culprits=tuple(culprits),
         hosts=hosts,
         suspects=chief_suspects(results),
@@ -79,7 +64,7 @@ def summarise_bisection(store: RunStore) -> Run:
 
 
 def _culprit(confirmation: Run, step: dict[str, str], chain: list[Revision]) -> Iterator[Culprit]:
-    """With the workload that it slows most."""
+    """Yield the step's commit if it is confirmed as slower, with the workload that it slows most."""
     if slower := [result for result in confirmation.results if result.verdict == "slower"]:
         worst = max(slower, key=lambda result: result.change_percent)
         hashes = [each.commit for each in chain]

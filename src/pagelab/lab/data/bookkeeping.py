@@ -11,7 +11,7 @@ from psycopg.abc import Params, Query
 
 from pagelab.server import Connection
 
-# The workload, the database or the role may also have given up rights or set a time limit.
+# The workload, the database or the role may also have changed the role or set a timeout.
 _OWN_SETTINGS = """
     SET LOCAL search_path = pg_catalog, pg_temp;
     SET LOCAL SESSION AUTHORIZATION DEFAULT;

@@ -1,6 +1,6 @@
 """The settings that copies of the user's cluster inherit: those that decide what its queries mean and cost.
 
-They are named one by one, because any other might name a path, a peer or a command of the original.
+They are listed explicitly, because any other setting might refer to the original's paths, peers or commands.
 """
 
 import re
@@ -28,7 +28,7 @@ _COUNTED_IN_BLOCKS = re.compile(r"effective_cache_size|temp_buffers|min_parallel
 
 
 def settings_of_cluster(directory: Path) -> dict[str, str]:
-    """Return all that its copies inherit. A number of blocks becomes a size, since theirs may differ."""
+    """Return the inherited settings. Block counts become byte sizes, as a copy's block size may differ."""
     config_file = find_config_file(directory)
     found = read_settings(config_file) if config_file else {}
     found |= read_settings(directory / "postgresql.auto.conf") | last_start(directory).settings
@@ -42,13 +42,11 @@ def settings_of_cluster(directory: Path) -> dict[str, str]:
 
 
 def server_settings_of(directory: Path) -> dict[str, str]:
-    """Return PostgreSQL's own among them, which are checked and recorded like any other setting of a run."""
+    """Return the inherited built-in settings, which a run checks and records like its other settings."""
     return {name: value for name, value in settings_of_cluster(directory).items() if "." not in name}
 
 
 def session_settings_of(directory: Path) -> dict[str, str]:
-    """Return those that can change the value of an expression, including an application's own."""
-    inherited = settings_of_cluster(directory)
-    return {
-        name: value for name, value in inherited.items() if "." in name or _AFFECTS_RESULTS.fullmatch(name)
-    }
+    """Return the inherited settings that can change a query's result, including custom ones."""
+    inherited = settings_of_cluster(directory).items()
+    return {name: value for name, value in inherited if "." in name or _AFFECTS_RESULTS.fullmatch(name)}

@@ -1,4 +1,4 @@
-"""Loaded data, made once for each variant and kept in the cache."""
+"""Clusters with a workload's data, loaded once for each variant and kept in the cache."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 
 from pagelab.base.accounts import server_account
@@ -17,7 +18,7 @@ from pagelab.base.scratch import locked, scratch_directory
 from pagelab.lab.data.loading import Contents, Setup, load_dataset
 from pagelab.lab.data.setup.file import open_setup_file
 from pagelab.lab.data.user_cluster import convert_copy, copy_cluster
-from pagelab.lab.data.wide_rows import store_wide_rows_anew
+from pagelab.lab.data.wide_rows import rewrite_wide_rows
 from pagelab.lab.study.settings import QUIET, SUPERUSER, as_arguments
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Dataset
@@ -44,7 +45,7 @@ class Template:
     contents: Contents
 
     def holds_the_same_as(self, other: "Template") -> bool:
-        """Then either variant can run on either copy, and no effect of a variant is in the files."""
+        """Return whether both have the same pages, so that either variant can run on either template."""
         return self.directory == other.directory or (
             read_format(self.directory) == read_format(other.directory)
             and self.contents == other.contents
@@ -69,7 +70,7 @@ class Templates:
         self._scratch = scratch
         self._cache = Path(cache_directory(), "data")
         self._made: dict[str, Template] = {}
-        self._formats: set[ClusterFormat] = set()  # Of all variants, which are checked before any is loaded.
+        self._formats: set[ClusterFormat] = set()  # Complete before any data is loaded.
         self._setup_files: dict[str, Setup] = {}
         for entry in self._cache.glob("*/contents.json"):
             if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS_BEFORE_REMOVAL:
@@ -89,33 +90,26 @@ class Templates:
     def loaded(
         self, dataset: Dataset, variant: Variant, settings: dict[str, str], *, again: bool = False
     ) -> Template:
-        """With `again`, the data is loaded a second time, and kept only for this run."""
+        """Return a cluster with this data. With `again`, load it a second time and do not cache it."""
         if not dataset.then_crash_after:
-            settings = {
-                name: value for name, value in settings.items() if not _NO_EFFECT_ON_DATA.fullmatch(name)
-            }
+            settings = {name: settings[name] for name in filterfalse(_NO_EFFECT_ON_DATA.fullmatch, settings)}
         settings = dict(settings.items() - QUIET.items())
         setup, setup_digest, is_cacheable = self.setup_file(dataset.setup_file)
-        empty = self.empty(variant)
+        empty, bindir = self.empty(variant), variant.install.bindir
 
         def make_cluster(directory: Path) -> None:
-            if dataset.cluster:
-                # All or none, since conversion also compacts and freezes.
-                formats = self._formats | {read_format(dataset.cluster)}
-                (convert_copy if len(formats) > 1 else copy_cluster)(
-                    Path(dataset.cluster), directory, variant, empty
-                )
-                if len(block_sizes := {each.block_size for each in formats}) > 1:
-                    store_wide_rows_anew(
-                        variant.install.bindir, directory, dataset.database, min(block_sizes)
-                    )
-            else:
+            if not dataset.cluster:
                 restore_copy(empty, directory, server_account())
+                return
+            # Convert for every variant or for none, since conversion also compacts and freezes.
+            formats = self._formats | {read_format(dataset.cluster)}
+            make_copy = convert_copy if len(formats) > 1 else copy_cluster
+            make_copy(Path(dataset.cluster), directory, variant, empty)
+            if len(block_sizes := {each.block_size for each in formats}) > 1:
+                rewrite_wide_rows(bindir, directory, dataset.database, min(block_sizes))
 
         def make(directory: Path) -> Contents:
-            return load_dataset(
-                dataset, variant.install.bindir, directory, as_arguments(settings), setup, make_cluster
-            )
+            return load_dataset(dataset, bindir, directory, as_arguments(settings), setup, make_cluster)
 
         is_plain_copy = dataset.cluster and not setup
         maker = [read_format(empty)] if is_plain_copy else [variant.install.identity, settings]

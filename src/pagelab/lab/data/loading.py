@@ -51,7 +51,7 @@ _CATALOG_DIGEST = """
 
 @dataclass(frozen=True)
 class Setup:
-    """A setup file, and what loading it has shown that it needs."""
+    """A setup file, with the prerequisites that attempts to load it have revealed."""
 
     file: SetupFile
     prerequisites: Prerequisites = field(default_factory=Prerequisites)
@@ -72,7 +72,7 @@ def load_dataset(
     setup: Setup | None,
     make_cluster: Callable[[Path], None],
 ) -> Contents:
-    """`make_cluster` puts the cluster to load into `directory`. It is called again for each new attempt."""
+    """Load the data into the cluster that `make_cluster` creates in `directory`, anew for each attempt."""
     server = Server(bindir, directory, QUIET | settings | _WHILE_LOADING, superuser=SUPERUSER)
     try:
         contents = None
@@ -96,7 +96,7 @@ def load_dataset(
 
 
 def wait_until_alone(connection: Connection) -> None:
-    """Other sessions report their statistics as they end, which is a moment after their clients do."""
+    """Wait for other sessions to exit and report their statistics, shortly after their clients do."""
     deadline = time.monotonic() + _EXIT_SECONDS
     while connection.execute(_OTHER_SESSIONS).fetchone() != (0,) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
@@ -110,7 +110,7 @@ def _connect_safely(
 
 
 def _load(dataset: Dataset, server: Server, setup: Setup | None) -> Contents | None:
-    """Return None if the setup file turned out to need something, and must start over on a new cluster."""
+    """Load the data, or return None if a new prerequisite was found and a new cluster is needed."""
     database = _choose_database(server, dataset.database) if dataset.cluster else "postgres"
     with server.connect(database) as connection:
         if dataset.generator == "pgbench":
@@ -121,7 +121,7 @@ def _load(dataset: Dataset, server: Server, setup: Setup | None) -> Contents | N
         connection.execute(SEED)
         run_setup_statements(connection, dataset.setup)
     if setup:
-        # A rehearsal uses up a cluster, and a new copy of the user's own can take long.
+        # A schema-only pass spoils its cluster, and copying the user's cluster again can take long.
         if not _attempt(setup, server, database, may_rehearse=not dataset.cluster):
             return None
         database = database if dataset.cluster else _choose_database(server, dataset.database)
@@ -139,20 +139,20 @@ def _load(dataset: Dataset, server: Server, setup: Setup | None) -> Contents | N
 
 def _attempt(setup: Setup, server: Server, database: str, *, may_rehearse: bool) -> bool:
     """Return whether the file is loaded. A False means that a new prerequisite was found, so retries end."""
-    file, needs = setup.file, setup.prerequisites
+    file, prerequisites = setup.file, setup.prerequisites
     with _connect_safely(server) as connection:
-        temporary_superusers = needs.provide(connection, file)
-    if file.is_dump and may_rehearse and not needs.is_rehearsed:
+        temporary_superusers = prerequisites.provide(connection, file)
+    if file.is_dump and may_rehearse and not prerequisites.is_rehearsed:
         errors = rehearse_dump(file, server, database)
         # While a role is missing, an object may be absent only because the statement that makes it failed.
-        if not needs.learn_objects(errors, file):
-            needs.learn_skips(errors, file)
-            needs.is_rehearsed = True
+        if not prerequisites.learn_objects(errors, file):
+            prerequisites.learn_skips(errors, file)
+            prerequisites.is_rehearsed = True
         return False
-    if errors := run_setup_file(file, server, database, needs.skipped):
-        if needs.learn_objects(errors, file) or needs.learn_skips(errors, file):
+    if errors := run_setup_file(file, server, database, prerequisites.skipped):
+        if prerequisites.learn_objects(errors, file) or prerequisites.learn_skips(errors, file):
             return False
-        raise failure_of(needs.root_cause(errors[0]), file)
+        raise failure_of(prerequisites.root_cause(errors[0]), file)
     with _connect_safely(server) as connection:
         demote_roles(connection, temporary_superusers)
     return True
@@ -166,14 +166,14 @@ def _choose_database(server: Server, wanted: str) -> str:
     if len(candidates) != 1 or candidates[0] not in names:
         raise Refused(
             f'the data has no database "{wanted}"' if wanted else "it is not clear which database to measure",
-            detail=f"There are: {', '.join(names)}.",
+            detail=f"Its databases are: {', '.join(names)}.",
             hint=did_you_mean(wanted, names) + "Choose one with --database.",
         )
     return str(candidates[0])
 
 
 def _vacuum_and_analyze(server: Server, database: str) -> None:
-    """Do what autovacuum would have. Tables with dead rows keep them: they may be the point."""
+    """Do autovacuum's work, but keep dead tuples: a workload may exist to measure them."""
     with _connect_safely(server, database) as connection:
         wait_until_alone(connection)
         tables = connection.execute(
@@ -184,9 +184,11 @@ def _vacuum_and_analyze(server: Server, database: str) -> None:
         ).fetchall()
     # These commands look nothing up by search_path, but before 17 the functions in a user's indexes may.
     with _connect_safely(server, database, _UNRESTRICTED_OPTIONS) as connection:
-        for schema, name, is_clean, needs_statistics in tables:
-            for command in ["VACUUM (FREEZE) {}"] * is_clean + ["ANALYZE {}"] * needs_statistics:
-                connection.execute(sql.SQL(command).format(sql.Identifier(schema, name)))
+        for schema, name, has_no_dead_tuples, needs_statistics in tables:
+            if has_no_dead_tuples:
+                connection.execute(sql.SQL("VACUUM (FREEZE) {}").format(sql.Identifier(schema, name)))
+            if needs_statistics:
+                connection.execute(sql.SQL("ANALYZE {}").format(sql.Identifier(schema, name)))
     # Otherwise the first reader of a catalog page would prune it, and look like a writer.
     catalogs = "pg_attribute, pg_class, pg_constraint, pg_depend, pg_index, pg_proc, pg_statistic, pg_type"
     with _connect_safely(server, database) as connection:

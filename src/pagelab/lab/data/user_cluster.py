@@ -1,4 +1,4 @@
-"""Gives each variant a copy of the user's cluster that can do no harm. The original is only read."""
+"""Give each variant an isolated copy of the user's cluster. The original is only read."""
 
 import os
 from pathlib import Path
@@ -29,33 +29,32 @@ def check_fits(directory: Path, variant: Variant, empty_cluster: Path) -> None:
     if read_format(directory).catalog_version != read_format(empty_cluster).catalog_version:
         raise Refused(
             f'variant "{variant.label}" cannot open the cluster in "{directory}"',
-            detail=f"The cluster is of PostgreSQL {read_control(directory).major}, "
-            f"and the variant of {variant.install.version}.",
+            detail=f"The cluster is from PostgreSQL {read_control(directory).major}, "
+            f"and the variant is {variant.install.version}.",
             hint="To compare across versions, dump the database and give the dump to --setup.",
         )
 
 
 def copy_cluster(directory: Path, copy: Path, variant: Variant, empty_cluster: Path) -> None:
-    """The copy is recovered, has its tablespaces inside it, and admits the lab's superuser."""
+    """Make a recovered copy that has its tablespaces inside it and lets the lab's superuser log in."""
     recover_copy(directory, copy, variant.install.bindir, _configuration(empty_cluster), _CREATE_SUPERUSER)
     _add_session_settings(directory, copy)
 
 
 def convert_copy(directory: Path, copy: Path, variant: Variant, empty_cluster: Path) -> None:
-    """As `copy_cluster`, but at the variant's sizes."""
+    """Make a copy as `copy_cluster` does, converted to the variant's block sizes."""
     recovered = copy.with_name("recovered")
     recover_copy(directory, recovered, bindir_for(directory), statement=_CREATE_SUPERUSER)
     _add_session_settings(directory, recovered)  # The indexes that are rebuilt may depend on them.
     convert_cluster(recovered, copy, bindir=variant.install.bindir, accept=ACCEPTABLE)
     remove_tree(recovered)
-    (copy / "postgresql.conf").write_text(
-        _configuration(empty_cluster) + settings_for_copies(read_control(copy))
-    )
+    configuration = _configuration(empty_cluster) + settings_for_copies(read_control(copy))
+    (copy / "postgresql.conf").write_text(configuration)
     _add_session_settings(directory, copy)
 
 
 def _add_session_settings(directory: Path, copy: Path) -> None:
-    """They go in a file, since an application's own setting may hold a secret."""
+    """Put the inherited settings in a file, not on a command line, since a custom one may be a secret."""
     with (copy / "postgresql.conf").open("ab") as file:
         file.write(os.fsencode("\n" + settings_text(session_settings_of(directory))))
 

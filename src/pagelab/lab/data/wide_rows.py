@@ -2,11 +2,11 @@
 
 Conversion leaves a row as it is if it fits. At a smaller size it then stays inline, though the next write
 would toast it; at a larger size it stays toasted, though the next write would not. Timing either state would
-misjudge that size. So the server writes each such table again, in the same order, and on every side alike.
+misjudge that size. So the server writes each such table again, in the same order, for every variant.
 
-The rows are inserted into a bare table of the same layout, whose files the real table then takes over. Unlike
+The rows are copied into a staging table of the same layout, whose files the real table takes over. Unlike
 UPDATE or COPY, that runs no trigger, constraint or other code of the table's owner, and it also works for a
-materialized view. It edits the catalogs, which is fit only for a copy that is thrown away.
+materialized view. It edits the catalogs, which is safe only in a throwaway copy.
 """
 
 import secrets
@@ -55,7 +55,7 @@ _INDEXES = "SELECT indexrelid::regclass::text FROM pg_index WHERE indrelid = %s 
 # byteasend returns its argument fetched and decompressed, which is right for any type of variable length.
 _EXPANDED = "CREATE FUNCTION {}(anyelement) RETURNS anyelement STRICT STABLE LANGUAGE internal AS 'byteasend'"
 _EXCHANGE_FILES = """
-    WITH pair AS (SELECT * FROM pg_class WHERE oid IN ({table}::oid, {twin}::regclass::oid)),
+    WITH pair AS (SELECT * FROM pg_class WHERE oid IN ({table}::oid, {staging}::regclass::oid)),
     dependencies AS (
         UPDATE pg_depend d SET refobjid = other.oid FROM pair own, pair other
         WHERE d.classid = 'pg_class'::regclass AND d.objid = own.reltoastrelid AND d.deptype = 'i'
@@ -64,7 +64,7 @@ _EXCHANGE_FILES = """
     UPDATE pg_class c SET relfilenode = other.relfilenode, reltoastrelid = other.reltoastrelid
     FROM pair own, pair other WHERE c.oid = own.oid AND other.oid <> own.oid
 """
-# An invalid index cannot be built again without becoming valid, so it is no longer kept up.
+# REINDEX would make an invalid index valid, so such an index is instead no longer maintained.
 _RETIRE_INVALID_INDEXES = "UPDATE pg_index SET indisready = false WHERE indrelid = {}::oid AND NOT indisvalid"
 
 _STORAGE = {"p": "PLAIN", "e": "EXTERNAL", "m": "MAIN", "x": "EXTENDED"}
@@ -89,7 +89,7 @@ class _Column(NamedTuple):
     compression: str
 
 
-def store_wide_rows_anew(bindir: Path, directory: Path, database: str, smallest_block_size: int) -> None:
+def rewrite_wide_rows(bindir: Path, directory: Path, database: str, smallest_block_size: int) -> None:
     """Rewrite each table that has a row which any block size of the run would toast."""
     threshold_bytes = Geometry.of(smallest_block_size).toast_threshold_bytes
     try:
@@ -108,16 +108,14 @@ class _Rewriter:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._schema = f"pagelab_{secrets.token_hex(8)}"
-        self._staging_table, self._expanded = (
-            sql.Identifier(self._schema, name) for name in ("twin", "expanded")
-        )
+        self._staging = sql.Identifier(self._schema, "staging")
+        self._expanded = sql.Identifier(self._schema, "expanded")
 
     def rewrite_tables(self, threshold_bytes: int) -> None:
         connection, schema = self._connection, sql.Identifier(self._schema)
         connection.execute(_SESSION)
-        own_change(
-            connection, sql.SQL("CREATE SCHEMA {}").format(schema), sql.SQL(_EXPANDED).format(self._expanded)
-        )
+        create_function = sql.SQL(_EXPANDED).format(self._expanded)
+        own_change(connection, sql.SQL("CREATE SCHEMA {}").format(schema), create_function)
         for table in map(_Table._make, own_query(connection, _TABLES)):
             columns = list(map(_Column._make, own_query(connection, _COLUMNS, [table.oid])))
             if self._has_wide_row(table, columns, threshold_bytes):
@@ -134,7 +132,7 @@ class _Rewriter:
         return sql.SQL("{}({})").format(self._expanded, name) if column.has_variable_length else name
 
     def _has_wide_row(self, table: _Table, columns: list[_Column], threshold_bytes: int) -> bool:
-        """The width may be too high, which costs only time. It is the same at every block size."""
+        """Return whether any row is wide. It may overestimate, but answers alike at every block size."""
         sizes = [
             sql.SQL("coalesce(pg_column_size({}), 0)::bigint").format(self._value(column))
             for column in columns
@@ -152,14 +150,14 @@ class _Rewriter:
         own_change(
             connection,
             *self._staging_definition(table, columns),
-            sql.SQL("INSERT INTO {} SELECT {} FROM ONLY {}").format(self._staging_table, values, name),
+            sql.SQL("INSERT INTO {} SELECT {} FROM ONLY {}").format(self._staging, values, name),
         )
         own_change(
             connection,
-            sql.SQL(_EXCHANGE_FILES).format(table=table.oid, twin=self._staging_table.as_string(connection)),
+            sql.SQL(_EXCHANGE_FILES).format(table=table.oid, staging=self._staging.as_string(connection)),
             sql.SQL(_RETIRE_INVALID_INDEXES).format(table.oid),
         )
-        own_change(connection, sql.SQL("DROP TABLE {}").format(self._staging_table))
+        own_change(connection, sql.SQL("DROP TABLE {}").format(self._staging))
         # An index's functions may need the database's own search_path. The server runs them as their
         # table's owner, and the names here are qualified.
         for (index,) in own_query(connection, _INDEXES, [table.oid]):
@@ -167,16 +165,15 @@ class _Rewriter:
         connection.execute(sql.SQL("VACUUM (FREEZE) {}").format(name))
 
     def _staging_definition(self, table: _Table, columns: list[_Column]) -> list[sql.Composed]:
-        """A column that is never stored is null in every row, so any type holds its place."""
+        """Return the DDL of the staging table. A dropped or virtual column is null, so any type will do."""
         definitions, changes = [], []
         for number, column in enumerate(columns):
             name = sql.Identifier(f"c{number}")
             type_name = "integer" if column.is_never_stored else column.quoted_type
             definitions.append(sql.SQL("{} {}").format(name, sql.SQL(type_name)))
             if column.has_variable_length and not column.is_never_stored:
-                changes.append(
-                    sql.SQL("ALTER {} SET STORAGE {}").format(name, sql.SQL(_STORAGE[column.storage]))
-                )
+                storage = sql.SQL(_STORAGE[column.storage])
+                changes.append(sql.SQL("ALTER {} SET STORAGE {}").format(name, storage))
                 if method := _COMPRESSION.get(column.compression):
                     changes.append(sql.SQL("ALTER {} SET COMPRESSION {}").format(name, sql.SQL(method)))
         for option in table.options or ():
@@ -186,6 +183,6 @@ class _Rewriter:
         create = sql.SQL("CREATE UNLOGGED TABLE {} ({})" if table.is_unlogged else "CREATE TABLE {} ({})")
         return [
             sql.SQL("SET LOCAL default_tablespace = {}").format(table.tablespace),
-            create.format(self._staging_table, sql.SQL(", ").join(definitions)),
-            *(sql.SQL("ALTER TABLE {} {}").format(self._staging_table, change) for change in changes),
+            create.format(self._staging, sql.SQL(", ").join(definitions)),
+            *(sql.SQL("ALTER TABLE {} {}").format(self._staging, change) for change in changes),
         ]

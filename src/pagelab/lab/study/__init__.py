@@ -1,1 +1,1 @@
-"""What is asked: the variants, workloads, settings, sweeps and patch series of a study."""
+"""The description of a study: its variants, workloads, settings, sweeps and patch series."""

@@ -39,17 +39,16 @@ def _as_setting(value: object) -> object:
 
 
 def _flattened(table: dict[str, object]) -> dict[str, object]:
-    """TOML reads `auto_explain.log_analyze = true` as a table within a table."""
+    """Join nested keys with dots, because TOML reads `auto_explain.log_analyze = true` as a nested table."""
     flat: dict[str, object] = {}
     for name, item in table.items():
-        flat |= (
-            {f"{name}.{key}": each for key, each in item.items()} if isinstance(item, dict) else {name: item}
-        )
+        nested = {f"{name}.{key}": each for key, each in item.items()} if isinstance(item, dict) else None
+        flat |= {name: item} if nested is None else nested
     return flat
 
 
 def _as_sweeps(value: object) -> object:
-    """A table of names with a text or a list each; or, as on the command line, NAME=VALUES."""
+    """Accept a table that maps names to values, or NAME=VALUES texts as on the command line."""
     if isinstance(value, dict):
         pairs = list(_flattened(value).items())
     elif isinstance(value, str | list | tuple):
@@ -105,17 +104,17 @@ class Study(Model):
     ignore_rows: bool = False
     profile: bool = False
     seed: int | None = None
-    directory: Text = Field(default_factory=os.getcwd)  # What its relative paths start from.
+    directory: Text = Field(default_factory=os.getcwd)  # Relative paths in the study start here.
 
 
 def make_study(fields: dict[str, Any], subject: str = "this comparison") -> Study:
-    if isinstance(fields.get("bisect"), dict):  # On its own, so that an error lists its own keys.
+    if isinstance(fields.get("bisect"), dict):  # Validated separately, so that an error lists its keys.
         validate(BisectEnds, fields["bisect"], f"[bisect] of {subject}")
     study = validate(Study, {key: value for key, value in fields.items() if value is not None}, subject)
     if study.bisect:
         for key in ("variants", "series", "sweep"):
             if getattr(study, key):
-                hint = "Say how to build each commit with base, and choose one point with set."
+                hint = "Use --base to say how each commit is built, and --set for the value of a setting."
                 raise Refused(f"a bisection takes no {key}", hint=hint)
     elif "variants" not in study.model_fields_set:
         hint = 'Add a line like variants = ["8k", "4k"].'
@@ -135,7 +134,7 @@ def _check_size_of_sweep(study: Study) -> None:
     if len(study.sweep) > MAX_AXES:
         raise Refused(
             f"a run takes at most {MAX_AXES} sweeps, and this has {len(study.sweep)}",
-            hint="Make the others variants, or separate runs.",
+            hint="Turn the other sweeps into variants, or into separate runs.",
         )
     points = math.prod(len(expand(name, items)) for name, items in study.sweep.items())
     if points > MAX_POINTS:
@@ -143,7 +142,7 @@ def _check_size_of_sweep(study: Study) -> None:
 
 
 def read_study(path: str | Path, **overrides: object) -> Study:
-    """Paths in the file are relative to the file."""
+    """Read a study file. Paths in it are relative to the file."""
     fields = read_toml(Path(path), "study file", STUDY_VERSION)
     directory = Path(path).absolute().parent / str(fields.get("directory", ""))
     return make_study(fields | overrides | {"directory": directory}, f'study file "{path}"')

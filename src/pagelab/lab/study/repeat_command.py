@@ -9,7 +9,7 @@ _UNITS = {"budget": "s", "timeout": "s", "margin": "%"}
 
 
 def command_for(study: Study) -> str:
-    """To be run in the study's directory."""
+    """Return a command line that repeats the study when it is run in the study's directory."""
     options = study.model_dump(exclude_defaults=True, exclude=set(_NOT_OPTIONS))
     if study.bisect:
         words = ["bisect", study.bisect.repository, study.bisect.good, study.bisect.bad]

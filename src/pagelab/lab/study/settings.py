@@ -1,4 +1,4 @@
-"""The settings that each side runs with: checked before anything is measured, and equal in bytes."""
+"""Each variant's settings: checked before measuring, and made equal in bytes across block sizes."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from pagelab.server import Server, setting_options
 
 SUPERUSER = "pagelab"
 
-# Nothing may run in the background while the other side is on the clock, and nothing may reach outside.
+# An idle server must do no background work while another is timed, and none may contact other hosts.
 QUIET = {
     "archive_mode": "off",
     "autovacuum": "off",
@@ -49,7 +49,7 @@ class Setting(NamedTuple):
 
     @property
     def block_bytes(self) -> int:
-        """Zero unless it is counted in blocks."""
+        """Return the size of the setting's unit if it is counted in blocks, and otherwise 0."""
         return parse_size(self.unit) if re.fullmatch(r"\d+kB", self.unit) else 0
 
     def __str__(self) -> str:
@@ -60,13 +60,13 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True)
 class Tuning:
-    given: list[dict[str, str]]  # For each variant, what its server is started with.
-    effective: list[dict[str, str]]  # What then is no default or is counted in blocks, with units.
+    given: list[dict[str, str]]  # The settings that each variant's server is started with.
+    effective: list[dict[str, str]]  # Its settings that are not the default or count blocks, with units.
     warnings: list[str]
 
 
 class Tuner:
-    """Asks each variant's own server, on an empty cluster, what its settings mean."""
+    """Works out each variant's settings, by asking its own server on an empty cluster."""
 
     def __init__(self, variants: list[Variant], clusters: list[Path]) -> None:
         self._variants = variants
@@ -78,7 +78,6 @@ class Tuner:
 
     @property
     def setting_names(self) -> list[str]:
-        """Those that the server of any variant knows."""
         return list(dict.fromkeys(name for known in self._known for name in known))
 
     def tune(self, workload: Workload) -> Tuning:
@@ -92,13 +91,11 @@ class Tuner:
                 for name in workload.settings
                 if name in workload.point and name not in known and name in self.setting_names
             ]
-            warnings += [
-                f'"{variant.label}" has no {name}, so it is the same at each value.' for name in lacking
-            ]
-            own = {name: value for name, value in workload.settings.items() if name not in lacking}
-            _check_names(own, known, f'workload "{workload.label}"')
+            warnings += [f'"{variant.label}" has no {name}, so it ignores that sweep.' for name in lacking]
+            of_workload = {name: value for name, value in workload.settings.items() if name not in lacking}
+            _check_names(of_workload, known, f'workload "{workload.label}"')
             inherited = {name: value for name, value in of_cluster.items() if name in known}
-            given.append(QUIET | inherited | own | direct | variant.spec.settings)
+            given.append(QUIET | inherited | of_workload | direct | variant.spec.settings)
         self._check_memory(given)
         shown = [self._read_settings(position, settings) for position, settings in enumerate(given)]
         asked = [dict(settings) for settings in given]
@@ -108,10 +105,8 @@ class Tuner:
                 given[position] |= equal
                 shown[position] = self._read_settings(position, given[position])
                 if unequal:
-                    label = self._variants[position].label
-                    warnings.append(
-                        f'On "{label}", these cannot equal the baseline\'s in bytes: {", ".join(unequal)}.'
-                    )
+                    label, names = self._variants[position].label, ", ".join(unequal)
+                    warnings.append(f'On "{label}", these settings cannot match the baseline\'s: {names}.')
         for variant, settings, found in zip(self._variants, given, shown, strict=True):
             if unknown := [name for name in settings if name not in found]:
                 _check_library_settings(unknown, [name for each in shown for name in each], variant)
@@ -123,12 +118,8 @@ class Tuner:
         key = (variant.install.identity, *sorted(settings.items()))
         if key not in self._answers:
             quick = {"fsync": "off"} if not settings else {}
-            server = Server(
-                variant.install.bindir,
-                self._clusters[position],
-                as_arguments(quick | settings),
-                superuser=SUPERUSER,
-            )
+            arguments = as_arguments(quick | settings)
+            server = Server(variant.install.bindir, self._clusters[position], arguments, superuser=SUPERUSER)
             try:
                 with server, server.connect() as connection:
                     rows = connection.execute(
@@ -151,15 +142,11 @@ class Tuner:
             )
 
     def _shared_memory_bytes(self, position: int, settings: dict[str, str]) -> int:
-        """Asked without starting the server, which might take the memory."""
+        """Ask `postgres -C`, because starting the server would already allocate the memory."""
         variant, known = self._variants[position], self._known[position]
         name = "shared_memory_size" if "shared_memory_size" in known else "shared_buffers"
-        command: list[str | Path] = [
-            variant.install.bindir / "postgres",
-            "-D",
-            self._clusters[position],
-            *setting_options(as_arguments(settings)),
-        ]
+        command = [str(variant.install.bindir / "postgres"), "-D", str(self._clusters[position])]
+        command += setting_options(as_arguments(settings))
         try:
             count = int(run_program([*command, "-C", name], server_account()))
         except ServerFailed as error:
@@ -167,36 +154,35 @@ class Tuner:
         return count * (known[name].block_bytes or MB)
 
     def _direct_io(self) -> tuple[dict[str, str], list[str]]:
-        """For all sides or none."""
+        """Return the setting for direct I/O if every variant supports it, and otherwise a warning."""
         if supports_direct_io(self._clusters[0]) and all(
             "debug_io_direct" in known and _block_sizes(known)[0] >= SMALLEST_DIRECT_IO_BLOCK
             for known in self._known
         ):
             return {"debug_io_direct": "data"}, []
-        why = "it needs PostgreSQL 16, blocks of 4 kB or more, and a filesystem that has it"
-        return {}, [f"Direct I/O is off on all sides ({why}), so reads may come from the kernel's cache."]
+        why = "it needs PostgreSQL 16, blocks of 4 kB or more, and a filesystem that supports it"
+        return {}, [f"Direct I/O is off for all variants ({why}), so reads may come from the kernel's cache."]
 
 
 def as_arguments(settings: dict[str, str]) -> dict[str, str]:
-    """Prepare settings for a server's command line, so that they arrive as UTF-8 in any locale of ours."""
+    """Prepare settings for a server's command line, so that they arrive as UTF-8 whatever our locale."""
     return {name: os.fsdecode(value.encode(errors="surrogateescape")) for name, value in settings.items()}
 
 
 def _check_library_settings(names: list[str], known: list[str], variant: Variant) -> None:
-    """A server ignores a misspelt setting of a library, and the sides would then be the same."""
+    """Refuse a misspelt setting of a library. The server would ignore it and hide the change under test."""
     libraries = {name.partition(".")[0] for name in known if "." in name}
     for name in names:
         if name not in known and name.partition(".")[0] in libraries:
             hint = did_you_mean(name, known) + "Nothing was measured."
-            raise Refused(
-                f'variant "{variant.label}" sets "{name}", which its library does not know', hint=hint
-            )
+            subject = f'variant "{variant.label}"'
+            raise Refused(f'{subject} sets "{name}", which its library does not know', hint=hint)
 
 
 def _check_names(settings: dict[str, str], known: dict[str, Setting], subject: str) -> None:
     for name in settings:
         if _RESERVED.fullmatch(name):
-            raise Refused(f"{subject} sets {name}, which the lab needs for itself", hint="Leave it out.")
+            raise Refused(f"{subject} sets {name}, which the lab needs to control", hint="Leave it out.")
         if name not in known and "." not in name:
             hint = did_you_mean(name, list(known)) + "Nothing was measured."
             raise Refused(f'{subject} sets "{name}", which its server does not know', hint=hint)
@@ -220,7 +206,7 @@ def _equal_in_bytes(
     asked_of_baseline: dict[str, str],
     asked: dict[str, str],
 ) -> tuple[dict[str, str], list[str]]:
-    """The settings that bring `other` level with the baseline, and those whose range does not allow it."""
+    """Return the settings that make `other` match the baseline in bytes, and those that cannot match."""
     equal, unequal = {}, []
     for name, setting in other.items():
         reference = baseline.get(name)
@@ -231,9 +217,8 @@ def _equal_in_bytes(
         is_only_the_baselines = name in asked_of_baseline and name not in asked
         if is_only_the_baselines and name == "shared_buffers":
             continue  # initdb writes it in bytes.
-        wanted_bytes = (
-            int(reference.default if is_only_the_baselines else reference.value) * reference.block_bytes
-        )
+        wanted_blocks = int(reference.default if is_only_the_baselines else reference.value)
+        wanted_bytes = wanted_blocks * reference.block_bytes
         if wanted_bytes <= 0 or wanted_bytes == int(setting.value) * setting.block_bytes:
             continue
         nearest_bytes = nearest_allowed_bytes(

@@ -1,4 +1,4 @@
-"""The values of one sweep, from how people write them: 4MB..1GB, 1,2,8 or on,off."""
+"""Parse the values of a sweep, which are written like 4MB..1GB, 1,2,8 or on,off."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ class Quantity(NamedTuple):
     unit: Unit
 
     def __str__(self) -> str:
-        """As a setting takes it."""
+        """Format the quantity as the value of a PostgreSQL setting."""
         if self.unit == "bytes":
             return exact_size(round(self.amount))
         if self.unit == "seconds":
@@ -40,7 +40,7 @@ def quantity(text: str) -> Quantity | None:
 
 
 def quantities(values: Iterable[str]) -> list[Quantity]:
-    """Empty unless they can all be put on one scale. Zero needs no unit."""
+    """Parse the values, or return an empty list unless all are numbers of one unit. Zero needs no unit."""
     found = [quantity(value) for value in values]
     numbers = [each for each in found if each is not None]
     units = {each.unit for each in numbers if each.amount}
@@ -48,7 +48,7 @@ def quantities(values: Iterable[str]) -> list[Quantity]:
 
 
 def in_order(values: Iterable[str]) -> list[str]:
-    """Each once: quantities ascending and in one spelling, words as they were given."""
+    """Drop duplicates. Numbers are also sorted and normalised, while words keep their order."""
     given = list(dict.fromkeys(values))
     by_amount = {each.amount: str(each) for each in quantities(given)}
     return [by_amount[amount] for amount in sorted(by_amount)] or given
@@ -57,18 +57,14 @@ def in_order(values: Iterable[str]) -> list[str]:
 def expand(name: str, items: Iterable[str]) -> list[str]:
     values = in_order(value for item in items for value in _values_of(name, item))
     if not values or "" in values:
-        raise Refused(
-            f"the sweep of {name} lacks a value", hint=f"Write it like {name}=1,2,8 or {name}=1..64."
-        )
+        raise Refused(f"the sweep of {name} lacks a value", hint=f"Write {name}=1,2,8 or {name}=1..64.")
     if len(values) > MAX_VALUES:
-        raise Refused(
-            f"the sweep of {name} has {len(values)} values", hint=f"Give at most {MAX_VALUES} in one run."
-        )
+        raise Refused(f"the sweep of {name} has {len(values)} values", hint=f"Give at most {MAX_VALUES}.")
     return values
 
 
 def range_ends(name: str, item: str) -> tuple[Quantity, Quantity] | None:
-    """None if the item is a single value."""
+    """Return both ends of a range, or None if the item is a single value."""
     if not (match := _RANGE.fullmatch(item)):
         return None
     ends = quantities(match.groups())

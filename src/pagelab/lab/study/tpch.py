@@ -38,14 +38,11 @@ _TABLES = {
 
 
 def load_tables(connection: Connection, scale: float, tables: Iterable[str] = tuple(_TABLES)) -> None:
-    """Without indexes: those are the workload file's choice."""
+    """Create and fill the tables. The workload file creates their indexes."""
     generator = generator_program()
     for table in tables:
         command = [generator, "csv", "--scale-factor", str(scale), "--tables", table, "--stdout", "--quiet"]
-        with (
-            start_process(command, stdout=subprocess.PIPE) as process,
-            connection.transaction(),
-        ):
+        with start_process(command, stdout=subprocess.PIPE) as process, connection.transaction():
             assert process.stdout is not None
             connection.execute(f"CREATE TABLE {table} ({_TABLES[table]})")
             with connection.cursor().copy(f"COPY {table} FROM STDIN (FORMAT csv, HEADER, FREEZE)") as copy:
@@ -63,7 +60,7 @@ def generator_program() -> str:
 
 
 def query_texts(directory: str) -> dict[str, str]:
-    """By case name, q1 to q22."""
+    """Return the text of each query by its case name, q1 to q22."""
     generator_program()
     numbered = _from_directory(Path(directory)) if directory else _from_duckdb()
     return {f"q{number}": numbered[number] for number in sorted(numbered)}
@@ -81,12 +78,10 @@ def _from_duckdb() -> dict[int, str]:
     package = find_spec("duckdb_extension_tpch")
     if package is None or package.origin is None or find_spec("duckdb") is None:
         hint = f"{_EXTRA_HINT}, or name a directory of your own: --workload tpch:queries=DIR"
-        raise Refused("the texts of TPC-H's queries are not at hand", hint=hint)
+        raise Refused("the TPC-H queries are not installed", hint=hint)
     import duckdb
 
-    extension = (
-        Path(package.origin).parent / "extensions" / f"v{duckdb.__version__}" / "tpch.duckdb_extension"
-    )
+    extension = Path(package.origin).parent / f"extensions/v{duckdb.__version__}/tpch.duckdb_extension"
     if not extension.exists():
         raise Refused("duckdb and duckdb-extension-tpch differ in version", hint=f"{_EXTRA_HINT}.")
     with duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False}) as connection:

@@ -1,6 +1,7 @@
-"""The sides of a comparison: what each is called, what it runs, and what differs that nobody asked for."""
+"""The variants of a comparison: their labels, their builds, and warnings about unintended differences."""
 
 import string
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pagelab.build import (
@@ -17,9 +18,7 @@ from pagelab.lab.analysis.result_types import SeriesStep
 from pagelab.lab.study.model import MAX_VARIANTS, Study
 from pagelab.lab.study.patch_series import unroll
 from pagelab.pgdata.control import Control
-from pagelab.pgdata.majors import (
-    OLDEST_MAJOR,
-)
+from pagelab.pgdata.majors import OLDEST_MAJOR
 from pagelab.registry.clusters import format_pairs
 
 
@@ -32,24 +31,24 @@ class Variant:
 
 
 def parse_variants(study: Study, cluster: Control | None) -> dict[str, Spec]:
-    """By label. With a cluster to run on, its version and sizes are the defaults."""
+    """Return each variant's SPEC by its label. A user's cluster supplies the default version and sizes."""
     specs: dict[str, Spec] = {}
     for letter, text in zip(string.ascii_uppercase, study.variants, strict=False):
-        own = parse_spec(text)
+        written = parse_spec(text)
         spec = parse_spec(study.base, text)
         if cluster and not (spec.bindir or spec.stock):
             version = [] if spec.source else [f"pg={cluster.major}"]
             spec = parse_spec(*version, *format_pairs(cluster.format), study.base, text)
-        spec = replace(spec, settings=spec.settings | study.set | own.settings)
+        spec = replace(spec, settings=spec.settings | study.set | written.settings)
         if spec.bindir:
             find_bindir(spec.bindir)
-        label = own.name or text.strip() or "default"
+        label = written.name or text.strip() or "default"
         specs[f"{label} ({letter})" if label in specs else label] = spec
     return specs
 
 
 def with_series(specs: dict[str, Spec], study: Study) -> tuple[dict[str, Spec], list[SeriesStep]]:
-    """The series is applied to the first variant, and its steps follow the other variants."""
+    """Apply the series to the first variant, and append its steps after the other variants."""
     if not study.series:
         return specs, []
     previous, base = next(iter(specs.items()))
@@ -83,7 +82,7 @@ def prepare_variants(specs: dict[str, Spec]) -> list[Variant]:
 
 
 def describe_variant(variant: Variant) -> dict[str, object]:
-    """All that is known of its binary, for the run's record."""
+    """Describe a variant's binary, for the stored run."""
     install, build = variant.install, variant.install.build
     return {
         "label": variant.label,
@@ -115,44 +114,31 @@ def binary_warnings(variants: list[Variant]) -> list[str]:
         if not (baseline.can_relink and variant.can_relink):
             warnings.append(
                 f"{pair} are different binaries that could not both be relinked, so a difference of a few "
-                "percent may be code layout."
+                "percent may be code layout rather than the change itself."
             )
-        if unasked := _unasked_differences(baseline, variant):
-            warnings.append(f"{pair} also differ in {', '.join(unasked)}.")
-        if _is_stock(baseline) != _is_stock(variant):
-            warnings.append(
-                f"{pair} are a stock binary and a local one; neither is a baseline for the other."
-            )
+        if unintended := list(_unintended_differences(baseline, variant)):
+            warnings.append(f"{pair} also differ in {', '.join(unintended)}.")
+        if bool(baseline.spec.stock) != bool(variant.spec.stock):
+            warnings.append(f"{pair} are a stock binary and a local one, so their build options differ too.")
     return warnings
 
 
-def _is_stock(variant: Variant) -> bool:
-    return bool(variant.spec.stock)
-
-
-def _unasked_differences(first: Variant, second: Variant) -> list[str]:
-    def traits(variant: Variant) -> dict[str, object]:
-        install = variant.install
+def _unintended_differences(first: Variant, second: Variant) -> Iterator[str]:
+    def traits(variant: Variant) -> dict[str, tuple[object, object]]:
+        """Return, for each trait, its value in the binary and the part of the SPEC that chooses it."""
+        install, spec, build = variant.install, variant.spec, variant.install.build
         cflags = install.configured("--cflags").split()
         return {
-            "compiler": install.build.compiler if install.build else None,
-            "libraries": install.build.features if install.build else None,
-            "frame pointers": "-fno-omit-frame-pointer" in cflags,
-            "optimisation level": [flag for flag in cflags if flag.startswith("-O")][-1:],
-            "assertions": "--enable-cassert" in install.configured("--configure"),
-            "version": install.version,
+            "compiler": (build.compiler if build else None, spec.cc),
+            "libraries": (build.features if build else None, spec.configure),
+            "frame pointers": ("-fno-omit-frame-pointer" in cflags, spec.cflags),
+            "optimisation level": ([flag for flag in cflags if flag.startswith("-O")][-1:], spec.cflags),
+            "assertions": ("--enable-cassert" in install.configured("--configure"), spec.assertions),
+            "version": (install.version, (spec.pg, spec.source, spec.stock, spec.bindir)),
         }
 
-    def requests(spec: Spec) -> dict[str, object]:
-        return {
-            "compiler": spec.cc,
-            "libraries": spec.configure,
-            "frame pointers": spec.cflags,
-            "optimisation level": spec.cflags,
-            "assertions": spec.assertions,
-            "version": (spec.pg, spec.source, spec.stock, spec.bindir),
-        }
-
-    had, asked = (traits(first), traits(second)), (requests(first.spec), requests(second.spec))
-    known = [name for name in had[0] if None not in (had[0][name], had[1][name])]
-    return [name for name in known if had[0][name] != had[1][name] and asked[0][name] == asked[1][name]]
+    others = traits(second)
+    for name, (value, request) in traits(first).items():
+        other_value, other_request = others[name]
+        if None not in (value, other_value) and value != other_value and request == other_request:
+            yield name

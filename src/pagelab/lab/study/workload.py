@@ -1,4 +1,4 @@
-"""A workload, with nothing left to fill in: the data it needs and the operation that is timed."""
+"""A fully resolved workload: the data that it needs and the operation that is timed."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -17,7 +17,7 @@ def label_of(name: str, case: str, point: Point | None = None) -> str:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Made in the order of these fields."""
+    """How to make a workload's data. The steps run in the order of these fields."""
 
     cluster: str = ""
     database: str = ""
@@ -45,7 +45,7 @@ class Workload:
     expect_plan: str = ""
     metric: str = ""
     settings: dict[str, str] = field(default_factory=dict)
-    sort_rows: int = 0  # With the next, what its one sort takes in; for the forecast.
+    sort_rows: int = 0  # This and the next describe the input of the workload's sort, for the forecast.
     sort_tuple_bytes: int = 0
     point: Point = field(default_factory=dict)
     is_forecast_point: bool = False

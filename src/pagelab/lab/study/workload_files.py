@@ -1,4 +1,4 @@
-"""From what the user named (built-in workloads, suites, their own files) to workloads."""
+"""Resolve the values of --workload (built-in workloads, suites and the user's files) into workloads."""
 
 import re
 from collections import Counter
@@ -69,25 +69,21 @@ class WorkloadCase:
     values: dict[str, Value]
     overridden: Collection[str]  # The parameters that the user gave with its name.
     study: Study
-    origins: dict[str, Origin]  # Where each key that holds SQL stands in the file.
+    origins: dict[str, Origin]  # The position in the file of each key that holds SQL.
 
     @property
     def label(self) -> str:
         return label_of(self.name, self.case)
 
     def workload(self, swept: dict[str, str]) -> Workload:
-        typed = {
-            key: _typed(key, text, self.values, f'workload "{self.name}"') for key, text in swept.items()
-        }
+        subject = f'workload "{self.name}"'
+        typed = {key: _typed(key, text, self.values, subject) for key, text in swept.items()}
         return _fill_in(self, self.values | typed)
 
     def is_like(self, other: "WorkloadCase", *, but_for: Collection[str]) -> bool:
         ignored = dict.fromkeys(but_for)
-        return (self.name, self.file, self.values | ignored) == (
-            other.name,
-            other.file,
-            other.values | ignored,
-        )
+        has_same_values = self.values | ignored == other.values | ignored
+        return self.name == other.name and self.file == other.file and has_same_values
 
 
 def built_in_path(name: str) -> Path:
@@ -106,7 +102,7 @@ def built_in_workloads() -> dict[str, WorkloadFile]:
 
 
 def resolve_workloads(study: Study) -> list[Workload]:
-    """Before any sweep."""
+    """Return the study's workloads without applying its sweeps."""
     return [choice.workload({}) for choice in choose_workloads(study)]
 
 
@@ -123,7 +119,7 @@ def choose_workloads(study: Study) -> list[WorkloadCase]:
 
 
 def _resolve(reference: str, study: Study) -> list[WorkloadCase]:
-    """NAME or FILE, then optionally a colon and cases and parameters: sort:spilling,width=72."""
+    """Resolve a NAME or FILE, which may be followed by cases and parameters: sort:spilling,width=72."""
     name, _, choices = (reference, "", "") if Path(reference).is_file() else reference.partition(":")
     is_built_in = (BUILT_IN / f"{name}.toml").exists() and "/" not in name
     path = Path(name) if not is_built_in and (Path(name).is_file() or "." in name) else built_in_path(name)
@@ -140,19 +136,16 @@ def _resolve(reference: str, study: Study) -> list[WorkloadCase]:
 
     cases = file.cases or {"": {}}
     if file.data == "tpch" and not file.run:
-        cases = {
-            case: {"query": text}
-            for case, text in query_texts(str((defaults | given).get("queries", ""))).items()
-        }
+        queries = query_texts(str((defaults | given).get("queries", "")))
+        cases = {case: {"query": text} for case, text in queries.items()}
         file = file.model_copy(update={"run": "{{query}}"})
     chosen = []
     for case in [part[0] for part in parts if len(part) == 1] or file.default_cases or list(cases):
         if case not in cases:
             known = f"It has {', '.join(cases)}." if "" not in cases else "It has none."
             raise Refused(f'{subject} has no case "{case}"', hint=known)
-        label = ",".join(
-            filter(None, [case, *(f"{key}={text}" for key, text in overrides.items() if key != "queries")])
-        )
+        parameters = [f"{key}={text}" for key, text in overrides.items() if key != "queries"]
+        label = ",".join(filter(None, [case, *parameters]))
         values = defaults | cases[case] | given
         chosen.append(WorkloadCase(file, path.stem, label, values, list(overrides), study, origins))
     return chosen
@@ -173,9 +166,8 @@ def _as_workload_file(path: Path, study: Study) -> WorkloadFile:
     if path.suffix.lower() != ".pgbench" and not is_pgbench_script(text, f'"{path}"'):
         return WorkloadFile(run=text)
     needs_tables = "pgbench_" in text and not (study.setup or study.from_cluster)
-    return WorkloadFile(
-        kind="pgbench", data="pgbench" if needs_tables else "", run=text, parameters=_SCRIPT_PARAMETERS
-    )
+    data: Generator = "pgbench" if needs_tables else ""
+    return WorkloadFile(kind="pgbench", data=data, run=text, parameters=_SCRIPT_PARAMETERS)
 
 
 def _typed(key: str, text: str, defaults: dict[str, Value], subject: str) -> Value:
@@ -187,9 +179,8 @@ def _typed(key: str, text: str, defaults: dict[str, Value], subject: str) -> Val
     if isinstance(defaults[key], str):
         return text
     if not re.fullmatch(r"\d[\d_]{0,17}(\.\d+)?", text):
-        raise Refused(
-            f'{key} of {subject} must be a number, not "{text}"', hint=f"It is {defaults[key]} by default."
-        )
+        hint = f"The default is {defaults[key]}."
+        raise Refused(f'{key} of {subject} must be a number, not "{text}"', hint=hint)
     return float(text) if "." in text else int(text.replace("_", ""))
 
 
@@ -225,11 +216,10 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
         settle=file.settle,
         then_crash_after=run if file.kind == "replay" else (),
     )
-    is_users = not (file.data or file.setup)
-    if is_users:
-        setup_file, cluster = (
-            path and str(Path(path).absolute()) for path in (study.setup, study.from_cluster)
-        )
+    uses_users_data = not (file.data or file.setup)
+    if uses_users_data:
+        setup_file = study.setup and str(Path(study.setup).absolute())
+        cluster = study.from_cluster and str(Path(study.from_cluster).absolute())
         dataset = replace(dataset, setup_file=setup_file, cluster=cluster, database=study.database)
     return Workload(
         name=name,
@@ -244,7 +234,7 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
         transactions=max(round(_positive("transactions", values, subject, default=_USUAL_TRANSACTIONS)), 1),
         direct_io=values.get("direct_io") is True,
         expect_plan=filled(file.expect_plan),
-        metric=filled(file.metric) or (study.metric if file.kind == "sql" and is_users else ""),
+        metric=filled(file.metric) or (study.metric if file.kind == "sql" and uses_users_data else ""),
         settings={setting: filled(value) for setting, value in file.settings.items()},
         sort_rows=count("sort_rows"),
         sort_tuple_bytes=count("sort_tuple_bytes"),
@@ -268,7 +258,7 @@ def _check_options_are_used(workloads: list[Workload], study: Study) -> None:
         if getattr(study, option) and not is_used:
             raise Refused(
                 f"--{option.replace('_', '-')} applies to none of the workloads",
-                detail="A built-in workload brings its own data and is measured by its time.",
+                detail="A built-in workload has its own data and is measured by its time.",
                 hint="Add your own: --workload FILE.sql",
             )
     if study.setup and not (Path(study.setup).is_file() or Path(study.setup, "toc.dat").is_file()):

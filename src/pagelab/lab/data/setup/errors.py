@@ -1,4 +1,4 @@
-"""Read the errors that psql and pg_restore print, and word them with the line of the user's file."""
+"""Parse the errors that psql and pg_restore print, and report them with the line of the user's file."""
 
 import re
 from collections import deque
@@ -46,7 +46,7 @@ def parse_errors(printed: str, script_name: str = "") -> list[SetupError]:
 
 
 def failure_of(error: SetupError, setup: SetupFile) -> ServerFailed:
-    """The server's words go in the detail alone, because a failure's message is also shown as progress."""
+    """Build the exception. The server's error goes only in the detail, or it would be printed twice."""
     name = Path(error.included_file or setup.given).name
     script = Path(error.included_file or setup.readable)
     place = f'line {_line_at_fault(error, script)} of "{name}"' if error.line else f'"{name}"'
@@ -72,7 +72,7 @@ def _line_at_fault(error: SetupError, script: Path) -> int:
 
 
 def _find_line(ending: list[str], script: Path, last_line: int) -> int:
-    """Return the line at which this ending of a statement starts, or 0 if psql's variables changed it.
+    """Return the line where these last lines of a statement start, or 0 if psql's variables changed them.
 
     Counting lines would not do, because psql drops the empty ones before it sends a statement.
     """

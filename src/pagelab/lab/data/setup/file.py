@@ -1,4 +1,4 @@
-"""Open the user's setup file or dump, and look through it before any server runs it."""
+"""Open the user's setup file or dump, and check it before any server runs it."""
 
 import os
 import re
@@ -33,7 +33,7 @@ _CLIENT_ENCODING = re.compile(rb"(?m)^SET client_encoding = '(\w+)';")
 
 @dataclass(frozen=True)
 class SetupFile:
-    given: Path  # As the user named it.
+    given: Path  # The path that the user gave.
     readable: Path  # The same file, or a copy that is decompressed and in an encoding that psql reads.
     is_archive: bool  # In one of the formats that pg_restore reads.
     is_dump: bool  # Written by pg_dump or pg_dumpall, in any format.
@@ -42,11 +42,9 @@ class SetupFile:
 
     @cached_property
     def digest(self) -> str:
-        if self.readable.is_dir():
-            return digest_of(
-                [file_sha256(file) for file in sorted(self.readable.iterdir()) if file.is_file()]
-            )
-        return file_sha256(self.readable)
+        if not self.readable.is_dir():
+            return file_sha256(self.readable)
+        return digest_of([file_sha256(file) for file in sorted(self.readable.iterdir()) if file.is_file()])
 
 
 def open_setup_file(path: Path, scratch: Path) -> SetupFile:
@@ -117,7 +115,7 @@ def _examine_script(given: Path, readable: Path) -> SetupFile:
 
 
 def _refuse_outside_tablespaces(text: bytes, script: Path, seen: set[Path]) -> None:
-    """Look at a piece of `script`, and at the files that it includes and that were not yet `seen`."""
+    """Check a part of `script`, and the files that it includes unless they were already `seen`."""
     if tablespace := _OUTSIDE_TABLESPACE.search(text):
         raise Refused(
             f'the setup file would make a tablespace in "{tablespace[1].decode(errors="replace")}"',

@@ -1,7 +1,7 @@
-"""What a setup file takes for granted about its cluster, learnt from the server's errors.
+"""The roles and tablespaces that a setup file assumes, learnt from the server's errors.
 
 A dump names roles and tablespaces without creating them, drops objects that a new cluster does not have, and
-creates some that it has. The server knows every statement in which that can happen, so it is the judge.
+creates some that it has. Only the server knows every statement in which that can happen.
 """
 
 import re
@@ -20,7 +20,7 @@ _BOOTSTRAP_SUPERUSER_OID = 10
 _MISSING_ROLE = re.compile(r'role "(.+)" does not exist')
 _EXISTING_ROLE = re.compile(r'role "(.+)" already exists')
 _MISSING_TABLESPACE = re.compile(r'(?m)^(?:ERROR:  t|DETAIL:  T)ablespace "(.+)" does not exist')
-_POWERLESS_GRANTOR = re.compile(r'permission denied to grant privileges as role "(.+)"')
+_GRANT_DENIED = re.compile(r'permission denied to grant privileges as role "(.+)"')
 # A dump's statements, and the errors that mean that their work is already done or is not needed.
 _HARMLESS = (
     (
@@ -37,12 +37,12 @@ _HARMLESS = (
 
 @dataclass
 class Prerequisites:
-    """One of these serves all variants, so that only the first has to find out."""
+    """All variants share one instance, so that only the first load has to discover the prerequisites."""
 
-    roles: dict[str, SetupError] = field(default_factory=dict)  # With the error that first named each.
+    roles: dict[str, SetupError] = field(default_factory=dict)  # Each with the error that first named it.
     tablespaces: set[str] = field(default_factory=set)
     bootstrap_superuser: str = ""
-    skipped: dict[int, set[str]] = field(default_factory=dict)  # Statements, by their line.
+    skipped: dict[int, set[str]] = field(default_factory=dict)  # The statements to omit, by line.
     is_rehearsed: bool = False
 
     def learn_objects(self, errors: Sequence[SetupError], setup: SetupFile) -> bool:
@@ -56,7 +56,7 @@ class Prerequisites:
                     self.roles.setdefault(role[1], error)
             elif tablespace := _MISSING_TABLESPACE.search(error.text):
                 self.tablespaces.add(tablespace[1])
-            elif setup.is_dump and (grantor := _POWERLESS_GRANTOR.fullmatch(error.message)):
+            elif setup.is_dump and (grantor := _GRANT_DENIED.fullmatch(error.message)):
                 # From 16, only the bootstrap superuser grants a role without being its member.
                 self.bootstrap_superuser = self.bootstrap_superuser or grantor[1]
         return before != (len(self.roles), len(self.tablespaces), self.bootstrap_superuser)
@@ -71,7 +71,7 @@ class Prerequisites:
         return is_any_new
 
     def root_cause(self, error: SetupError) -> SetupError:
-        """A script that uses a role before it creates it is at fault where it uses it."""
+        """Return the error to report. If a script creates a role too late, that is the role's first use."""
         existing = _EXISTING_ROLE.fullmatch(error.message)
         return self.roles.get(existing[1], error) if existing else error
 
@@ -95,7 +95,7 @@ class Prerequisites:
 
 
 def demote_roles(connection: Connection, roles: set[str]) -> None:
-    """Make them ordinary roles, to which a workload's privileges and row security policies apply."""
+    """Remove SUPERUSER from these roles, so that privileges and row security policies apply to them."""
     for name in sorted(roles & _role_names(connection)):
         _run(connection, "ALTER ROLE {} NOSUPERUSER", name)
 

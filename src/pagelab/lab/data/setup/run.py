@@ -10,12 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pagelab.base.processes import (
-    Command,
-    clean_environment,
-    last_lines,
-    start_process,
-)
+from pagelab.base.processes import Command, clean_environment, last_lines, start_process
 from pagelab.lab.data.setup.errors import SetupError, parse_errors
 from pagelab.lab.data.setup.file import SetupFile
 from pagelab.server import Server
@@ -44,7 +39,7 @@ def run_setup_file(
 
 
 def rehearse_dump(setup: SetupFile, server: Server, database: str) -> list[SetupError]:
-    """Run a dump without its rows and past all errors, which shows quickly what it needs."""
+    """Run a dump without its rows and without stopping at errors, to find its prerequisites quickly."""
     if setup.is_archive:
         return _pg_restore(setup, server, database, "--schema-only")[1]
     line_numbers = array("Q", [0])
@@ -54,16 +49,14 @@ def rehearse_dump(setup: SetupFile, server: Server, database: str) -> list[Setup
         for kind, lines in script_parts(setup.readable):
             if kind != "data" and not _ONLY_ADDS_DATA.fullmatch(b"".join(lines)):
                 line_numbers.extend(range(number + 1, number + len(lines) + 1))
-                yield from [*lines[:-1], _adjusted(lines[-1], setup)] if kind == "command" else lines
+                yield from [*lines[:-1], _adapt_command(lines[-1], setup)] if kind == "command" else lines
             elif kind == "data" and lines and lines[-1] in END_OF_DATA:
                 line_numbers.append(number + len(lines))
                 yield lines[-1]
             number += len(lines)
 
     _, errors = _psql(server, database, without_rows(), "ON_ERROR_STOP=off")
-    return [
-        error if error.included_file else replace(error, line=line_numbers[error.line]) for error in errors
-    ]
+    return [each if each.included_file else replace(each, line=line_numbers[each.line]) for each in errors]
 
 
 def _lines(setup: SetupFile, skipped: Mapping[int, Collection[str]]) -> Iterator[bytes]:
@@ -76,16 +69,16 @@ def _lines(setup: SetupFile, skipped: Mapping[int, Collection[str]]) -> Iterator
             for offset, line in enumerate(lines, 1):
                 for statement in skipped.get(number + offset, ()):
                     line = _without(statement, line)
-                yield _adjusted(line, setup) if kind == "command" and offset == len(lines) else line
+                yield _adapt_command(line, setup) if kind == "command" and offset == len(lines) else line
         number += len(lines)
 
 
 def _without(statement: str, line: bytes) -> bytes:
-    """psql echoes no statement for a command of its own, which takes the whole line."""
+    """Remove a statement from a line. An empty one stands for a psql command, which fills its line."""
     return line.replace(statement.encode(errors="surrogateescape"), b"", 1) if statement else b"\n"
 
 
-def _adjusted(line: bytes, setup: SetupFile) -> bytes:
+def _adapt_command(line: bytes, setup: SetupFile) -> bytes:
     if include := _RELATIVE_INCLUDE.match(line):
         # psql reads from a pipe, so it must be told where the file lies. It joins the two parts of the name.
         directory = os.fsencode(setup.given.parent).replace(b"\\", b"\\\\").replace(b"'", b"''")
