@@ -76,7 +76,7 @@ def test_a_workload_that_fails_is_marked_and_the_rest_go_on(compare, installed, 
     assert "crashed" in failures["crash"].cause
     assert "signal 9" in failures["crash"].log
     assert ("time limit" in failures["slow"].cause, "pg_sleep" in failures["slow"].log) == (True, True)
-    assert "(8MB) against (4MB)" in failures["rows"].cause
+    assert "(8MB) instead of (4MB)" in failures["rows"].cause
     assert "transaction open" in failures["open"].cause
     assert "TABEL" in failures["broken"].cause
     assert [(result.workload, len(result.warnings)) for result in run.results] == [("fine", 0), ("clock", 1)]

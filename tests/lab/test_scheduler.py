@@ -234,7 +234,7 @@ def test_a_host_builds_for_itself_and_one_that_cannot_is_left_out(cluster, repos
     arguments = [f"source=my repo@{repository.first}", "v1"]
     options = {"workloads": "cost.sql", "metric": "cost", "rounds": 3, "scheduler": cluster.address}
     cluster.worker("closed", PAGELAB_CACHE=str(scratch / "cost.sql"))
-    with pytest.raises(PagelabError, match=r"no host can play(.|\n)*closed is left out"):
+    with pytest.raises(PagelabError, match=r"no host can run(.|\n)*closed is left out"):
         library.series(*arguments, out="run", **options)
 
     cluster.worker("able", PAGELAB_HOME=str(scratch / "other-home"))

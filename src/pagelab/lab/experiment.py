@@ -1,4 +1,4 @@
-"""Run one comparison: check all that can be refused, record what is being compared, measure, profile."""
+"""Run one comparison: check the request, record what is compared, measure it, and profile it."""
 
 import contextlib
 import datetime
@@ -49,7 +49,7 @@ class Experiment(NamedTuple):
 
 
 def set_up(study: Study, workspace: Workspace, only: Collection[str] = ()) -> Experiment:
-    """`only` names the workloads to keep, if not all."""
+    """Build the variants and check the settings. If `only` names workloads, the others are left out."""
     sweep = Sweep(study)
     cluster = check_copyable(Path(study.from_cluster)) if study.from_cluster else None
     specs, series = with_series(parse_variants(study, cluster), study)
@@ -99,11 +99,7 @@ def opening_facts(study: Study, workloads: list[Workload], workspace: Workspace)
 
 
 def _measure(
-    experiment: Experiment,
-    store: RunStore,
-    scheduler: Scheduler | None,
-    marker: RunMarker,
-    plan: Plan | None,
+    experiment: Experiment, store: RunStore, scheduler: Scheduler | None, marker: RunMarker, plan: Plan | None
 ) -> None:
     study, workspace = experiment.study, experiment.workspace
     servers = ServerGroup(experiment.variants, workspace.scratch, study.timeout)

@@ -60,14 +60,14 @@ def run_study(
     rounds: int | None = None,
     progress: Progress | None = None,
 ) -> Run:
-    """Run a study file; or, given a run's directory, finish that run. A length replaces the file's."""
+    """Run a study file, or resume the run in a directory. `budget` or `rounds` replaces the file's."""
     with reporting_to(progress):
         length = {} if budget is None and rounds is None else {"budget": budget, "rounds": rounds}
         if Path(path).is_dir():
             if length:
                 raise Refused(
                     "the length of a run cannot be changed",
-                    detail="Going on until the result looks certain would fake its intervals.",
+                    detail="Adding rounds until a result looks certain would make its intervals too narrow.",
                     hint="Start a new run. `pagelab report RUN --json` has the command that repeats it.",
                 )
             with open_run(Path(path)) as store:
@@ -93,14 +93,17 @@ def _run(study: Study, out: str | Path | None, address: str | None) -> Run:
     except KeyboardInterrupt as interrupt:
         if holds_run(directory):
             command = ["pagelab", "run", str(directory), *(["--scheduler", address] if address else [])]
-            interrupt.add_note(f"The finished rounds are kept. To go on: {shlex.join(command)}")
+            interrupt.add_note(f"The finished rounds are kept. To resume: {shlex.join(command)}")
         raise
 
 
 def _pinned(study: Study) -> Study:
-    """With commits for branches, and the data for its configuration: both may move before it is resumed."""
+    """Resolve branches to commits and a cluster to its data directory, as both may change later."""
     if not Path(study.directory).is_dir():
-        raise Refused(f'the study\'s directory "{study.directory}" is gone', hint="Its paths start there.")
+        raise Refused(
+            f'the study\'s directory "{study.directory}" is gone',
+            hint="Restore it. The study's paths are relative to it.",
+        )
     with contextlib.chdir(study.directory):
         if study.from_cluster:
             study = study.model_copy(update={"from_cluster": data_directory_behind(study.from_cluster)})

@@ -1,4 +1,4 @@
-"""Which counters and latencies changed beside the time. Each such change is exact or has an interval."""
+"""Find the counters and latencies that changed. Each change is exact or has a confidence interval."""
 
 import math
 import statistics
@@ -16,7 +16,7 @@ _WHOLES = {"wal_image_bytes": ("wal_bytes",), **dict.fromkeys(_SIZES, _SIZES)}
 
 
 def notable_counters(old: Figures, new: Figures) -> list[str]:
-    """Leave out a change in a small part of a whole, such as the one page of an empty TOAST index."""
+    """Return the counters that differ, unless by a tiny part of a whole, such as an empty TOAST index."""
     return [
         name
         for name in old
@@ -28,13 +28,13 @@ def notable_counters(old: Figures, new: Figures) -> list[str]:
 
 
 def is_repeated(name: str, counts: Sequence[Figures]) -> bool:
-    """Say whether every count of one side gave the same figure."""
+    """Return whether every count of one side gave the same figure."""
     values = [each.get(name, 0) for each in counts]
     return max(values) - min(values) <= _EXACT_WITHIN * max(values)
 
 
 def counter_changes(old: Sequence[Figures], new: Sequence[Figures], comparisons: int) -> Iterator[Change]:
-    """`old` and `new` hold each count of a side. Some counters move with timing, as in group commit."""
+    """Yield the changes between the sides' repeated counts. Some vary with timing, as in group commit."""
     names = notable_counters(mean_counters(old), mean_counters(new))
     for name in names:
         before, after = ([each.get(name, 0) for each in side] for side in (old, new))

@@ -15,11 +15,11 @@ from pagelab.lab.analysis.statistics import estimate
 
 Kind = Literal["change", "time"]
 
-# A time is compared with one taken seconds away, and a change with its own pair, so it needs a larger step.
+# The times of two points are taken seconds apart and are not paired, so they need a larger step.
 _LEAST_JUMP_PERCENT: dict[Kind, float] = {"change": 5, "time": 10}
 _LEAST_COUNTER_MOVE = 0.03
-# Those that count whole passes over the data explain most.
-_TELLING_COUNTERS = (
+# The likeliest causes come first: the counters of whole passes over the data.
+_EXPLAINING_COUNTERS = (
     "merge_passes",
     "index_passes",
     "sort_runs",
@@ -48,7 +48,7 @@ class _Line(NamedTuple):
 
 
 def find_cliffs(traces: list[Trace], axes: Sequence[Axis], margin_percent: float) -> tuple[Cliff, ...]:
-    """All the steps of a run are tested as one family, apart from its verdicts."""
+    """Find the cliffs. Their intervals are corrected for the number of steps, apart from the verdicts."""
     lines = [line for axis in axes for line in _lines(traces, axis, axes)]
     steps = sum(len(line.traces) - 1 for line in lines)
     return tuple(cliff for line in lines for cliff in _cliffs_of(line, steps, margin_percent))
@@ -58,7 +58,7 @@ def _lines(traces: list[Trace], axis: Axis, axes: Sequence[Axis]) -> Iterator[_L
     groups: dict[tuple[str, ...], list[Trace]] = {}
     for trace in sorted(traces, key=lambda trace: axis.values.index(trace.result.point[axis.name])):
         result = trace.result
-        if not result.is_forecast_point or axis.name == "work_mem":  # Those lie on lines of that axis alone.
+        if not result.is_forecast_point or axis.name == "work_mem":  # Forecast points vary only work_mem.
             others = (result.point[other.name] for other in axes if other is not axis)
             groups.setdefault((result.label, result.baseline, result.variant, *others), []).append(trace)
     first = traces[0].result if traces else None
@@ -104,8 +104,8 @@ def _steps(before: Trace, after: Trace, kind: Kind) -> list[float]:
 
 
 def _moved_counters(counts: list[dict[str, float]], kind: Kind) -> Iterator[MovedCounter]:
-    """What moves alike on both sides cannot explain a jump in the change between them."""
-    for name in _TELLING_COUNTERS:
+    """Yield the counters that jump. For a jump in the change, they must move differently on the sides."""
+    for name in _EXPLAINING_COUNTERS:
         old, new, before, after = (each.get(name) for each in counts)
         if before is not None and after is not None:
             moved = MovedCounter(name, old, new, before, after)

@@ -1,4 +1,4 @@
-"""What a run says, as frozen values. Their fields are the JSON keys of docs/compare.md."""
+"""The results of a run, as frozen values. Their fields are the JSON keys of docs/compare.md."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,9 +25,7 @@ class Measured:
 
     value: float
     counters: dict[str, float]
-    load: dict[
-        str, float
-    ]  # For pgbench: the rate, latency percentiles, and attempted and failed transactions.
+    load: dict[str, float]  # pgbench's rate, latency percentiles, and counts of transactions.
     plan: str
     settings: dict[str, str]
     forecast: dict[str, float] = field(default_factory=dict)  # Some of the counters, as predicted.
@@ -53,7 +51,7 @@ class Result(OfWorkload):
     high_percent: float
     verdict: Verdict
     rounds: int
-    seconds_needed: float | None  # For an unsure verdict, about the budget that would settle it.
+    seconds_needed: float | None  # The estimated budget that would decide an unsure verdict.
     unit: str  # "seconds", or the name of the workload's own metric.
     on_baseline: Measured
     on_variant: Measured
@@ -115,7 +113,7 @@ class Cliff(OfWorkload):
     jump_percent: float
     low_percent: float
     high_percent: float
-    counters: tuple[MovedCounter, ...]  # The most telling first.
+    counters: tuple[MovedCounter, ...]  # The likeliest cause comes first.
     plan_changed: bool
 
 
@@ -143,8 +141,8 @@ class Culprit(OfWorkload):
     low_percent: float
     high_percent: float
     rounds: int
-    or_skipped: tuple[str, ...]  # Those between the two. Any of them may be the cause instead.
-    run: Path  # Of the confirmation.
+    or_skipped: tuple[str, ...]  # Skipped commits since `parent`. Any of them may be the cause instead.
+    run: Path  # The directory of the run that confirmed it.
 
 
 @dataclass(frozen=True)
@@ -176,3 +174,4 @@ class Run:
     culprits: tuple[Culprit, ...] = ()
     hosts: tuple[Host, ...] = ()
     suspects: tuple[Suspect, ...] = ()  # Those of the profiled result that slowed most.
+    comparisons: int = 0  # How many the intervals are corrected for. In a bisection that varies, so it is 0.

@@ -1,4 +1,4 @@
-"""What a stored run says. This is all computed from its raw samples, each time it is read."""
+"""Compute the results of a stored run from its raw samples, each time that it is read."""
 
 import math
 import statistics
@@ -29,7 +29,7 @@ def stored_study(store: RunStore) -> dict[str, Any]:
 
 
 def bare_run(store: RunStore) -> Run:
-    """What every kind of run has, without any result."""
+    """Return the parts that comparisons and bisections have in common, without any result."""
     facts = store.facts
     study = stored_study(store) | {"seed": facts.seed}
     round_seconds = store.round_seconds()
@@ -58,7 +58,7 @@ def summarise(store: RunStore) -> Run:
     hosts = tuple(
         Host(name, rounds, store.facts.hosts[name]) for name, rounds in store.rounds_by_host().items()
     )
-    unfinished = f"This run is unfinished after {run.rounds} rounds; `pagelab run` on it goes on."
+    unfinished = f"This run is unfinished after {run.rounds} rounds. Resume it with `pagelab run`."
     return replace(
         run,
         results=results,
@@ -69,11 +69,12 @@ def summarise(store: RunStore) -> Run:
         series=reader.series,
         hosts=hosts,
         suspects=chief_suspects(results),
+        comparisons=store.facts.comparisons or len(results),
     )
 
 
 def ratios_so_far(store: RunStore) -> dict[str, Ratios]:
-    """Of the second variant to the first, for each workload that has not failed."""
+    """Return the ratios of the second variant to the first, for each workload that has not failed."""
     return {
         label: _ratios(store.rounds_of(label), 0, 1, workload.kind == "pgbench")
         for label, workload in store.facts.workloads.items()
@@ -109,7 +110,7 @@ class _Reader:
     def traces(self) -> Iterator[Trace]:
         measured = [label for label in self._workloads if label not in self._failed]
         pairs = list(self._pairs())
-        # A step of a bisection says itself how many it is one of.
+        # A step of a bisection stores the number of comparisons in its whole search.
         comparisons = self._facts.comparisons or len(measured) * len(pairs)
         for label in measured:
             rounds = self._store.rounds_of(label)
@@ -124,7 +125,7 @@ class _Reader:
                 yield trace
 
     def _pairs(self) -> Iterator[tuple[int, int]]:
-        """Each variant with the baseline, and a step of a series also with the step before it."""
+        """Pair each variant with the baseline, and each patch of a series also with the one before it."""
         previous = {step.variant: self._labels.index(step.previous) for step in self.series}
         for position, label in enumerate(self._labels[1:], 1):
             for baseline in dict.fromkeys([previous.get(label, 0), 0]):
@@ -142,10 +143,7 @@ class _Reader:
         typical = seconds_per_transaction if is_throughput else _median
 
         def counts(side: int) -> list[dict[str, float]]:
-            return [
-                survey.observations[side].counters,
-                *(each[side] for each in survey.recounts or ()),
-            ]
+            return [survey.observations[side].counters, *(each[side] for each in survey.recounts or ())]
 
         def measured(side: int) -> Measured:
             seen = survey.observations[side]

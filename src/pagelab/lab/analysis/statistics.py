@@ -1,4 +1,4 @@
-"""From samples to a verdict.
+"""Compute a change, its confidence interval and a verdict from samples.
 
 Turns within a round share a server start and a code layout, so they are not independent. Each round is
 reduced to one log ratio, and only the spread between rounds says how sure we are.
@@ -21,24 +21,24 @@ _SMALLEST_GAP_IN_MARGINS = 0.25  # A change right on the margin would take for e
 
 
 class Ratios(NamedTuple):
-    by_round: list[float]  # Logarithms.
+    by_round: list[float]  # The logarithm of each round's ratio.
     keeps_outliers: bool
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """In percent; positive is slower."""
+    """A change and its confidence interval, in percent. Positive is slower."""
 
     change: float
     low: float
     high: float
     verdict: Verdict
-    rounds_needed: int | None  # For an unsure verdict, about how many rounds would settle it.
+    rounds_needed: int | None  # The estimated number of rounds that would decide an unsure verdict.
 
 
 def paired_log_ratio(baseline: Sequence[float], variant: Sequence[float]) -> float:
-    """The mean of the middle half of the turns' log ratios: a stall on either side does not move it."""
-    ratios = sorted(math.log(theirs / ours) for ours, theirs in zip(baseline, variant, strict=True))
+    """Return the mean of the middle half of the turns' log ratios, which a stall cannot move."""
+    ratios = sorted(math.log(new / old) for old, new in zip(baseline, variant, strict=True))
     cut = round(len(ratios) * _TRIMMED_SHARE_OF_TURNS)
     return statistics.fmean(ratios[cut : len(ratios) - cut])
 
@@ -46,7 +46,7 @@ def paired_log_ratio(baseline: Sequence[float], variant: Sequence[float]) -> flo
 def estimate(
     log_ratios: Sequence[float], comparisons: int, margin_percent: float, *, keep_outliers: bool = False
 ) -> Estimate:
-    """All of a run's `comparisons` intervals hold together, but for FALSE_ALARM_RATE of runs (Bonferroni).
+    """Estimate a change, with a 95% confidence interval that is Bonferroni-corrected for `comparisons`.
 
     Now and then one server start is far off for its whole life. So the centre is a trimmed mean, and its
     error comes from the winsorized spread (Tukey and McLaughlin).

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pagelab.lab.analysis.result_types import Result
 from pagelab.lab.analysis.run_summary import summarise
 from pagelab.lab.meters.profiling.folded import export_folded
-from pagelab.lab.meters.profiling.perf import PerfUnavailable, check_perf
+from pagelab.lab.meters.profiling.perf import PerfUnavailable, choose_sampler
 from pagelab.lab.rounds.preparation import Workspace
 from pagelab.lab.rounds.profile_passes import record_profiles
 from pagelab.lab.rounds.server_group import ServerGroup, WorkloadFailed
@@ -15,9 +15,9 @@ from pagelab.progress import Notice, report_progress
 
 
 def announce_missing_perf() -> None:
-    """Before the builds and the rounds, so that there is time to install it."""
+    """Warn before the builds and the rounds if perf does not work, so that there is time to install it."""
     try:
-        check_perf()
+        choose_sampler()
     except PerfUnavailable as error:
         report_progress(Notice(str(error)))
 
@@ -25,7 +25,7 @@ def announce_missing_perf() -> None:
 def add_profiles(
     store: RunStore, servers: ServerGroup, workspace: Workspace, workloads: list[Workload]
 ) -> None:
-    """Those that are missing. Whatever goes wrong here is a warning, and the verdicts stand."""
+    """Record the profiles that the run lacks. A failure only adds a warning, and the verdicts stand."""
     labels = [variant.label for variant in servers.variants]
     chosen = worth_profiling(summarise(store).results)
     warnings = []
@@ -53,7 +53,7 @@ def add_profiles(
 
 
 def worth_profiling(results: Sequence[Result]) -> list[Result]:
-    """All that may have changed, or else the one that moved most. Of a sweep, one point for each pair."""
+    """Choose every result that is not `same`, or else the largest change. A sweep gets one point a pair."""
     ranked = sorted(
         results,
         key=lambda each: (each.verdict in ("slower", "faster"), abs(each.change_percent)),

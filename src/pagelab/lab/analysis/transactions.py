@@ -45,7 +45,7 @@ class Transactions:
 
     @cached_property
     def percentiles(self) -> dict[str, float]:
-        """Only those that enough transactions lie beyond."""
+        """Return the latency percentiles that have enough transactions beyond them."""
         return {
             name: _percentile(self.latencies, share)
             for name, share in _PERCENTILES.items()
@@ -59,29 +59,29 @@ class Transactions:
         return {"transactions_per_second": rate, **self.percentiles, **counts}
 
     def saves_work_by_failing(self, other: "Transactions", margin_percent: float) -> bool:
-        """Say whether this side's extra failures could have spared it more time than the margin.
+        """Return whether this side's extra failures could have spared it more time than the margin.
 
-        Nothing tells what a failed transaction would have cost, so they are taken to be the dearest ones.
+        Nothing tells what a failed transaction would have cost, so they are taken to be the slowest ones.
         """
         extra = self.failed - other.failed
         return extra > 0 and sum(other.latencies[-extra:]) > margin_percent / 100 * sum(other.latencies)
 
     def surely_fails_more(self, other: "Transactions", margin_percent: float) -> bool:
-        """Say whether the rounds agree that this side fails more, so that it is not chance."""
+        """Return whether the rounds agree that this side fails more, so that it is not chance."""
         pairs = zip(self.latencies_by_round, other.latencies_by_round, strict=True)
-        ratios = [math.log(len(ours) / len(theirs)) for ours, theirs in pairs]
+        ratios = [math.log(len(here) / len(there)) for here, there in pairs]
         return estimate(ratios, 1, margin_percent, keep_outliers=True).high < 0
 
 
 def seconds_per_transaction(bursts: list[Sample]) -> float:
-    """Total time over the work that succeeded: a rare stall is part of the answer, and so is a failure."""
+    """Divide the total time by the transactions that succeeded, so that stalls and failures count."""
     return sum(burst.value for burst in bursts) / sum(burst.work for burst in bursts)
 
 
 def with_transactions(
     result: Result, old: Transactions, new: Transactions, comparisons: int, margin_percent: float
 ) -> Result:
-    """Add each side's load to a result. A side that fails more may lose, but it cannot win or draw."""
+    """Add pgbench's figures to a result. A side that fails more can be judged slower, but no better."""
     result = replace(
         result,
         on_baseline=replace(result.on_baseline, load=old.load),
@@ -95,13 +95,15 @@ def with_transactions(
         )
         result = replace(result, warnings=(failures, *result.warnings))
     sides = ((result.variant, new, old, "slower"), (result.baseline, old, new, "faster"))
-    for label, side, other, its_loss in sides:
+    for label, side, other, verdict_against_it in sides:
         if not side.saves_work_by_failing(other, margin_percent):
             continue
         needs_more_rounds = result.verdict == "unsure" and not side.surely_fails_more(other, margin_percent)
-        if result.verdict == its_loss or needs_more_rounds:
+        if result.verdict == verdict_against_it or needs_more_rounds:
             return result  # The latencies are left out, since they are of different transactions.
-        reason = f'"{label}" fails more and so may have done less work, which leaves the verdict unsure.'
+        reason = (
+            f'The verdict is unsure, because "{label}" failed more transactions and may have done less work.'
+        )
         return replace(
             result,
             verdict="unsure",
@@ -113,7 +115,7 @@ def with_transactions(
 
 
 def _latency_changes(old: Transactions, new: Transactions, comparisons: int) -> Iterator[Change]:
-    """As for the time, each round gives one figure, and the spread between rounds gives the interval."""
+    """Yield the percentiles that changed. The spread between the rounds gives the interval."""
     for name, share in _PERCENTILES.items():
         if name in old.percentiles and name in new.percentiles:
             before, after = (

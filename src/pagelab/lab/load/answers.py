@@ -27,9 +27,9 @@ class Answer:
 
     is_table: bool = False
     row_count: int = 0
-    tags: list[str] = field(default_factory=list)  # The server's word for each run, such as "UPDATE 3".
-    rows: int = 0
-    columns: Counter[tuple[int, str]] = field(default_factory=Counter)  # By position and name.
+    tags: list[str] = field(default_factory=list)  # The command tag of each run, such as "UPDATE 3".
+    rows: int = 0  # The digest of whole rows.
+    columns: Counter[tuple[int, str]] = field(default_factory=Counter)  # Digests, by position and name.
     first_row: str = ""
 
     def add_row(self, columns: Sequence[Column], cells: Sequence[bytes | None]) -> None:
@@ -55,20 +55,20 @@ Answers = dict[str, Answer]  # By the name of the statement or table.
 
 
 class Comparison(NamedTuple):
-    difference: str  # The first one, in words. It is empty if there is none.
+    difference: str  # A description of the first difference, or empty if there is none.
     varying: list[str]  # What could not be compared, because it varies between runs of the baseline.
 
 
 def compare_answers(baseline_runs: Sequence[Answers], variant: Answers) -> Comparison:
     varying = []
     for name in dict.fromkeys(name for answers in (*baseline_runs, variant) for name in answers):
-        ours, theirs = [answers.get(name, Answer()) for answers in baseline_runs], variant.get(name, Answer())
-        if any((each.row_count, each.tags) != (ours[0].row_count, ours[0].tags) for each in ours):
+        runs, other = [answers.get(name, Answer()) for answers in baseline_runs], variant.get(name, Answer())
+        if any((each.row_count, each.tags) != (runs[0].row_count, runs[0].tags) for each in runs):
             varying.append(name)
             continue
-        columns = list(_varying_columns(ours))
+        columns = list(_varying_columns(runs))
         varying += [f'column "{column}" of {name}' for _, column in columns]
-        if words := _difference(ours, theirs, columns):
+        if words := _difference(runs, other, columns):
             return Comparison(f"{name} {words}", varying)
     return Comparison("", varying)
 
@@ -77,22 +77,22 @@ def _varying_columns(runs: Sequence[Answer]) -> Iterator[tuple[int, str]]:
     return (key for key in runs[0].columns if len({each.columns[key] for each in runs}) > 1)
 
 
-def _difference(ours: Sequence[Answer], theirs: Answer, varying: list[tuple[int, str]]) -> str:
-    first = ours[0]
-    if first.tags != theirs.tags:
-        tags = [(new, old) for new, old in zip(theirs.tags, first.tags, strict=False) if new != old]
-        runs = f"runs {len(theirs.tags)} times against {len(first.tags)}"
-        return "gives {} against {}".format(*tags[0]) if tags else runs
-    if first.row_count != theirs.row_count:
-        return f"has {theirs.row_count:,} rows against {first.row_count:,}"
+def _difference(runs: Sequence[Answer], other: Answer, varying: list[tuple[int, str]]) -> str:
+    first = runs[0]
+    if first.tags != other.tags:
+        tags = [(new, old) for new, old in zip(other.tags, first.tags, strict=False) if new != old]
+        counts = f"runs {len(other.tags)} times instead of {len(first.tags)}"
+        return "gives {} instead of {}".format(*tags[0]) if tags else counts
+    if first.row_count != other.row_count:
+        return f"has {other.row_count:,} rows instead of {first.row_count:,}"
     differing = [
-        key for key in first.columns if first.columns[key] != theirs.columns[key] and key not in varying
+        key for key in first.columns if first.columns[key] != other.columns[key] and key not in varying
     ]
-    has_other_rows = first.rows != theirs.rows and len({each.rows for each in ours}) == 1
+    has_other_rows = first.rows != other.rows and len({each.rows for each in runs}) == 1
     if not (differing or has_other_rows):
         return ""
-    if first.row_count == 1 and first.first_row != theirs.first_row:
-        return f"gives {theirs.first_row} against {first.first_row}"
+    if first.row_count == 1 and first.first_row != other.first_row:
+        return f"gives {other.first_row} instead of {first.first_row}"
     return f'has other values in column "{differing[0][1]}"' if differing else "has other rows"
 
 

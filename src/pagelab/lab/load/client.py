@@ -45,19 +45,19 @@ class Operation(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a side runs this round."""
+    """Where and how one side's server runs in this round."""
 
     label: str
-    server_bindir: Path  # Relinked, where that is possible.
+    server_bindir: Path  # It holds the relinked server, if the variant can be relinked.
     tools: Path  # The variant's own programs.
     baseline_tools: Path  # The baseline's pgbench drives every side.
     directory: Path
     database: str
     settings: dict[str, str]
-    asked_settings: Collection[str]  # The names of those that the user or the workload's file gave.
+    asked_settings: Collection[str]  # The names of the settings that the user or the workload gave.
     core: int
     timeout_seconds: float
-    on_waiting: Callable[[float], None]  # Told how long a statement has been running.
+    on_waiting: Callable[[float], None]  # It is called with the seconds that a statement has run.
 
 
 class OperationFailed(ServerFailed):
@@ -65,7 +65,7 @@ class OperationFailed(ServerFailed):
 
 
 class ConnectionLost(OperationFailed):
-    """The server may have crashed, and then its log has the better cause."""
+    """The connection broke. If the server crashed, its log gives the cause."""
 
 
 class Client(ABC):
@@ -77,7 +77,7 @@ class Client(ABC):
 
     @cached_property
     def client_options(self) -> str:
-        """ALTER DATABASE SET beats a server's own settings, so those that were asked for are sent again."""
+        """Return the requested settings as connection options, where ALTER DATABASE would override them."""
         placement, stored = self.placement, []
         if placement.asked_settings:
             with self.server.connect(placement.database) as connection:

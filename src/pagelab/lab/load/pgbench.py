@@ -1,4 +1,4 @@
-"""Short bursts of the real pgbench. Both sides of a pair get the same seed, and so the same transactions."""
+"""The client that runs pgbench in short bursts. In a turn, all sides run the same transactions."""
 
 import os
 import re
@@ -38,7 +38,7 @@ class PgbenchClient(Client):
         self.server_cores = cores[self._threads :]
 
     def run(self, seed: int) -> Operation:
-        """The time is that of the whole burst, and the work is the transactions that succeeded."""
+        """Run one burst, and read its duration and latencies from pgbench's output and log."""
         load = [f"--client={self.workload.clients}", f"--jobs={max(self._threads, 1)}"]
         printed = self._run_pgbench(
             [*load, "--log", "--log-prefix=latency"], seed, self._conninfo, nullcontext()
@@ -83,7 +83,7 @@ class PgbenchClient(Client):
         )
 
     def answer(self, tables: Collection[str]) -> Answers:
-        """One client with one seed does the same on every run, which several clients do not."""
+        """Use a single pgbench client, because only then does a seed give the same result every time."""
         session, sockets = Session(self), self.server.socket_directory
         server_socket = sockets / f".s.PGSQL.{session.connection.info.port}"
         with session.connection, closing(Relay(server_socket, sockets / f".s.PGSQL.{_RELAY_PORT}")) as relay:
@@ -106,7 +106,7 @@ class PgbenchClient(Client):
     def _run_pgbench(
         self, options: list[str], seed: int, conninfo: str, meanwhile: AbstractContextManager[None]
     ) -> str:
-        """Return what it printed. `meanwhile` is entered after the fork, so it may start threads."""
+        """Return pgbench's output. `meanwhile` is entered after the fork, so it may start threads."""
         workload, placement = self.workload, self.placement
         fixed = ["--no-vacuum", f"--transactions={workload.transactions}", f"--random-seed={seed}"]
         with (

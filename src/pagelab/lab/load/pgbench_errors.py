@@ -16,7 +16,7 @@ _ABORT = re.compile(
 
 
 def cause_of_failure(printed: str, script: Statement | None) -> str:
-    """pgbench first says what went wrong, and then, for each client, in which command it gave up."""
+    """Combine pgbench's first error with the number of the command in which a client gave up."""
     errors = _ERROR.findall(printed)
     if not errors:
         return "pgbench failed: " + (printed.strip().splitlines() or ["it gave no reason"])[-1]

@@ -37,7 +37,7 @@ class Relay:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """The client must have ended before the block does."""
+        """Relay connections during the block. The client must end before the block does."""
         self._to_server = socket.socket(socket.AF_UNIX)
         thread = threading.Thread(target=self._accept, daemon=True)
         thread.start()
@@ -79,7 +79,7 @@ class Relay:
                 client.sendall(_message(kind, body))
 
     def _answer_with(self, columns: list[Column], tag: bytes = b"") -> Answer:
-        """The server does not say which statement it is answering, so statements go by what they return."""
+        """Identify a statement by its columns or command tag, since the server's reply does not name it."""
         if columns:
             name = f"the script's query of ({', '.join(column.name for column in columns)})"
         else:
@@ -97,7 +97,7 @@ def _forward(client: socket.socket, server: socket.socket) -> None:
 def _with_seeded_random(
     messages: Iterator[tuple[bytes, bytes]], server: socket.socket
 ) -> Iterator[tuple[bytes, bytes]]:
-    """pgbench's seed does not reach the server's random(), so that is seeded before the client may speak."""
+    """Seed the server's random() before the client sends anything. pgbench's seed does not reach it."""
     for kind, body in messages:
         if kind == _READY_FOR_QUERY:
             server.sendall(_message(_QUERY, _SEED_RANDOM))

@@ -1,4 +1,4 @@
-"""Crash recovery. The data is a crashed cluster, and the operation is to start it."""
+"""The client for WAL replay. Its data is a crashed cluster, and its operation is to start the server."""
 
 import re
 import time
@@ -13,7 +13,7 @@ from pagelab.lab.runs.facts import Observation
 from pagelab.lab.study.workload import Workload
 from pagelab.server import Server
 
-_CLOCK_SECONDS = 0.001  # The resolution of the server's log.
+_LOG_RESOLUTION_SECONDS = 0.001
 
 
 class ReplayClient(Client):
@@ -39,7 +39,7 @@ class ReplayClient(Client):
         )
 
     def answer(self, tables: Collection[str]) -> Answers:
-        """Recovery keeps no statistics of what it wrote, so every table is digested."""
+        """Digest every table, because recovery keeps no statistics of which ones it wrote to."""
         self._replay()
         session = Session(self)
         with session.connection:
@@ -53,5 +53,5 @@ class ReplayClient(Client):
         if len(marks) != 2:
             raise OperationFailed("the server replayed no WAL; the workload's statements must write")
         (began, first), (ended, last) = marks
-        span = Span(float(began), max(float(ended) - float(began), _CLOCK_SECONDS))
+        span = Span(float(began), max(float(ended) - float(began), _LOG_RESOLUTION_SECONDS))
         return span, lsn_bytes(last) - lsn_bytes(first)

@@ -21,7 +21,7 @@ _WAKE_MILLISECONDS = 1000
 
 
 class StatementFailed(OperationFailed):
-    """The server answered with an error, and lives on."""
+    """The server answered with an error, and is still running."""
 
 
 class Session:

@@ -1,4 +1,4 @@
-"""Word an SQL error in a workload with the file and the line that it is about."""
+"""Describe an SQL error in a workload with the file and the line where it occurred."""
 
 from collections.abc import Iterable
 

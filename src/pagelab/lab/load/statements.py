@@ -1,4 +1,4 @@
-"""SQL statements, timed from the client on one connection."""
+"""The client that runs SQL statements on one connection."""
 
 import json
 import os
@@ -99,10 +99,10 @@ class StatementClient(Client):
             self._session.connection.close()
 
     def _explain_and_repeat(self, first: list[PGresult] | None) -> tuple[str, bool, int]:
-        """A statement may need those before it, so each is explained just before it is run again.
+        """Run the workload again. Return its plan, whether it repeated the `first` run, and its WAL bytes.
 
-        A second run that fails, or changes another number of rows, is not the same operation. Also returns
-        the WAL that it wrote.
+        Each statement is explained just before it runs, since it may depend on those before it. A second run
+        that fails, or changes a different number of rows, does not count as a repeat.
         """
         plans, is_repeatable, wal_bytes = [], True, 0
         try:
@@ -127,7 +127,7 @@ class StatementClient(Client):
 
 
 def _deliberate_wal_bytes(counters: dict[str, float], results: list[PGresult]) -> float:
-    """Without page images, and without the pruning that a mere reader does on its first visit."""
+    """Return the WAL bytes without full-page images, and without the pruning that a mere reader causes."""
     vacuums = any(result.command_status == b"VACUUM" for result in results)
     if not (vacuums or "wal_records.Transaction" in counters):
         return 0

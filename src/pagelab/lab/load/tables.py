@@ -28,7 +28,7 @@ _MOST_COLUMNS_IN_A_SCAN = 90  # A function takes at most 100 arguments.
 
 
 class TableWatch:
-    """Make it before the workload runs, on a server that has just started."""
+    """Create this before the workload runs, on a server that has just started."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -36,7 +36,7 @@ class TableWatch:
         self.names = [name for name, *_ in self._before]
 
     def answers(self, also: Collection[str]) -> Answers:
-        """`also` names tables to digest even if this side has not written to them."""
+        """Digest the tables that have changed, and those named in `also`."""
         flush_statistics(self._connection)
         unchanged = set(self._before)
         return {
@@ -62,7 +62,7 @@ class TableWatch:
 
 
 def _as_text(column: str, type_oid: int) -> sql.Composable:
-    """format() calls the type's output function. A cast to text could be a function of the type's owner."""
+    """Use format(), which calls the output function. A cast could run code of the type's owner."""
     value: sql.Composable = sql.Identifier(column)
     if digits := FLOAT_DIGITS.get(type_oid):
         value = sql.SQL("to_char({}, {})").format(value, f"9.{'9' * (digits - 1)}EEEE")

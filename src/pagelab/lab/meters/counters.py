@@ -8,9 +8,7 @@ from pathlib import Path
 from pagelab.base.processes import clean_environment, run_process
 from pagelab.lab.data.bookkeeping import own_query
 from pagelab.lab.data.loading import wait_until_alone
-from pagelab.pgdata.majors import (
-    major_version,
-)
+from pagelab.pgdata.majors import major_version
 from pagelab.server import Connection
 from pagelab.storage import FIRST_USER_OID
 
@@ -30,7 +28,7 @@ _SIZES = f"""
 
 
 class Counting:
-    """Counts from when it is made until `finish`."""
+    """Counts what the server does from the creation of this object until `finish`."""
 
     def __init__(self, connection: Connection, tools: Path, directory: Path) -> None:
         self._connection, self._tools, self._directory = connection, tools, directory
@@ -43,28 +41,26 @@ class Counting:
         self._start = wal_position(self._connection)
 
     def finish(self, work: int = 1) -> dict[str, float]:
-        """For each unit of work; sizes are as they stand."""
+        """Return the counts divided by `work`, and the current sizes of the relations."""
         end = wal_position(self._connection)
         after = self._totals()
         counts = {name: max(after[name] - self._before[name], 0) for name in after}
         counts["wal_bytes"] = lsn_bytes(end) - lsn_bytes(self._start)
         if counts["wal_bytes"]:
-            own_query(self._connection, "SELECT pg_switch_wal()")  # Puts all of it in the files.
+            own_query(self._connection, "SELECT pg_switch_wal()")  # This writes all the WAL to its files.
             [files] = own_query(self._connection, _WAL_FILES, [self._start, end])
             counts |= wal_records(self._tools, self._directory, self._start, end, files)
         return {name: count / work for name, count in counts.items()} | self._sizes()
 
     def _totals(self) -> dict[str, float]:
         flush_statistics(self._connection)
-        return {name: float(self._one(query) or 0) for name, query in self._queries.items()}
+        return {
+            name: float(own_query(self._connection, sql)[0][0] or 0) for name, sql in self._queries.items()
+        }
 
     def _sizes(self) -> dict[str, float]:
         found = {name: float(size or 0) for name, size in own_query(self._connection, _SIZES)}
         return dict.fromkeys(("table_bytes", "index_bytes", "toast_bytes"), 0.0) | found
-
-    def _one(self, query: str) -> str:
-        [(value,)] = own_query(self._connection, query)
-        return str(value or "")
 
 
 def flush_statistics(connection: Connection) -> None:
@@ -94,17 +90,7 @@ def wal_records(tools: Path, directory: Path, start: str, end: str, files: Seque
     `files` are the first and the last segment. Without them pg_waldump takes the segment size from any
     file in the directory, and fails if that one has not been written yet.
     """
-    command: list[str | Path] = [
-        tools / "pg_waldump",
-        "--stats",
-        "-p",
-        directory,
-        "-s",
-        start,
-        "-e",
-        end,
-        *files,
-    ]
+    command = [str(tools / "pg_waldump"), "--stats", "-p", str(directory), "-s", start, "-e", end, *files]
     printed = run_process(command, capture_output=True, text=True, env=clean_environment()).stdout
     counts: dict[str, float] = {}
     share = r" +\( *[\d.]+\) +"
@@ -117,7 +103,7 @@ def wal_records(tools: Path, directory: Path, start: str, end: str, files: Seque
 
 
 def counts_in_messages(messages: list[str], major: int) -> dict[str, float]:
-    """What trace_sort and VACUUM (VERBOSE) tell."""
+    """Return the counts in the messages of trace_sort and VACUUM (VERBOSE)."""
     text = "\n".join(messages)
     counts: dict[str, float] = {}
     if re.search(r"begin \w+ sort", text):
@@ -125,7 +111,7 @@ def counts_in_messages(messages: list[str], major: int) -> dict[str, float]:
         if major_version(major).has_merge_passes:
             counts["merge_passes"] = text.count("starting merge pass")
     if "vacuuming" in text:
-        scanned = re.findall(r'scanned index "(.*)" to remove', text)  # Before 15, a line for each pass.
+        scanned = re.findall(r'scanned index "(.*)" to remove', text)  # Before 15, each pass has a line.
         passes = map(int, re.findall(r"index scans: (\d+)", text))
         counts["index_passes"] = sum(passes) or (scanned.count(scanned[0]) if scanned else 0)
     return counts

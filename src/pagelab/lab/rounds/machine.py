@@ -1,4 +1,4 @@
-"""The machine that a run is on: what it is, what it has free, and who else is measuring on it."""
+"""Describe the machine of a run, its free memory, and the other runs that are measuring on it."""
 
 import os
 import platform
@@ -46,7 +46,7 @@ def supports_direct_io(cluster: Path) -> bool:
 
 
 class RunMarker:
-    """Shows a run to all others, whoever owns them, by the name of a socket that nothing can connect to."""
+    """Makes a run visible to those of all users, by the name of a socket that accepts no connections."""
 
     def __init__(self) -> None:
         self._name = f"pagelab-run-{os.getpid()}-{uuid.uuid4().hex}"
@@ -58,7 +58,7 @@ class RunMarker:
             yield
 
     def others(self) -> list[int]:
-        """The process ids of the other runs."""
+        """Return the process ids of the other runs on this machine."""
         found = re.findall(r"@(pagelab-run-(\d+)-\w+)", _read("/proc/net/unix"))
         return sorted({int(pid) for name, pid in found if name != self._name})
 

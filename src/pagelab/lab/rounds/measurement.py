@@ -1,4 +1,4 @@
-"""The measuring part of a run: load, survey, rounds. A workload that fails drops out; the rest go on."""
+"""Load the data, survey the workloads and run the rounds. If a workload fails, the others continue."""
 
 import functools
 import itertools
@@ -19,9 +19,9 @@ from pagelab.progress import Notice, Step, report_progress
 
 # Without layouts to average over, far fewer rounds give an answer.
 DEFAULT_BUDGET_SECONDS, DEFAULT_BUDGET_SECONDS_FOR_ONE_BINARY = 120, 25
-_PAIRS_IN_A_DEFAULT_BUDGET = 7  # Of a workload and a variant, as in `quick`. Sweeps and series get more.
+_PAIRS_IN_A_DEFAULT_BUDGET = 7  # `quick` has this many pairs of a workload and a variant.
 
-Plan = Callable[[RunStore], int]  # How many rounds are wanted in all, given those so far.
+Plan = Callable[[RunStore], int]  # It returns the total number of rounds wanted, given those so far.
 
 
 class Measurement:
@@ -48,7 +48,7 @@ class Measurement:
         return {label: Task(job, survey, turn_counts[label]) for label, (job, survey) in surveyed.items()}
 
     def run(self, tasks: dict[str, Task], runner: RoundRunner, plan: Plan | None = None) -> None:
-        plan = plan or self._by_the_clock
+        plan = plan or self._rounds_within_budget
         while tasks and (missing := self._missing(planned := plan(self._store))):
             finished = runner.run_round(missing, tasks, self._display(planned))
             for label in finished.failures.keys() & tasks.keys():
@@ -68,7 +68,7 @@ class Measurement:
             )
 
     def warn(self, topic: str, text: str) -> None:
-        """Said once, at once; the latest wording becomes a footnote."""
+        """Report a warning when its topic first comes up, and store its latest text as a footnote."""
         if topic not in self._announced:
             self._announced.add(topic)
             report_progress(Notice(text))
@@ -108,13 +108,13 @@ class Measurement:
             )
 
     def _turn_counts(self, surveys: dict[str, Survey]) -> dict[str, TurnCounts]:
-        """Kept with the run, so that its rounds stay alike when it is resumed."""
+        """Choose the turn counts and store them, so that a resumed run has rounds of the same length."""
         budget = float("inf") if self._study.rounds else self._budget_seconds
         turn_counts = {
             label: choose_turn_counts(survey, len(surveys), budget, layouts_differ=self._layouts_differ)
             for label, survey in surveys.items()
         }
-        turn_counts |= {label: TurnCounts(*turns) for label, turns in self._facts.turn_counts.items()}
+        turn_counts |= {label: TurnCounts(*pair) for label, pair in self._facts.turn_counts.items()}
         self._facts.turn_counts = {
             label: (turns.warm_up_turns, turns.timed_turns) for label, turns in turn_counts.items()
         }
@@ -122,13 +122,13 @@ class Measurement:
         return turn_counts
 
     def _missing(self, planned: int) -> list[int]:
-        """Rounds that ran on several hosts may have ended in any order."""
+        """Return the numbers of the rounds still to run. On several hosts, rounds end in any order."""
         done = self._store.round_numbers()
         unused = (number for number in itertools.count() if number not in done)
         return list(itertools.islice(unused, max(planned - len(done), 0)))
 
-    def _by_the_clock(self, store: RunStore) -> int:
-        """Choose the number of rounds from the budget alone. Stopping on a good result would fake it."""
+    def _rounds_within_budget(self, store: RunStore) -> int:
+        """Choose the number of rounds from the budget alone. Stopping on a result inflates false alarms."""
         seconds = store.round_seconds()
         if self._study.rounds or len(seconds) < MIN_ROUNDS:
             return self._study.rounds or MIN_ROUNDS
@@ -157,4 +157,4 @@ class Measurement:
             variant=failure.variant, cause=failure.cause, log=failure.log
         )
         self._store.save_facts()
-        report_progress(Notice(f'{label} failed on "{failure.variant}" and drops out. The report says why.'))
+        report_progress(Notice(f'{label} failed on "{failure.variant}" and is skipped. The report says why.'))

@@ -1,4 +1,4 @@
-"""What a machine needs before it can play a round: scratch space, checked settings, loaded data."""
+"""Prepare a machine to run rounds: make scratch space, check the settings and load the data."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ class Workspace:
         workloads: list[Workload],
         check_names: Callable[[Collection[str]], None] = lambda _: None,
     ) -> dict[str, Tuning]:
-        """`check_names` is shown the settings that any variant knows."""
+        """Work out each workload's settings. `check_names` gets the names that any variant knows."""
         report_progress(Step("Checking the settings"))
         clusters = []
         for variant in variants:
@@ -50,9 +50,9 @@ class Workspace:
 
     def load(self, variants: list[Variant], workload: Workload, settings: list[dict[str, str]]) -> Job:
         loaded = []
-        for variant, own in zip(variants, settings, strict=True):
+        for variant, given in zip(variants, settings, strict=True):
             try:
-                loaded.append(self._templates.loaded(workload.dataset, variant, own))
+                loaded.append(self._templates.loaded(workload.dataset, variant, given))
             except ServerFailed as error:
                 raise WorkloadFailed(variant.label, error.message, error.detail) from None
         return Job(workload, settings, loaded)
@@ -67,7 +67,7 @@ class Workspace:
             raise WorkloadFailed(baseline.label, error.message, error.detail) from None
 
     def data_digests(self, workloads: list[Workload]) -> dict[str, Any]:
-        """Of the user's files that the data comes from."""
+        """Return digests of the user's cluster and setup files, by their field in `Facts`."""
         datasets = [workload.dataset for workload in workloads]
         cluster = next((dataset.cluster for dataset in datasets if dataset.cluster), "")
         return {
@@ -79,6 +79,6 @@ class Workspace:
 
 @contextmanager
 def open_workspace(place: Path | None = None) -> Iterator[Workspace]:
-    """Servers run on the filesystem of `place`, which by default is in the cache."""
+    """Yield a workspace on the filesystem of `place`, which by default is in the cache."""
     with scratch_directory(place_for_servers(place)) as scratch:
         yield Workspace(scratch)

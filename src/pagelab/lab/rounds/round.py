@@ -1,4 +1,4 @@
-"""A round is the unit of evidence: fresh servers, a warm-up, then turns in random order."""
+"""Run one round: relink the servers, then for each workload start them, warm up and take turns."""
 
 import math
 import random
@@ -14,7 +14,7 @@ from pagelab.lab.runs.facts import Survey
 from pagelab.lab.runs.samples import Round
 
 _WANTED_ROUNDS = 12
-_START_AND_STOP_SECONDS = 0.15  # A guess that only shapes the rounds; their number comes from the clock.
+_START_AND_STOP_SECONDS = 0.15  # This estimate sets the length of rounds, and not their number.
 _SHORT_TURN_SECONDS = 0.1
 _MAX_TURNS = 500
 # How long one workload is timed in a round. When layouts differ they are most of the noise, and only more
@@ -22,11 +22,11 @@ _MAX_TURNS = 500
 _SLICE_SECONDS_ACROSS_LAYOUTS, _SLICE_SECONDS_IN_ONE_LAYOUT = 0.15, 0.35
 
 
-OnProgress = Callable[[float, int], None]  # Told the share of a round that is done, and the number of hosts.
+OnProgress = Callable[[float, int], None]  # It gets the share of a round that is done, and the host count.
 
 
 class TurnCounts(NamedTuple):
-    """Turns in a round. In a turn, each side runs one operation."""
+    """The number of turns in a round. In a turn, each side runs one operation."""
 
     warm_up_turns: int
     timed_turns: int
@@ -47,7 +47,7 @@ def choose_turn_counts(
 
 
 class Task(NamedTuple):
-    """One workload's part in every round."""
+    """What every round does for one workload."""
 
     job: Job
     survey: Survey
@@ -59,13 +59,13 @@ class FinishedRound(NamedTuple):
     seconds: float
     samples: dict[str, Round]
     failures: dict[str, WorkloadFailed]
-    other_runs: list[int]  # The process ids of those that measured on the same machine.
+    other_runs: list[int]  # The process ids of other runs that were measuring on the same machine.
     host: str = ""  # Empty for this machine.
 
 
 class RoundRunner(Protocol):
     def run_round(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> FinishedRound:
-        """Return any one of these rounds."""
+        """Run any one of the rounds in `numbers`, and return it."""
 
 
 class LocalRoundRunner:
@@ -74,7 +74,7 @@ class LocalRoundRunner:
 
     def run_round(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> FinishedRound:
         number, started = numbers[0], time.monotonic()
-        # Each round has its own seed, so it is the same whenever and wherever it is played.
+        # Each round has its own seed, so it is the same whenever and wherever it runs.
         rng = random.Random(f"{self._seed} {number}")
         self._servers.relink(rng)
         samples, failures = {}, {}

@@ -1,4 +1,4 @@
-"""Put every variant's server up at once for one workload: fresh processes, fresh layout, the right data."""
+"""Start the servers of all variants for one workload, each with its data and this round's link order."""
 
 import os
 import random
@@ -52,8 +52,8 @@ class ServerGroup:
         self._unchanged_copies: set[Path] = set()
 
     def relink(self, rng: random.Random) -> None:
-        """Give each binary a new layout. Variants that share a binary share that too."""
-        # Flags for the linker may be what is compared, and then it must be the build's own.
+        """Link each binary in a new random order. Variants that share a binary share the order too."""
+        # If the compiler or the linker flags are being compared, each build must use its own linker.
         own_linker = any(variant.spec.ldflags or variant.spec.cc for variant in self.variants)
         seeds: dict[str, int] = {}
         running: dict[str, Relinking] = {}
@@ -74,7 +74,7 @@ class ServerGroup:
     def running(
         self, job: Job, rng: random.Random, *, writes: bool, rotation: int = 0, only: int | None = None
     ) -> Iterator[list[Side]]:
-        """In the order of the variants. With `rotation`, each runs on the copy of another."""
+        """Yield a running side for each variant. A `rotation` shifts which copy of the data each gets."""
         count = len(self.variants)
         all_cores = os.sched_getaffinity(0)
         core = rng.choice(sorted(all_cores))
@@ -83,7 +83,7 @@ class ServerGroup:
             self._side(job, position, (position + rotation) % count, core, writes) for position in positions
         ]
         if only is None:
-            sync_filesystem(self._scratch)  # Or the kernel would write the copies back under someone's clock.
+            sync_filesystem(self._scratch)  # Otherwise the kernel would write the copies during a timed turn.
         with ExitStack() as stack:
             for side in sides:
                 stack.callback(side.server.stop, immediate=True)
@@ -98,7 +98,7 @@ class ServerGroup:
                 os.sched_setaffinity(0, {core})
                 stack.callback(os.sched_setaffinity, 0, all_cores)
             yield sides
-            if not writes:  # A clean stop spares the copy from being restored.
+            if not writes:  # After a clean stop, the copy can be used again without being restored.
                 for side in sides:
                     side.begin_stop(immediate=False)
                 for side in sides:
@@ -129,7 +129,7 @@ class ServerGroup:
 
 @contextmanager
 def failures_of(side: Side) -> Iterator[None]:
-    """Whatever goes wrong on a side becomes a failure of its workload, with the server's own words."""
+    """Turn any error on this side into WorkloadFailed, with the end of the server's log."""
     try:
         yield
     except (ServerFailed, psycopg.Error) as error:
@@ -142,7 +142,7 @@ def failures_of(side: Side) -> Iterator[None]:
 
 
 def _cause_of_crash(side: Side) -> str:
-    """The postmaster logs a crash a moment after the client sees it."""
+    """Return the cause of a crash, or "". The postmaster logs it a moment after the client sees it."""
     deadline = time.monotonic() + _CRASH_REPORT_SECONDS
     while time.monotonic() < deadline:
         if report := re.search(

@@ -1,4 +1,4 @@
-"""Look at a workload, untimed, before measuring it: its results, its plan, its counters, its length."""
+"""Run a workload untimed before measuring it, to learn its results, plan, counters and duration."""
 
 import random
 import re
@@ -18,7 +18,7 @@ _VARYING_PARTS_NAMED = 3
 def survey_job(
     servers: ServerGroup, job: Job, load_again: Callable[[], Template], *, ignore_rows: bool
 ) -> Survey:
-    """`load_again` makes the baseline's data a second time."""
+    """Survey a workload on every side. `load_again` loads the baseline's data a second time."""
     observations = _observe(servers, job)
     workload = job.workload
     warnings = _check_settings(servers, job, observations)
@@ -30,9 +30,11 @@ def survey_job(
             )
     has_one_plan = len({observation.plan for observation in observations}) == 1
     if not has_one_plan:
-        warnings.append("The plans differ, so this compares plans as well as variants.")
+        warnings.append("The plans differ, so part of the change may come from the plan.")
     if workload.kind == "sql" and not all(observation.is_repeatable for observation in observations):
-        warnings.append("A second run fails or does other work, so it ran once a round, without a warm-up.")
+        warnings.append(
+            "A repeat fails or does different work, so the workload ran once a round, without a warm-up."
+        )
     # A patch may change what initdb writes into the configuration, and that would travel with the data.
     configurations = {(template.directory / "postgresql.conf").read_bytes() for template in job.templates}
     can_rotate = (
@@ -57,7 +59,7 @@ def _observe(servers: ServerGroup, job: Job) -> list[Observation]:
 
 
 def _recount(servers: ServerGroup, job: Job, observations: list[Observation]) -> list[list[dict[str, float]]]:
-    """Count again where the sides differ: once to see whether that is exact, and more for an interval."""
+    """Repeat the counts that differ: once to see whether they are exact, and more often for an interval."""
     counts = [[observation.counters for observation in observations]]
     names = {name for old in counts[0] for new in counts[0] for name in notable_counters(old, new)}
     while names and len(counts) <= _MOST_RECOUNTS:
@@ -82,7 +84,7 @@ def _check_settings(servers: ServerGroup, job: Job, observations: list[Observati
 
 
 def _check_answers(servers: ServerGroup, job: Job, load_again: Callable[[], Template]) -> list[str]:
-    """Fail unless every side returns and writes what the baseline does, as far as the baseline is steady."""
+    """Fail unless every side returns and writes the same as the baseline, where its own runs agree."""
     tables: set[str] = set()  # Those that any side has written to.
 
     def answer(position: int, on: Job = job) -> Answers:
@@ -113,7 +115,7 @@ def _check_answers(servers: ServerGroup, job: Job, load_again: Callable[[], Temp
     if not varying or job.workload.builtin:  # pgbench's own scripts are known to record the time.
         return []
     named = ", ".join(list(varying)[:_VARYING_PARTS_NAMED])
-    more = f" and {len(varying) - _VARYING_PARTS_NAMED} more" * (len(varying) > _VARYING_PARTS_NAMED)
+    more = f" and {len(varying) - _VARYING_PARTS_NAMED} more" if len(varying) > _VARYING_PARTS_NAMED else ""
     return [
         f"The sides' rows agree, except for what also varies between runs of the baseline: {named}{more}."
     ]

@@ -153,7 +153,7 @@ def holds_run(directory: Path) -> bool:
 
 @contextmanager
 def open_run(directory: Path, *, writing: bool = False) -> Iterator[RunStore]:
-    """Writing makes the run if need be, and keeps other writers out."""
+    """Open a run. With `writing`, create it if it is missing, and lock out other writers."""
 
     def refuse_second_writer() -> NoReturn:
         raise Refused(

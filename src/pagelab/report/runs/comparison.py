@@ -16,8 +16,8 @@ from pagelab.report.runs.wording import (
     interval_text,
     legend,
     log_beyond_cause,
-    own_notes,
-    setting_line,
+    result_notes,
+    run_description,
     short_names,
     shown_as,
     signed,
@@ -61,12 +61,10 @@ class _Layout:
         self.names = names
         self._axes = [axis.name for axis in run.sweeps]
         if run.commits or len(run.series) > 1:
-            self._sides, self._values = (
-                ["commit" if run.commits else "variant", "against"],
-                ["before", "after"],
-            )
+            self._sides = ["commit" if run.commits else "variant", "compared with"]
+            self._values = ["before", "after"]
         elif len(names) > 2:
-            self._sides, self._values = ["variant"], [next(iter(names.values())), "it"]
+            self._sides, self._values = ["variant"], [next(iter(names.values())), "this variant"]
         else:
             self._sides, self._values = [], list(names.values())
 
@@ -97,7 +95,9 @@ def _verdict_table(run: Run, layout: _Layout) -> Table:
             f"{signed(result.change_percent)}%",
             interval_text(result.low_percent, result.high_percent),
         ]
-        verdict = Styled(verdict_text(result) + marks(*own_notes(result, everywhere)), STYLES[result.verdict])
+        verdict = Styled(
+            verdict_text(result) + marks(*result_notes(result, everywhere)), STYLES[result.verdict]
+        )
         rows.append([*layout.row_start(result), *numbers, verdict])
     for failure in run.failures:
         note = f'Failed on "{failure.variant}": {failure.cause}\n{log_beyond_cause(failure)}'.strip()
@@ -113,18 +113,18 @@ def _verdict_table(run: Run, layout: _Layout) -> Table:
 
 def _title(run: Run, names: dict[str, str]) -> str:
     if run.commits:
-        return f"The whole range, then each suspect in new rounds\n{setting_line(run)}"
+        return f"The whole range, then each suspect commit measured again\n{run_description(run)}"
     baseline, *others = names
     if all(label == name for label, name in names.items()):
-        return f"{', '.join(others)} against {baseline}\n{setting_line(run)}"
+        return f"{', '.join(others)} against {baseline}\n{run_description(run)}"
     key = [
-        f"{name} is {label}{' (the baseline)' * (label == baseline)}"
+        f"{name} is {label}{' (the baseline)' if label == baseline else ''}"
         if name != label
         else f"{label} is the baseline"
         for label, name in names.items()
         if name != label or label == baseline
     ]
-    return "\n".join([*key, setting_line(run)])
+    return "\n".join([*key, run_description(run)])
 
 
 def _changes_table(run: Run, layout: _Layout) -> Table:
@@ -145,9 +145,10 @@ def _changes_table(run: Run, layout: _Layout) -> Table:
             notes.append("\n".join([f"The plan of {result.full_label} changed.", *plans]))
     if rows:
         bursts = sorted({result.counted_over for result in run.results if result.on_baseline.load})
-        of_pgbench = f"; for pgbench, per transaction over the first {' or '.join(map(str, bursts))}" * bool(
-            bursts
-        )
-        notes.append(f"Counters are of the first operation after a checkpoint{of_pgbench}.")
+        notes.append("Counters are for the first operation after a checkpoint.")
+        if bursts:
+            notes[-1] += (
+                f" For pgbench they are the mean of the first {' or '.join(map(str, bursts))} transactions."
+            )
     columns = layout.columns(["counter"], "change", "interval")
-    return Table(columns, rows, columns[-4:], "What else changed", notes)
+    return Table(columns, rows, columns[-4:], "Counters, latencies and plans that changed", notes)

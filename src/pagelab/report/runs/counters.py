@@ -1,4 +1,4 @@
-"""The counters of a result by name, and how those that changed are shown."""
+"""The display names and formats of the counters and of pgbench's figures."""
 
 from collections.abc import Callable, Iterator
 

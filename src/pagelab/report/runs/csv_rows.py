@@ -6,19 +6,9 @@ from pagelab.report.tables.table import Table
 
 
 def flat_table(run: Run) -> Table:
-    """A row for each result or failure, with numbers that a program can read."""
-    plain = (
-        "workload",
-        "case",
-        "variant",
-        "baseline",
-        "verdict",
-        "change_percent",
-        "low_percent",
-        "high_percent",
-        "rounds",
-        "unit",
-    )
+    """Return a row for each result or failure, with numbers that a program can read."""
+    plain = ["workload", "case", "variant", "baseline", "verdict"]
+    plain += ["change_percent", "low_percent", "high_percent", "rounds", "unit"]
     records: list[dict[str, object]] = []
     for result in run.results:
         record = {name: getattr(result, name) for name in plain} | {"notes": " ".join(result.warnings)}

@@ -14,7 +14,7 @@ _PIXELS_PER_POINT = 1.5
 
 
 def check_picture_path(path: Path) -> None:
-    """So that it can be refused before a long run."""
+    """Refuse a path that no picture can be saved to. Call this before a long run."""
     if path.suffix.lower() not in (".png", ".svg") or path.is_dir():
         raise Refused(f'cannot draw a picture as "{path}"', hint="Name a file that ends in .png or .svg.")
     if path.suffix.lower() == ".png" and find_spec("vl_convert") is None:
@@ -24,7 +24,7 @@ def check_picture_path(path: Path) -> None:
 
 
 def save_picture(run: "Run", path: str | Path) -> None:
-    """As PNG or SVG, by the file's name."""
+    """Save a picture of the run as PNG or SVG, according to the file's extension."""
     from pagelab.report.runs.html.picture import to_svg  # Jinja is slow to import.
 
     path = Path(path)

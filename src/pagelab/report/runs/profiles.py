@@ -2,23 +2,19 @@
 
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 from pagelab.base.units import format_seconds
-from pagelab.lab import Instruction, Profile, Suspect
+from pagelab.lab import Instruction, Profile, Result, Run, Suspect
 from pagelab.report.tables.table import Styled, Table
 
-if TYPE_CHECKING:
-    from pagelab.lab import Result, Run
-
-SKID = "A timer fires after the slow instruction, so look at the one above a hot one too."
+SKID = "A slow instruction's time is often counted for the next one, so also read the line above."
 
 _FUNCTIONS_SHOWN = 8
 _LEAST_EXPLAINED_SHARE = 0.5
 
 
-def profile_tables(run: "Run", names: dict[str, str]) -> list[Table]:
-    """`names` has the short name of each variant."""
+def profile_tables(run: Run, names: dict[str, str]) -> list[Table]:
+    """Return the tables of all profiles. `names` maps each variant's label to its short name."""
     tables = []
     for result in run.results:
         if result.profile:
@@ -27,14 +23,14 @@ def profile_tables(run: "Run", names: dict[str, str]) -> list[Table]:
     return tables
 
 
-def leading_suspects(result: "Result") -> list[Suspect]:
-    """The largest changes either way, still with the most grown first."""
+def leading_suspects(result: Result) -> list[Suspect]:
+    """Return the functions that changed most in either direction, with the largest growth first."""
     largest = sorted(result.suspects, key=lambda suspect: -abs(suspect.change_seconds))[:_FUNCTIONS_SHOWN]
     return [suspect for suspect in result.suspects if suspect in largest]
 
 
-def prime_suspects(result: "Result") -> list[Suspect]:
-    """Those whose code is shown: they moved as the time did, and all but the first beyond their noise."""
+def prime_suspects(result: Result) -> list[Suspect]:
+    """Return the functions to disassemble: the top one that moved with the time, and other clear ones."""
     direction = result.change_percent
     if result.verdict not in ("slower", "faster"):  # Its sign may be chance, so the profile decides.
         direction = max((each.change_seconds for each in result.suspects), key=abs, default=0)
@@ -62,12 +58,12 @@ def sampled_time(seconds: float) -> str:
 
 
 def place_of(instruction: Instruction) -> str:
-    """Such as `bufpage.h:240, in PageGetItem`; empty without debug data."""
+    """Return a place such as `bufpage.h:240, in PageGetItem`, or "" without debug data."""
     inlined = f", in {instruction.inlined_from}" if instruction.inlined_from else ""
     return f"{PurePath(instruction.file).name}:{instruction.line}{inlined}" if instruction.file else ""
 
 
-def cpu_summary(result: "Result", profile: Profile, names: dict[str, str]) -> str:
+def cpu_summary(result: Result, profile: Profile, names: dict[str, str]) -> str:
     return (
         f"CPU time per {profile.per}, over {profile.passes} passes: "
         f"{format_seconds(profile.baseline_seconds)} on {names[result.baseline]}, "
@@ -75,8 +71,8 @@ def cpu_summary(result: "Result", profile: Profile, names: dict[str, str]) -> st
     )
 
 
-def findings(result: "Result", profile: Profile, names: dict[str, str]) -> Iterator[str]:
-    """What a reader should know beside the ranking."""
+def findings(result: Result, profile: Profile, names: dict[str, str]) -> Iterator[str]:
+    """Yield the notes under the ranking: added divisions, and time that perf cannot explain."""
     for suspect in result.suspects:
         for division in suspect.divisions:
             sides = names[result.variant], names[result.baseline]
@@ -102,7 +98,7 @@ def findings(result: "Result", profile: Profile, names: dict[str, str]) -> Itera
         yield "No function changed by more than its noise."
 
 
-def _functions_table(result: "Result", profile: Profile, names: dict[str, str]) -> Table:
+def _functions_table(result: Result, profile: Profile, names: dict[str, str]) -> Table:
     rows: list[list[str | Styled]] = [
         [
             Styled(function_name(suspect), "bold" if is_clear(suspect) else ""),
@@ -119,18 +115,25 @@ def _functions_table(result: "Result", profile: Profile, names: dict[str, str]) 
     return Table(columns, rows, columns[1:], title, notes)
 
 
-def _instructions_table(result: "Result", suspect: Suspect, names: dict[str, str]) -> Table:
-    """On the side where the function takes longer."""
+def _instructions_table(result: Result, suspect: Suspect, names: dict[str, str]) -> Table:
+    """List the function's hottest instructions on the side where it takes longer."""
     has_grown = suspect.change_seconds > 0
     rows, previous = [], ""
     for instruction in suspect.variant_instructions if has_grown else suspect.baseline_instructions:
         source = f"{place_of(instruction)}  {instruction.source}".strip()
         offset = "+" + instruction.address.rpartition("+")[2]
         rows.append(
-            [sampled_time(instruction.seconds), offset, instruction.text, source * (source != previous)]
+            [
+                sampled_time(instruction.seconds),
+                offset,
+                instruction.text,
+                source if source != previous else "",
+            ]
         )
         previous = source
     side = names[result.variant if has_grown else result.baseline]
     title = f"Hottest instructions of {suspect.function} on {side}"
     is_last = suspect is prime_suspects(result)[-1]
-    return Table(["time", "offset", "instruction", "source"], rows, ["time"], title, [SKID] * is_last)
+    return Table(
+        ["time", "offset", "instruction", "source"], rows, ["time"], title, [SKID] if is_last else []
+    )

@@ -1,4 +1,4 @@
-"""The answers of a series and of a bisection, which stand before their verdicts."""
+"""The summary tables of a patch series and of a bisection, which come before the verdicts."""
 
 from pagelab.build import short_hash
 from pagelab.lab import Result, Run
@@ -17,10 +17,14 @@ def step_tables(run: Run, names: dict[str, str]) -> list[Table]:
 def _series_table(run: Run, names: dict[str, str]) -> Table:
     rows: list[list[str | Styled]] = []
     for step in run.series:
-        own = [each for each in run.results if (each.variant, each.baseline) == (step.variant, step.previous)]
+        results = [
+            each for each in run.results if (each.variant, each.baseline) == (step.variant, step.previous)
+        ]
         start = [names[step.variant], shortened(step.title or step.variant, _LONGEST_SUBJECT)]
-        rows += [[*(["", ""] if line else start), effect] for line, effect in enumerate(_effects(own))]
-    return Table(["", "subject", "effect"], rows, title="What each patch does, against the one before")
+        rows += [[*(["", ""] if line else start), effect] for line, effect in enumerate(_effects(results))]
+    return Table(
+        ["", "subject", "effect"], rows, title="The effect of each patch, compared with the one before it"
+    )
 
 
 def _effects(results: list[Result]) -> list[Styled]:
@@ -30,7 +34,7 @@ def _effects(results: list[Result]) -> list[Styled]:
         if each.verdict in ("slower", "faster")
     ]
     if unsure := sum(each.verdict == "unsure" for each in results):
-        effects.append(Styled(f"unsure on {unsure} of {len(results)}", STYLES["unsure"]))
+        effects.append(Styled(f"unsure in {unsure} of {len(results)} results", STYLES["unsure"]))
     return effects or [Styled("none beyond the margin", "")]
 
 
@@ -46,7 +50,7 @@ def _culprits_table(run: Run) -> Table:
         for each in run.culprits
     ]
     notes = [
-        f"The cause of {short_hash(each.commit)} may also lie in a skipped commit just before it: "
+        f"The slowdown at {short_hash(each.commit)} may instead come from a skipped commit before it: "
         f"{', '.join(map(short_hash, each.or_skipped))}."
         for each in run.culprits
         if each.or_skipped

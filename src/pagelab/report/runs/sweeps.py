@@ -1,4 +1,4 @@
-"""What a sweep adds to a run's tables: its cliffs, and the forecast beside what the sorts did."""
+"""The tables of a sweep: its cliffs, and the forecast beside the measured sort runs and merge passes."""
 
 from pagelab.lab import Run
 from pagelab.report.runs.counters import COUNTERS
@@ -22,15 +22,17 @@ def _cliffs_table(run: Run, names: dict[str, str]) -> Table:
             [
                 cliff_place(cliff),
                 f"{cliff.axis} {cliff.before[cliff.axis]} to {cliff.after[cliff.axis]}",
-                f"{variant} against {baseline}" if cliff.kind == "change" else f"{baseline} itself",
+                f"{variant} against {baseline}" if cliff.kind == "change" else f"time on {baseline}",
                 styled_change(cliff.jump_percent),
                 interval_text(cliff.low_percent, cliff.high_percent),
                 f"[c{number}]",
             ]
         )
-        notes.append(f"[c{number}] {'; '.join(cliff_causes(cliff)) or 'no counter moved'}")
-    columns = ["workload", "step", "what jumps", "by", "interval", "cause"]
-    return Table(columns, rows, ["by", "interval"], "Cliffs", notes)
+        notes.append(f"[c{number}] {'; '.join(cliff_causes(cliff)) or 'no counter changed'}")
+    columns = ["workload", "step", "what jumps", "jump", "interval", "cause"]
+    return Table(
+        columns, rows, ["jump", "interval"], "Cliffs (sudden jumps between neighbouring points)", notes
+    )
 
 
 def _forecast_table(run: Run, names: dict[str, str]) -> Table:

@@ -10,14 +10,16 @@ from pagelab.report.runs.counters import COUNTERS
 from pagelab.report.tables.table import Styled
 
 STYLES = {"slower": "bold red", "faster": "bold green", "same": "", "unsure": "yellow"}
-FORECAST_POINT = "Added on either side of where the forecast expects a merge pass to appear."
+FORECAST_POINT = (
+    "This point was added because the forecast expects the number of merge passes to change here."
+)
 
 _LONGEST_HEADING = 12
 _CAUSES_OF_A_CLIFF = 3
 
 
 def short_names(run: Run) -> dict[str, str]:
-    """Labels as they are if all are short; else letters, which the title explains. Patches get numbers."""
+    """Map labels to column headings: the labels if all are short, or else letters. Patches get numbers."""
     numbers = {step.variant: f"patch {number}" for number, step in enumerate(run.series, 1)}
     labels = [variant["label"] for variant in run.variants if variant["label"] not in numbers]
     are_short = all(len(label) <= _LONGEST_HEADING and label not in numbers.values() for label in labels)
@@ -41,11 +43,15 @@ def verdict_text(result: Result) -> str:
     if result.fails_more:
         return "unsure, failures differ"
     if result.seconds_needed:
-        minutes = result.seconds_needed / 60
-        return f"unsure, {minutes / 60:.0f} h" if minutes > 120 else f"unsure, {max(minutes, 1):.0f} min"
+        return f"unsure, needs {_as_budget(result.seconds_needed)}"
     if result.verdict == "same" and result.low_percent * result.high_percent > 0:
         return f"{'slower' if result.change_percent > 0 else 'faster'}, within the margin"
     return result.verdict
+
+
+def _as_budget(seconds: float) -> str:
+    minutes = seconds / 60
+    return f"{minutes / 60:.0f}h" if minutes > 120 else f"{max(minutes, 1):.0f}min"
 
 
 def log_beyond_cause(failure: Failure) -> str:
@@ -63,53 +69,62 @@ def shown_as(result: Result) -> Callable[[float], str]:
 
 
 def common_warnings(run: Run) -> list[str]:
-    """Those that every result has, which are said once."""
+    """Return the warnings that every result has, so that they are printed only once."""
     first = run.results[0].warnings if len(run.results) > 1 else ()
     return [warning for warning in first if all(warning in result.warnings for result in run.results)]
 
 
-def own_notes(result: Result, common: list[str]) -> list[str]:
-    metric = f'These are values of "{result.unit}", and more counts as slower.'
-    return [warning for warning in result.warnings if warning not in common] + [metric] * (
-        result.unit != "seconds"
-    )
+def result_notes(result: Result, common: list[str]) -> list[str]:
+    metric = f'These are values of the column "{result.unit}", and a higher value counts as slower.'
+    notes = [warning for warning in result.warnings if warning not in common]
+    return notes if result.unit == "seconds" else [*notes, metric]
 
 
 def styled_change(percent: float) -> Styled:
     return Styled(f"{signed(percent)}%", STYLES["slower" if percent > 0 else "faster"])
 
 
-def setting_line(run: Run) -> str:
-    """What was measured, for how long, and where."""
+def run_description(run: Run) -> str:
+    """Return one line with the PostgreSQL versions, the length of the run and its machines."""
     versions = " and ".join(dict.fromkeys(variant["version"] for variant in run.variants))
     machines = [host.environment for host in run.hosts] or [run.environment]
     where = "; ".join(dict.fromkeys(f"{machine['cpu']}, {machine['cores']} cores" for machine in machines))
     hosts = ", ".join(f"{host.name} ({host.rounds})" for host in run.hosts)
     rounds = f"{run.rounds} rounds in {format_seconds(round(run.seconds) or run.seconds)}"
-    return f"PostgreSQL {versions}; " * bool(versions) + rounds + f" on {hosts}" * bool(hosts) + f"; {where}"
+    parts = [versions and f"PostgreSQL {versions}", f"{rounds} on {hosts}" if hosts else rounds, where]
+    return "; ".join(filter(None, parts))
+
+
+def confidence_note(run: Run) -> str:
+    if run.comparisons == 1:
+        return "The interval is a 95% confidence interval."
+    return (
+        f"Intervals are 95% confidence intervals, corrected for {run.comparisons or 'multiple'} comparisons."
+    )
 
 
 def legend(run: Run) -> list[str]:
     if not run.results:
         return []
-    intervals = "The intervals hold together at 95%"
-    if run.commits:
-        intervals = "The intervals of the whole range hold together at 95%, as do those of the commits"
-    text = f"Positive is slower. {intervals}; the margin is {run.margin_percent:g}%."
-    text += " Times are as measured, and the change comes from paired turns."
-    if any(result.seconds_needed for result in run.results):
-        text += " The time after unsure is about the --budget that would decide it."
-    return [text]
+    notes = [
+        f"Positive is slower. A change below the margin of {run.margin_percent:g}% is too small to matter. "
+        f"{confidence_note(run)} The change comes from paired measurements, so it can differ from the ratio "
+        "of the two times."
+    ]
+    if needed := {_as_budget(result.seconds_needed) for result in run.results if result.seconds_needed}:
+        budget = f"--budget {needed.pop()}" if len(needed) == 1 else "the --budget that the row needs"
+        notes.append(f"unsure: run again with {budget} to decide.")
+    return notes
 
 
 def cliff_place(cliff: Cliff) -> str:
-    """Such as `sort width=64`: the line that it lies on."""
+    """Name the workload and the other sweep's value at a cliff, such as `sort width=64`."""
     others = {name: value for name, value in cliff.before.items() if name != cliff.axis}
     return label_of(cliff.workload, cliff.case, others)
 
 
 def cliff_causes(cliff: Cliff) -> list[str]:
-    causes = ["the plan changes"] * cliff.plan_changed
+    causes = ["the plan changes"] if cliff.plan_changed else []
     for moved in cliff.counters[:_CAUSES_OF_A_CLIFF]:
         name, show = COUNTERS[moved.name]
         text = f"{name} {show(moved.variant_before)} to {show(moved.variant_after)}"

@@ -1,1 +1,1 @@
-"""Where a change in time comes from: perf samples each side's server, after the timed rounds."""
+"""The meter that samples each side's server with perf, to find the functions whose time changed."""

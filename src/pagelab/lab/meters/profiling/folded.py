@@ -13,7 +13,7 @@ _LONGEST_NAME = 80
 
 
 def export_folded(recorded: Recorded, run_directory: Path, workload: str) -> None:
-    """A file for each side. It counts nanoseconds for each operation, so any two can be compared."""
+    """Write a file for each side. Its counts are nanoseconds per operation, so any two can be compared."""
     directory = make_public_directory(run_directory / FOLDED_DIRECTORY / _file_name(workload))
     for position, side in recorded["sides"].items():
         stacks = stacks_of(recorded, side)
@@ -25,6 +25,6 @@ def export_folded(recorded: Recorded, run_directory: Path, workload: str) -> Non
 
 
 def _file_name(label: str) -> str:
-    """The label if it is safe as a name. Else what is safe of it, made unique."""
+    """Return the label if it is safe as a file name, or else its safe characters and a hash."""
     safe = re.sub(r"[^\w=,.+-]+", "-", label, flags=re.ASCII).strip(".-")[:_LONGEST_NAME]
     return label if safe == label else f"{safe}-{digest_of(label)[:6]}".lstrip("-")

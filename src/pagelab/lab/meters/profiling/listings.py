@@ -47,11 +47,11 @@ class Binary:
         self._path = path
 
     def listings(self, hits: dict[str, Hits], sources: Sources) -> dict[str, Listing]:
-        """By function. One is left out if the binary is stripped of its name."""
+        """Return the listing of each function, except those whose symbols were stripped."""
         chosen = {}
-        for function, own in hits.items():
+        for function, found in hits.items():
             if function in self._functions or self._names_all_functions:
-                code = [line for symbol in self._functions[function] for line in self._decode(symbol, own)]
+                code = [line for symbol in self._functions[function] for line in self._decode(symbol, found)]
                 chosen[function] = (bool(code), _hottest(code), list(_divisions(code)))
         places = self._places({line.address for _, hot, slow in chosen.values() for line in hot + slow})
 
@@ -86,7 +86,7 @@ class Binary:
 
     @cached_property
     def _functions(self) -> dict[str, dict[str, list[range]]]:
-        """Each function's symbols, and where they lie. Static functions of several files can share one."""
+        """Map each function to its symbols and their addresses. Static functions can share a symbol."""
         table = self._symbol_table or self._read("nm", "--print-size", "--defined-only", "--dynamic")
         functions: dict[str, dict[str, list[range]]] = defaultdict(dict)
         for start, size, symbol in re.findall(r"(?m)^([0-9a-f]+) ([0-9a-f]+) [tTwW] ([^@\n]+)", table):
@@ -95,7 +95,7 @@ class Binary:
         return functions
 
     def _decode(self, symbol: str, hits: Hits) -> list[_Decoded]:
-        """Of several with this name, the one whose instructions start where the samples fell."""
+        """Disassemble a symbol. If several have this name, take the one that matches the most samples."""
         candidates = []
         for extent in self._functions[function_of(symbol)][symbol]:
             bounds = f"--start-address={extent.start}", f"--stop-address={extent.stop}"
@@ -109,7 +109,7 @@ class Binary:
         return max(candidates, key=lambda code: sum(line.samples for line in code))
 
     def _places(self, addresses: Collection[int]) -> dict[int, tuple[str, str, int]]:
-        """The innermost function, file and line of each address that the debug data covers."""
+        """Return the innermost function, file and line of each address that the debug data covers."""
         if not addresses:
             return {}
         printed = self._read("addr2line", "--addresses", "--functions", *map(hex, addresses), "--exe")
@@ -121,7 +121,7 @@ class Binary:
 
 
 def _hottest(code: list[_Decoded]) -> list[_Decoded]:
-    """A timer interrupts after the slow instruction, so each comes with the one before it."""
+    """Return the most sampled instructions, and the one before each, which may be the slow one."""
     ranked = sorted(range(len(code)), key=lambda position: -code[position].samples)[:_HOTTEST]
     least = max(code[ranked[0]].samples * _LEAST_SHARE_OF_THE_HOTTEST, 1) if code else 1
     hot = [position for position in ranked if code[position].samples >= least]
@@ -135,5 +135,5 @@ def _divisions(code: list[_Decoded]) -> Iterator[_Decoded]:
 
 
 def _tidy(instruction: str) -> str:
-    """Without the addresses, which differ in every layout."""
+    """Remove the addresses from an instruction, since they differ in every link order."""
     return " ".join(re.sub(r"\b[0-9a-f]+ (?=<)|@@Base", "", instruction).split())

@@ -28,7 +28,7 @@ _LOG_RESOLUTION_SECONDS = 0.001
 
 @dataclass
 class _Passes:
-    """What one side has yielded so far."""
+    """The samples of one side, with an entry for each pass so far."""
 
     operations: list[int] = field(default_factory=list)
     tallies: list[SampleCounts] = field(default_factory=list)
@@ -137,7 +137,7 @@ def _counts(variant: Variant, passes: _Passes) -> RecordedSide:
 
 
 def _listings(variant: Variant, instructions: Counter[Frame], modules: dict[str, str]) -> dict[str, Listing]:
-    """`modules` has the functions to list. One that this side never ran is looked for all the same."""
+    """Disassemble the functions that are the keys of `modules`, even those that this side never ran."""
     paths = {frame.module: Path(frame.path) for frame in instructions if frame.module != KERNEL}
     paths["postgres"] = variant.install.bindir / "postgres"
     hits: dict[str, Hits] = {function: Counter() for function in modules}
@@ -147,7 +147,7 @@ def _listings(variant: Variant, instructions: Counter[Frame], modules: dict[str,
     sources = Sources(variant)
     listings: dict[str, Listing] = {}
     for module, path in paths.items():
-        own = {function: hits[function] for function in modules if modules[function] == module}
-        if own and path.is_absolute() and path.is_file():
-            listings |= Binary(path).listings(own, sources)
+        wanted = {function: hits[function] for function in modules if modules[function] == module}
+        if wanted and path.is_absolute() and path.is_file():
+            listings |= Binary(path).listings(wanted, sources)
     return listings

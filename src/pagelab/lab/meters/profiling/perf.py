@@ -1,7 +1,7 @@
 """Run perf. It samples on a timer and unwinds with DWARF: no hardware counters, no frame pointers.
 
-Copying a stack is dear, so two timers run. A quick one notes only the instruction, and ranks the functions.
-A slow one takes the stack, for the flame graphs.
+Copying a stack is expensive, so two timers run. A fast one records only the instruction, to rank the
+functions. A slow one records the stack, for the flame graphs.
 """
 
 import os
@@ -13,13 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pagelab.base.processes import (
-    Command,
-    clean_environment,
-    last_lines,
-    run_process,
-    start_process,
-)
+from pagelab.base.processes import Command, clean_environment, last_lines, run_process, start_process
 from pagelab.base.units import KB
 from pagelab.errors import PagelabError
 
@@ -37,14 +31,14 @@ _INSTALL_HINT = (
 
 
 class PerfUnavailable(PagelabError):
-    """There can be no profile. The verdicts do not depend on one."""
+    """perf cannot record a profile. The verdicts are not affected."""
 
 
 @dataclass(frozen=True)
 class Sampler:
     sees_kernel: bool
     cores: Collection[int]
-    slowdown: float = 1  # Of both timers.
+    slowdown: float = 1  # The periods of both timers are multiplied by this.
 
     @property
     def instruction_seconds(self) -> float:
@@ -69,9 +63,9 @@ class Sampler:
 
     @contextmanager
     def recording(self, pids: Collection[int], output: Path) -> Iterator[None]:
-        """Samples these processes, and all that they start, for the length of the block."""
-        # perf starts its command once it samples, and stops when that ends. So `cat` tells us the one by an
-        # echo, and learns the other from the end of its input, even if we are killed.
+        """Sample these processes and their new children during the block."""
+        # perf starts its command once it is sampling, and stops when the command ends. So an echo from `cat`
+        # shows that sampling has begun, and the end of its input stops perf, even if this process is killed.
         command = [*self.command(output), f"--pid={','.join(map(str, pids))}", "--", "cat"]
         with tempfile.TemporaryFile("w+", errors="replace") as stderr:
             with start_process(
@@ -96,17 +90,13 @@ class Sampler:
                 raise _failure(stderr.read())
 
 
-def check_perf() -> None:
-    choose_sampler()
-
-
 def choose_sampler(cpu_seconds: float = 0) -> Sampler:
-    """The most that this user may sample, at a rate that keeps a recording of `cpu_seconds` small."""
+    """Sample the kernel too if that is allowed, at a rate that keeps a recording of `cpu_seconds` small."""
     if not shutil.which("perf"):
         raise PerfUnavailable("there is no profile, because perf is not installed", hint=_INSTALL_HINT)
     slowdown = max(1, cpu_seconds / _STACK_PERIOD_SECONDS / _MOST_STACKS_IN_A_FILE)
     if highest_rate := _kernel_setting("perf_event_max_sample_rate"):
-        # Near that rate, the kernel would drop samples without a word.
+        # Near that rate, the kernel would drop samples silently.
         slowdown = max(slowdown, 2 / highest_rate / _INSTRUCTION_PERIOD_SECONDS)
     with tempfile.TemporaryDirectory() as directory:
         for sees_kernel in (True, False):
@@ -119,7 +109,7 @@ def choose_sampler(cpu_seconds: float = 0) -> Sampler:
 
 
 def read_recording(path: Path) -> Iterator[str]:
-    """The lines of `perf script`. The programs that were sampled must still be in place."""
+    """Yield the lines of `perf script`. The programs that were sampled must still be in place."""
     command = ["perf", "script", f"--input={path}", "--fields=pid,time,event,ip,sym,symoff,dso"]
     with tempfile.TemporaryFile("w+", errors="replace") as stderr:
         with start_process(
@@ -137,16 +127,11 @@ def read_recording(path: Path) -> Iterator[str]:
 
 
 def run_tool(command: Command) -> subprocess.CompletedProcess[str]:
-    return run_process(
-        command,
-        capture_output=True,
-        text=True,
-        env=_environment(),
-    )
+    return run_process(command, capture_output=True, text=True, env=_environment())
 
 
 def _environment() -> dict[str, str]:
-    """Without the user's perf configuration, and without downloads of debug data."""
+    """Return an environment that ignores the user's perf configuration and downloads no debug data."""
     return clean_environment() | {"PERF_CONFIG": os.devnull, "DEBUGINFOD_URLS": ""}
 
 

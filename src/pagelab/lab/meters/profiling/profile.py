@@ -1,4 +1,4 @@
-"""Two sides' samples, compared: which functions take more time for each operation, and in what code."""
+"""Compare two sides' samples, to find the functions and instructions whose time per operation changed."""
 
 import math
 import operator
@@ -29,7 +29,7 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Division:
-    """One that the other side's function lacks. Its time includes the next instruction's."""
+    """A division instruction that the other side lacks. Its time includes that of the next instruction."""
 
     side: Literal["baseline", "variant"]
     instruction: Instruction
@@ -37,7 +37,7 @@ class Division:
 
 @dataclass(frozen=True)
 class Suspect:
-    """Times are CPU time in the function itself, for one operation or pgbench transaction."""
+    """A function whose time changed. Times are its own CPU time, per operation or pgbench transaction."""
 
     function: str
     module: str
@@ -93,7 +93,7 @@ def stacks_of(recorded: Recorded, side: RecordedSide) -> Stacks:
 
 
 def most_changed(old: RecordedSide, new: RecordedSide) -> tuple[list[str], list[str]]:
-    """The functions that grew and those that shrank, each from the largest change."""
+    """Return the functions that grew and those that shrank, each with the largest change first."""
     changes = {
         function: _change(old, new, function).size for function in sorted({*old["samples"], *new["samples"]})
     }
@@ -103,7 +103,7 @@ def most_changed(old: RecordedSide, new: RecordedSide) -> tuple[list[str], list[
 
 
 class _Change(NamedTuple):
-    """In samples for each operation."""
+    """A change in the number of samples per operation."""
 
     before: float
     after: float
@@ -115,10 +115,10 @@ class _Change(NamedTuple):
 
 
 def _change(old: RecordedSide, new: RecordedSide, function: str | None = None) -> _Change:
-    """Of one function, or of all. One unlucky layout can double a function, so the extremes are trimmed."""
+    """Compare one function, or all. Extreme passes are trimmed, as one link order can double a time."""
     counts = [_counts(side, function) for side in (old, new)]
     rates = (
-        map(operator.truediv, own, side["operations"]) for own, side in zip(counts, (old, new), strict=True)
+        map(operator.truediv, row, side["operations"]) for row, side in zip(counts, (old, new), strict=True)
     )
     passes = sorted(zip(*rates, strict=True), key=lambda pair: pair[1] - pair[0])
     cut = int(len(passes) * _TRIMMED_SHARE) if len(passes) >= _LEAST_PASSES_TO_TRIM else 0
@@ -127,7 +127,7 @@ def _change(old: RecordedSide, new: RecordedSide, function: str | None = None) -
     between_passes = statistics.stdev(winsorized) * math.sqrt(len(passes)) / len(kept)
     # A few passes may agree by luck, so the noise is at least the error of counting.
     counting = math.hypot(
-        *(math.sqrt(sum(own)) / sum(side["operations"]) for own, side in zip(counts, (old, new), strict=True))
+        *(math.sqrt(sum(row)) / sum(side["operations"]) for row, side in zip(counts, (old, new), strict=True))
     )
     noise = max(
         float(stdtrit(len(kept) - 1, _QUANTILE)) * between_passes,
@@ -138,7 +138,7 @@ def _change(old: RecordedSide, new: RecordedSide, function: str | None = None) -
 
 
 def _counts(side: RecordedSide, function: str | None) -> list[int]:
-    """In each pass."""
+    """Return the number of samples in each pass, for one function or for all."""
     none = [0] * len(side["operations"])
     if function is None:
         return [sum(each) for each in zip(none, *side["samples"].values(), strict=True)]
@@ -173,18 +173,18 @@ def _suspect(function: str, old: RecordedSide, new: RecordedSide, period: float,
 
 
 def _extra_divisions(function: str, side: RecordedSide, other: RecordedSide) -> list[RecordedInstruction]:
-    ours, theirs = side["listings"].get(function), other["listings"].get(function)
-    if not ours or not theirs:
+    listing, other_listing = side["listings"].get(function), other["listings"].get(function)
+    if not listing or not other_listing:
         return []
     # A patch moves lines, so they are matched by their text.
-    unmatched = Counter(found["source"] for found in theirs["divisions"])
-    if not theirs["is_present"]:  # There, it may have been inlined into another.
-        everywhere = (found for listing in other["listings"].values() for found in listing["divisions"])
+    unmatched = Counter(found["source"] for found in other_listing["divisions"])
+    if not other_listing["is_present"]:  # The other side may have inlined the function into another one.
+        everywhere = (found for each in other["listings"].values() for found in each["divisions"])
         unmatched.update(found["source"] for found in everywhere if found["source"])
     extra = []
-    for found in sorted(ours["divisions"], key=lambda found: found["samples"]):
+    for found in sorted(listing["divisions"], key=lambda found: found["samples"]):
         unmatched[found["source"]] -= 1
         if unmatched[found["source"]] < 0:
             extra.append(found)
-    surplus = max(len(ours["divisions"]) - len(theirs["divisions"]), 0)
+    surplus = max(len(listing["divisions"]) - len(other_listing["divisions"]), 0)
     return extra[::-1][:surplus]

@@ -1,4 +1,4 @@
-"""What a run keeps of a profile: counts of samples, and the code that they fell on. A stored format."""
+"""The stored format of a profile: counts of samples, and the code in which they were taken."""
 
 from typing import TypedDict
 
@@ -25,10 +25,10 @@ class Listing(TypedDict):
 
 class RecordedSide(TypedDict):
     label: str
-    operations: list[int]  # In each pass.
+    operations: list[int]  # One count for each pass.
     samples: dict[str, list[int]]  # By function, in each pass.
     modules: dict[str, str]  # By function.
-    stacks: dict[str, int]  # Folded, with their own samples.
+    stacks: dict[str, int]  # The number of samples, by folded stack.
     listings: dict[str, Listing]  # By function, for the suspects whose code could be read.
     warnings: list[str]
 

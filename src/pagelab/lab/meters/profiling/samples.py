@@ -1,4 +1,4 @@
-"""Read perf's samples. One counts for a side if it is of that side's own server, on that side's clock."""
+"""Read perf's samples. A sample counts for a side if its server took it during a timed operation."""
 
 import bisect
 import os
@@ -33,7 +33,7 @@ class Timed(NamedTuple):
 class Frame(NamedTuple):
     symbol: str
     offset: int
-    path: str  # Of the program or library.
+    path: str  # The program or library that holds the code.
 
     @property
     def module(self) -> str:
@@ -44,10 +44,10 @@ class Frame(NamedTuple):
 
     @property
     def function(self) -> str:
-        """As it stands in a folded stack. Code without a symbol goes by the name of its file."""
+        """Return the name for a folded stack. Code without a symbol is named after its file."""
         module = self.module
         name = f"[{module}]" if self.symbol == _UNKNOWN else function_of(self.symbol)
-        return name.replace(";", ":") + KERNEL_MARK * (module == KERNEL)
+        return name.replace(";", ":") + (KERNEL_MARK if module == KERNEL else "")
 
 
 @dataclass
@@ -63,7 +63,7 @@ def function_of(symbol: str) -> str:
 
 
 def children_of(postmasters: Collection[int]) -> dict[int, int]:
-    """The running children of these processes, each with its parent."""
+    """Map each running child of these processes to its parent."""
     parents = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):
@@ -74,7 +74,7 @@ def children_of(postmasters: Collection[int]) -> dict[int, int]:
 
 
 class Attribution:
-    """`timed` has each side's timed operations. `parents` has the processes that perf did not see start."""
+    """Assigns samples to sides. `parents` covers the processes that were running before perf started."""
 
     def __init__(self, timed: dict[int, list[Timed]], parents: dict[int, int]) -> None:
         self.tallies: dict[int, SampleCounts] = defaultdict(SampleCounts)
@@ -86,7 +86,7 @@ class Attribution:
     def read(self, lines: Iterable[str]) -> None:
         for pid, time, event, frames in _records(lines):
             if fork := _FORK.match(event):
-                if fork[1] != fork[2]:  # Else it is a thread.
+                if fork[1] != fork[2]:  # Equal ids mean a new thread.
                     self._parents[int(fork[1])] = int(fork[2])
             elif lost := _LOST.match(event):
                 self.lost += int(lost[1])
@@ -100,7 +100,7 @@ class Attribution:
         if latest < 0:
             return None
         _, turn, side = self._turns[latest]
-        for _ in self._parents:  # Bounded, since process ids that were used again could form a ring.
+        for _ in self._parents:  # The loop is bounded, since reused process ids could form a cycle.
             if pid == turn.postmaster_pid or pid not in self._parents:
                 break
             pid = self._parents[pid]
@@ -117,7 +117,7 @@ class Attribution:
 
 
 def _records(lines: Iterable[str]) -> Iterator[tuple[int, float, str, list[str]]]:
-    """A process, a time, the rest of the heading, and the lines of the stack from its innermost frame."""
+    """Yield each record's process id, time, event and stack lines, with the innermost frame first."""
     record: tuple[int, float, str, list[str]] | None = None
     for line in lines:
         if line.startswith("\t") and record:

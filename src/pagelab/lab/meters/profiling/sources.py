@@ -1,4 +1,4 @@
-"""The text of a source line. A build keeps no tree, so a file is fetched and patched again on demand."""
+"""Find the text of a source line. A build keeps no source tree, so the file is fetched and patched again."""
 
 import os
 import tempfile
@@ -24,7 +24,7 @@ class Sources:
         return path and _normal(path).removeprefix(_BUILD_TREE)
 
     def line(self, path: str, number: int, binary: Path) -> str:
-        """Empty if the file is gone, was generated, or may have changed since `binary` was made."""
+        """Return the line, or "" if its file is gone, was generated, or may be newer than `binary`."""
         if path not in self._files:
             self._files[path] = []
             with suppress(OSError, PagelabError):
@@ -46,7 +46,7 @@ class Sources:
 
     @cached_property
     def _recipe(self) -> Recipe | None:
-        """If it still is what the variant was built from."""
+        """Return the variant's recipe, or None if its source has changed since the build."""
         build = self._variant.install.build
         if build is None or self._variant.spec.stock:
             return None
@@ -55,7 +55,7 @@ class Sources:
 
 
 def patched_file(recipe: Recipe, name: str) -> bytes:
-    """In a tree of this one file, since copying the whole source takes longer than a profile."""
+    """Patch this one file alone, since copying the whole source tree takes longer than a profile."""
     with tempfile.TemporaryDirectory() as tree:
         file = Path(tree, name)
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ def patched_file(recipe: Recipe, name: str) -> bytes:
 
 
 def _normal(path: str) -> str:
-    """Where the directory of compilation is relative, as ours are, addr2line may put it in front twice."""
+    """Normalize a path from addr2line, which may repeat a relative compilation directory."""
     if path.startswith(_BUILD_TREE):
         path = _BUILD_TREE + f"/{path}".rpartition(f"/{_BUILD_TREE}")[2]
     return os.path.normpath(path)

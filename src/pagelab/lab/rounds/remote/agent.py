@@ -1,7 +1,7 @@
-"""One run's process on one host: it builds and loads once, then plays the rounds that it is asked for.
+"""A run's process on one host. It builds and loads once, then runs the rounds that it is asked for.
 
-It reads an Assignment and then Requests from standard input. To each it writes an Answer, or the error that
-makes this host unfit.
+It reads an Assignment and then Requests from standard input. For each Request it writes an Answer, or the
+error that keeps this host from taking part.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from pagelab.lab.rounds.round import LocalRoundRunner, Task
 from pagelab.lab.rounds.server_group import ServerGroup, WorkloadFailed
 from pagelab.lab.study.variants import prepare_variants
 
-_IDLE_SECONDS = 600  # Then the run's coordinator has probably been killed. If not, a new agent is started.
+_IDLE_SECONDS = 600  # After this the coordinator has probably been killed. If not, it starts a new agent.
 
 
 class Agent:
@@ -34,10 +34,10 @@ class Agent:
         self._assignment, self._marker = assignment, RunMarker()
         with contextlib.suppress(OSError):  # Only a setup file that reads others needs it.
             os.chdir(assignment.directory)
-        orders, tasks = assignment.orders, assignment.tasks
-        variants = prepare_variants({label: order.local_spec() for label, order in orders.items()})
+        wanted, tasks = assignment.variants, assignment.tasks
+        variants = prepare_variants({label: remote.local_spec() for label, remote in wanted.items()})
         for variant in variants:
-            _require_equal(traits_of(variant), orders[variant.label].traits, f'variant "{variant.label}"')
+            _require_equal(traits_of(variant), wanted[variant.label].traits, f'variant "{variant.label}"')
         workloads = [task.workload for task in tasks.values()]
         _require_equal(workspace.data_digests(workloads), assignment.data_digests, "the data")
         for label, tuning in workspace.tune(variants, workloads).items():
@@ -60,14 +60,14 @@ class Agent:
 
 def serve(requests: BinaryIO, answers: BinaryIO) -> None:
     def send(message: object) -> None:
-        pickle.dump(pickle.dumps(message), answers)  # Twice, so that the worker can pass it on unopened.
+        pickle.dump(pickle.dumps(message), answers)  # Pickled twice, the worker can pass it on unread.
         answers.flush()
 
     assignment, agent = pickle.load(requests), None
     try:
         with open_workspace() as workspace:
             for request in _until_idle(requests):
-                # Also keeps out the rounds of other runs, and of a worker that was wrongly given up for lost.
+                # The lock keeps out other runs, and any worker that was wrongly taken to be lost.
                 with locked(Path(cache_directory(), "hosts", digest_of(identify_host().machine))):
                     agent = agent or Agent(assignment, workspace)
                     answer = agent.answer(request)
@@ -87,9 +87,9 @@ def _until_idle(requests: BinaryIO) -> Iterator[Request]:
                 return
 
 
-def _require_equal(ours: dict[str, object], theirs: dict[str, object], subject: str) -> None:
-    if differing := [name.replace("_", " ") for name in theirs if ours[name] != theirs[name]]:
-        raise Refused(f"{subject} differs there in its {' and '.join(differing)}")
+def _require_equal(found: dict[str, object], wanted: dict[str, object], subject: str) -> None:
+    if differing := [name.replace("_", " ") for name in wanted if found[name] != wanted[name]]:
+        raise Refused(f"{subject} differs on that host in its {' and '.join(differing)}")
 
 
 def _unwind(number: int, _: object) -> NoReturn:
@@ -99,6 +99,6 @@ def _unwind(number: int, _: object) -> NoReturn:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, _unwind)
-    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as own_output:
+    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answer_pipe:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # No child may write into the answers.
-        serve(sys.stdin.buffer, own_output)
+        serve(sys.stdin.buffer, answer_pipe)

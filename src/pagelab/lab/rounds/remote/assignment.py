@@ -1,4 +1,4 @@
-"""What a host is told of a run, and what it answers. Both ends have the same version of pagelab."""
+"""The messages between the coordinator and a host. Both ends have the same version of pagelab."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -39,7 +39,7 @@ class RemoteTask(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    orders: dict[str, RemoteVariant]
+    variants: dict[str, RemoteVariant]
     tasks: dict[str, RemoteTask]
     data_digests: dict[str, object]
     directory: str
@@ -59,7 +59,7 @@ class Answer(NamedTuple):
 
 
 def traits_of(variant: Variant) -> dict[str, object]:
-    """What must be equal on all hosts. Their compilers need not be: a round compares one host's builds."""
+    """Return what must be equal on all hosts. Compilers may differ, since a round stays on one host."""
     spec, install = variant.spec, variant.install
     return {
         "version": install.version,

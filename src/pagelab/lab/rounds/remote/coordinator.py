@@ -1,7 +1,7 @@
-"""Hand out rounds: each whole to one host, and to each host one at a time.
+"""Distribute rounds to the hosts. A round runs on one host, and a host runs one round at a time.
 
 Only this process writes to the run, and it takes an answer only from the attempt that it still waits for.
-So a round that was given up for lost cannot come back and count twice.
+So a round that was taken to be lost cannot come back and count twice.
 """
 
 import os
@@ -28,8 +28,8 @@ from pagelab.lab.study.variants import Variant
 from pagelab.progress import Notice, Step, report_progress
 
 _POLL_SECONDS = 1
-_PATIENCE_SECONDS = 600  # Without any worker.
-_MOST_LOSSES_IN_A_ROW = 5  # Of one host, which is then left out.
+_WAIT_FOR_A_WORKER_SECONDS = 600
+_MOST_LOSSES_IN_A_ROW = 5  # A host that loses this many rounds is left out.
 _SHUTDOWN_SECONDS = 10  # How long a worker may outlive the servers of a host that is shutting down.
 
 
@@ -52,9 +52,9 @@ class RemoteRoundRunner:
         self._scheduler, self._study, self._variants, self._workspace = scheduler, study, variants, workspace
         self._store, self._warn = store, warn
         self._token, self._assignment = uuid.uuid4().hex, b""
-        self._names: dict[str, str] = {}  # Of each machine.
-        self._host_of: dict[str, str] = {}  # For each worker that was greeted, in the order they came.
-        self._unfit: dict[str, str] = {}  # Why, by host.
+        self._names: dict[str, str] = {}  # The host name of each machine.
+        self._host_of: dict[str, str] = {}  # The host of each worker, in the order in which they joined.
+        self._left_out: dict[str, str] = {}  # The reason why each host was left out.
         self._running: dict[str, _Attempt] = {}  # By host.
         self._losses: Counter[str] = Counter()
         self._failed_at: dict[str, float] = {}  # By host, while its answer is held back.
@@ -86,7 +86,7 @@ class RemoteRoundRunner:
 
     def _assign(self, tasks: dict[str, Task]) -> Assignment:
         return Assignment(
-            orders={variant.label: RemoteVariant.of(variant) for variant in self._variants},
+            variants={variant.label: RemoteVariant.of(variant) for variant in self._variants},
             tasks={
                 label: RemoteTask(job.workload, job.settings, survey, turns)
                 for label, (job, survey, turns) in tasks.items()
@@ -99,12 +99,12 @@ class RemoteRoundRunner:
         )
 
     def _hosts(self, workers: list[str]) -> dict[str, str]:
-        """The fit ones, each with the oldest of its workers, which has the agent."""
+        """Map each usable host to its oldest worker, which runs the agent."""
         for worker in workers:
             if worker not in self._host_of:
                 self._identify(worker)
         present = [(host, worker) for worker, host in self._host_of.items() if worker in workers]
-        return {host: worker for host, worker in reversed(present) if host not in self._unfit}
+        return {host: worker for host, worker in reversed(present) if host not in self._left_out}
 
     def _identify(self, worker: str) -> None:
         identity = self._scheduler.ask(worker, identify_host)
@@ -114,7 +114,9 @@ class RemoteRoundRunner:
             return
         if identity.machine not in self._names:
             is_taken = identity.name in self._names.values()
-            self._names[identity.machine] = identity.name + f" ({len(self._names) + 1})" * is_taken
+            self._names[identity.machine] = (
+                f"{identity.name} ({len(self._names) + 1})" if is_taken else identity.name
+            )
         host = self._host_of[worker] = self._names[identity.machine]
         if identity.version != __version__:
             self._leave_out(host, f"it has pagelab {identity.version}, and this is {__version__}")
@@ -153,7 +155,7 @@ class RemoteRoundRunner:
         return None
 
     def _may_be_shutting_down(self, host: str) -> bool:
-        """A host takes its servers down with it, so a failure counts only if the worker outlives it."""
+        """Hold a failure back until the worker has outlived it, since a shutdown ends the servers first."""
         failed_at = self._failed_at.setdefault(host, time.monotonic())
         return time.monotonic() - failed_at < _SHUTDOWN_SECONDS
 
@@ -167,14 +169,14 @@ class RemoteRoundRunner:
             self._leave_out(host, f"it lost {self._losses[host]} rounds in a row; see its worker's log")
 
     def _leave_out(self, host: str, reason: str) -> None:
-        self._unfit[host] = f"{host} is left out: {reason}"
-        self._warn(f"unfit {host}", self._unfit[host])
+        self._left_out[host] = f"{host} is left out: {reason}"
+        self._warn(f"unfit {host}", self._left_out[host])
 
     def _wait_for_a_host(self, workers: list[str], waited_seconds: float) -> None:
         if workers:
-            detail = "\n".join(self._unfit.values())
-            raise PagelabError("no host can play this run's rounds", detail=detail, hint=RESUME_HINT)
-        if waited_seconds > _PATIENCE_SECONDS:
-            message = f"the scheduler has had no worker for {format_seconds(_PATIENCE_SECONDS)}"
+            detail = "\n".join(self._left_out.values())
+            raise PagelabError("no host can run the rounds", detail=detail, hint=RESUME_HINT)
+        if waited_seconds > _WAIT_FOR_A_WORKER_SECONDS:
+            message = f"the scheduler has had no worker for {format_seconds(_WAIT_FOR_A_WORKER_SECONDS)}"
             raise PagelabError(message, hint=RESUME_HINT)
         report_progress(Step(f"Waiting for a worker to join {self._scheduler.address}"))

@@ -36,9 +36,9 @@ def run_worker(address: str, host: str | None, port: int) -> None:
         raise Refused(
             f'"{address}" is not a TLS address', hint="Give the one that `pagelab dask scheduler` prints."
         )
-    with connect(address):  # A worker would try a wrong address or key again and again, without a word.
+    with connect(address):  # A worker would try a wrong address or key forever, and print nothing.
         pass
-    own_host = host or _address_towards(address)  # Left to itself, Dask would listen on every interface.
+    own_host = host or _address_towards(address)  # By default, Dask would listen on every interface.
     # A thread waits on each run's agent, which is a process of its own. So Dask has no memory to manage.
     options = {"nthreads": 2, "memory_limit": 0, "death_timeout": _JOIN_SECONDS, "security": settings}
     _serve(
@@ -67,7 +67,7 @@ def _check_place(host: str, port: int) -> None:
 
 
 def _without_http(node_class: Any) -> Any:
-    """No setting turns off Dask's HTTP server, which answers anyone even without a dashboard."""
+    """Return a subclass without Dask's HTTP server, which answers anyone and has no setting to disable it."""
 
     def start_http_server(node: Any, *_: object, **__: object) -> None:
         # The rest of Dask expects the server's object, so it is made with no pages, and closed at once.

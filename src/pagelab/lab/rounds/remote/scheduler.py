@@ -9,7 +9,7 @@ from typing import Any
 from pagelab.errors import PagelabError, Refused
 from pagelab.lab.rounds.remote.key import KEY_HINT, key_path, require_dask, security
 
-RESUME_HINT = "Finished rounds are kept. Go on with `pagelab run` on the run's directory."
+RESUME_HINT = "Finished rounds are kept. Resume with `pagelab run` on the run's directory."
 _ANSWER_SECONDS = 10
 
 Future = Any  # Dask's, which has no type annotations.
@@ -20,23 +20,23 @@ class Scheduler:
         self.address, self._client = address, client
 
     def workers(self) -> list[str]:
-        """The addresses of those that are there now."""
+        """Return the addresses of the workers that are connected now."""
         with self._reachable():
             return sorted(self._client.nthreads())
 
     def ask(self, worker: str, function: Callable[..., object], *arguments: object) -> object:
-        """Outside the worker's queue of tasks. What goes wrong there is returned, and not raised."""
+        """Call a function on a worker at once, past its queue. An exception is returned, and not raised."""
         with self._reachable():
             return self._client.run(function, *arguments, workers=[worker], on_error="return").get(worker)
 
     def start(self, worker: str, function: Callable[..., object], *arguments: object) -> Future:
-        """On that worker and no other. The key is new, so Dask never answers with an earlier result."""
+        """Submit a task to this worker alone, with a new key so that Dask cannot reuse an earlier result."""
         with self._reachable():
             key = f"pagelab-round-{uuid.uuid4().hex}"
             return self._client.submit(function, *arguments, key=key, workers=[worker], retries=0)
 
     def result(self, future: Future) -> object:
-        """None if it was lost on the way."""
+        """Return the task's result, or None if it was lost."""
         with suppress(Exception):
             return future.result(timeout=_ANSWER_SECONDS)
         return None
@@ -51,7 +51,7 @@ class Scheduler:
             yield
         except Exception as error:  # Dask has no family of errors for this.
             raise PagelabError(
-                f'the Dask scheduler at "{self.address}" is lost',
+                f'the connection to the Dask scheduler at "{self.address}" is lost',
                 detail=f"{str(error).rstrip('.') or type(error).__name__}.",
                 hint=RESUME_HINT,
             ) from None
@@ -90,7 +90,7 @@ def connect(address: str) -> Iterator[Scheduler]:
 
 @contextmanager
 def quiet_dask() -> Iterator[None]:
-    """Dask logs a traceback for each lost connection, which we report in our own words."""
+    """Silence Dask, which logs a traceback for each lost connection. pagelab reports those itself."""
     # Dask gives the client's logger a level of its own.
     levels = {
         logger: logger.level for logger in map(logging.getLogger, ("distributed", "distributed.client"))

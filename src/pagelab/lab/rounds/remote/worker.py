@@ -36,7 +36,7 @@ def identify_host() -> HostIdentity:
 
 
 def relay(token: str, assignment: bytes, request: object) -> Any:
-    """The agent's answer, still pickled; None if it died."""
+    """Send a request to the run's agent. Return its answer, still pickled, or None if it died."""
     with _lock:
         if token in _dismissed:
             return None
@@ -53,14 +53,14 @@ def relay(token: str, assignment: bytes, request: object) -> Any:
     assert agent.stdin is not None
     assert agent.stdout is not None
     with suppress(OSError, EOFError, pickle.UnpicklingError):
-        agent.stdin.write(assignment * is_new + pickle.dumps(request))
+        agent.stdin.write((assignment if is_new else b"") + pickle.dumps(request))
         agent.stdin.flush()
         return pickle.load(agent.stdout)
     return None
 
 
 async def dismiss(token: str) -> None:
-    """Returns when the agent has stopped its servers and removed its copies."""
+    """End the run's agent, and wait until it has stopped its servers and removed its copies of the data."""
     with _lock:
         _dismissed.add(token)
         agent = _agents.pop(token, None)

@@ -1,4 +1,4 @@
-"""The evidence under the verdicts: counters, plans, and what each side was and ran on."""
+"""The details below the verdicts: counters, plans, builds, settings and machines."""
 
 import difflib
 import re
@@ -31,12 +31,12 @@ class PlanLine(NamedTuple):
 
 
 class PlanChange(NamedTuple):
-    results: list[Result]  # All with these two plans.
+    results: list[Result]  # All the results that have these two plans.
     lines: list[PlanLine]
 
 
 def counter_rows(run: Run) -> list[tuple[Result, list[list[str]]]]:
-    """For each result that has any, the counters that changed."""
+    """Return each result whose counters changed, with a row for each of those counters."""
     changed = [(each, list(changed_counters(each))) for each in _steps(run)]
     return [(result, rows) for result, rows in changed if rows]
 
@@ -64,7 +64,7 @@ def plan_changes(run: Run) -> list[PlanChange]:
 
 
 def _steps(run: Run) -> list[Result]:
-    """What a patch of a series changes is shown once, at that patch."""
+    """Return the results, keeping for each patch of a series only its comparison with the one before."""
     previous = {step.variant: step.previous for step in run.series}
     return [each for each in run.results if previous.get(each.variant, each.baseline) == each.baseline]
 
@@ -77,7 +77,7 @@ def _difference(old: str, new: str) -> Iterator[PlanLine]:
 
 
 def _outline(plan: str) -> list[str]:
-    """A line for each node of `Sort(Hash Join(Seq Scan on a, Hash(...)))`, indented by its depth."""
+    """Return a line for each node of `Sort(Hash Join(Seq Scan on a, Hash(...)))`, indented by its depth."""
     lines, depth = [], 0
     for piece in re.split(r"([()]|[,;] )", plan):
         depth += (piece == "(") - (piece == ")")
@@ -89,7 +89,7 @@ def _outline(plan: str) -> list[str]:
 
 
 def builds(run: Run, names: dict[str, str]) -> tuple[Table, Table]:
-    """What differs between the variants, and what they share."""
+    """Return a table of what differs between the builds, and one of what they share."""
     facts = {name: [_text(variant.get(name, "")) for variant in run.variants] for name in _BUILD_FACTS}
     differing = [[name, *cells] for name, cells in facts.items() if len(set(cells)) > 1]
     shared = [[name, cells[0]] for name, cells in facts.items() if len(set(cells)) == 1 and cells[0]]
@@ -98,7 +98,7 @@ def builds(run: Run, names: dict[str, str]) -> tuple[Table, Table]:
 
 
 def settings(run: Run, names: dict[str, str], *, differing: bool) -> Table:
-    """Workloads have settings of their own, so a cell holds each value that its side had."""
+    """Return a table of settings. A cell lists several values if they differ between workloads."""
     values: dict[str, dict[str, dict[str, None]]] = {}
     changed = set()
     for result in run.results:
@@ -116,7 +116,7 @@ def settings(run: Run, names: dict[str, str], *, differing: bool) -> Table:
 
 
 def machines(run: Run) -> Table:
-    """The hosts that ran the rounds, or else this machine."""
+    """Return a table of the hosts that ran the rounds, or else of this machine."""
     hosts = {host.name: {"rounds": host.rounds} | host.environment for host in run.hosts} or {
         "": run.environment
     }

@@ -1,4 +1,4 @@
-"""Put the page together. Its own policy lets it load nothing."""
+"""Assemble the page. Its Content-Security-Policy forbids loading anything else."""
 
 import base64
 import hashlib
@@ -15,7 +15,7 @@ from pagelab.report.tables.table import Table
 
 @dataclass(frozen=True)
 class Preface:
-    """What a command has to say before a run, or without one. All of it is plain text."""
+    """Plain text that a command shows above a run, or in place of one."""
 
     title: str
     headline: str = ""

@@ -19,7 +19,7 @@ _NOISE_IN_DEVIATIONS = 2.5
 class Frame(NamedTuple):
     name: str
     depth: int
-    start: float  # A share of the whole width, as is the next.
+    start: float  # This and `width` are shares of the whole width.
     width: float
     look: str
     about: str
@@ -45,7 +45,7 @@ class _Node:
 
     @property
     def change(self) -> float:
-        """Zero if counting alone could explain it."""
+        """Return the change in seconds, or zero if sampling error alone could explain it."""
         change = self.seconds[1] - self.seconds[0]
         return change if abs(change) > _NOISE_IN_DEVIATIONS * math.sqrt(self.variance) else 0
 
@@ -89,7 +89,7 @@ def _of_one_side(root: _Node, side: int) -> list[Frame]:
 
 
 def _differential(root: _Node, baseline: str, variant: str) -> list[Frame]:
-    """As wide as both sides together, so that code which only one of them runs shows too."""
+    """Make frames as wide as both sides together, so that code which only one side runs shows too."""
     placed = _lay_out(root, lambda node: sum(node.seconds))
     largest = max((abs(each.node.change) for each in placed), default=0)
     frames = []

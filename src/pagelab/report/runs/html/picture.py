@@ -17,7 +17,7 @@ _LONGEST_LABEL, _LONGEST_LINE = 50, 130
 class Row(NamedTuple):
     label: str
     interval: Interval
-    result: Result  # Whose figures stand beside it.
+    result: Result  # Its figures are printed beside the interval.
     start: float | None = None  # Where a step begins.
 
 
@@ -32,16 +32,16 @@ def to_svg(run: Run) -> str:
     panels = _steps(run) + _intervals(run, names)
     shown = _most_changed(panels)
     notes = [
-        wording.setting_line(run),
-        f"Positive is slower. The intervals hold together at 95%; the band is the margin of "
-        f"{run.margin_percent:g}%.",
+        wording.run_description(run),
+        f"Positive is slower. The shaded band is the margin of {run.margin_percent:g}%.",
+        wording.confidence_note(run),
     ]
     if run.series:
-        notes.append("Marks are against the base. Bars and figures are against the patch before.")
+        notes.append("Marks compare with the baseline. Bars and figures compare with the previous patch.")
     if hidden := sum(len(each.rows) for each in panels) - sum(len(each.rows) for each in shown):
         notes.append(f"{hidden} rows with smaller changes are left out.")
     if run.failures or run.warnings or any(result.warnings for result in run.results):
-        notes.append(f"See the table for its footnotes{' and what failed' * bool(run.failures)}.")
+        notes.append(f"See the table for its footnotes{' and failures' if run.failures else ''}.")
     return render(
         "picture.svg",
         title=wording.shortened(verdicts.title(run, names), _LONGEST_LINE * 3 // 4),
@@ -58,8 +58,8 @@ def _steps(run: Run) -> list[Panel]:
             wording.shortened(title, _LONGEST_LINE),
             scale,
             [
-                Row(_label(f"{number}. {step.title or step.variant}"), end, own, start)
-                for number, (step, own, _, start, end) in enumerate(stairs, 1)
+                Row(_label(f"{number}. {step.title or step.variant}"), end, result, start)
+                for number, (step, result, _, start, end) in enumerate(stairs, 1)
             ],
         )
         for title, scale, stairs in staircases(run)
@@ -67,7 +67,7 @@ def _steps(run: Run) -> list[Panel]:
 
 
 def _intervals(run: Run, names: dict[str, str]) -> list[Panel]:
-    """A panel for each pair of variants that is no step of a series."""
+    """Return a panel for each pair of variants, except for the patches of a series."""
     steps = {step.variant for step in run.series}
     results = [result for result in run.results if result.variant not in steps]
     scale = change_scale(results, run.margin_percent)
@@ -75,14 +75,14 @@ def _intervals(run: Run, names: dict[str, str]) -> list[Panel]:
     for result in results:
         title = wording.shortened(f"{result.variant} against {result.baseline}", _LONGEST_LINE)
         panel = panels.setdefault(
-            (result.variant, result.baseline), Panel(title * (len(names) > 2), scale, [])
+            (result.variant, result.baseline), Panel(title if len(names) > 2 else "", scale, [])
         )
         panel.rows.append(Row(_label(result.full_label), interval_of(result, scale), result))
     return list(panels.values())
 
 
 def _most_changed(panels: list[Panel]) -> list[Panel]:
-    """Certain changes before doubtful ones. A staircase is kept or dropped whole."""
+    """Keep at most MOST_ROWS rows, certain changes first. The steps of a series stay or go together."""
 
     def weight(rows: list[Row]) -> tuple[bool, float]:
         return max(

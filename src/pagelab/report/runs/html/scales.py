@@ -1,4 +1,4 @@
-"""Where a number goes on an axis, in percent of its length: charts then fit any width without a script."""
+"""Place numbers on an axis, in percent of its length, so that charts fit any width without a script."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from pagelab.lab import Result
 
 _WANTED_STEPS = 5
 _PADDING = 0.04
-_LETTER_PERCENT = 2.4  # Of the narrowest chart.
+_LETTER_PERCENT = 2.4  # The width of a letter in the narrowest chart.
 _LARGEST_LINEAR_PERCENT = 150
 _LOGARITHMIC_FROM_RATIO = 16
 _INTERVAL_REACH = 2.5  # In multiples of the largest change. A wider interval is cut off.
@@ -29,7 +29,7 @@ class Scale:
     warp: Callable[[float], float] = float
 
     def at(self, value: float) -> float:
-        """What lies beyond an end is put on it."""
+        """Return the position of a value. A value beyond either end is placed on that end."""
         low, high, here = map(self.warp, (self.low, self.high, min(max(value, self.low), self.high)))
         share = (here - low) / (high - low) if high > low else 0.5
         return 100 * (_PADDING + share * (1 - 2 * _PADDING))
@@ -55,7 +55,7 @@ def interval_of(result: Result, scale: Scale) -> Interval:
 
 
 def change_scale(results: Collection[Result], margin_percent: float) -> Scale:
-    """It holds zero, the margin and every change. One wild interval may not squeeze all the rest."""
+    """Return a scale for zero, the margin and every change. A very wide interval is cut off."""
     around_margin = 2 * margin_percent, max(-2 * margin_percent, -(100 + margin_percent) / 2)
     changes = [*around_margin, *(result.change_percent for result in results)]
     reach = _INTERVAL_REACH * max(map(abs, changes))
@@ -70,7 +70,7 @@ def change_scale(results: Collection[Result], margin_percent: float) -> Scale:
 
 
 def value_scale(values: Collection[float], show: Callable[[float], str], unit: float = 1) -> Scale:
-    """From zero, with marks at round multiples of `unit`; logarithmic if the values are far apart."""
+    """Return a scale from zero with ticks at multiples of `unit`, or a logarithmic one for a wide range."""
     low, high = min(values), max(values) or 1
     if low > 0 and high / low >= _LOGARITHMIC_FROM_RATIO:
         marks = _powers(low, high, base=10 if unit == 1 else 2)
@@ -81,7 +81,7 @@ def value_scale(values: Collection[float], show: Callable[[float], str], unit: f
 
 
 def sweep_scale(positions: Sequence[float], labels: Sequence[tuple[float, str]]) -> Scale:
-    """With as many of the labels as fit beside each other."""
+    """Return the scale of a sweep, with as many of its labels as fit side by side."""
     low, high = min(positions), max(positions)
     gaps = [after - before for (before, _), (after, _) in itertools.pairwise(labels)]
     is_doubling = low > 0 and len(gaps) > 1 and gaps[-1] >= 2 * gaps[0]

@@ -1,4 +1,4 @@
-"""A patch series as a staircase: each patch goes from where the one before it left the time."""
+"""Lay out a patch series as a staircase, in which each patch starts where the one before it ended."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from pagelab.report.runs.html.scales import Interval, Scale, change_scale, inter
 
 class Stair(NamedTuple):
     step: SeriesStep
-    own: Result  # Against the patch before it.
-    total: Result  # Against the base.
+    change: Result  # The comparison with the patch before it.
+    total: Result  # The comparison with the baseline.
     start: float
     end: Interval
 
@@ -38,5 +38,6 @@ def staircases(run: Run) -> list[Staircase]:
         ends = [interval_of(total, scale) for *_, total in measured]
         starts = [scale.at(0), *(end.at for end in ends)]
         stairs = [Stair(*each, start, end) for each, start, end in zip(measured, starts, ends, strict=False)]
-        found += [Staircase(title, scale, stairs)] * bool(stairs)
+        if stairs:
+            found.append(Staircase(title, scale, stairs))
     return found

@@ -18,7 +18,7 @@ _Key = TypeVar("_Key")
 
 class Dot(NamedTuple):
     x: float
-    y: float  # From the bottom, as are the next two.
+    y: float  # This, `low` and `high` are measured from the bottom.
     low: float
     high: float
     about: str
@@ -51,7 +51,7 @@ class Line(NamedTuple):
 class Cell(NamedTuple):
     result: Result
     heat: float  # From 0 to 1.
-    cliffs: list[int]  # Those that end here.
+    cliffs: list[int]  # The numbers of the cliffs that end at this cell.
 
 
 class HeatMap(NamedTuple):
@@ -61,7 +61,7 @@ class HeatMap(NamedTuple):
 
 
 def lines(run: Run, names: dict[str, str]) -> list[Line]:
-    """Along work_mem if that is swept, since the forecast's points lie on it; else along the longest axis."""
+    """Draw along work_mem if it is swept, since the forecast adds points to it, or else the longest axis."""
     along = across(run)
     others = [axis.name for axis in run.sweeps if axis is not along]
 
@@ -175,12 +175,12 @@ class _Plotter:
         return self._chart(title, shown_as(first), {False: lambda measured: measured.value})
 
     def counters(self, cliffs: Iterable[Cliff]) -> Iterator[Chart]:
-        """Those that explain a cliff, then those that move along the line."""
+        """Yield charts of the counters that explain a cliff, then of others that vary along the line."""
         every = [measured for side in self._sides.values() for measured in side.values()]
-        telling = [moved.name for cliff in cliffs for moved in cliff.counters[:1]]
+        explaining = [moved.name for cliff in cliffs for moved in cliff.counters[:1]]
         moving = [
             name
-            for name in dict.fromkeys([*telling, *_COUNTERS_TO_DRAW])
+            for name in dict.fromkeys([*explaining, *_COUNTERS_TO_DRAW])
             if len({measured.counters[name] for measured in every if name in measured.counters}) > 1
         ]
         for name in moving[:_MOST_COUNTER_CHARTS]:
@@ -200,7 +200,7 @@ class _Plotter:
         show: Callable[[float], str],
         readers: dict[bool, Callable[[Measured], float | None]],
     ) -> Chart:
-        """`readers` get the number from a side, by whether it is a forecast."""
+        """Draw a curve for each side and reader. The key of a reader says whether it reads the forecast."""
         numbers = {
             (label, is_forecast): {
                 at: found for at, each in side.items() if (found := read(each)) is not None
@@ -213,7 +213,7 @@ class _Plotter:
         y = value_scale(every, show, unit)
         curves = []
         for (label, is_forecast), curve in numbers.items():
-            name = self._names[label] + ", forecast" * is_forecast
+            name = f"{self._names[label]}, forecast" if is_forecast else self._names[label]
             dots = [
                 Dot(
                     self.x[value],
@@ -224,5 +224,6 @@ class _Plotter:
                 )
                 for value, number in curve.items()
             ]
-            curves += [Curve(name, self._looks[label], dots, is_forecast)] * bool(dots)
+            if dots:
+                curves.append(Curve(name, self._looks[label], dots, is_forecast))
         return Chart(title, y, curves)

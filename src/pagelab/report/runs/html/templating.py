@@ -13,7 +13,7 @@ _TONES = {"red": "slower", "green": "faster", "yellow": "unsure", "bold": "stron
 
 
 def render(template: str, **values: object) -> str:
-    """In ASCII, so that it survives any locale and any mail program."""
+    """Render a template as ASCII, so that it survives any locale and any mail program."""
     return _environment().get_template(template).render(values).encode("ascii", "xmlcharrefreplace").decode()
 
 
@@ -35,7 +35,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _shown(value: object) -> object:
-    if isinstance(value, float):  # A coordinate. Figures arrive as text.
+    if isinstance(value, float):  # Only coordinates are floats; figures are already formatted.
         return f"{value:.5g}"
     return printable(value, keep="\n\t") if type(value) is str else value
 

@@ -10,7 +10,7 @@ from pagelab.report.runs.wording import (
     FORECAST_POINT,
     common_warnings,
     interval_text,
-    own_notes,
+    result_notes,
     shown_as,
     signed,
 )
@@ -72,9 +72,11 @@ def headline(run: Run, names: dict[str, str]) -> Headline:
             "unsure", f"{names[failing.fails_more]} fails more transactions of {failing.full_label}"
         )
     if any(result.verdict == "unsure" for result in results):
-        return Headline("unsure", f"No change is certain{subject}, and it takes more rounds to rule one out")
+        return Headline("unsure", f"No change is certain{subject}. More rounds are needed to rule one out")
     if run.failures:
-        return Headline("unsure", f"What did not fail is the same{subject}, within {run.margin_percent:g}%")
+        return Headline(
+            "unsure", f"No workload that ran changed by more than {run.margin_percent:g}%{subject}"
+        )
     return Headline("same", f"Nothing changed by more than {run.margin_percent:g}%{subject}")
 
 
@@ -89,8 +91,8 @@ def table(run: Run) -> Verdicts:
     notes: dict[str, int] = {}
     rows = []
     for result in run.results:
-        own = own_notes(result, everywhere) + [FORECAST_POINT] * result.is_forecast_point
-        numbers = sorted({notes.setdefault(text, len(notes) + 1) for text in own})
+        texts = result_notes(result, everywhere) + ([FORECAST_POINT] if result.is_forecast_point else [])
+        numbers = sorted({notes.setdefault(text, len(notes) + 1) for text in texts})
         rows.append(Row(result, interval_of(result, scale), numbers))
     return Verdicts(scale, rows, list(notes), [*everywhere, *run.warnings])
 
@@ -106,9 +108,7 @@ def _largest_change(result: Result, names: dict[str, str]) -> Headline:
         first = result.suspects[0 if result.verdict == "slower" else -1]
         if is_clear(first) and first.change_seconds * result.change_percent > 0:
             change = signed_seconds(first.change_seconds)
-            detail += (
-                f" First in the profile is {function_name(first)}, with {change} per {result.profile.per}."
-            )
+            detail += f" {function_name(first)} changed most, by {change} per {result.profile.per}."
     text = f"{result.full_label} is {amount}% {result.verdict} on {variant} than on {baseline}"
     return Headline(result.verdict, text, detail)
 
