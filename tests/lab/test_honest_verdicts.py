@@ -188,7 +188,7 @@ def test_a_side_that_skips_the_work_gets_no_verdict(compare, sides):
     assert {failure.variant for failure in run.failures} == {"patched"}
     expected = [
         'other values in column "p"',
-        "the script's DELETE gives DELETE 0 against DELETE 1",
+        "the script's DELETE gives DELETE 0 instead of DELETE 1",
         'table public.items has other values in column "price"',
         'other values in column "p"',
         'table public.items has other values in column "price"',

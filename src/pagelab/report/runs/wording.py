@@ -112,8 +112,8 @@ def legend(run: Run) -> list[str]:
         "of the two times."
     ]
     if needed := {_as_budget(result.seconds_needed) for result in run.results if result.seconds_needed}:
-        budget = f"--budget {needed.pop()}" if len(needed) == 1 else "the --budget that the row needs"
-        notes.append(f"unsure: run again with {budget} to decide.")
+        budget = f"--budget {needed.pop()}" if len(needed) == 1 else '--budget set to the time after "needs"'
+        notes.append(f"To decide an unsure verdict, run again with {budget}.")
     return notes
 
 
