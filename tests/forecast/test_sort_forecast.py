@@ -10,7 +10,7 @@ from pagelab.errors import Refused
 from pagelab.forecast import forecast_sort
 from pagelab.forecast.columns import minimal_tuple_bytes, parse_columns
 from pagelab.forecast.sort.tapes import Runs, merge_inputs, written_bytes
-from pagelab.forecast.sort.tuplesort import Ledger
+from pagelab.forecast.sort.tuplesort import SortMemory
 from pagelab.geometry import BLOCK_SIZES
 
 
@@ -65,8 +65,8 @@ def test_the_ledger_and_tapes_agree_with_a_naive_sort(seed):
     for _ in range(25):
         rows, budget = chance.randrange(30_000), 1024 * int(2 ** chance.uniform(6, 11))
         charge, block_size = 8 * int(2 ** chance.uniform(-1, 8)), chance.choice(BLOCK_SIZES)
-        ledger = Ledger(18, block_size, charge, budget)
-        runs, order = Runs.cut(rows, ledger.first_run, ledger.later_runs), ledger.merge_order
+        memory = SortMemory(18, block_size, charge, budget)
+        runs, order = Runs.cut(rows, memory.first_run, memory.later_runs), memory.merge_order
         expected = runs_tuple_by_tuple(rows, budget, charge, block_size)
         assert lengths(runs) == expected
         written = written_bytes(runs, order, 50, block_size, random_access=False)
@@ -91,9 +91,11 @@ def test_thresholds_are_those_found_by_trying_every_setting(seed):
         forecast = forecast_sort(rows, major=major, block_size=block_size, **width)
 
         def passes(kb, forecast=forecast):
-            ledger = Ledger(forecast.major, forecast.block_size, forecast.charged_bytes_per_tuple, kb * 1024)
-            runs = Runs.cut(forecast.rows, ledger.first_run, ledger.later_runs)
-            return len(merge_inputs(runs, ledger.merge_order))
+            memory = SortMemory(
+                forecast.major, forecast.block_size, forecast.charged_bytes_per_tuple, kb * 1024
+            )
+            runs = Runs.cut(forecast.rows, memory.first_run, memory.later_runs)
+            return len(merge_inputs(runs, memory.merge_order))
 
         expected = [(next(kbs), count) for count, kbs in itertools.groupby(range(64, last_kb), passes)]
         found = [(at.work_mem_kb, at.merge_passes) for at in forecast.thresholds if at.work_mem_kb < last_kb]

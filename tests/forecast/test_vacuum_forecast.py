@@ -10,7 +10,7 @@ from pagelab.errors import Refused
 from pagelab.forecast import forecast_vacuum_of_rows
 from pagelab.forecast.vacuum import spread
 from pagelab.forecast.vacuum.dead_stores import ArrayStore, DeadPages, TreeStore, relapses
-from pagelab.storage.tidstore.vacuum_memory import VacuumTree
+from pagelab.forecast.vacuum.local_tree import LocalTree
 
 NODE_CLASSES = ((4, 40, 8), (16, 168, 8), (32, 296, 16), (64, 784, 32), (256, 2088, 128))  # Children, B, kB.
 
@@ -80,7 +80,7 @@ def fed(store, pages, seed=0):
 @pytest.mark.parametrize("seed", range(8))
 def test_the_tree_is_counted_like_a_whole_one(seed):
     pages, limit_bytes = random_pages(seed), 1024 * (64, 150, 300, 2048)[seed % 4]
-    tree, naive, passes = VacuumTree(18, limit_bytes), NaiveTree(limit_bytes), 1
+    tree, naive, passes = LocalTree(18, limit_bytes), NaiveTree(limit_bytes), 1
     for page, row in enumerate(zip(*(column.tolist() for column in pages), strict=True)):
         if naive.size_bytes() > limit_bytes:
             naive, passes = NaiveTree(limit_bytes), passes + 1
@@ -95,7 +95,7 @@ def test_the_settings_for_one_pass_are_those_found_by_trying_each(seed):
     store = fed(TreeStore(64, 18), pages, seed)
 
     def passes(setting_kb):
-        tree = VacuumTree(18, setting_kb * 1024)
+        tree = LocalTree(18, setting_kb * 1024)
         tree.add(*pages)
         return tree.passes
 

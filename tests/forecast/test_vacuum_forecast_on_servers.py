@@ -15,10 +15,10 @@ import pytest
 from pagelab.base.files import remove_tree
 from pagelab.base.units import parse_size
 from pagelab.forecast import forecast_vacuum, forecast_vacuum_of_rows
+from pagelab.forecast.vacuum.local_tree import LocalTree
 from pagelab.forecast.vacuum.real_table import dead_pages
 from pagelab.server.private_server import Server, create_private_cluster
 from pagelab.storage import open_cluster, scan_dead_items
-from pagelab.storage.tidstore.vacuum_memory import VacuumTree
 
 SETTINGS = {"autovacuum": "off", "fsync": "off", "wal_level": "minimal", "max_wal_senders": 0, "jit": "off"}
 SHAPES = ("sparse", "dense", "clustered", "hot")
@@ -166,7 +166,7 @@ def test_many_passes_begin_at_the_forecast_pages(judge, release):
 
 def pages_of_each_pass(judge, release, table, setting_kb):
     cluster = open_cluster(judge.directory)
-    tree, passes = VacuumTree(release.major, setting_kb * 1024), Counter()
+    tree, passes = LocalTree(release.major, setting_kb * 1024), Counter()
     for pages in map(dead_pages, scan_dead_items(cluster, cluster.find_relation(table, "seed"))):
         for page in range(len(pages.blocks)):
             tree.add(*(column[page : page + 1] for column in pages))

@@ -5,10 +5,7 @@ from collections.abc import Callable
 from pagelab.base.units import KB, exact_size, parse_block_size
 from pagelab.errors import Refused
 from pagelab.geometry import BLOCK_SIZES
-from pagelab.pgdata.majors import (
-    READABLE_MAJORS,
-    READABLE_RANGE,
-)
+from pagelab.pgdata.majors import READABLE_MAJORS, READABLE_RANGE
 
 MAX_SETTING_KB = (1 << 31) - 1
 MAX_ALIGN = 8

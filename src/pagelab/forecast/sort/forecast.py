@@ -7,20 +7,12 @@ from typing import get_args
 from pagelab.base.units import KB, format_size
 from pagelab.errors import Refused
 from pagelab.forecast.columns import row_width
-from pagelab.forecast.limits import (
-    MAX_SETTING_KB,
-    check_block_size,
-    check_major,
-    check_setting,
-    least,
-)
+from pagelab.forecast.limits import MAX_SETTING_KB, check_block_size, check_major, check_setting, least
 from pagelab.forecast.sort import tuplesort
 from pagelab.forecast.sort.tapes import Runs, merge_inputs, written_bytes
-from pagelab.forecast.sort.tuplesort import MAX_RUNS, MAX_SLOTS, MIN_WORK_MEM_KB, Allocator, Ledger
+from pagelab.forecast.sort.tuplesort import MAX_RUNS, MAX_SLOTS, MIN_WORK_MEM_KB, Allocator, SortMemory
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
-from pagelab.pgdata.majors import (
-    NEWEST_MAJOR,
-)
+from pagelab.pgdata.majors import NEWEST_MAJOR
 
 DEFAULT_WORK_MEM_KB = 4096
 _MAX_ROWS = 10**15
@@ -79,15 +71,15 @@ def forecast_sort(
     else:
         cost = tuplesort.tuple_cost(major, allocator, tuple_bytes)
 
-    def ledger_at(setting_kb: int) -> Ledger:
-        return Ledger(major, block_size, cost.charge_bytes, setting_kb * KB)
+    def memory_at(setting_kb: int) -> SortMemory:
+        return SortMemory(major, block_size, cost.charge_bytes, setting_kb * KB)
 
-    ledger = ledger_at(work_mem_kb)
-    runs = _runs(rows, ledger)
+    memory = memory_at(work_mem_kb)
+    runs = _runs(rows, memory)
     written = written_bytes(
-        runs, ledger.merge_order, cost.tape_bytes, block_size, random_access=random_access
+        runs, memory.merge_order, cost.tape_bytes, block_size, random_access=random_access
     )
-    thresholds = tuple(_thresholds(rows, ledger_at))
+    thresholds = tuple(_thresholds(rows, memory_at))
     uncharged_bytes = types[0].size_bytes if not cost.charge_bytes and not types[0].by_value else 0
     return SortForecast(
         major=major,
@@ -99,16 +91,16 @@ def forecast_sort(
         random_access=random_access,
         charged_bytes_per_tuple=cost.charge_bytes,
         runs=runs.number,
-        tuples_in_first_run=ledger.first_run,
-        tuples_per_run=ledger.later_runs,
-        merge_order=ledger.merge_order,
-        merge_passes=_merge_passes(rows, ledger),
-        memory_bytes=None if runs.number else ledger.bytes_in_memory(rows),
+        tuples_in_first_run=memory.first_run,
+        tuples_per_run=memory.later_runs,
+        merge_order=memory.merge_order,
+        merge_passes=_merge_passes(rows, memory),
+        memory_bytes=None if runs.number else memory.bytes_in_memory(rows),
         temp_bytes=max(written, default=0),  # A pass writes into the blocks that it has read.
         temp_bytes_written=sum(written),
         in_memory_work_mem_kb=next((at.work_mem_kb for at in thresholds if not at.merge_passes), None),
         thresholds=thresholds,
-        warnings=tuple(_warnings(rows, ledger, allocator, uncharged_bytes)),
+        warnings=tuple(_warnings(rows, memory, allocator, uncharged_bytes)),
     )
 
 
@@ -124,24 +116,24 @@ def _check(rows: int, work_mem_kb: int, major: int, block_size: int, allocator: 
         )
 
 
-def _runs(rows: int, ledger: Ledger) -> Runs:
-    return Runs.cut(rows, ledger.first_run, ledger.later_runs)
+def _runs(rows: int, memory: SortMemory) -> Runs:
+    return Runs.cut(rows, memory.first_run, memory.later_runs)
 
 
-def _merge_passes(rows: int, ledger: Ledger) -> int:
-    return len(merge_inputs(_runs(rows, ledger), ledger.merge_order))
+def _merge_passes(rows: int, memory: SortMemory) -> int:
+    return len(merge_inputs(_runs(rows, memory), memory.merge_order))
 
 
-def _thresholds(rows: int, ledger_at: Callable[[int], Ledger]) -> Iterator[PassThreshold]:
+def _thresholds(rows: int, memory_at: Callable[[int], SortMemory]) -> Iterator[PassThreshold]:
     """More memory never adds a pass, except at the one setting where the tape buffers start to be charged."""
 
     def passes_at(setting_kb: int) -> int:
-        return _merge_passes(rows, ledger_at(setting_kb))
+        return _merge_passes(rows, memory_at(setting_kb))
 
     def following(at: PassThreshold, high_kb: int) -> int | None:
         return least(at.work_mem_kb, high_kb, lambda kb: passes_at(kb) < at.merge_passes)
 
-    charged_kb = least(MIN_WORK_MEM_KB, MAX_SETTING_KB, lambda kb: ledger_at(kb).tape_buffer_bytes > 0)
+    charged_kb = least(MIN_WORK_MEM_KB, MAX_SETTING_KB, lambda kb: memory_at(kb).tape_buffer_bytes > 0)
     assert charged_kb is not None  # The array stops growing long before the largest setting.
     previous_passes = None
     for low_kb, high_kb in ((MIN_WORK_MEM_KB, charged_kb - 1), (charged_kb, MAX_SETTING_KB)):
@@ -154,16 +146,16 @@ def _thresholds(rows: int, ledger_at: Callable[[int], Ledger]) -> Iterator[PassT
             setting_kb = following(threshold, high_kb)
 
 
-def _warnings(rows: int, ledger: Ledger, allocator: Allocator, uncharged_bytes: int) -> Iterator[str]:
-    if allocator not in ("aset", tuplesort.usual_allocator(ledger.major)):
-        yield f"PostgreSQL {ledger.major} never sorts with {allocator}: this is what a patch would do."
+def _warnings(rows: int, memory: SortMemory, allocator: Allocator, uncharged_bytes: int) -> Iterator[str]:
+    if allocator not in ("aset", tuplesort.usual_allocator(memory.major)):
+        yield f"PostgreSQL {memory.major} never sorts with {allocator}: this is what a patch would do."
     if uncharged_bytes:
-        held_bytes = min(rows, ledger.first_run) * uncharged_bytes
+        held_bytes = min(rows, memory.first_run) * uncharged_bytes
         yield (
-            f"PostgreSQL {ledger.major} does not count the values of this single column against work_mem. "
+            f"PostgreSQL {memory.major} does not count the values of this single column against work_mem. "
             f"They take another {format_size(held_bytes)} or more."
         )
     if rows >= MAX_SLOTS:
         yield f"No work_mem keeps it in memory: the sort holds fewer than {MAX_SLOTS:,} tuples at once."
-    if _runs(rows, ledger).number > MAX_RUNS:
+    if _runs(rows, memory).number > MAX_RUNS:
         yield f"The sort will fail: PostgreSQL allows {MAX_RUNS:,} runs."

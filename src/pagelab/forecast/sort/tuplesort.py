@@ -1,7 +1,7 @@
 """How PostgreSQL's sort spends work_mem while it takes in rows.
 
-It keeps its own ledger, which is not what the process really allocates: one array of slots, a charge for
-each tuple, and a buffer for each tape once it spills. Every tuple here costs the same, so the ledger can
+It keeps its own memory, which is not what the process really allocates: one array of slots, a charge for
+each tuple, and a buffer for each tape once it spills. Every tuple here costs the same, so the memory can
 jump from one growth of the array to the next.
 """
 
@@ -10,9 +10,7 @@ from typing import Literal, NamedTuple
 
 from pagelab.forecast.columns import Column
 from pagelab.forecast.limits import align
-from pagelab.pgdata.majors import (
-    major_version,
-)
+from pagelab.pgdata.majors import major_version
 
 Allocator = Literal["aset", "generation", "bump"]
 
@@ -54,14 +52,14 @@ def tuple_cost(major: int, allocator: Allocator, tuple_bytes: int) -> RowCost:
 def value_cost(major: int, allocator: Allocator, column: Column) -> RowCost:
     if column.by_value:  # It lives in its slot.
         return RowCost(0, _LENGTH_WORD_BYTES + _DATUM_BYTES)
-    # From 17 on the copy is made but never entered in the ledger.
+    # From 17 on the copy is made but never entered in the memory.
     charge = (
         0 if major_version(major).sorts_in_bump_context else _chunk_bytes(major, allocator, column.size_bytes)
     )
     return RowCost(charge, _LENGTH_WORD_BYTES + column.size_bytes)
 
 
-class Ledger(NamedTuple):
+class SortMemory(NamedTuple):
     major: int
     block_size: int
     charge_bytes: int

@@ -1,4 +1,4 @@
-"""The ways in which VACUUM remembers dead rows, each fed a table's dead pages in one sweep.
+"""The ways in which VACUUM remembers dead rows, each fed a table's dead pages in one model.
 
 When the store is full, VACUUM makes a pass over every index and starts it afresh. Pages without dead rows
 cannot change the number of passes: they only decide whether a pass starts a little sooner.
@@ -13,12 +13,17 @@ from numpy.typing import NDArray
 
 from pagelab.base.units import GB, KB
 from pagelab.forecast.limits import MAX_SETTING_KB, ceil_div
+from pagelab.forecast.vacuum.local_tree import (
+    LIMIT_PER_LEAF_BLOCK,
+    MAX_LEAF_BLOCK_BYTES,
+    LocalTree,
+    leaf_block_cap,
+)
 from pagelab.forecast.vacuum.shared_tree import LIMIT_PER_SEGMENT, SharedTree, area_bytes, segment_cap
-from pagelab.storage import LIMIT_PER_LEAF_BLOCK, MAX_LEAF_BLOCK_BYTES, VacuumTree, leaf_block_cap
 
 MIN_ARRAY_SETTING_KB, MIN_TREE_SETTING_KB = 1024, 64
 
-_ADDRESS_BYTES, _ARRAY_HEADER_BYTES = 6, 8
+_TID_BYTES, _ARRAY_HEADER_BYTES = 6, 8
 _LARGEST_ARRAY_BYTES = GB - 1
 
 Needs = dict[range, int]  # For each band of settings in kB, the memory in kB that one pass needs there.
@@ -47,7 +52,7 @@ class ArrayStore:
     def __init__(self, setting_kb: int, max_rows_per_page: int) -> None:
         size_bytes = min(max(setting_kb, MIN_ARRAY_SETTING_KB) * KB, _LARGEST_ARRAY_BYTES)
         self._page_rows = max_rows_per_page
-        self._full_above = (size_bytes - _ARRAY_HEADER_BYTES) // _ADDRESS_BYTES - max_rows_per_page
+        self._full_above = (size_bytes - _ARRAY_HEADER_BYTES) // _TID_BYTES - max_rows_per_page
         self._rows = self._rows_before_last_page = self._rows_cleared = self._early_passes = 0
 
     def add(self, pages: DeadPages) -> None:
@@ -63,10 +68,10 @@ class ArrayStore:
         return self._rows > self._full_above
 
     def forecast(self) -> StoreForecast:
-        needed_bytes = _ARRAY_HEADER_BYTES + _ADDRESS_BYTES * (self._rows_before_last_page + self._page_rows)
+        needed_bytes = _ARRAY_HEADER_BYTES + _TID_BYTES * (self._rows_before_last_page + self._page_rows)
         needed_kb = max(ceil_div(needed_bytes, KB), MIN_ARRAY_SETTING_KB)
         return StoreForecast(
-            bytes=self._rows * _ADDRESS_BYTES,
+            bytes=self._rows * _TID_BYTES,
             index_passes=self._early_passes + 1 if self._rows else 0,
             one_pass_setting_kb=needed_kb if needed_bytes <= _LARGEST_ARRAY_BYTES else None,
         )
@@ -77,8 +82,8 @@ class TreeStore:
 
     def __init__(self, setting_kb: int, major: int) -> None:
         self._limit_bytes = setting_kb * KB
-        self._limited = VacuumTree(major, setting_kb * KB)
-        self._bands = {band: VacuumTree(major, band.start * KB, unlimited=True) for band in _setting_bands()}
+        self._limited = LocalTree(major, setting_kb * KB)
+        self._bands = {band: LocalTree(major, band.start * KB, unlimited=True) for band in _setting_bands()}
         self._whole = next(tree for band, tree in self._bands.items() if setting_kb in band)
 
     def add(self, pages: DeadPages) -> None:
@@ -145,7 +150,7 @@ def _segment_bands() -> Iterator[range]:
         start_kb = stop_kb
 
 
-def _needed_kb(tree: VacuumTree) -> int:
+def _needed_kb(tree: LocalTree) -> int:
     return ceil_div(tree.bytes_before_last_page, KB)
 
 

@@ -10,15 +10,13 @@ from pagelab.forecast.limits import align, ceil_div, check_block_size
 from pagelab.forecast.vacuum.forecast import (
     DEFAULT_MAINTENANCE_WORK_MEM_KB,
     Choice,
-    Sweep,
     VacuumForecast,
+    VacuumModel,
     check_choice,
 )
 from pagelab.forecast.vacuum.spread import FINEST_SHARE, Spread, spread_dead_rows
 from pagelab.geometry import DEFAULT_BLOCK_SIZE, LINE_POINTER_BYTES, PAGE_HEADER_BYTES, Geometry
-from pagelab.pgdata.majors import (
-    NEWEST_MAJOR,
-)
+from pagelab.pgdata.majors import NEWEST_MAJOR
 from pagelab.progress import Progress, Step, report_progress, reporting_to
 from pagelab.storage import announce_compilation
 
@@ -47,7 +45,9 @@ def forecast_vacuum_of_rows(
         geometry = Geometry.of(block_size)
         check_choice("index_cleanup", index_cleanup)
         check_choice("parallel", parallel)
-        sweep = Sweep(geometry, major, maintenance_work_mem_kb, index_cleanup, parallel=parallel == "on")
+        model = VacuumModel(
+            geometry, major, maintenance_work_mem_kb, index_cleanup, parallel=parallel == "on"
+        )
         if spread not in get_args(Spread):
             raise Refused(f'there is no spread "{spread}"', hint=f"Choose {' or '.join(get_args(Spread))}.")
         if not 0 <= dead_share <= 1:
@@ -65,9 +65,9 @@ def forecast_vacuum_of_rows(
         share = Fraction(dead_share).limit_denominator(FINEST_SHARE)
         with announce_compilation():
             for pages in spread_dead_rows(rows, rows_per_page, share, spread):
-                sweep.add(pages)
+                model.add(pages)
                 report_progress(Step("Working through the pages", int(pages.blocks.max(initial=0)), blocks))
-        return sweep.forecast(blocks, warnings)
+        return model.forecast(blocks, warnings)
 
 
 def _density(

@@ -18,10 +18,7 @@ from pagelab.forecast.vacuum.dead_stores import (
     relapses,
 )
 from pagelab.geometry import Geometry
-from pagelab.pgdata.majors import (
-    NEWEST_MAJOR,
-    major_version,
-)
+from pagelab.pgdata.majors import NEWEST_MAJOR, major_version
 
 Choice = Literal["auto", "on", "off"]
 
@@ -57,7 +54,7 @@ def check_choice(name: str, choice: str) -> None:
         raise Refused(f'invalid value "{choice}" for {name}', hint="Choose auto, on or off.")
 
 
-class Sweep:
+class VacuumModel:
     """Both stores, fed in one reading of a table and in memory that does not grow with it."""
 
     def __init__(

@@ -9,8 +9,8 @@ from pagelab.forecast.vacuum.dead_stores import DeadPages
 from pagelab.forecast.vacuum.forecast import (
     DEFAULT_MAINTENANCE_WORK_MEM_KB,
     Choice,
-    Sweep,
     VacuumForecast,
+    VacuumModel,
     check_choice,
 )
 from pagelab.progress import Progress, reporting_to
@@ -44,19 +44,19 @@ def forecast_vacuum(
         major = cluster.control.major if major is None else major
         table = cluster.find_relation(relation, database)
         indexes = [index for index in cluster.indexes(table) if index.is_ready]
-        sweep = Sweep(
+        model = VacuumModel(
             cluster.geometry,
             major,
             maintenance_work_mem_kb,
-            _own_index_cleanup(table) if index_cleanup is None else index_cleanup,
+            _index_cleanup_option(table) if index_cleanup is None else index_cleanup,
             parallel=_goes_parallel(cluster, indexes) if parallel == "auto" else parallel == "on",
         )
         blocks = 0
         with announce_compilation():
             for items in scan_dead_items(cluster, table):
-                sweep.add(dead_pages(items))
+                model.add(dead_pages(items))
                 blocks += items.scanned_blocks
-        return sweep.forecast(blocks, cluster.warnings, table.qualified_name, len(indexes))
+        return model.forecast(blocks, cluster.warnings, table.qualified_name, len(indexes))
 
 
 def dead_pages(items: DeadItems) -> DeadPages:
@@ -64,7 +64,7 @@ def dead_pages(items: DeadItems) -> DeadPages:
     return DeadPages(items.blocks.astype(np.int64), np.diff(items.starts), last_offsets.astype(np.int64))
 
 
-def _own_index_cleanup(table: Relation) -> Choice:
+def _index_cleanup_option(table: Relation) -> Choice:
     typed = dict(table.options).get("vacuum_index_cleanup", "auto").lower()
     if typed == "auto":
         return "auto"

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from pagelab.base.units import KB, MB
 from pagelab.forecast.limits import ceil_div
+from pagelab.forecast.vacuum.local_tree import LEVELS, OFFSETS_IN_CHILD_SLOT, leaf_bytes, top_level
 from pagelab.storage import inline, kernel
 
 MIN_SEGMENT_BYTES = 256 * KB
@@ -29,9 +30,6 @@ _SIZE_CLASSES = (16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 320, 768, 26
 _CONTROL_BYTES = 64
 _NODE_CHILDREN = (4, 15, 32, 62, 256)  # Two are smaller than in local memory, to fit a size class.
 _NODE_BYTES = (40, 160, 296, 768, 2088)
-_LEVELS, _BITS_PER_LEVEL = 4, 8
-_OFFSETS_IN_CHILD_SLOT = 3
-_LEAF_HEADER_BYTES, _WORD_BYTES, _OFFSETS_PER_WORD = 8, 8, 64
 
 _STATE = np.dtype(
     [
@@ -41,8 +39,8 @@ _STATE = np.dtype(
         ("superblocks_before_last", np.int64),
         ("last_block", np.int64),
         ("height", np.int64),  # Zero while the tree is empty.
-        ("children", np.int64, _LEVELS),
-        ("node_class", np.int64, _LEVELS),
+        ("children", np.int64, LEVELS),
+        ("node_class", np.int64, LEVELS),
         ("free_objects", np.int64, len(_SIZE_CLASSES)),
     ]
 )
@@ -128,9 +126,8 @@ def _add_pages(
         if tree["height"] == 0 or tree["superblocks"] > tree["most_superblocks"]:
             _start_pass(tree)
         _add_key(tree, blocks[page])
-        if counts[page] > _OFFSETS_IN_CHILD_SLOT:
-            words = last_offsets[page] // _OFFSETS_PER_WORD + 1
-            _allocate(tree, _LEAF_HEADER_BYTES + words * _WORD_BYTES)
+        if counts[page] > OFFSETS_IN_CHILD_SLOT:
+            _allocate(tree, leaf_bytes(last_offsets[page]))
 
 
 @inline
@@ -147,23 +144,15 @@ def _start_pass(tree: _State) -> None:
 def _add_key(tree: _State, block: int) -> None:
     """Blocks come in rising order, so only the rightmost node of each level can still grow."""
     is_first = tree["height"] == 0
-    while tree["height"] <= _top_level(block):  # The first path, or new roots above the old one.
+    while tree["height"] <= top_level(block):  # The first path, or new roots above the old one.
         _start_node(tree, tree["height"])
         tree["height"] += 1
     if not is_first:
-        fork_level = _top_level(block ^ tree["last_block"])
+        fork_level = top_level(block ^ tree["last_block"])
         _add_child(tree, fork_level)
         for level in range(fork_level):
             _start_node(tree, level)
     tree["last_block"] = block
-
-
-@inline
-def _top_level(key: int) -> int:
-    level = 0
-    while level < _LEVELS - 1 and key >> (_BITS_PER_LEVEL * (level + 1)):
-        level += 1
-    return level
 
 
 @inline

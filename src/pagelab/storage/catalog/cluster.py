@@ -8,11 +8,11 @@ from pagelab.errors import Refused, did_you_mean
 from pagelab.geometry import Geometry
 from pagelab.pgdata.control import Control
 from pagelab.progress import Progress, reporting_to
-from pagelab.storage.catalog.names import parse_sql_name
-from pagelab.storage.catalog.relation import Database, Relation
 from pagelab.storage.catalog.relation_files import Catalog
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.kernels.jit import announce_compilation
+from pagelab.storage.relations.names import parse_sql_name
+from pagelab.storage.relations.relation import Database, Relation
 
 _MOST_CHOICES_SHOWN = 8
 
@@ -40,7 +40,7 @@ class Cluster:
                     raise Refused(f'database "{name}" is half dropped, and cannot be read', hint=hint)
                 return database
         names = [database.name for database in self.databases]
-        hint = did_you_mean(name, names) + f"There are: {_some(names)}." + self._stale_catalog_hint
+        hint = did_you_mean(name, names) + f"There are: {_short_list(names)}." + self._stale_catalog_hint
         raise Refused(f'there is no database "{name}" in "{self.path}"', hint=hint)
 
     def relations(self, database: Database) -> tuple[Relation, ...]:
@@ -129,12 +129,12 @@ def _matches(name: str, relations: list[Relation]) -> list[Relation]:
 def _ambiguous(name: str, matches: list[Relation]) -> Refused:
     databases = sorted({one.database.name for one in matches if one.database})
     if len(databases) > 1:
-        hint = f"Choose one with --database: {_some(databases)}."
+        hint = f"Choose one with --database: {_short_list(databases)}."
         return Refused(f'several databases have a relation "{name}"', hint=hint)
-    hint = f"Add the schema: {_some([one.qualified_name for one in matches])}."
+    hint = f"Add the schema: {_short_list([one.qualified_name for one in matches])}."
     return Refused(f'several schemas have a relation "{name}"', hint=hint)
 
 
-def _some(names: list[str]) -> str:
+def _short_list(names: list[str]) -> str:
     rest = len(names) - _MOST_CHOICES_SHOWN
     return ", ".join(names[:_MOST_CHOICES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

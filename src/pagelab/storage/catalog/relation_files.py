@@ -14,17 +14,16 @@ import numpy as np
 
 from pagelab.errors import Corrupt
 from pagelab.pgdata.control import crc32c
-from pagelab.pgdata.majors import (
-    major_version,
-)
-from pagelab.storage.catalog.names import ENCODINGS, decode_name
-from pagelab.storage.catalog.relation import FIRST_USER_OID, Database, Relation
+from pagelab.pgdata.majors import major_version
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.page_reader import HeapRules, PageReader
 from pagelab.storage.files.read_only import read_file
 from pagelab.storage.format import varlena
 from pagelab.storage.format.faults import Damage, DamagedBlock, DamagedCatalog, damaged_file
-from pagelab.storage.format.heap_tuple import HEAP_HASNULL, LIVE, T_BITS, T_HOFF, T_INFOMASK
+from pagelab.storage.format.heap_tuple import HEAP_HASNULL, T_BITS, T_HOFF, T_INFOMASK
+from pagelab.storage.relations.names import ENCODINGS, decode_name
+from pagelab.storage.relations.relation import FIRST_USER_OID, Database, Relation
+from pagelab.storage.visibility.tuple_state import LIVE
 
 _Parsed = TypeVar("_Parsed")
 

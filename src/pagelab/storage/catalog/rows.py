@@ -5,23 +5,22 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from pagelab.pgdata.majors import (
-    major_version,
-)
+from pagelab.pgdata.majors import major_version
 from pagelab.storage.catalog.cluster import Cluster
-from pagelab.storage.catalog.relation import Column, Database, Relation
 from pagelab.storage.catalog.relation_files import has_value, naming_catalog, parsed_rows
-from pagelab.storage.files.page_reader import HeapRules, PageReader
+from pagelab.storage.files.page_reader import PageReader
 from pagelab.storage.format import varlena
 from pagelab.storage.format.faults import damaged_file
 from pagelab.storage.format.heap_tuple import T_HOFF
-from pagelab.storage.inspect.lost_rows import LinePointers
+from pagelab.storage.format.tuple_values import SIZE_MASK, Column
+from pagelab.storage.relations.lost_rows import LinePointers
+from pagelab.storage.relations.relation import Database, Relation
+from pagelab.storage.relations.value_sizes import live_batches
 
 _ALIGNMENTS = {b"c": 1, b"s": 2, b"i": 4, b"d": 8}
 _NUMBER_CODES = {1: "B", 2: "h", 4: "I", 8: "q"}
 _POINTER = struct.Struct("<2xiIII")  # full size, stored size and method, value, TOAST table
 _CHUNK = struct.Struct("<Ii")
-_STORED_SIZE_MASK = (1 << 30) - 1
 
 
 class CatalogRows:
@@ -82,9 +81,8 @@ class CatalogRows:
 
     def _require_whole(self, catalog: Relation, indexes: Iterable[Relation]) -> None:
         pointers, reader = LinePointers(self._directory, catalog), PageReader(self._directory)
-        for extent in self._directory.forks.find(str(catalog.path)).whole():
-            for batch in reader.sound_batches(extent, HeapRules()):
-                pointers.add(batch)
+        for batch in live_batches(self._directory, reader, catalog):
+            pointers.add(batch)
         for index in indexes:
             pointers.require_whole(pointers.loss_shown_by_whole(index, reader))
 
@@ -128,7 +126,7 @@ class CatalogRows:
             return varlena.payload(stored)
         full_size, stored_size, value, table = _POINTER.unpack(stored)
         content = b"".join(chunk for _, chunk in sorted(self._chunks_of(table)[value].items()))
-        return varlena.expanded(content) if stored_size & _STORED_SIZE_MASK < full_size - 4 else content
+        return varlena.expanded(content) if stored_size & SIZE_MASK < full_size - 4 else content
 
     def _chunks_of(self, table: int) -> dict[int, dict[int, bytes]]:
         def parse(row: bytes) -> tuple[Any, ...]:

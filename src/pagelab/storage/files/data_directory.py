@@ -13,11 +13,11 @@ from pagelab.geometry import Geometry
 from pagelab.pgdata.control import Control, read_control
 from pagelab.pgdata.pid_file import server_pid
 from pagelab.storage.files.forks import ForkFinder
+from pagelab.storage.files.slru_cache import SlruCache
+from pagelab.storage.files.xmin_holders import read_prepared_transactions, read_slots
 from pagelab.storage.format.faults import RESTORE_HINT
 from pagelab.storage.format.page import ALIGNMENT
-from pagelab.storage.visibility.transaction_logs import LogCache
 from pagelab.storage.visibility.transaction_status import History
-from pagelab.storage.visibility.xmin_holders import read_prepared_transactions, read_slots
 
 NAME_BYTES = 64
 _DEFAULT_TABLESPACE, _GLOBAL_TABLESPACE = 1663, 1664
@@ -30,13 +30,13 @@ class DataDirectory:
         self.control = control = read_control(path)
         _require_supported_build(path, control)
         self.is_running = server_pid(path) is not None
-        self.unrest = _unrest(path, control)
+        self.unrest = _reason_not_at_rest(path, control)
         if self.unrest and not approximate:
             raise self.unrest
         self.is_exact = self.unrest is None
         self.geometry = Geometry.of(control.format.block_size)
         self.forks = ForkFinder(control.format, is_at_rest=self.is_exact)
-        self.log_cache = LogCache(path, self.geometry)
+        self.log_cache = SlruCache(path, self.geometry)
         self.slots = read_slots(path)
         self.prepared = read_prepared_transactions(path)
         open_xids = [xid for one in self.prepared for xid in (one.xid, *one.subtransaction_xids)]
@@ -93,7 +93,7 @@ def _require_supported_build(path: Path, control: Control) -> None:
         )
 
 
-def _unrest(path: Path, control: Control) -> Refused | None:
+def _reason_not_at_rest(path: Path, control: Control) -> Refused | None:
     """Why the files may lag behind the WAL, if they may."""
     if (pid := server_pid(path)) is not None:
         hint = f"Stop it, {_APPROXIMATE}"

@@ -14,11 +14,12 @@ from pagelab.storage.files.forks import Extent, split
 from pagelab.storage.files.read_only import open_read_only
 from pagelab.storage.format import faults
 from pagelab.storage.format.faults import Damage, DamagedBlock, fault_kind, fault_reason, fault_subject
-from pagelab.storage.format.heap_tuple import LIVE, T_HOFF
+from pagelab.storage.format.heap_tuple import T_HOFF
 from pagelab.storage.format.page import Faults, check_pages, lp_len, lp_off
 from pagelab.storage.kernels.raw import Bytes
 from pagelab.storage.visibility.heap_scan import COUNT_COLUMNS, Counts, scan_pages
 from pagelab.storage.visibility.transaction_status import INVALID_XID
+from pagelab.storage.visibility.tuple_state import LIVE
 
 # Smaller batches would fit a core's own cache, but then threads spend their time waiting for the GIL.
 BATCH_BYTES = 2 << 20

@@ -2,10 +2,10 @@
 
 import struct
 
-from pagelab.storage.format.items import Integers, item_length, item_position
+from pagelab.storage.format.items import item_length, item_position
 from pagelab.storage.format.tuple_values import NO_BITMAP, locate_values
 from pagelab.storage.kernels.jit import inline
-from pagelab.storage.kernels.raw import Bytes, load_u16
+from pagelab.storage.kernels.raw import Bytes, Integers, load_u16
 
 SPECIAL_BYTES = 16
 BTPO_PREV, BTPO_NEXT, BTPO_LEVEL, BTPO_FLAGS = 0, 4, 8, 12  # In the special area.

@@ -1,20 +1,21 @@
 """Where the values of a row or an index entry lie. Every length is checked against the end of the item."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from pagelab.storage.catalog.relation import CSTRING, Column
 from pagelab.storage.format.compression import SIZE_BITS
 from pagelab.storage.format.heap_tuple import HEAP_HASNULL, T_BITS, header_length, infomask, stored_columns
-from pagelab.storage.format.items import Integers, item, item_length, item_position
+from pagelab.storage.format.items import item, item_length, item_position
 from pagelab.storage.kernels.jit import inline
-from pagelab.storage.kernels.raw import Bytes, load_u8, load_u32
+from pagelab.storage.kernels.raw import Bytes, Integers, load_u8, load_u32
 
 # A layout has a row of these for each column. What a role means is up to its user.
 LENGTH, ALIGN, ROLE = range(3)
 
 MOST_COLUMNS = 1600
+VARLENA, CSTRING = -1, -2  # The values of attlen for types of variable length.
 NULL = 0  # In place of an item.
 NO_BITMAP = -1
 VARLENA_HEADER_BYTES = 4
@@ -24,6 +25,17 @@ SIZE_MASK = (1 << SIZE_BITS) - 1
 POINTER_BYTES = 18
 POINTER_HEADER = 0x1201
 VA_RAWSIZE, VA_EXTINFO, VA_VALUEID, VA_TOASTRELID = 2, 6, 10, 14
+
+
+class Column(NamedTuple):
+    number: int
+    name: bytes  # In the database's encoding.
+    type_oid: int
+    modifier: int
+    length: int
+    alignment: int
+    storage: str  # attstorage: plain, external, main or extended, as p, e, m or x.
+    is_dropped: bool
 
 
 def layout_of(columns: Sequence[Column], role: Callable[[Column], int]) -> Integers:

@@ -10,13 +10,13 @@ from pagelab.errors import Corrupt
 from pagelab.pgdata.control import Control
 from pagelab.progress import Progress, Step, report_progress, reporting_to
 from pagelab.storage.catalog.cluster import Cluster
-from pagelab.storage.catalog.relation import Database, Relation
 from pagelab.storage.catalog.rows import CatalogRows
 from pagelab.storage.files.reader_threads import thread_count
 from pagelab.storage.format.faults import Damage
-from pagelab.storage.inspect.lost_rows import proves_loss, weak_sign_of_loss
 from pagelab.storage.inspect.relation_counts import Tally, tally_relations
-from pagelab.storage.inspect.value_sizes import count_unclaimed_values
+from pagelab.storage.relations.lost_rows import proves_loss, weak_sign_of_loss
+from pagelab.storage.relations.relation import Database, Relation
+from pagelab.storage.relations.value_sizes import count_unclaimed_values
 from pagelab.storage.visibility.heap_scan import DEAD_ROWS, FREE_BYTES, LIVE_ROWS, PENDING_ROWS
 
 

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from pagelab.errors import Refused
 from pagelab.progress import Progress, Step, report_progress
 from pagelab.storage.catalog.cluster import Cluster
-from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.forks import Extent, split
 from pagelab.storage.files.page_reader import PageReader
 from pagelab.storage.files.reader_threads import JOB_BYTES, run_jobs, thread_count
+from pagelab.storage.inspect.vacuum_horizon import heap_rules
+from pagelab.storage.relations.relation import Relation
 from pagelab.storage.visibility.heap_scan import COUNT_COLUMNS, DEAD_ITEM, DEAD_ITEMS, DEAD_ROWS, LIVE_ROWS
-from pagelab.storage.visibility.vacuum_horizon import heap_rules
 
 
 @dataclass(frozen=True)

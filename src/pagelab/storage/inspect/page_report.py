@@ -6,34 +6,32 @@ from dataclasses import dataclass, replace
 from pagelab.errors import Refused
 from pagelab.geometry import ROW_HEADER_BYTES
 from pagelab.storage.catalog.cluster import Cluster
-from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.forks import VISIBILITY_FORK, Extent
 from pagelab.storage.files.page_reader import Batch, PageReader
-from pagelab.storage.format import heap_tuple as heap_row
+from pagelab.storage.format import btree, heap_tuple
 from pagelab.storage.format import page as layout
 from pagelab.storage.format.checksum import PD_CHECKSUM
 from pagelab.storage.format.faults import NO_FAULT, Damage, DamagedBlock
+from pagelab.storage.format.tid import OFFSET_BITS, load_tid
 from pagelab.storage.format.visibility_map import count_map_bits
+from pagelab.storage.inspect.vacuum_horizon import heap_rules
 from pagelab.storage.kernels.raw import Bytes, load_u16, load_u32
+from pagelab.storage.relations.relation import Relation
+from pagelab.storage.visibility import tuple_state
 from pagelab.storage.visibility.heap_scan import DEAD_ITEM
-from pagelab.storage.visibility.vacuum_horizon import heap_rules
 
 _POINTER_STATES = ("unused", "normal", "redirect", "dead pointer")
 _ROW_STATES = {
-    heap_row.LIVE: "live",
-    heap_row.PENDING: "pending",
-    heap_row.RECENTLY_DELETED: "recently deleted",
-    heap_row.DELETED: "deleted",
-    heap_row.ROLLED_BACK: "rolled back",
+    tuple_state.LIVE: "live",
+    tuple_state.PENDING: "pending",
+    tuple_state.RECENTLY_DELETED: "recently deleted",
+    tuple_state.DELETED: "deleted",
+    tuple_state.ROLLED_BACK: "rolled back",
 }
-_TID = struct.Struct("<HHH")
 
 _BTREE_SPECIAL = struct.Struct("<IIIH2x")  # left sibling, right sibling, level, flags
 _BTREE_FLAGS = {0x1: "leaf", 0x2: "root", 0x4: "deleted", 0x8: "metapage", 0x10: "half dead"}
-_BTREE_LEAF, _BTREE_WITHOUT_ITEMS = 0x1, 0x4 | 0x8
-_INDEX_HEADER_BYTES, _T_INFO, _INDEX_ALT_TID = 8, 6, 0x2000
-_POSTING_COUNT_MASK = 0x0FFF
 
 
 @dataclass(frozen=True)
@@ -156,14 +154,14 @@ def _heap_items(batch: Batch) -> tuple[Item, ...]:
     page, states = batch.pages[0], dict(enumerate(batch.states[0].tolist()))
     items = []
     for item in _pointer_items(page, ROW_HEADER_BYTES):
-        state = states.get(item.offset, heap_row.UNUSED)
+        state = states.get(item.offset, tuple_state.UNUSED)
         if item.state == "normal" and item.start is not None:
             item = replace(
                 item,
                 state=_ROW_STATES.get(state & ~DEAD_ITEM, "unknown"),  # The scan stops at the first fault.
-                xmin=load_u32(page, item.start + heap_row.T_XMIN),
-                xmax=load_u32(page, item.start + heap_row.T_XMAX),
-                points_to="({},{})".format(*_tid(page, item.start + heap_row.T_CTID)),
+                xmin=load_u32(page, item.start + heap_tuple.T_XMIN),
+                xmax=load_u32(page, item.start + heap_tuple.T_XMAX),
+                points_to="({},{})".format(*_tid(page, item.start + heap_tuple.T_CTID)),
                 notes=_row_notes(page, item.start),
             )
         items.append(replace(item, notes=(*item.notes, "dead item")) if state & DEAD_ITEM else item)
@@ -171,14 +169,14 @@ def _heap_items(batch: Batch) -> tuple[Item, ...]:
 
 
 def _row_notes(page: Bytes, row: int) -> tuple[str, ...]:
-    mask = heap_row.infomask(page, row)
+    mask = heap_tuple.infomask(page, row)
     facts = {
-        "frozen": heap_row.is_frozen(page, row),
-        "heap-only": heap_row.is_heap_only(page, row),
-        "HOT-updated": heap_row.is_hot_updated(page, row),
-        "xmax only locks": heap_row.is_only_locked(mask),
-        "xmax is a multixact": mask & heap_row.HEAP_XMAX_IS_MULTI,
-        "has TOAST pointers": mask & heap_row.HEAP_HASEXTERNAL,
+        "frozen": heap_tuple.is_frozen(page, row),
+        "heap-only": heap_tuple.is_heap_only(page, row),
+        "HOT-updated": heap_tuple.is_hot_updated(page, row),
+        "xmax only locks": heap_tuple.is_only_locked(mask),
+        "xmax is a multixact": mask & heap_tuple.HEAP_XMAX_IS_MULTI,
+        "has TOAST pointers": mask & heap_tuple.HEAP_HASEXTERNAL,
     }
     return tuple(fact for fact, holds in facts.items() if holds)
 
@@ -188,7 +186,7 @@ def _btree_page(page: Bytes) -> tuple[list[str], tuple[Item, ...] | None]:
         return ["the special area is not a B-tree's"], None
     left, right, level, flags = _BTREE_SPECIAL.unpack_from(page.data, layout.page_special(page))
     notes = _flag_names(flags, _BTREE_FLAGS)
-    if flags & _BTREE_WITHOUT_ITEMS:
+    if flags & (btree.BTP_DELETED | btree.BTP_META):
         return notes, None
     notes += [f"level {level}", f"left sibling {left or 'none'}", f"right sibling {right or 'none'}"]
 
@@ -198,18 +196,17 @@ def _btree_page(page: Bytes) -> tuple[list[str], tuple[Item, ...] | None]:
         block, offset = _tid(page, item.start)
         if right and item.offset == 1:
             return replace(item, notes=("high key",))
-        if not flags & _BTREE_LEAF:
+        if not flags & btree.BTP_LEAF:
             return replace(item, points_to=f"block {block}")
-        if load_u16(page, item.start + _T_INFO) & _INDEX_ALT_TID:
-            return replace(item, points_to=f"{offset & _POSTING_COUNT_MASK} rows", notes=("posting list",))
+        if load_u16(page, item.start + btree.T_INFO) & btree.INDEX_ALT_TID_MASK:
+            return replace(item, points_to=f"{offset & btree.BT_OFFSET_MASK} rows", notes=("posting list",))
         return replace(item, points_to=f"({block},{offset})")
 
-    return notes, tuple(map(describe, _pointer_items(page, _INDEX_HEADER_BYTES)))
+    return notes, tuple(map(describe, _pointer_items(page, btree.ENTRY_HEADER_BYTES)))
 
 
 def _tid(page: Bytes, at: int) -> tuple[int, int]:
-    high, low, offset = _TID.unpack_from(page.data, at)
-    return high << 16 | low, offset
+    return divmod(load_tid(page, at), 1 << OFFSET_BITS)
 
 
 def _flag_names(flags: int, names: dict[int, str]) -> list[str]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from pagelab.geometry import Geometry
 from pagelab.progress import Step, report_progress
-from pagelab.storage.catalog.relation import Database, Relation
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.forks import FORKS, INIT_FORK, MAIN_FORK, VISIBILITY_FORK, Extent, Fork, split
 from pagelab.storage.files.page_reader import Batch, HeapRules, PageReader
@@ -18,10 +17,11 @@ from pagelab.storage.files.reader_threads import JOB_BYTES, run_jobs
 from pagelab.storage.format import faults
 from pagelab.storage.format.faults import Damage, DamagedBlock, fault_kind
 from pagelab.storage.format.visibility_map import count_map_bits
-from pagelab.storage.inspect.index_entries import can_list_entries, entries_of_batch
-from pagelab.storage.inspect.lost_rows import LinePointers, proves_loss
+from pagelab.storage.inspect.vacuum_horizon import heap_rules
+from pagelab.storage.relations.index_entries import can_list_entries, entries_of_batch
+from pagelab.storage.relations.lost_rows import LinePointers, proves_loss
+from pagelab.storage.relations.relation import Database, Relation
 from pagelab.storage.visibility.heap_scan import COUNT_COLUMNS, Counts
-from pagelab.storage.visibility.vacuum_horizon import heap_rules
 
 MOST_DAMAGE_LISTED = 20  # For each relation.
 

@@ -32,6 +32,7 @@ from pagelab.progress import Notice, Progress, Step, current_listener, silent
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_KERNEL_SOURCES = ("geometry.py", "storage/**/*.py", "forecast/vacuum/*.py")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _listeners: list[tuple[Progress, threading.Thread]] = []
@@ -91,8 +92,8 @@ def _hash_sources() -> str:
     """Kernels take in functions and constants from other files, so an edit to any must outdate them all."""
     digest = hashlib.sha256(repr((sys.version, numba.__version__, llvmlite.__version__)).encode())
     digest.update(np.__version__.encode())
-    storage = Path(__file__).parents[1]
-    for path in [storage.parent / "geometry.py", *sorted(storage.rglob("*.py"))]:
+    package = Path(__file__).parents[2]
+    for path in sorted(path for pattern in _KERNEL_SOURCES for path in package.glob(pattern)):
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:16]
 

@@ -16,6 +16,7 @@ from numba.extending import lower_builtin, type_callable
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+Integers = NDArray[np.int64]
 Buffer = NDArray[Any]
 Integer = int | np.integer[Any]
 

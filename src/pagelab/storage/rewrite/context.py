@@ -8,12 +8,12 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from pagelab.geometry import Geometry
-from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.forks import Extent, split
 from pagelab.storage.files.page_reader import PageReader, read_ahead
-from pagelab.storage.format.items import TID_BYTES
+from pagelab.storage.format.tid import TID_BYTES
 from pagelab.storage.format.tuple_values import MOST_COLUMNS
+from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.destination import Destination
 
 # Each batch of a heap starts a new page, which wastes half a page: 0.4% at the largest size.

@@ -14,9 +14,8 @@ from pagelab.geometry import Geometry
 from pagelab.pgdata.control import ClusterFormat
 from pagelab.storage.files import forks
 from pagelab.storage.format.checksum import PD_CHECKSUM, page_checksum
-from pagelab.storage.format.items import Integers
 from pagelab.storage.kernels.jit import kernel
-from pagelab.storage.kernels.raw import Bytes, store_u16
+from pagelab.storage.kernels.raw import Bytes, Integers, store_u16
 
 _START_WRITEBACK = 2
 _EARLY_WRITEBACK_BYTES = 128 << 10  # Less than this is left to the final sync, which batches it better.
@@ -70,7 +69,7 @@ class Files(Destination):
 
     def write(self, path: str, first_block: int, pages: Bytes) -> None:
         if self._has_checksums and len(pages):
-            _seal(pages, first_block, self._geometry)
+            _set_checksums(pages, first_block, self._geometry)
         while True:
             segment, within = divmod(first_block, self._segment_blocks)
             part, pages = pages[: self._segment_blocks - within], pages[self._segment_blocks - within :]
@@ -116,6 +115,6 @@ def runs_of(blocks: Integers) -> list[tuple[int, int]]:
 
 
 @kernel
-def _seal(pages: Bytes, first_block: int, geometry: Geometry) -> None:
+def _set_checksums(pages: Bytes, first_block: int, geometry: Geometry) -> None:
     for index in range(len(pages)):
         store_u16(pages[index], PD_CHECKSUM, page_checksum(pages[index], first_block + index, geometry))

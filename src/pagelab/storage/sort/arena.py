@@ -5,9 +5,17 @@ of arrival, so the place is also the tie-breaker that makes the sort stable.
 """
 
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, copy_bytes, load_u8, load_u32, prefetch, store_u32, store_u64
+from pagelab.storage.kernels.raw import (
+    Bytes,
+    Integers,
+    copy_bytes,
+    load_u8,
+    load_u32,
+    prefetch,
+    store_u32,
+    store_u64,
+)
 from pagelab.storage.sort.keys import MAX_RECORD_BYTES, KeyLayout, key_word
-from pagelab.storage.sort.records import Integers
 
 ENTRY_BYTES = 16
 WORD, PLACE = range(2)  # The columns of an array of entries.

@@ -13,10 +13,9 @@ import numpy as np
 
 from pagelab.base.units import KB
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, choose, copy_bytes, prefetch
+from pagelab.storage.kernels.raw import Bytes, Integers, choose, copy_bytes, prefetch
 from pagelab.storage.sort.arena import MAX_FRAME_HEADER_BYTES, gather_frames, read_frame, write_frame
 from pagelab.storage.sort.keys import SIGN_BIT, KeyLayout, compare_byte_keys, key_continues, key_word
-from pagelab.storage.sort.records import Integers
 from pagelab.storage.sort.tape import Run, Tape, read_file
 
 _MIN_BUFFER_BYTES = 4 * KB

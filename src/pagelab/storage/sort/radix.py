@@ -9,10 +9,9 @@ the last by the places, which differ.
 import numpy as np
 
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, copy_bytes, leading_zeros, prefetch
+from pagelab.storage.kernels.raw import Bytes, Integers, copy_bytes, leading_zeros, prefetch
 from pagelab.storage.sort.arena import ENTRY_BYTES, PLACE, WORD, length_of, position_of
 from pagelab.storage.sort.keys import KeyLayout, compare_byte_keys, key_continues, key_word
-from pagelab.storage.sort.records import Integers
 
 _FEW = 24  # Up to this many entries, insertion is fastest.
 _IN_PLACE_BITS = 8

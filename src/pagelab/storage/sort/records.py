@@ -6,14 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pagelab.errors import Refused
 from pagelab.storage.kernels.jit import kernel
-from pagelab.storage.kernels.raw import Buffer, Bytes
+from pagelab.storage.kernels.raw import Buffer, Bytes, Integers
 from pagelab.storage.sort.keys import KeyLayout, holds_key
-
-Integers = NDArray[np.int64]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,7 +55,7 @@ def checked(records: Records, key: KeyLayout, max_record_bytes: int) -> Records:
     if len(bounds) == 0:
         raise Refused("the records have no bounds", hint="Give one more bound than there are records.")
     batch = Records(_read_only(data, np.uint8), _read_only(bounds, np.int64))
-    if (index := _first_unfit(batch.data, batch.bounds, key, max_record_bytes)) < len(batch):
+    if (index := _first_invalid(batch.data, batch.bounds, key, max_record_bytes)) < len(batch):
         raise _refusal(batch, index, max_record_bytes)
     return batch
 
@@ -70,7 +67,7 @@ def _read_only(array: Buffer, kind: type) -> Buffer:
 
 
 @kernel
-def _first_unfit(data: Bytes, bounds: Integers, key: KeyLayout, max_record_bytes: int) -> int:
+def _first_invalid(data: Bytes, bounds: Integers, key: KeyLayout, max_record_bytes: int) -> int:
     for index in range(len(bounds) - 1):
         start, end = bounds[index], bounds[index + 1]
         if not 0 <= start <= end <= len(data) or end - start > max_record_bytes:

@@ -19,7 +19,7 @@ from pagelab.base.units import KB, exact_size, parse_size
 from pagelab.errors import Refused
 from pagelab.progress import Progress, Step, silent
 from pagelab.storage.kernels.jit import announce_compilation
-from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.kernels.raw import Bytes, Integers
 from pagelab.storage.sort.arena import (
     ENTRY_BYTES,
     MAX_ARENA_BYTES,
@@ -31,7 +31,7 @@ from pagelab.storage.sort.arena import (
 from pagelab.storage.sort.keys import MAX_RECORD_BYTES, SLACK_BYTES, BytesKey, IntegerKey, layout_of
 from pagelab.storage.sort.merge import Merge, comfortable_bytes, merge_order
 from pagelab.storage.sort.radix import sort_entries
-from pagelab.storage.sort.records import Integers, Records, checked
+from pagelab.storage.sort.records import Records, checked
 from pagelab.storage.sort.tape import Run, Tape
 
 MIN_WORK_MEM_BYTES = 64 * KB

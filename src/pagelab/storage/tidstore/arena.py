@@ -6,7 +6,7 @@ process. A freed piece waits on a list for the next request of its size class.
 
 from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import Bytes, fill_bytes, load_i64, store_u64
-from pagelab.storage.tidstore.addresses import MAX_OFFSET
+from pagelab.storage.tidstore.tid_arrays import MAX_OFFSET
 
 WORD = 8
 NOTHING = 0  # The word at 0 is always 0, so reading from NOTHING gives NOTHING and needs no branch.

@@ -9,9 +9,9 @@ Every function takes NOTHING as a block without offsets.
 """
 
 from pagelab.storage.kernels.jit import inline
-from pagelab.storage.kernels.raw import Bytes, load_i64, popcount, store_u64, trailing_zeros
-from pagelab.storage.tidstore.addresses import MAX_OFFSET, Integers
+from pagelab.storage.kernels.raw import Bytes, Integers, load_i64, popcount, store_u64, trailing_zeros
 from pagelab.storage.tidstore.arena import NOTHING, WORD, allocate, release
+from pagelab.storage.tidstore.tid_arrays import MAX_OFFSET
 
 _SHORT_BITMAP = 1
 _LIST = 2

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from pagelab.storage.format.tid import OFFSET_BITS, OFFSET_MASK
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, load_i64, prefetch, trailing_zeros
-from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK, Integers
+from pagelab.storage.kernels.raw import Bytes, Integers, load_i64, prefetch, trailing_zeros
 from pagelab.storage.tidstore.arena import IS_RANKED, MEMBERS, NOTHING, ROOT, ROOT_SHIFT
 from pagelab.storage.tidstore.leaves import count_below, expand, has_offset, is_bitmap, word_at
 from pagelab.storage.tidstore.nodes import (

@@ -11,25 +11,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from pagelab.base.units import KB, exact_size, parse_size
 from pagelab.errors import PagelabError, Refused
-from pagelab.storage.kernels.raw import Bytes, load_i64, store_u64
+from pagelab.storage.format.tid import OFFSET_BITS, OFFSET_MASK
+from pagelab.storage.kernels.raw import Bytes, Integers, load_i64, store_u64
 from pagelab.storage.tidstore import arena, lookup, update
-from pagelab.storage.tidstore.addresses import (
-    MAX_BLOCK,
-    MAX_OFFSET,
-    OFFSET_BITS,
-    OFFSET_MASK,
-    Integers,
-    as_batch,
-    pack_tids,
-    require_storable,
-)
 from pagelab.storage.tidstore.memory import PrivateMemory, SharedMemory
+from pagelab.storage.tidstore.tid_arrays import MAX_BLOCK, MAX_OFFSET, as_batch, pack_tids, require_storable
 
 MIN_LIMIT_BYTES = 4 * KB  # Holds any one block, so a loop that fills and clears always advances.
 _FIRST_BYTES = 64 * KB
-_BATCH_ADDRESSES = 8 * MAX_OFFSET
-_GROUP_ADDRESSES = 128
-_ADDRESSES_PER_CALL = 1 << 20  # Ctrl-C is heard between calls.
+_BATCH_TIDS = 8 * MAX_OFFSET
+_GROUP_TIDS = 128
+_TIDS_PER_CALL = 1 << 20  # Ctrl-C is heard between calls.
 
 
 class TidStoreFull(PagelabError):
@@ -171,15 +163,15 @@ class TidStore:
     def _probe(self, tids: Integers, *, wants_ranks: bool) -> tuple[NDArray[np.bool_], Integers]:
         members = np.empty(0 if wants_ranks else len(tids), np.bool_)
         ranks = np.empty(len(tids) if wants_ranks else 0, np.int64)
-        scratch = np.empty((2, _GROUP_ADDRESSES), np.int64)
+        scratch = np.empty((2, _GROUP_TIDS), np.int64)
         with self._reading(with_ranks=wants_ranks) as tree:
-            for start in range(0, len(tids), _ADDRESSES_PER_CALL):
-                part = slice(start, start + _ADDRESSES_PER_CALL)
+            for start in range(0, len(tids), _TIDS_PER_CALL):
+                part = slice(start, start + _TIDS_PER_CALL)
                 lookup.probe(tree, tids[part], scratch, members[part], ranks[part])
         return members, ranks
 
     def _collect(self, first_block: int, last_block: int) -> Integers:
-        tids = np.empty(_BATCH_ADDRESSES, np.int64)
+        tids = np.empty(_BATCH_TIDS, np.int64)
         with self._reading() as tree:
             return tids[: lookup.collect(tree, first_block, last_block, _empty_bitmap(), tids)]
 
@@ -220,7 +212,7 @@ def _empty_bitmap() -> Integers:
 
 def _end_of_call(tids: Integers, start: int) -> int:
     """Never within a block, whose change must be whole."""
-    end = min(start + _ADDRESSES_PER_CALL, len(tids))
+    end = min(start + _TIDS_PER_CALL, len(tids))
     while end < len(tids) and tids[end] >> OFFSET_BITS == tids[end - 1] >> OFFSET_BITS:
         end += 1
     return end

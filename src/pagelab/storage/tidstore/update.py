@@ -4,9 +4,9 @@ Between changes no node is empty and the root is no higher than the largest bloc
 A `link` is the position of the word that names a node: a slot of its parent, or ROOT.
 """
 
+from pagelab.storage.format.tid import OFFSET_BITS, OFFSET_MASK
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, load_i64, popcount, store_u64
-from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK, Integers
+from pagelab.storage.kernels.raw import Bytes, Integers, load_i64, popcount, store_u64
 from pagelab.storage.tidstore.arena import MEMBERS, NOTHING, ROOT, ROOT_SHIFT, reset
 from pagelab.storage.tidstore.leaves import condense, count_below, expand, release_leaf
 from pagelab.storage.tidstore.lookup import leaf_of, root_for

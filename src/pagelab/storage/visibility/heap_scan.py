@@ -7,23 +7,11 @@ from pagelab.geometry import ROW_HEADER_BYTES, Geometry
 from pagelab.storage.format import faults
 from pagelab.storage.format.faults import NO_FAULT, at_offset, fault, fault_kind
 from pagelab.storage.format.heap_tuple import (
-    DEAD_POINTER,
-    DELETED,
     HEAP_XMAX_INVALID,
-    LIVE,
-    PENDING,
-    RECENTLY_DELETED,
-    REDIRECT,
-    ROLLED_BACK,
     T_CTID_OFFSET,
-    UNUSED,
-    deleter,
     header_length,
-    inserter,
-    insertion_stamp,
     is_heap_only,
     is_hot_updated,
-    row_state,
 )
 from pagelab.storage.format.page import (
     ALIGNMENT,
@@ -44,8 +32,22 @@ from pagelab.storage.format.page import (
 )
 from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import Bytes, fill_bytes, load_u8, load_u16, store_u8
-from pagelab.storage.visibility.transaction_logs import Logs
+from pagelab.storage.visibility.slru import Logs
 from pagelab.storage.visibility.transaction_status import UNKNOWN_XID, History
+from pagelab.storage.visibility.tuple_state import (
+    DEAD_POINTER,
+    DELETED,
+    LIVE,
+    PENDING,
+    RECENTLY_DELETED,
+    REDIRECT,
+    ROLLED_BACK,
+    UNUSED,
+    deleting_xid,
+    inserting_xid,
+    insertion_stamp,
+    tuple_state,
+)
 
 Counts = NDArray[np.int64]
 
@@ -115,7 +117,7 @@ def _scan_page(
             if state == NO_FAULT:
                 stamp, state = insertion_stamp(page, lp_off(pointer)), LIVE
                 if stamp != live_stamp:
-                    state = row_state(page, lp_off(pointer), horizon, history, logs, geometry)
+                    state = tuple_state(page, lp_off(pointer), horizon, history, logs, geometry)
                     if state == LIVE and stamp & HEAP_XMAX_INVALID:
                         live_stamp = stamp
             if state < 0:
@@ -194,8 +196,8 @@ def chain_end(
         if not _holds_heap_only_row(page, newer):
             return offset
         # Pruning may have given the line pointer to an unrelated row.
-        updater = deleter(page, row, history, logs, geometry)
-        if updater != UNKNOWN_XID and updater != inserter(page, lp_off(line_pointer(page, newer))):
+        updater = deleting_xid(page, row, history, logs, geometry)
+        if updater != UNKNOWN_XID and updater != inserting_xid(page, lp_off(line_pointer(page, newer))):
             return offset
         offset = newer
     return fault(faults.CHAIN_LOOP, 0)

@@ -15,13 +15,7 @@ from pagelab.storage.format.addressing import member_page_of
 from pagelab.storage.format.faults import fault, fault_kind
 from pagelab.storage.kernels.jit import inline
 from pagelab.storage.kernels.raw import load_u8, load_u32
-from pagelab.storage.visibility.transaction_logs import (
-    COMMIT_LOG,
-    MULTIXACT_MEMBERS,
-    MULTIXACT_OFFSETS,
-    Logs,
-    locate,
-)
+from pagelab.storage.visibility.slru import COMMIT_LOG, MULTIXACT_MEMBERS, MULTIXACT_OFFSETS, Logs, locate
 
 OPEN, COMMITTED, ABORTED = range(3)  # As pg_xact writes them.
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from pagelab.geometry import Geometry
-from pagelab.storage.catalog.relation import VARLENA, Column
 from pagelab.storage.format.btree import (
     BT_IS_POSTING,
     BTP_DELETED,
@@ -15,20 +14,22 @@ from pagelab.storage.format.btree import (
     T_INFO,
     locate_entry_values,
 )
-from pagelab.storage.format.items import Integers, item_length, item_position, load_tid
+from pagelab.storage.format.items import item_length, item_position
 from pagelab.storage.format.page import item_fits, line_pointer, line_pointer_count, lp_len, lp_off
+from pagelab.storage.format.tid import OFFSET_BITS, load_tid
 from pagelab.storage.format.tuple_values import (
     NULL,
     ROLE,
     SIZE_MASK,
+    VARLENA,
     VARLENA_HEADER_BYTES,
+    Column,
     content_of,
     is_compressed,
 )
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, load_u16, load_u32
-from pagelab.storage.rewrite.heap.tid_map import GONE
-from pagelab.storage.tidstore.addresses import OFFSET_BITS
+from pagelab.storage.kernels.raw import Bytes, Integers, load_u16, load_u32
+from pagelab.storage.rewrite.tid_map import GONE
 
 
 def is_compressible(column: Column) -> bool:
@@ -85,7 +86,11 @@ def drop_long_entries(
         if tids[index] == GONE or item_length(keys[index]) <= most_bytes:
             continue
         tids[index] = GONE
-        if item_length(keys[index]) - _hope(data, keys[index], layout, values, newly_compressed) > most_bytes:
+        if (
+            item_length(keys[index])
+            - _newly_compressible_bytes(data, keys[index], layout, values, newly_compressed)
+            > most_bytes
+        ):
             first = first if hopeless else index
             hopeless += 1
     return hopeless, first
@@ -124,7 +129,9 @@ def count_long_if_expanded(
 
 
 @inline
-def _hope(data: Bytes, key: int, layout: Integers, values: Integers, lengths: tuple[int, int]) -> int:
+def _newly_compressible_bytes(
+    data: Bytes, key: int, layout: Integers, values: Integers, lengths: tuple[int, int]
+) -> int:
     total = 0
     for column in range(len(layout) if locate_entry_values(data, key, layout, values) else 0):
         value = values[column]

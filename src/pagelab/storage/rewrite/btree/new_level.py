@@ -26,16 +26,7 @@ from pagelab.storage.format.btree import (
     T_INFO,
     T_OFFSET,
 )
-from pagelab.storage.format.items import (
-    TID_BYTES,
-    Integers,
-    item,
-    item_length,
-    item_position,
-    load_tid,
-    store_tid,
-    tid_word,
-)
+from pagelab.storage.format.items import item, item_length, item_position
 from pagelab.storage.format.page import (
     PD_LOWER,
     PD_UPPER,
@@ -49,9 +40,11 @@ from pagelab.storage.format.page import (
     set_line_pointer,
     start_page,
 )
+from pagelab.storage.format.tid import OFFSET_BITS, OFFSET_MASK, TID_BYTES, load_tid, store_tid, tid_word
 from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import (
     Bytes,
+    Integers,
     copy_bytes,
     fill_bytes,
     load_i64,
@@ -62,8 +55,7 @@ from pagelab.storage.kernels.raw import (
     store_u64,
 )
 from pagelab.storage.rewrite.btree.pivots import UNREADABLE, write_pivot
-from pagelab.storage.rewrite.heap.tid_map import GONE
-from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK
+from pagelab.storage.rewrite.tid_map import GONE
 
 # A level's state. The last two describe its output since that was last taken.
 LEVEL, FREE_TARGET, POSTING_CAP, BLOCK, NEXT_FREE_BLOCK, HELD_KEY, HELD_TIDS, CLOSED, PIVOT_END = range(9)

@@ -7,7 +7,6 @@ import numpy as np
 
 from pagelab.errors import Corrupt
 from pagelab.geometry import LINE_POINTER_BYTES, PAGE_HEADER_BYTES
-from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.forks import INIT_FORK
 from pagelab.storage.format.btree import (
     BTP_META,
@@ -19,16 +18,17 @@ from pagelab.storage.format.btree import (
     SPECIAL_BYTES,
     VERSION,
 )
-from pagelab.storage.format.items import Integers, item
+from pagelab.storage.format.items import item
 from pagelab.storage.format.page import ALIGNMENT, PD_LOWER, start_page
+from pagelab.storage.format.tid import OFFSET_BITS
 from pagelab.storage.kernels.jit import kernel
-from pagelab.storage.kernels.raw import Bytes, copy_bytes, store_u16
+from pagelab.storage.kernels.raw import Bytes, Integers, copy_bytes, store_u16
+from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.btree import new_level as state
 from pagelab.storage.rewrite.btree.new_level import Level, add_entries, end_level, open_page
 from pagelab.storage.rewrite.btree.pivots import UNREADABLE
 from pagelab.storage.rewrite.context import WRITE_BYTES, RewriteContext
 from pagelab.storage.rewrite.destination import require_addressable
-from pagelab.storage.tidstore.addresses import OFFSET_BITS
 
 REINDEX_HINT = "REINDEX it in the old cluster."
 

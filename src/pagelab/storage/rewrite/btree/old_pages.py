@@ -21,7 +21,7 @@ from pagelab.storage.format.btree import (
     T_INFO,
 )
 from pagelab.storage.format.faults import NO_FAULT, at_offset, fault
-from pagelab.storage.format.items import TID_BYTES, Integers, item, load_tid
+from pagelab.storage.format.items import item
 from pagelab.storage.format.page import (
     ALIGNMENT,
     LP_DEAD,
@@ -35,10 +35,10 @@ from pagelab.storage.format.page import (
     page_special,
     page_upper,
 )
+from pagelab.storage.format.tid import OFFSET_BITS, TID_BYTES, load_tid
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, load_u16, load_u32
-from pagelab.storage.rewrite.heap.tid_map import KILLED
-from pagelab.storage.tidstore.addresses import OFFSET_BITS
+from pagelab.storage.kernels.raw import Bytes, Integers, load_u16, load_u32
+from pagelab.storage.rewrite.tid_map import KILLED
 
 
 @kernel

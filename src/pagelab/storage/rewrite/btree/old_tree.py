@@ -13,20 +13,19 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from pagelab.geometry import PAGE_HEADER_BYTES
-from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.forks import Extent
 from pagelab.storage.files.page_reader import read_ahead, read_blocks
 from pagelab.storage.files.read_only import open_read_only
 from pagelab.storage.format.btree import MAGIC, META, NO_PAGE, VERSION
 from pagelab.storage.format.faults import NO_FAULT, Damage, DamagedBlock, fault_reason, fault_subject
-from pagelab.storage.format.items import Integers
-from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.format.tid import OFFSET_BITS
+from pagelab.storage.kernels.raw import Bytes, Integers
+from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.btree.entry_limits import longest_key_on
 from pagelab.storage.rewrite.btree.old_pages import take_entries
 from pagelab.storage.rewrite.context import RewriteContext
 from pagelab.storage.rewrite.destination import runs_of
-from pagelab.storage.rewrite.heap.tid_map import KILLED
-from pagelab.storage.tidstore.addresses import OFFSET_BITS
+from pagelab.storage.rewrite.tid_map import KILLED
 
 _MOST_LEVELS = 64
 _READ_AHEAD_BYTES = 4 << 20

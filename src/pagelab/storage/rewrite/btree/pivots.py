@@ -15,20 +15,20 @@ from pagelab.storage.format.btree import (
     locate_entry_values,
     values_start,
 )
-from pagelab.storage.format.items import (
-    TID_BYTES,
-    Integers,
-    item,
-    item_length,
-    item_position,
-    load_tid,
-    store_tid,
-)
+from pagelab.storage.format.items import item, item_length, item_position
 from pagelab.storage.format.page import aligned
+from pagelab.storage.format.tid import OFFSET_BITS, TID_BYTES, load_tid, store_tid
 from pagelab.storage.format.tuple_values import LENGTH, NULL, ROLE, content_of, is_compressed
 from pagelab.storage.kernels.jit import inline
-from pagelab.storage.kernels.raw import Bytes, compare_bytes, copy_bytes, fill_bytes, load_u16, store_u16
-from pagelab.storage.tidstore.addresses import OFFSET_BITS
+from pagelab.storage.kernels.raw import (
+    Bytes,
+    Integers,
+    compare_bytes,
+    copy_bytes,
+    fill_bytes,
+    load_u16,
+    store_u16,
+)
 
 UNPROVABLE, BYTEWISE = range(2)  # A key column's role: whether equal values always have equal bytes.
 UNREADABLE = -1

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pagelab.errors import Corrupt
-from pagelab.storage.catalog.relation import Column, Relation
-from pagelab.storage.format.items import Integers, item_length
-from pagelab.storage.format.tuple_values import layout_of
+from pagelab.storage.format.items import item_length
+from pagelab.storage.format.tid import OFFSET_BITS
+from pagelab.storage.format.tuple_values import Column, layout_of
+from pagelab.storage.kernels.raw import Integers
+from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.btree.entry_limits import (
     count_long_if_expanded,
     drop_long_entries,
@@ -19,9 +21,8 @@ from pagelab.storage.rewrite.btree.new_tree import REINDEX_HINT, TreeBuilder, Tr
 from pagelab.storage.rewrite.btree.old_tree import Entries, OldTree
 from pagelab.storage.rewrite.btree.pivots import BYTEWISE, UNPROVABLE
 from pagelab.storage.rewrite.context import RewriteContext
-from pagelab.storage.rewrite.heap.rewrite import RewrittenHeap, Unfit, more_unfit
-from pagelab.storage.rewrite.heap.tid_map import GONE, KILLED, TidDigest, renumber
-from pagelab.storage.tidstore.addresses import OFFSET_BITS
+from pagelab.storage.rewrite.results import RewrittenHeap, Unfit, more_unfit
+from pagelab.storage.rewrite.tid_map import GONE, KILLED, TidDigest, renumber
 
 
 class Tree(NamedTuple):
@@ -65,7 +66,7 @@ def rewrite_tree(
             pointers = heap.line_pointers
             pointers.require_whole(pointers.loss_shown_by(tree.relation, old_tids[entries.tids == GONE]))
         if wrongly_killed:
-            detail = f"Row {_address(wrongly_killed)} is live, but its entry is marked as dead."
+            detail = f"Row {_block_and_offset(wrongly_killed)} is live, but its entry is marked as dead."
             raise Corrupt("the index does not match its table", detail=detail, hint=REINDEX_HINT)
         tid_digest = tid_digest.plus(live, digest)
         if may_expand:
@@ -96,7 +97,7 @@ def _leave_out_long(
     )
     if not hopeless:
         return None
-    return Unfit(hopeless, _address(int(old_tids[first])), item_length(int(entries.keys[first])))
+    return Unfit(hopeless, _block_and_offset(int(old_tids[first])), item_length(int(entries.keys[first])))
 
 
 def _too_long_once_expanded(
@@ -110,10 +111,10 @@ def _too_long_once_expanded(
     count, first, length = count_long_if_expanded(
         *entries, most_bytes, layout, context.buffers.values, no_longer_compressed
     )
-    return Unfit(count, _address(int(old_tids[first])), length) if count else None
+    return Unfit(count, _block_and_offset(int(old_tids[first])), length) if count else None
 
 
-def _address(tid: int) -> tuple[int, int]:
+def _block_and_offset(tid: int) -> tuple[int, int]:
     return divmod(tid & KILLED - 1, 1 << OFFSET_BITS)
 
 

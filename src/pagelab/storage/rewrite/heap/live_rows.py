@@ -7,15 +7,16 @@ the map from old addresses to new ones rise, and so keep equal keys in order.
 from pagelab.geometry import Geometry
 from pagelab.storage.format import faults
 from pagelab.storage.format.faults import fault
-from pagelab.storage.format.heap_tuple import DELETED, LIVE, REDIRECT, UNUSED, infomask, is_heap_only
-from pagelab.storage.format.items import Integers, item
+from pagelab.storage.format.heap_tuple import infomask, is_heap_only
+from pagelab.storage.format.items import item
 from pagelab.storage.format.page import Faults, line_pointer, line_pointer_count, lp_len, lp_off
+from pagelab.storage.format.tid import OFFSET_BITS
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, load_u8, store_u8
-from pagelab.storage.tidstore.addresses import OFFSET_BITS
+from pagelab.storage.kernels.raw import Bytes, Integers, load_u8, store_u8
 from pagelab.storage.visibility.heap_scan import LIVE_ROWS, Counts, chain_end
-from pagelab.storage.visibility.transaction_logs import Logs
+from pagelab.storage.visibility.slru import Logs
 from pagelab.storage.visibility.transaction_status import History
+from pagelab.storage.visibility.tuple_state import DELETED, LIVE, REDIRECT, UNUSED
 
 
 @kernel

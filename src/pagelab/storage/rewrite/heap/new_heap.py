@@ -1,22 +1,15 @@
 """A new heap being written: its pages in any order, and at the end its maps."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.forks import FREE_SPACE_FORK, INIT_FORK, VISIBILITY_FORK
-from pagelab.storage.format.items import Integers
-from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.kernels.raw import Bytes, Integers
+from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.context import RewriteContext
 from pagelab.storage.rewrite.destination import require_addressable
-from pagelab.storage.rewrite.heap.maps import free_space_pages, visibility_pages
-from pagelab.storage.rewrite.heap.new_pages import RowCounts, fill_pages, plan_pages
-
-
-class HeapSize(NamedTuple):
-    blocks: int
-    rows: int
+from pagelab.storage.rewrite.heap.map_forks import free_space_pages, visibility_pages
+from pagelab.storage.rewrite.heap.new_pages import fill_pages, plan_pages
+from pagelab.storage.rewrite.tid_map import RowCounts
 
 
 class NewHeap:

@@ -1,7 +1,6 @@
 """Lays rows out on new heap pages, frozen. First a plan, from their lengths alone; then the pages."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pagelab.geometry import LINE_POINTER_BYTES, PAGE_HEADER_BYTES, Geometry
 from pagelab.storage.format.heap_tuple import (
@@ -14,7 +13,7 @@ from pagelab.storage.format.heap_tuple import (
     infomask,
     stored_columns,
 )
-from pagelab.storage.format.items import Integers, item_length, item_position, store_tid
+from pagelab.storage.format.items import item_length, item_position
 from pagelab.storage.format.page import (
     PD_ALL_VISIBLE,
     PD_FLAGS,
@@ -24,11 +23,10 @@ from pagelab.storage.format.page import (
     set_line_pointer,
     start_page,
 )
+from pagelab.storage.format.tid import OFFSET_BITS, store_tid
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, copy_bytes, store_u16, store_u64
-from pagelab.storage.tidstore.addresses import OFFSET_BITS
-
-RowCounts = NDArray[np.uint16]
+from pagelab.storage.kernels.raw import Bytes, Integers, copy_bytes, store_u16, store_u64
+from pagelab.storage.rewrite.tid_map import RowCounts
 
 _CONTENT_BITS = 0x000F  # Of the infomask: what the row holds, and nothing of its transactions.
 _CATEGORY_BITS = 8
@@ -91,7 +89,7 @@ def freeze(page: Bytes, row: int, tid: int) -> None:
 
 
 @kernel
-def list_addresses(page_rows: RowCounts, first_block: int, tids: Integers) -> None:
+def list_tids(page_rows: RowCounts, first_block: int, tids: Integers) -> None:
     count = 0
     for index in range(len(page_rows)):
         for offset in range(1, np.int64(page_rows[index]) + 1):

@@ -7,9 +7,9 @@ import numpy as np
 from pagelab.storage.files.forks import Extent
 from pagelab.storage.files.page_reader import Batch, HeapRules, PageReader
 from pagelab.storage.format.faults import Damage, DamagedBlock, fault_reason
-from pagelab.storage.format.items import Integers, item_position
+from pagelab.storage.format.items import item_position
 from pagelab.storage.format.page import line_pointer, line_pointer_count, lp_off
-from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.kernels.raw import Bytes, Integers
 from pagelab.storage.rewrite.context import RewriteContext
 from pagelab.storage.rewrite.heap.live_rows import list_live_rows
 
@@ -27,7 +27,7 @@ class LiveRows(NamedTuple):
     longest: int
     infomasks: int
 
-    def address_of(self, index: int) -> tuple[int, int]:
+    def ctid_of(self, index: int) -> tuple[int, int]:
         """A row's ctid."""
         page_index, start = divmod(item_position(int(self.rows[index])), self.batch.pages.shape[1])
         page = self.batch.pages[page_index]
@@ -36,7 +36,7 @@ class LiveRows(NamedTuple):
         return self.batch.extent.first_block + page_index, offset
 
     def fail(self, index: int, found: int) -> NoReturn:
-        raise DamagedBlock(Damage(self.batch.extent.file, self.address_of(index)[0], fault_reason(found, 0)))
+        raise DamagedBlock(Damage(self.batch.extent.file, self.ctid_of(index)[0], fault_reason(found, 0)))
 
 
 def read_live_rows(context: RewriteContext, extent: Extent, rules: HeapRules = _PLAIN_HEAP) -> LiveRows:

@@ -3,70 +3,32 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from pagelab.storage.catalog.relation import Column, Relation
 from pagelab.storage.files.forks import Extent
 from pagelab.storage.format import faults
 from pagelab.storage.format.faults import fault
 from pagelab.storage.format.heap_tuple import HEAP_HASEXTERNAL
-from pagelab.storage.format.items import LENGTH_BITS, LENGTH_MASK, Integers
-from pagelab.storage.format.tuple_values import POINTER_BYTES, layout_of
-from pagelab.storage.inspect.lost_rows import LinePointers
-from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.format.items import LENGTH_BITS, LENGTH_MASK
+from pagelab.storage.format.tuple_values import POINTER_BYTES, Column, layout_of
+from pagelab.storage.kernels.raw import Bytes, Integers
+from pagelab.storage.relations.lost_rows import LinePointers
+from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.context import RewriteContext, Runner
-from pagelab.storage.rewrite.heap.new_heap import HeapSize, NewHeap
-from pagelab.storage.rewrite.heap.new_pages import RowCounts
+from pagelab.storage.rewrite.heap.new_heap import NewHeap
 from pagelab.storage.rewrite.heap.old_heap import LiveRows, read_live_rows, require_sound
-from pagelab.storage.rewrite.heap.tid_map import TidDigest, TidMap, digest_pages, record_starts
 from pagelab.storage.rewrite.heap.wide_rows import blank_rows, role_of, slim_rows
-from pagelab.storage.rewrite.toast.chunk_records import HEADER_BYTES, name_values, record_pointers
+from pagelab.storage.rewrite.results import HeapFindings, HeapSize, RewrittenHeap, Unfit
+from pagelab.storage.rewrite.tid_map import RowCounts, TidDigest, TidMap, digest_pages, record_starts
+from pagelab.storage.rewrite.toast.chunk_records import HEADER_BYTES, assign_value_ids, record_pointers
 from pagelab.storage.rewrite.toast.rewrite import Chunks
 from pagelab.storage.sort import Records
 from pagelab.storage.tidstore import TidStore
 
 RowEdit = Callable[[Bytes, Integers], None]  # Changes fixed-width values of live rows, where they lie.
-
-
-class Unfit(NamedTuple):
-    """Rows or index entries that cannot fit: how many, and the first one's old address and least length."""
-
-    number: int
-    address: tuple[int, int]
-    length: int
-
-
-def more_unfit(before: Unfit | None, after: Unfit | None) -> Unfit | None:
-    return before._replace(number=before.number + after.number) if before and after else before or after
-
-
-@dataclass
-class HeapFindings:
-    unfit: Unfit | None = None
-    unfit_oids: list[int] = field(default_factory=list)  # In a catalog: the first column of each unfit row.
-    moved_values: int = 0
-    inline_rows: int = 0  # Above the new threshold, where the server would have compressed or toasted.
-    inline_bytes: int = 0
-    has_lz4: bool = False
-
-    def add(self, other: "HeapFindings") -> None:
-        self.unfit = more_unfit(self.unfit, other.unfit)
-        self.unfit_oids += other.unfit_oids
-        self.moved_values += other.moved_values
-        self.inline_rows += other.inline_rows
-        self.inline_bytes += other.inline_bytes
-        self.has_lz4 |= other.has_lz4
-
-
-class RewrittenHeap(NamedTuple):
-    size: HeapSize
-    findings: HeapFindings
-    tid_map: TidMap
-    tid_digest: TidDigest
-    line_pointers: LinePointers
 
 
 class _Part(NamedTuple):
@@ -190,13 +152,11 @@ class HeapRewrite:
         if damaged >= 0:
             live.fail(damaged, fault(faults.BAD_VALUES, 0))
         if self.toast and moved:
-            name_values(live.data, id_positions, records, bounds, self.toast.take_ids(moved))
+            assign_value_ids(live.data, id_positions, records, bounds, self.toast.take_ids(moved))
             self.toast.add(Records(records, bounds[: moved + 1]))
         findings.moved_values = moved
         if len(unfit := np.flatnonzero(live.rows & LENGTH_MASK > most_bytes)):
-            findings.unfit = Unfit(
-                len(unfit), live.address_of(unfit[0]), int(live.rows[unfit[0]] & LENGTH_MASK)
-            )
+            findings.unfit = Unfit(len(unfit), live.ctid_of(unfit[0]), int(live.rows[unfit[0]] & LENGTH_MASK))
             if self.table.is_system:
                 findings.unfit_oids = live.batch.first_columns(live.rows[unfit] >> LENGTH_BITS).tolist()
             blank_rows(live.data, live.rows, most_bytes)

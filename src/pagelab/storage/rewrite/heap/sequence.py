@@ -3,18 +3,24 @@
 import numpy as np
 
 from pagelab.geometry import LINE_POINTER_BYTES, PAGE_HEADER_BYTES
-from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.forks import INIT_FORK, MAIN_FORK
 from pagelab.storage.files.page_reader import HeapRules
 from pagelab.storage.format.faults import Damage, DamagedBlock
 from pagelab.storage.format.items import item_length, item_position
-from pagelab.storage.format.page import PD_LOWER, PD_UPPER, aligned, set_line_pointer, start_page
+from pagelab.storage.format.page import (
+    PD_LOWER,
+    PD_UPPER,
+    SEQUENCE_SPECIAL_BYTES,
+    aligned,
+    set_line_pointer,
+    start_page,
+)
 from pagelab.storage.kernels.jit import kernel
 from pagelab.storage.kernels.raw import Bytes, copy_bytes, store_u16, store_u32
+from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.context import RewriteContext
 from pagelab.storage.rewrite.heap.new_pages import freeze
 from pagelab.storage.rewrite.heap.old_heap import read_live_rows
-from pagelab.storage.visibility.vacuum_horizon import SEQUENCE_SPECIAL_BYTES
 
 _MAGIC = 0x1717
 _MOST_ROW_BYTES = 64

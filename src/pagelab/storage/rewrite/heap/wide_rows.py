@@ -4,7 +4,6 @@ A row is changed where it lies, in the reader's buffer. It keeps its place in th
 compressed or expanded.
 """
 
-from pagelab.storage.catalog.relation import VARLENA, Column
 from pagelab.storage.format.heap_tuple import (
     HEAP_HASEXTERNAL,
     HEAP_HASNULL,
@@ -14,7 +13,7 @@ from pagelab.storage.format.heap_tuple import (
     T_INFOMASK2,
     infomask,
 )
-from pagelab.storage.format.items import Integers, item, item_length, item_position
+from pagelab.storage.format.items import item, item_length, item_position
 from pagelab.storage.format.page import aligned
 from pagelab.storage.format.tuple_values import (
     ALIGN,
@@ -28,7 +27,9 @@ from pagelab.storage.format.tuple_values import (
     VA_RAWSIZE,
     VA_TOASTRELID,
     VA_VALUEID,
+    VARLENA,
     VARLENA_HEADER_BYTES,
+    Column,
     content_of,
     is_compressed,
     is_unaligned,
@@ -37,6 +38,7 @@ from pagelab.storage.format.tuple_values import (
 from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import (
     Bytes,
+    Integers,
     copy_bytes,
     fill_bytes,
     load_u8,

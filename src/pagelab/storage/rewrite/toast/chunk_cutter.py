@@ -7,12 +7,13 @@ as zeros, and its length is the end of its last chunk, even an empty one.
 from pagelab.geometry import ROW_HEADER_BYTES
 from pagelab.storage.format.compression import expand
 from pagelab.storage.format.heap_tuple import HEAP_HASVARWIDTH, T_HOFF, T_INFOMASK, T_INFOMASK2, T_XMIN
-from pagelab.storage.format.items import Integers, item
+from pagelab.storage.format.items import item
 from pagelab.storage.format.page import aligned
 from pagelab.storage.format.tuple_values import VARLENA_HEADER_BYTES
 from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import (
     Bytes,
+    Integers,
     copy_bytes,
     fill_bytes,
     load_u32,

@@ -4,7 +4,6 @@ A record is a header and a payload. Its first eight bytes sort by the value's id
 A row's pointer to a TOAST value becomes a record too, which sorts just before the chunks that it expects.
 """
 
-from pagelab.storage.catalog.relation import VARLENA
 from pagelab.storage.format import faults
 from pagelab.storage.format.compression import LZ4, SIZE_BITS
 from pagelab.storage.format.faults import NO_FAULT, fault
@@ -15,7 +14,7 @@ from pagelab.storage.format.heap_tuple import (
     infomask,
     stored_columns,
 )
-from pagelab.storage.format.items import Integers, item, item_length, item_position
+from pagelab.storage.format.items import item, item_length, item_position
 from pagelab.storage.format.tuple_values import (
     LENGTH,
     NULL,
@@ -23,6 +22,7 @@ from pagelab.storage.format.tuple_values import (
     VA_EXTINFO,
     VA_TOASTRELID,
     VA_VALUEID,
+    VARLENA,
     content_of,
     is_compressed,
     is_pointer,
@@ -30,7 +30,7 @@ from pagelab.storage.format.tuple_values import (
     varlena_length,
 )
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, copy_bytes, load_i32, load_u32, store_u32
+from pagelab.storage.kernels.raw import Bytes, Integers, copy_bytes, load_i32, load_u32, store_u32
 from pagelab.storage.sort import IntegerKey
 
 NUMBER, VALUE_ID, SIZE, NOTE = 0, 4, 8, 12
@@ -60,7 +60,9 @@ def put_record(
 
 
 @kernel
-def name_values(data: Bytes, id_positions: Integers, records: Bytes, bounds: Integers, ids: Integers) -> None:
+def assign_value_ids(
+    data: Bytes, id_positions: Integers, records: Bytes, bounds: Integers, ids: Integers
+) -> None:
     """Give moved values their ids, in their records and in the pointers to them."""
     for index in range(len(ids)):
         store_u32(data, id_positions[index], ids[index])

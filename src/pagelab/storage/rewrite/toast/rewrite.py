@@ -8,20 +8,21 @@ import numpy as np
 
 from pagelab.errors import Corrupt
 from pagelab.geometry import ROW_HEADER_BYTES
-from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.forks import Extent
 from pagelab.storage.format import faults
 from pagelab.storage.format.btree import T_INFO
 from pagelab.storage.format.faults import RESTORE_HINT, fault
-from pagelab.storage.format.items import LENGTH_BITS, LENGTH_MASK, Integers
-from pagelab.storage.inspect.lost_rows import LinePointers
-from pagelab.storage.kernels.raw import Bytes
+from pagelab.storage.format.items import LENGTH_BITS, LENGTH_MASK
+from pagelab.storage.kernels.raw import Bytes, Integers
+from pagelab.storage.relations.lost_rows import LinePointers
+from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.btree.new_tree import TreeBuilder
 from pagelab.storage.rewrite.context import HEAP_BATCH_BYTES, RewriteContext, Runner
 from pagelab.storage.rewrite.destination import TooLarge
-from pagelab.storage.rewrite.heap.new_heap import HeapSize, NewHeap
-from pagelab.storage.rewrite.heap.new_pages import list_addresses
+from pagelab.storage.rewrite.heap.new_heap import NewHeap
+from pagelab.storage.rewrite.heap.new_pages import list_tids
 from pagelab.storage.rewrite.heap.old_heap import read_live_rows
+from pagelab.storage.rewrite.results import HeapSize
 from pagelab.storage.rewrite.toast import chunk_cutter as cutter
 from pagelab.storage.rewrite.toast.chunk_records import CHUNK_KEY_BYTES, KEY, record_chunks
 from pagelab.storage.rewrite.toast.value_ids import ValueIds
@@ -79,7 +80,7 @@ class Chunks:
             page_rows = heap.plan(rows)
             heap.write(data, rows, page_rows, size.blocks)
             tids = np.empty(len(rows), np.int64)
-            list_addresses(page_rows, size.blocks, tids)
+            list_tids(page_rows, size.blocks, tids)
             for index in indexes:
                 index.add(*_index_entries(data, rows), tids)
             size = HeapSize(size.blocks + len(page_rows), size.rows + len(rows))

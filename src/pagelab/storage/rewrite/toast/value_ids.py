@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pagelab.storage.catalog.relation import FIRST_USER_OID, Relation
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.page_reader import PageReader
-from pagelab.storage.format.items import Integers
-from pagelab.storage.inspect.value_sizes import live_batches
+from pagelab.storage.kernels.raw import Integers
+from pagelab.storage.relations.relation import FIRST_USER_OID, Relation
+from pagelab.storage.relations.value_sizes import live_batches
 
 _OIDS = 1 << 32
 _WINDOW = 1 << 25  # The ids that are looked at together, at a byte each. Each window reads the table again.

@@ -1,14 +1,12 @@
 """Databases, relations and columns, as the catalogs describe them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from pagelab.base.units import setting_number
-from pagelab.storage.catalog.names import quoted
+from pagelab.storage.relations.names import quoted
 
 FIRST_UNPINNED_OID = 12000  # Catalogs lie below it; information_schema, which is none, above.
 FIRST_USER_OID = 16384
-VARLENA, CSTRING = -1, -2  # In place of a column's length.
 
 
 @dataclass(frozen=True)
@@ -18,17 +16,6 @@ class Database:
     encoding: str
     tablespace_oid: int
     is_valid: bool  # False once a DROP DATABASE has been interrupted.
-
-
-class Column(NamedTuple):
-    number: int
-    name: bytes  # In the database's encoding.
-    type_oid: int
-    modifier: int
-    length: int
-    alignment: int
-    storage: str  # attstorage: plain, external, main or extended, as p, e, m or x.
-    is_dropped: bool
 
 
 @dataclass(frozen=True)

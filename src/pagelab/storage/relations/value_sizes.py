@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from pagelab.storage.catalog.relation import VARLENA, Column, Relation
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.page_reader import Batch, HeapRules, PageReader
-from pagelab.storage.format.items import LENGTH_BITS, Integers, item_length, item_position
+from pagelab.storage.format.items import LENGTH_BITS, item_length, item_position
 from pagelab.storage.format.tuple_values import (
     MOST_COLUMNS,
     NULL,
@@ -15,14 +14,17 @@ from pagelab.storage.format.tuple_values import (
     SIZE_MASK,
     VA_EXTINFO,
     VA_RAWSIZE,
+    VARLENA,
     VARLENA_HEADER_BYTES,
+    Column,
     is_compressed,
     is_pointer,
     layout_of,
     locate_row_values,
 )
 from pagelab.storage.kernels.jit import kernel
-from pagelab.storage.kernels.raw import Bytes, load_u32
+from pagelab.storage.kernels.raw import Bytes, Integers, load_u32
+from pagelab.storage.relations.relation import Relation
 
 # The columns of a batch's sizes, which have a row for each live row.
 STORED_BYTES, EXPANDED_BYTES, TOAST_POINTERS, BLOCK = range(4)

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pagelab.geometry import PAGE_HEADER_BYTES
-from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.forks import VISIBILITY_FORK
 from pagelab.storage.files.page_reader import Batch, PageReader
@@ -27,11 +26,12 @@ from pagelab.storage.format.page import (
     line_pointer_count,
     lp_flags,
 )
-from pagelab.storage.inspect.index_entries import read_entries
+from pagelab.storage.format.tid import OFFSET_BITS, OFFSET_MASK
 from pagelab.storage.kernels.jit import kernel
-from pagelab.storage.kernels.raw import Bytes, load_u16
+from pagelab.storage.kernels.raw import Bytes, Integers, load_u16
+from pagelab.storage.relations.index_entries import read_entries
+from pagelab.storage.relations.relation import Relation
 from pagelab.storage.tidstore import TidStore
-from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK, Integers
 
 # In place of a page's number of line pointers.
 _ALL_ZEROS = -1

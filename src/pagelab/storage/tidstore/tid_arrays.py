@@ -1,15 +1,13 @@
 """A row address as one integer, `block << 16 | offset`, which sorts as PostgreSQL sorts TIDs."""
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from pagelab.errors import Refused
+from pagelab.storage.format.tid import OFFSET_BITS, OFFSET_MASK
 from pagelab.storage.kernels.jit import kernel
+from pagelab.storage.kernels.raw import Integers
 
-Integers = NDArray[np.int64]
-
-OFFSET_BITS = 16
-OFFSET_MASK = (1 << OFFSET_BITS) - 1
 MAX_BLOCK = (1 << 32) - 1
 MAX_OFFSET = 8192  # As many line pointers as fill the largest page.
 

@@ -11,21 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pagelab.base.units import KB, MB
-from pagelab.pgdata.majors import (
-    major_version,
-)
-from pagelab.storage.kernels.jit import inline, kernel
+from pagelab.pgdata.majors import major_version
+from pagelab.storage import inline, kernel
 
 MIN_LEAF_BLOCK_BYTES, MAX_LEAF_BLOCK_BYTES = 8 * KB, 8 * MB
 LIMIT_PER_LEAF_BLOCK = 16
 
-_LEVELS, _BITS_PER_LEVEL = 4, 8
+LEVELS, _BITS_PER_LEVEL = 4, 8
 _NODE_CHILDREN = (4, 16, 32, 64, 256)
 _NODES_PER_SLAB = (169, 46, 53, 41, 62)
 _SLAB_BYTES = (8 * KB, 8 * KB, 16 * KB, 32 * KB, 128 * KB)
 _SMALLEST_CLASS = 0
 
-_OFFSETS_IN_CHILD_SLOT = 3
+OFFSETS_IN_CHILD_SLOT = 3
 _LEAF_HEADER_BYTES, _WORD_BYTES, _OFFSETS_PER_WORD = 8, 8, 64
 _LEAF_BLOCK_HEADER_BYTES, _BUMP_CONTEXT_BYTES = 32, 112
 # 17 also puts the tree's own structures in the first leaf block, and counts a context for iterating.
@@ -42,8 +40,8 @@ _STATE = np.dtype(
         ("bytes_before_last", np.int64),
         ("last_block", np.int64),
         ("height", np.int64),  # Zero while the tree is empty.
-        ("children", np.int64, _LEVELS),
-        ("node_class", np.int64, _LEVELS),
+        ("children", np.int64, LEVELS),
+        ("node_class", np.int64, LEVELS),
         ("free_nodes", np.int64, len(_NODE_CHILDREN)),
         ("leaf_room", np.int64),
         ("next_leaf_block", np.int64),
@@ -58,7 +56,7 @@ def leaf_block_cap(limit_bytes: int) -> int:
     return min(1 << (share.bit_length() - 1), MAX_LEAF_BLOCK_BYTES)
 
 
-class VacuumTree:
+class LocalTree:
     """With `unlimited`, the limit only sets the size of the leaf blocks and the tree is never emptied."""
 
     def __init__(self, major: int, limit_bytes: int, *, unlimited: bool = False) -> None:
@@ -111,9 +109,13 @@ def _add_pages(
             _start_pass(tree)
         tree["bytes_before_last"] = tree["bytes"]
         _add_key(tree, blocks[page])
-        if counts[page] > _OFFSETS_IN_CHILD_SLOT:
-            words = last_offsets[page] // _OFFSETS_PER_WORD + 1
-            _allocate_leaf(tree, _LEAF_HEADER_BYTES + words * _WORD_BYTES)
+        if counts[page] > OFFSETS_IN_CHILD_SLOT:
+            _allocate_leaf(tree, leaf_bytes(last_offsets[page]))
+
+
+@inline
+def leaf_bytes(last_offset: int) -> int:
+    return _LEAF_HEADER_BYTES + (last_offset // _OFFSETS_PER_WORD + 1) * _WORD_BYTES
 
 
 @inline
@@ -130,11 +132,11 @@ def _start_pass(tree: _State) -> None:
 @inline
 def _add_key(tree: _State, block: int) -> None:
     is_first = tree["height"] == 0
-    while tree["height"] <= _top_level(block):  # The first path, or new roots above the old one.
+    while tree["height"] <= top_level(block):  # The first path, or new roots above the old one.
         _start_node(tree, tree["height"])
         tree["height"] += 1
     if not is_first:
-        fork_level = _top_level(block ^ tree["last_block"])
+        fork_level = top_level(block ^ tree["last_block"])
         _add_child(tree, fork_level)
         for level in range(fork_level):
             _start_node(tree, level)
@@ -142,9 +144,9 @@ def _add_key(tree: _State, block: int) -> None:
 
 
 @inline
-def _top_level(key: int) -> int:
+def top_level(key: int) -> int:
     level = 0
-    while level < _LEVELS - 1 and key >> (_BITS_PER_LEVEL * (level + 1)):
+    while level < LEVELS - 1 and key >> (_BITS_PER_LEVEL * (level + 1)):
         level += 1
     return level
 

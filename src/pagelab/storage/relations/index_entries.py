@@ -10,12 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pagelab.geometry import PAGE_HEADER_BYTES
-from pagelab.storage.catalog.relation import Relation
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.page_reader import Batch, PageReader
 from pagelab.storage.format import btree
 from pagelab.storage.format.faults import NO_FAULT
-from pagelab.storage.format.items import TID_BYTES, Integers, load_tid
 from pagelab.storage.format.page import (
     Faults,
     is_new,
@@ -27,9 +25,10 @@ from pagelab.storage.format.page import (
     page_lower,
     page_special,
 )
+from pagelab.storage.format.tid import OFFSET_BITS, OFFSET_MASK, TID_BYTES, load_tid
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, load_u8, load_u16, load_u32
-from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK
+from pagelab.storage.kernels.raw import Bytes, Integers, load_u8, load_u16, load_u32
+from pagelab.storage.relations.relation import Relation
 
 _BTREE, _HASH, _GIST, _SPGIST, _GIN = range(5)
 _METHODS = {"btree": _BTREE, "hash": _HASH, "gist": _GIST, "spgist": _SPGIST, "gin": _GIN}

@@ -1,11 +1,10 @@
 """What the heap scan must know of a relation, chiefly which deleted rows VACUUM would have to keep."""
 
-from pagelab.storage.catalog.relation import FIRST_UNPINNED_OID, Relation
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.page_reader import HeapRules
+from pagelab.storage.format.page import SEQUENCE_SPECIAL_BYTES
+from pagelab.storage.relations.relation import FIRST_UNPINNED_OID, Relation
 from pagelab.storage.visibility.transaction_status import INVALID_XID
-
-SEQUENCE_SPECIAL_BYTES = 8
 
 
 def heap_rules(directory: DataDirectory, relation: Relation) -> HeapRules:

@@ -7,17 +7,18 @@ pointers before a given one are gone, and how many rows each new page has.
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pagelab.storage.format.items import Integers
+from pagelab.storage.format.tid import OFFSET_BITS, OFFSET_MASK
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, choose, load_i64, load_u16, popcount, prefetch
-from pagelab.storage.rewrite.heap.new_pages import RowCounts
-from pagelab.storage.tidstore.addresses import OFFSET_BITS, OFFSET_MASK
+from pagelab.storage.kernels.raw import Bytes, Integers, choose, load_i64, load_u16, popcount, prefetch
 from pagelab.storage.tidstore.leaves import count_below, has_offset
 from pagelab.storage.tidstore.lookup import leaf_of
 from pagelab.storage.visibility.heap_scan import LIVE_ROWS, Counts
 
-GONE = -1
+RowCounts = NDArray[np.uint16]  # The number of rows on each new page.
+
+GONE = -1  # In place of the new TID of a row that is not live.
 KILLED = 1 << 48  # Added to an old address whose index entry is marked as dead.
 
 _COUNT_SHIFT = 48  # A start has the old block's number of line pointers above the new address.
@@ -106,7 +107,7 @@ def renumber(tids: Integers, blocks: Integers, page_rows: RowCounts, gone: Bytes
         if index + 2 * _LOOK_AHEAD < len(tids):
             _fetch_ahead(tids, index, blocks, page_rows)
         old = tids[index]
-        new = tids[index] = _new_address(old & _TID_MASK, blocks, page_rows, gone)
+        new = tids[index] = _new_tid(old & _TID_MASK, blocks, page_rows, gone)
         count, digest = count + (new != GONE), digest + choose(new != GONE, _digest_of(new), 0)
         if (old >= KILLED) & (new != GONE):
             wrongly_killed = old & _TID_MASK
@@ -128,7 +129,7 @@ def _block_of(word: int) -> int:
 
 
 @inline
-def _new_address(tid: int, blocks: Integers, page_rows: RowCounts, gone: Bytes) -> int:
+def _new_tid(tid: int, blocks: Integers, page_rows: RowCounts, gone: Bytes) -> int:
     block, offset = tid >> OFFSET_BITS, tid & OFFSET_MASK
     if block >= len(blocks):
         return GONE
