@@ -12,8 +12,8 @@ from pagelab.storage.kernels.jit import inline, kernel
 
 @inline
 def loads(data, at):
-    unsigned = raw.load_u8(data, at), raw.load_u16(data, at), raw.load_u32(data, at), raw.load_u64(data, at)
-    return unsigned, (raw.load_i16(data, at), raw.load_i32(data, at), raw.load_i64(data, at))
+    unsigned = raw.load_u8(data, at), raw.load_u16(data, at), raw.load_u32(data, at)
+    return unsigned, (raw.load_i32(data, at), raw.load_i64(data, at))
 
 
 @inline

@@ -283,7 +283,7 @@ def test_another_process_reads_the_same_memory():
     assert np.array_equal(members(attached), tids)
     successor = TidStore()
     successor.share()  # Takes the descriptor's number.
-    with pytest.raises(Refused, match="out of reach"):
+    with pytest.raises(Refused, match="cannot attach"):
         TidStore.attach(name)
     del attached, successor
     assert shared_files() <= others

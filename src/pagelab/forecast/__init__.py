@@ -1,4 +1,4 @@
-"""PostgreSQL's sort and vacuum memory, predicted. docs/forecast.md is the manual."""
+"""Predicts the memory that PostgreSQL's sort and VACUUM will use. docs/forecast.md is the manual."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""The width of a row, from its column types."""
+"""Computes the width of a row from its column types."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ MIN_TUPLE_BYTES = align(MINIMAL_HEADER_BYTES)
 MAX_TUPLE_BYTES = GB - 1
 MAX_COLUMNS = 1664
 
-_LONGEST_SHORT_VALUE = 126  # Takes a one-byte length word and no padding.
+_LONGEST_SHORT_VALUE = 126  # Up to this size a value has a one-byte header and no padding.
 _LONG_HEADER_BYTES = 4
 _NUMERIC_GROUP_DIGITS, _NUMERIC_GROUP_BYTES, _NUMERIC_HEADER_BYTES = 4, 2, 2
 _NUMERIC_SHORT_SCALE, _NUMERIC_SHORT_GROUPS = 63, 64  # Beyond either, the header doubles.
@@ -70,12 +70,12 @@ def parse_columns(text: str) -> list[Column]:
             raise Refused(f"a row has at most {MAX_COLUMNS} columns")
         columns += [_column(match)] * count
     if all(column == NULL for column in columns):
-        raise Refused("every column is null", hint="Give the type of at least one.")
+        raise Refused("every column is null", hint="Give the type of at least one column.")
     return columns
 
 
 def minimal_tuple_bytes(columns: Sequence[Column]) -> int:
-    """The length of a row in the executor. In a table it is 8 bytes longer."""
+    """Return the length of a row in the executor. In a table it is 8 bytes longer."""
     null_bitmap_bytes = ceil_div(len(columns), 8) if NULL in columns else 0
     size = align(MINIMAL_HEADER_BYTES + null_bitmap_bytes)
     for column in columns:
@@ -84,7 +84,7 @@ def minimal_tuple_bytes(columns: Sequence[Column]) -> int:
 
 
 def row_width(tuple_bytes: int | None, columns: str | None) -> tuple[int, list[Column]]:
-    """The minimal tuple's length from whichever of the two was given, and the columns if they were."""
+    """Return the minimal tuple's length from either argument, and the parsed columns if there are any."""
     if tuple_bytes is not None and columns is not None:
         raise Refused("the width of a row is given twice", hint="Give its bytes or its columns, not both.")
     parsed = [] if columns is None else parse_columns(columns)
@@ -125,7 +125,7 @@ def _column(match: re.Match[str]) -> Column:
         example = "12,2" if name in _NUMERICS else "20"
         raise Refused(
             f'type "{name}" has no fixed width',
-            hint=f"Give the size of a usual value, like {name}({example}).",
+            hint=f"Give the size of a typical value, like {name}({example}).",
         )
     return _varlena(_numeric_bytes(int(length), int(scale or 0)) if name in _NUMERICS else int(length))
 
@@ -137,7 +137,7 @@ def _varlena(payload_bytes: int) -> Column:
 
 
 def _numeric_bytes(precision: int, scale: int) -> int:
-    """Of a value that uses every digit. Digits are grouped outward from the decimal point."""
+    """Return the size of a value that uses every digit. Digits are grouped from the decimal point."""
     whole_groups = ceil_div(max(precision - scale, 0), _NUMERIC_GROUP_DIGITS)
     leading_zero_groups = max(scale - precision, 0) // _NUMERIC_GROUP_DIGITS
     groups = whole_groups + ceil_div(scale, _NUMERIC_GROUP_DIGITS) - leading_zero_groups

@@ -1,4 +1,4 @@
-"""What both forecasts share: the releases they model, their limits, and a little arithmetic."""
+"""Checks the options that both forecasts share, and holds their common arithmetic."""
 
 from collections.abc import Callable
 
@@ -18,19 +18,19 @@ def check_major(major: int) -> None:
 
 def check_block_size(block_size: int) -> None:
     if block_size not in BLOCK_SIZES:
-        parse_block_size(f"{block_size}B")  # Refuses it in the usual words.
+        parse_block_size(f"{block_size}B")  # This raises the standard error for a bad block size.
 
 
 def check_setting(name: str, value_kb: int, least_kb: int, major: int) -> None:
     if not least_kb <= value_kb <= MAX_SETTING_KB:
         raise Refused(
-            f"PostgreSQL {major} does not take {name} = {setting_text(value_kb)}",
-            hint=f"Choose from {setting_text(least_kb)} to {setting_text(MAX_SETTING_KB)}.",
+            f"PostgreSQL {major} does not accept {name} = {setting_text(value_kb)}",
+            hint=f"Choose a value from {setting_text(least_kb)} to {setting_text(MAX_SETTING_KB)}.",
         )
 
 
 def setting_text(value_kb: int) -> str:
-    """As SET takes it."""
+    """Write a memory setting in a form that SET accepts."""
     return exact_size(value_kb * KB)
 
 
@@ -43,7 +43,7 @@ def align(size: int, boundary: int = MAX_ALIGN) -> int:
 
 
 def least(low: int, high: int, holds: Callable[[int], bool]) -> int | None:
-    """The first of low..high at which `holds`, which must stay true once it is."""
+    """Return the first number of low..high for which `holds` is true. It must stay true from there on."""
     if low > high or not holds(high):
         return None
     while low < high:

@@ -1,4 +1,4 @@
-"""Forecasts of a sort and of a vacuum, as tables."""
+"""Shows the forecast of a sort or a VACUUM as tables."""
 
 from typing import TYPE_CHECKING
 
@@ -29,7 +29,7 @@ def vacuum_table(forecast: "VacuumForecast") -> Table:
         f"at {setting_text(forecast.maintenance_work_mem_kb)}\n{_server(forecast)}\n"
         f"Dead rows: {forecast.dead_rows:,}, on {forecast.dead_pages:,} of {forecast.blocks:,} pages"
     )
-    columns = ("dead rows kept in", "memory", "index passes", "least for one pass")
+    columns = ("dead rows kept in", "memory", "index passes", "setting for one pass")
     return Table(columns, rows, right_aligned=columns[1:], title=title, footnotes=forecast.warnings)
 
 
@@ -64,21 +64,21 @@ def _sort_table(forecast: SortForecast) -> Table:
 
 
 def _threshold_table(forecast: SortForecast) -> Table:
-    current = [at for at in forecast.thresholds if at.work_mem_kb <= forecast.work_mem_kb][-1]
+    current = [step for step in forecast.thresholds if step.work_mem_kb <= forecast.work_mem_kb][-1]
     rows = [
         (
-            _setting(at.work_mem_kb),
-            str(at.merge_passes or "in memory"),
-            f"<- {setting_text(forecast.work_mem_kb)}" if at is current else "",
+            _setting(step.work_mem_kb),
+            str(step.merge_passes or "in memory"),
+            f"<- {setting_text(forecast.work_mem_kb)}" if step is current else "",
         )
-        for at in forecast.thresholds
+        for step in forecast.thresholds
     ]
     columns = ("from work_mem", "merge passes", "")
     return Table(columns, rows, right_aligned=columns[:2], footnotes=forecast.warnings)
 
 
 def _setting(value_kb: int | None) -> str:
-    """Exact, to be pasted into SET; a long number is also given in a larger unit."""
+    """Write a setting exactly, to be pasted into SET. A long number is also given in a larger unit."""
     if value_kb is None:
         return "none"
     exact = setting_text(value_kb)

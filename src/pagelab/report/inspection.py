@@ -1,4 +1,4 @@
-"""An inspection as text: the control data, the databases, their relations and any damage."""
+"""Shows an inspection as text: the control data, the databases, their relations and any damage."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -34,86 +34,90 @@ def database_table(inspection: "Inspection") -> Table:
     columns = ["database", "encoding", "relations", "size", "live rows", "dead rows"]
     rows = [
         [
-            one.name,
-            one.encoding,
-            _count(one.relations),
-            "-" if one.size_bytes is None else format_size(one.size_bytes),
-            _count(one.live_rows),
-            _count(one.dead_rows),
+            database.name,
+            database.encoding,
+            _count(database.relations),
+            "-" if database.size_bytes is None else format_size(database.size_bytes),
+            _count(database.live_rows),
+            _count(database.dead_rows),
         ]
-        for one in inspection.databases
+        for database in inspection.databases
     ]
     return Table(columns, rows, columns[2:])
 
 
 def relation_tables(inspection: "Inspection", *, with_system: bool) -> list[Table]:
-    """One for each database that has something to show."""
-    shown = [one for one in inspection.relations if with_system or not one.is_system or one.damaged_blocks]
+    """Return a table for each database that has relations to show."""
+    shown = [
+        report
+        for report in inspection.relations
+        if with_system or not report.is_system or report.damaged_blocks
+    ]
     return [
         _relation_table(list(relations), database, inspection.block_size)
-        for database, relations in groupby(shown, lambda one: one.database)
+        for database, relations in groupby(shown, lambda report: report.database)
     ]
 
 
 def _relation_table(relations: Sequence["RelationReport"], database: str | None, block_size: int) -> Table:
-    def cells(one: "RelationReport") -> dict[str, str | Styled]:
+    def cells(report: "RelationReport") -> dict[str, str | Styled]:
         return {
-            "relation": one.qualified_name,
-            "kind": _kind(one),
-            "blocks": _count(one.blocks),
-            "live": _count(one.live_rows),
-            "pending": _count(one.pending_rows),
-            "dead": _count(one.dead_rows),
-            "free": _share(one.free_bytes, one.blocks * block_size),
-            "visible": _share(one.all_visible_blocks, one.blocks),
-            "frozen": _share(one.all_frozen_blocks, one.blocks),
-            "bad sums": _alarm(one.checksum_failures),
-            "damaged": _alarm(one.damaged_blocks),
+            "relation": report.qualified_name,
+            "kind": _kind(report),
+            "blocks": _count(report.blocks),
+            "live": _count(report.live_rows),
+            "pending": _count(report.pending_rows),
+            "dead": _count(report.dead_rows),
+            "free": _share(report.free_bytes, report.blocks * block_size),
+            "visible": _share(report.all_visible_blocks, report.blocks),
+            "frozen": _share(report.all_frozen_blocks, report.blocks),
+            "bad checksums": _alarm(report.checksum_failures),
+            "damaged": _alarm(report.damaged_blocks),
         }
 
     is_empty = {
-        "pending": not any(one.pending_rows for one in relations),
-        "bad sums": not any(one.checksum_failures for one in relations),
-        "damaged": not any(one.damaged_blocks for one in relations),
+        "pending": not any(report.pending_rows for report in relations),
+        "bad checksums": not any(report.checksum_failures for report in relations),
+        "damaged": not any(report.damaged_blocks for report in relations),
     }
     columns = [name for name in cells(relations[0]) if not is_empty.get(name)]
-    rows = [[row[name] for name in columns] for row in map(cells, _in_families(relations))]
+    rows = [[row[name] for name in columns] for row in map(cells, _grouped_by_table(relations))]
     title = "Shared catalogs" if database is None else f'Database "{database}"'
-    if is_empty["bad sums"] and relations[0].checksum_failures is not None:
+    if is_empty["bad checksums"] and relations[0].checksum_failures is not None:
         title += ": no checksum failures"
     return Table(columns, rows, columns[2:], title)
 
 
-def _in_families(relations: Sequence["RelationReport"]) -> list["RelationReport"]:
-    """Each table, then its indexes, then its TOAST table with that one's index."""
-    by_name = {one.qualified_name: one for one in relations}
+def _grouped_by_table(relations: Sequence["RelationReport"]) -> list["RelationReport"]:
+    """Sort so that each table is followed by its indexes, then by its TOAST table and that table's index."""
+    by_name = {report.qualified_name: report for report in relations}
 
-    def lineage(one: "RelationReport", depth: int = 2) -> list[tuple[bool, str, str]]:
-        table = by_name.get(one.table or "")
-        own = (one.kind == "toast table", one.schema, one.name)
-        return [*lineage(table, depth - 1), own] if table and depth else [own]
+    def lineage(report: "RelationReport", depth: int = 2) -> list[tuple[bool, str, str]]:
+        table = by_name.get(report.table or "")
+        key = (report.kind == "toast table", report.schema, report.name)
+        return [*lineage(table, depth - 1), key] if table and depth else [key]
 
     return sorted(relations, key=lineage)
 
 
 def damage_table(inspection: "Inspection") -> Table | None:
     rows = [
-        [one.qualified_name, damage.file, str(damage.block), damage.reason]
-        for one in inspection.relations
-        for damage in one.damage
+        [report.qualified_name, damage.file, str(damage.block), damage.reason]
+        for report in inspection.relations
+        for damage in report.damage
     ]
     notes = [
-        f"{one.qualified_name} has {one.damaged_blocks - len(one.damage):,} more damaged blocks."
-        for one in inspection.relations
-        if one.damaged_blocks > len(one.damage)
+        f"{report.qualified_name} has {report.damaged_blocks - len(report.damage):,} more damaged blocks."
+        for report in inspection.relations
+        if report.damaged_blocks > len(report.damage)
     ]
-    title = "Damage. The rows of these blocks are not counted."
+    title = "Damaged blocks. Their rows are not counted."
     return Table(["relation", "file", "block", "problem"], rows, ["block"], title, notes) if rows else None
 
 
-def _kind(one: "RelationReport") -> str:
-    kind = one.access_method if one.kind == "index" else _SHORT_KINDS.get(one.kind, one.kind)
-    return f"unlogged {kind}" if one.persistence == "unlogged" else kind or one.kind
+def _kind(report: "RelationReport") -> str:
+    kind = report.access_method if report.kind == "index" else _SHORT_KINDS.get(report.kind, report.kind)
+    return f"unlogged {kind}" if report.persistence == "unlogged" else kind or report.kind
 
 
 def _count(value: int | None) -> str:
@@ -125,7 +129,7 @@ def _alarm(value: int | None) -> str | Styled:
 
 
 def _share(part: int | None, whole: int) -> str:
-    """0% means none and 100% means all, never nearly."""
+    """Format a percentage so that 0% means exactly none and 100% exactly all."""
     if part is None or not whole:
         return "-"
     percent = round(100 * part / whole)

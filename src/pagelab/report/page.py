@@ -1,4 +1,4 @@
-"""One page as text: its header, a picture of its bytes, and its line pointers."""
+"""Shows one page as text: its header, a picture of its bytes, and its line pointers."""
 
 from collections import Counter
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""PostgreSQL's files, read without a server. docs/storage.md is the manual."""
+"""Reads and rewrites PostgreSQL's files without a server. docs/storage.md is the manual."""
 
 import lazy_loader
 

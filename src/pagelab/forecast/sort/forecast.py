@@ -1,4 +1,4 @@
-"""What a serial sort will do with its work_mem."""
+"""Predicts the runs, merge passes and temporary space of a serial sort."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ def forecast_sort(
     allocator: Allocator | None = None,
     random_access: bool = False,
 ) -> SortForecast:
-    """Give the width of a row as the minimal tuple's `tuple_bytes`, or as `columns` like "int, text(20)"."""
+    """Predict a sort of rows whose width is given as `tuple_bytes` or as `columns`, like "int, text(20)"."""
     _check(rows, work_mem_kb, major, block_size, allocator)
     tuple_bytes, types = row_width(tuple_bytes, columns)
     allocator = allocator or tuplesort.usual_allocator(major)
@@ -98,7 +98,7 @@ def forecast_sort(
         memory_bytes=None if runs.number else memory.bytes_in_memory(rows),
         temp_bytes=max(written, default=0),  # A pass writes into the blocks that it has read.
         temp_bytes_written=sum(written),
-        in_memory_work_mem_kb=next((at.work_mem_kb for at in thresholds if not at.merge_passes), None),
+        in_memory_work_mem_kb=next((step.work_mem_kb for step in thresholds if not step.merge_passes), None),
         thresholds=thresholds,
         warnings=tuple(_warnings(rows, memory, allocator, uncharged_bytes)),
     )
@@ -125,13 +125,17 @@ def _merge_passes(rows: int, memory: SortMemory) -> int:
 
 
 def _thresholds(rows: int, memory_at: Callable[[int], SortMemory]) -> Iterator[PassThreshold]:
-    """More memory never adds a pass, except at the one setting where the tape buffers start to be charged."""
+    """Yield each work_mem at which the number of merge passes changes.
+
+    More memory never adds a pass, except at the one setting where the tape buffers start to be charged. So
+    each side of that setting can be bisected.
+    """
 
     def passes_at(setting_kb: int) -> int:
         return _merge_passes(rows, memory_at(setting_kb))
 
-    def following(at: PassThreshold, high_kb: int) -> int | None:
-        return least(at.work_mem_kb, high_kb, lambda kb: passes_at(kb) < at.merge_passes)
+    def following(step: PassThreshold, high_kb: int) -> int | None:
+        return least(step.work_mem_kb, high_kb, lambda kb: passes_at(kb) < step.merge_passes)
 
     charged_kb = least(MIN_WORK_MEM_KB, MAX_SETTING_KB, lambda kb: memory_at(kb).tape_buffer_bytes > 0)
     assert charged_kb is not None  # The array stops growing long before the largest setting.
@@ -148,7 +152,7 @@ def _thresholds(rows: int, memory_at: Callable[[int], SortMemory]) -> Iterator[P
 
 def _warnings(rows: int, memory: SortMemory, allocator: Allocator, uncharged_bytes: int) -> Iterator[str]:
     if allocator not in ("aset", tuplesort.usual_allocator(memory.major)):
-        yield f"PostgreSQL {memory.major} never sorts with {allocator}: this is what a patch would do."
+        yield f"PostgreSQL {memory.major} never sorts with {allocator}: the forecast is for a patched server."
     if uncharged_bytes:
         held_bytes = min(rows, memory.first_run) * uncharged_bytes
         yield (
@@ -156,6 +160,6 @@ def _warnings(rows: int, memory: SortMemory, allocator: Allocator, uncharged_byt
             f"They take another {format_size(held_bytes)} or more."
         )
     if rows >= MAX_SLOTS:
-        yield f"No work_mem keeps it in memory: the sort holds fewer than {MAX_SLOTS:,} tuples at once."
+        yield f"No work_mem keeps this sort in memory: it holds fewer than {MAX_SLOTS:,} tuples at once."
     if _runs(rows, memory).number > MAX_RUNS:
-        yield f"The sort will fail: PostgreSQL allows {MAX_RUNS:,} runs."
+        yield f"The sort will fail: PostgreSQL allows at most {MAX_RUNS:,} runs."

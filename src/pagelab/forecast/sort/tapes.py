@@ -1,4 +1,4 @@
-"""Sorted runs on their tapes, and the passes that merge them.
+"""Models the sorted runs on their tapes, and the passes that merge them.
 
 Runs are dealt to the tapes in turn, and a pass merges one run from each tape at a time. So only the first
 and the last run ever differ from the rest, and a pass costs the same to work out for any number of runs.
@@ -14,7 +14,7 @@ _BLOCK_TRAILER_BYTES = 16
 
 
 class Runs(NamedTuple):
-    """Lengths are in tuples. A lone run is both the first and the last."""
+    """The number of runs and their lengths in tuples. A lone run is both the first and the last."""
 
     number: int
     first: int
@@ -45,7 +45,7 @@ class Runs(NamedTuple):
 
 
 def merge_inputs(runs: Runs, order: int) -> list[Runs]:
-    """What each pass reads."""
+    """Return the runs that each merge pass reads."""
     inputs = [runs] if runs.number else []
     while runs.number > order:
         runs = runs.merged(order)
@@ -56,7 +56,7 @@ def merge_inputs(runs: Runs, order: int) -> list[Runs]:
 def written_bytes(
     runs: Runs, order: int, record_bytes: int, block_size: int, *, random_access: bool
 ) -> list[int]:
-    """The size of the tapes each time they are written: first the runs, then the output of each pass.
+    """Return the size of the tapes each time they are written: for the runs, then for each pass.
 
     The last pass hands its rows straight to the query, unless the query must be able to read them again.
     """

@@ -1,8 +1,8 @@
-"""How PostgreSQL's sort spends work_mem while it takes in rows.
+"""Models how PostgreSQL's sort spends work_mem while it takes in rows.
 
-It keeps its own memory, which is not what the process really allocates: one array of slots, a charge for
-each tuple, and a buffer for each tape once it spills. Every tuple here costs the same, so the memory can
-jump from one growth of the array to the next.
+The sort counts less than the process really allocates: one array of slots, a charge for each tuple, and a
+buffer for each tape once it spills. Every tuple here costs the same, so the model can jump from one growth of
+the array to the next.
 """
 
 from collections.abc import Sequence
@@ -33,12 +33,12 @@ class RowCost(NamedTuple):
 
 
 def usual_allocator(major: int) -> Allocator:
-    """Of a sort without LIMIT. With one, every release uses aset."""
+    """Return the allocator of a sort without LIMIT. With a LIMIT, every release uses aset."""
     return "bump" if major_version(major).sorts_in_bump_context else "generation"
 
 
 def sorts_bare_values(major: int, columns: Sequence[Column]) -> bool:
-    """A single column is sorted without a tuple around it."""
+    """Tell whether the rows are single values that are sorted without a tuple around them."""
     return len(columns) == 1 and (
         columns[0].by_value or major_version(major).sorts_single_values_by_reference
     )
@@ -50,12 +50,11 @@ def tuple_cost(major: int, allocator: Allocator, tuple_bytes: int) -> RowCost:
 
 
 def value_cost(major: int, allocator: Allocator, column: Column) -> RowCost:
-    if column.by_value:  # It lives in its slot.
+    if column.by_value:  # The value is stored in its slot.
         return RowCost(0, _LENGTH_WORD_BYTES + _DATUM_BYTES)
-    # From 17 on the copy is made but never entered in the memory.
-    charge = (
-        0 if major_version(major).sorts_in_bump_context else _chunk_bytes(major, allocator, column.size_bytes)
-    )
+    # From 17 on the copy is made but not counted against work_mem.
+    is_charged = not major_version(major).sorts_in_bump_context
+    charge = _chunk_bytes(major, allocator, column.size_bytes) if is_charged else 0
     return RowCost(charge, _LENGTH_WORD_BYTES + column.size_bytes)
 
 
@@ -72,7 +71,7 @@ class SortMemory(NamedTuple):
 
     @property
     def first_run(self) -> int:
-        """This many rows spill; one fewer stays in memory."""
+        """Return the number of rows that makes the sort spill. One row fewer stays in memory."""
         return self._tuples_until_full(self._slots(), 0)
 
     @property
@@ -81,7 +80,7 @@ class SortMemory(NamedTuple):
 
     @property
     def tape_buffer_bytes(self) -> int:
-        """They go uncharged if they would leave no room for tuples."""
+        """Return the charge for the tape buffers, which is 0 if they would leave no room for tuples."""
         buffers = self.merge_order * self.block_size
         return buffers if buffers + self._array_bytes(self._slots()) < self.budget_bytes else 0
 
@@ -89,7 +88,7 @@ class SortMemory(NamedTuple):
         return self._array_bytes(self._slots(rows)) + rows * self.charge_bytes
 
     def _slots(self, rows: int = MAX_SLOTS) -> int:
-        """The size of the array after `rows`. It grows as its last slot is about to be taken."""
+        """Return the size of the array after `rows` rows. It grows just before its last slot is taken."""
         slots = _FIRST_SLOTS
         while slots <= rows:
             used = self._array_bytes(slots) + slots * self.charge_bytes
@@ -104,7 +103,7 @@ class SortMemory(NamedTuple):
         return slots
 
     def _tuples_until_full(self, slots: int, reserved_bytes: int) -> int:
-        """The tuple that overdraws the budget still belongs to the run."""
+        """Count the tuples of a run, including the one that exceeds the budget."""
         if not self.charge_bytes:
             return slots
         room = self.budget_bytes - self._array_bytes(slots) - reserved_bytes

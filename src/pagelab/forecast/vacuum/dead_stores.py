@@ -1,4 +1,4 @@
-"""The ways in which VACUUM remembers dead rows, each fed a table's dead pages in one model.
+"""Models the structures in which VACUUM collects dead TIDs. Each is fed a table's pages in one pass.
 
 When the store is full, VACUUM makes a pass over every index and starts it afresh. Pages without dead rows
 cannot change the number of passes: they only decide whether a pass starts a little sooner.
@@ -30,7 +30,7 @@ Needs = dict[range, int]  # For each band of settings in kB, the memory in kB th
 
 
 class DeadPages(NamedTuple):
-    """Pages that have dead rows, in rising order: how many, and the highest offset among them."""
+    """Pages with dead rows, in ascending order, with the number and the highest offset of those rows."""
 
     blocks: NDArray[np.int64]
     counts: NDArray[np.int64]
@@ -39,15 +39,15 @@ class DeadPages(NamedTuple):
 
 @dataclass(frozen=True)
 class StoreForecast:
-    """`bytes` would hold every dead row at once. `one_pass_setting_kb` is None if no setting is enough."""
+    """The forecast for one store of dead TIDs. `bytes` would hold all of them at once."""
 
     bytes: int
     index_passes: int
-    one_pass_setting_kb: int | None
+    one_pass_setting_kb: int | None  # None if no setting is enough.
 
 
 class ArrayStore:
-    """Up to 16: six bytes a row. It counts as full once a page of nothing but dead rows would not fit."""
+    """The TID array of PostgreSQL 15 and 16. It is full once one more page of dead rows might not fit."""
 
     def __init__(self, setting_kb: int, max_rows_per_page: int) -> None:
         size_bytes = min(max(setting_kb, MIN_ARRAY_SETTING_KB) * KB, _LARGEST_ARRAY_BYTES)
@@ -78,7 +78,7 @@ class ArrayStore:
 
 
 class TreeStore:
-    """From 17 on. The setting also sizes the tree's blocks, so each band of settings has its own tree."""
+    """The radix tree of 17 and later. The setting sizes its blocks, so each band of settings has a tree."""
 
     def __init__(self, setting_kb: int, major: int) -> None:
         self._limit_bytes = setting_kb * KB
@@ -103,7 +103,7 @@ class TreeStore:
 
 
 class SharedTreeStore:
-    """A parallel VACUUM from 17 on. Each band of settings gives the tree's segments another size."""
+    """The radix tree of a parallel VACUUM. Each band of settings gives its segments another size."""
 
     def __init__(self, setting_kb: int) -> None:
         self._limit_bytes = setting_kb * KB
@@ -155,7 +155,7 @@ def _needed_kb(tree: LocalTree) -> int:
 
 
 def _setting_bands() -> list[range]:
-    """All settings in kB, cut where the size of the leaf blocks doubles."""
+    """Return all settings in kB, divided where the size of the leaf blocks doubles."""
     bands, start_kb = [], MIN_TREE_SETTING_KB
     while (cap_bytes := leaf_block_cap(start_kb * KB)) < MAX_LEAF_BLOCK_BYTES:
         bands.append(range(start_kb, 2 * cap_bytes * LIMIT_PER_LEAF_BLOCK // KB))

@@ -1,4 +1,4 @@
-"""The vacuum forecast without a cluster."""
+"""Forecasts a VACUUM from a description of the table, without a cluster."""
 
 from fractions import Fraction
 from typing import get_args
@@ -39,7 +39,7 @@ def forecast_vacuum_of_rows(
     parallel: Choice = "auto",
     progress: Progress | None = None,
 ) -> VacuumForecast:
-    """`rows` counts the dead too. Without `rows_per_page`, `tuple_bytes` or `columns`, a row is one int."""
+    """Predict a VACUUM of `rows` rows, the dead included. If no width is given, a row is one int."""
     with reporting_to(progress):
         check_block_size(block_size)
         geometry = Geometry.of(block_size)
@@ -59,30 +59,32 @@ def forecast_vacuum_of_rows(
         if not 0 <= rows <= most_rows:
             raise Refused(
                 f"a table cannot have {rows:,} rows",
-                detail=f"At {rows_per_page} a page it holds from 0 to {most_rows:,}.",
+                detail=f"At {rows_per_page} rows per page it holds from 0 to {most_rows:,}.",
             )
         blocks = ceil_div(rows, rows_per_page)
         share = Fraction(dead_share).limit_denominator(FINEST_SHARE)
         with announce_compilation():
             for pages in spread_dead_rows(rows, rows_per_page, share, spread):
                 model.add(pages)
-                report_progress(Step("Working through the pages", int(pages.blocks.max(initial=0)), blocks))
+                report_progress(Step("Simulating VACUUM", int(pages.blocks.max(initial=0)), blocks))
         return model.forecast(blocks, warnings)
 
 
 def _density(
     geometry: Geometry, rows_per_page: int | None, tuple_bytes: int | None, columns: str | None
 ) -> tuple[int, tuple[str, ...]]:
-    """Rows on a page, and what the user should know about that figure."""
+    """Return the number of rows on a page, and a warning if that number is an assumption."""
     has_width = tuple_bytes is not None or columns is not None
     if has_width and rows_per_page is not None:
-        raise Refused("the width of a row is given twice", hint="Give it or the rows per page, not both.")
+        raise Refused(
+            "the width of a row is given twice", hint="Give the width or --rows-per-page, not both."
+        )
     if has_width:
         return _rows_that_fit(geometry, row_width(tuple_bytes, columns)[0]), ()
     if rows_per_page is None:
         assumed = _rows_that_fit(geometry, row_width(None, "int")[0])
         return assumed, (
-            f"Rows are taken to be one int, {assumed} to a page. Wider rows need a larger radix tree: "
+            f"Rows are taken to be one int, {assumed} per page. Wider rows need a larger radix tree: "
             "give --rows-per-page, --columns or --tuple-bytes.",
         )
     if not 1 <= rows_per_page <= geometry.max_rows_per_page:

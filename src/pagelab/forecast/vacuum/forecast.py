@@ -1,4 +1,4 @@
-"""How many times a VACUUM will read a table's indexes."""
+"""Predicts how many times a VACUUM will read a table's indexes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -55,7 +55,7 @@ def check_choice(name: str, choice: str) -> None:
 
 
 class VacuumModel:
-    """Both stores, fed in one reading of a table and in memory that does not grow with it."""
+    """Feeds a table's dead pages to both the array and the radix tree, in constant memory."""
 
     def __init__(
         self, geometry: Geometry, major: int, setting_kb: int, index_cleanup: Choice, *, parallel: bool
@@ -86,20 +86,20 @@ class VacuumModel:
     def forecast(
         self, blocks: int, warnings: tuple[str, ...], relation: str | None = None, indexes: int | None = None
     ) -> VacuumForecast:
-        """A table that is only described has no name, and is taken to have an index."""
+        """Return the result. A table that is only described has no name, and is assumed to have an index."""
         array, tree = self._with_bypass(self._array, blocks), self._with_bypass(self._tree, blocks)
         if indexes == 0 or self._index_cleanup == "off":
             array = StoreForecast(array.bytes, 0, MIN_ARRAY_SETTING_KB)
             tree = StoreForecast(tree.bytes, 0, MIN_TREE_SETTING_KB)
         used = tree if self._uses_tree else array
         if indexes == 0:
-            warnings += ("The table has no index, so VACUUM finishes each page at once and keeps nothing.",)
+            warnings += ("The table has no index, so VACUUM does not need to remember dead rows.",)
         elif self._index_cleanup == "off":
             warnings += ("Index cleanup is off, so VACUUM leaves the dead rows' entries in the indexes.",)
         elif used.index_passes:
             warnings += tuple(self._setting_warnings(array))
         elif self._dead_rows:
-            warnings += ("Under 2% of the pages have dead rows, so VACUUM leaves the indexes for later.",)
+            warnings += ("Under 2% of the pages have dead rows, so VACUUM skips index cleanup.",)
         return VacuumForecast(
             major=self._major,
             block_size=self._geometry.block_size,
@@ -120,7 +120,10 @@ class VacuumModel:
         )
 
     def _with_bypass(self, store: ArrayStore | TreeStore | SharedTreeStore, blocks: int) -> StoreForecast:
-        """VACUUM skips a pass for few dead rows, but only the one that comes after the table's last page."""
+        """Apply VACUUM's rule that skips index cleanup for few dead rows.
+
+        It applies only after the last page.
+        """
         found = store.forecast()
         is_at_the_end = found.index_passes == 1 and (
             not store.ever_fills or self._last_dead_block == blocks - 1
@@ -131,7 +134,7 @@ class VacuumModel:
 
     def _setting_warnings(self, array: StoreForecast) -> Iterator[str]:
         if self._setting_kb < MIN_ARRAY_SETTING_KB:
-            yield f"The array's passes are at {setting_text(MIN_ARRAY_SETTING_KB)}, the least 15 and 16 take."
+            yield f"The array is shown at {setting_text(MIN_ARRAY_SETTING_KB)}, the minimum of 15 and 16."
         if array.one_pass_setting_kb is None:
             yield "The array stops at 1 GB, whatever the setting."
         for settings in relapses(self._tree.needs_kb()):

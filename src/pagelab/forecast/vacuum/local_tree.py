@@ -1,4 +1,4 @@
-"""The memory that a serial VACUUM of PostgreSQL 17 or 18 allocates for its radix tree of dead rows.
+"""Models the memory that a serial VACUUM of PostgreSQL 17 or 18 allocates for its radix tree of dead TIDs.
 
 No tree is built. VACUUM adds blocks in rising order, so only the rightmost node of each level can still
 grow, and it is enough to count that node's children. The server counts whole allocator blocks: slabs for
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pagelab.base.units import KB, MB
 from pagelab.pgdata.majors import major_version
-from pagelab.storage import inline, kernel
+from pagelab.storage import Integers, inline, kernel
 
 MIN_LEAF_BLOCK_BYTES, MAX_LEAF_BLOCK_BYTES = 8 * KB, 8 * MB
 LIMIT_PER_LEAF_BLOCK = 16
@@ -51,13 +51,16 @@ _State = Any  # One record of _STATE.
 
 
 def leaf_block_cap(limit_bytes: int) -> int:
-    """The size up to which leaf blocks double under a memory limit."""
+    """Return the size up to which leaf blocks double under a memory limit."""
     share = max(limit_bytes // LIMIT_PER_LEAF_BLOCK, MIN_LEAF_BLOCK_BYTES)
     return min(1 << (share.bit_length() - 1), MAX_LEAF_BLOCK_BYTES)
 
 
 class LocalTree:
-    """With `unlimited`, the limit only sets the size of the leaf blocks and the tree is never emptied."""
+    """Counts the tree's bytes.
+
+    With `unlimited`, the limit only sizes leaf blocks and never empties the tree.
+    """
 
     def __init__(self, major: int, limit_bytes: int, *, unlimited: bool = False) -> None:
         self._states = np.zeros(1, _STATE)
@@ -73,17 +76,15 @@ class LocalTree:
         tree["empty_leaf_room"] = MIN_LEAF_BLOCK_BYTES - headers
         tree["largest_leaf_block"] = leaf_block_cap(limit_bytes)
 
-    def add(
-        self, blocks: NDArray[np.int64], counts: NDArray[np.int64], last_offsets: NDArray[np.int64]
-    ) -> None:
-        """Pages with dead rows, in rising order: how many each has, and the highest offset among them."""
+    def add(self, blocks: Integers, counts: Integers, last_offsets: Integers) -> None:
+        """Add pages with dead rows, in ascending order, with the number and highest offset of those rows."""
         if not len(blocks) == len(counts) == len(last_offsets):
             raise ValueError("every page needs a block number, a count and an offset")
         _add_pages(self._states, blocks, counts, last_offsets)
 
     @property
     def passes(self) -> int:
-        """Over the indexes, if the table ended here."""
+        """Return the number of index passes, if the table ended here."""
         return int(self._tree["passes"])
 
     @property
@@ -92,17 +93,12 @@ class LocalTree:
 
     @property
     def bytes_before_last_page(self) -> int:
-        """The limit is checked before a page is read, so the last page may exceed it for free."""
+        """Return the size when VACUUM last checked its limit, which it does before reading each page."""
         return int(self._tree["bytes_before_last"])
 
 
 @kernel
-def _add_pages(
-    states: NDArray[np.void],
-    blocks: NDArray[np.int64],
-    counts: NDArray[np.int64],
-    last_offsets: NDArray[np.int64],
-) -> None:
+def _add_pages(states: NDArray[np.void], blocks: Integers, counts: Integers, last_offsets: Integers) -> None:
     tree = states[0]
     for page in range(len(blocks)):
         if tree["height"] == 0 or tree["bytes"] > tree["limit_bytes"]:

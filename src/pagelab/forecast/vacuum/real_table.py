@@ -1,4 +1,4 @@
-"""The vacuum forecast from a table's own pages."""
+"""Forecasts a VACUUM from the pages of a real table."""
 
 import os
 
@@ -36,7 +36,7 @@ def forecast_vacuum(
     parallel: Choice = "auto",
     progress: Progress | None = None,
 ) -> VacuumForecast:
-    """Reads the table once and writes nothing. `major` asks what another release would do with it."""
+    """Read the table once and predict its VACUUM. `major` asks what another release would do with it."""
     with reporting_to(progress):
         check_choice("index_cleanup", index_cleanup or "auto")
         check_choice("parallel", parallel)
@@ -72,7 +72,7 @@ def _index_cleanup_option(table: Relation) -> Choice:
 
 
 def _goes_parallel(cluster: Cluster, indexes: list[Relation]) -> bool:
-    """A plain VACUUM does if two indexes are large enough and can be given to workers in the same phase."""
+    """Tell whether two indexes are large enough for workers in the same phase, as a plain VACUUM asks."""
     methods = [index.access_method for index in indexes if _is_large(cluster, index)]
     return any(sum(method in capable for method in methods) > 1 for capable in _PARALLEL_METHODS)
 

@@ -1,4 +1,4 @@
-"""The memory that a parallel VACUUM of PostgreSQL 17 or 18 is charged for its radix tree of dead rows.
+"""Models the memory that a parallel VACUUM of PostgreSQL 17 or 18 is charged for its tree of dead TIDs.
 
 That tree lives in a dynamic shared area (dsa.c). Nodes and leaves are rounded up to a size class, each class
 takes superblocks of 64 kB, and superblocks are cut from segments that grow. VACUUM is charged for whole
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pagelab.base.units import KB, MB
 from pagelab.forecast.limits import ceil_div
 from pagelab.forecast.vacuum.local_tree import LEVELS, OFFSETS_IN_CHILD_SLOT, leaf_bytes, top_level
-from pagelab.storage import inline, kernel
+from pagelab.storage import Integers, inline, kernel
 
 MIN_SEGMENT_BYTES = 256 * KB
 LIMIT_PER_SEGMENT = 8
@@ -81,7 +81,7 @@ def _growing_area(limit_bytes: int) -> Iterator[tuple[int, int]]:
 
 
 class SharedTree:
-    """Without a limit, the tree is never emptied."""
+    """Counts the tree's superblocks. Without a limit, the tree is never emptied."""
 
     def __init__(self, limit_bytes: int | None = None) -> None:
         self._states = np.zeros(1, _STATE)
@@ -91,9 +91,7 @@ class SharedTree:
             fitting = takewhile(lambda area: area[0] <= limit_bytes, _growing_area(limit_bytes))
             self._tree["most_superblocks"] = max((room for _, room in fitting), default=0)
 
-    def add(
-        self, blocks: NDArray[np.int64], counts: NDArray[np.int64], last_offsets: NDArray[np.int64]
-    ) -> None:
+    def add(self, blocks: Integers, counts: Integers, last_offsets: Integers) -> None:
         """Add pages with dead rows, in rising order, with the number and the highest offset of those rows."""
         if not len(blocks) == len(counts) == len(last_offsets):
             raise ValueError("every page needs a block number, a count and an offset")
@@ -109,17 +107,12 @@ class SharedTree:
 
     @property
     def superblocks_before_last_page(self) -> int:
-        """The limit is checked before a page is read, and only if the tree holds a dead row."""
+        """Return the count when VACUUM last checked its limit, which it does before reading each page."""
         return int(self._tree["superblocks_before_last"])
 
 
 @kernel
-def _add_pages(
-    states: NDArray[np.void],
-    blocks: NDArray[np.int64],
-    counts: NDArray[np.int64],
-    last_offsets: NDArray[np.int64],
-) -> None:
+def _add_pages(states: NDArray[np.void], blocks: Integers, counts: Integers, last_offsets: Integers) -> None:
     tree = states[0]
     for page in range(len(blocks)):
         tree["superblocks_before_last"] = tree["superblocks"]

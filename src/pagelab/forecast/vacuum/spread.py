@@ -1,4 +1,4 @@
-"""The dead pages of a table that is only described: full pages of equal rows, a share of them dead."""
+"""Generates the dead pages of a described table: full pages of equal rows, a share of them dead."""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -11,12 +11,12 @@ from pagelab.forecast.vacuum.dead_stores import DeadPages
 
 Spread = Literal["even", "clustered"]
 
-FINEST_SHARE = 10**9  # As a denominator. Keeps the arithmetic of a batch within 64 bits.
+FINEST_SHARE = 10**9  # The largest denominator that keeps the arithmetic within 64 bits.
 _BATCH_PAGES = 1 << 16
 
 
 def spread_dead_rows(rows: int, rows_per_page: int, share: Fraction, spread: Spread) -> Iterator[DeadPages]:
-    """Evenly, as in "every fifth row"; or clustered, as when the oldest rows are deleted."""
+    """Spread dead rows evenly, as in "every fifth row", or clustered, as when the oldest are deleted."""
     if spread == "clustered":
         rows, share = int(rows * share), Fraction(1)
     if share * rows_per_page <= 1:
@@ -25,7 +25,7 @@ def spread_dead_rows(rows: int, rows_per_page: int, share: Fraction, spread: Spr
 
 
 def _row_by_row(rows: int, rows_per_page: int, share: Fraction) -> Iterator[DeadPages]:
-    """No two share a page. The k-th dead row is row k / share, rounded up and counted from one."""
+    """Handle at most one dead row per page. The k-th is row k / share, rounded up and counted from one."""
     dead_rows = int(rows * share)
     for done in range(0, dead_rows, _BATCH_PAGES):
         rows_before, carry = divmod(done * share.denominator, share.numerator)
@@ -36,7 +36,7 @@ def _row_by_row(rows: int, rows_per_page: int, share: Fraction) -> Iterator[Dead
 
 
 def _page_by_page(rows: int, rows_per_page: int, share: Fraction) -> Iterator[DeadPages]:
-    """Every full page has some. Of the first n rows, n * share are dead, rounded down."""
+    """Handle dead rows on every full page. Of the first n rows, n * share are dead, rounded down."""
     pages = ceil_div(rows, rows_per_page)
     for first in range(0, pages, _BATCH_PAGES):
         blocks = np.arange(first, min(first + _BATCH_PAGES, pages), dtype=np.int64)

@@ -1,4 +1,4 @@
-"""A cluster opened for reading: its databases, and its relations by name."""
+"""Opens a cluster for reading, and finds its databases and relations by name."""
 
 import os
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _MOST_CHOICES_SHOWN = 8
 
 
 class Cluster:
-    """Made by `open_cluster`. It holds no file open, and reads each database's catalogs once."""
+    """A cluster opened by `open_cluster`. It holds no file open, and reads each database's catalogs once."""
 
     def __init__(self, directory: DataDirectory) -> None:
         self._directory = directory
@@ -36,26 +36,26 @@ class Cluster:
         for database in self.databases:
             if database.name == name:
                 if not database.is_valid:
-                    hint = "Finish the job with DROP DATABASE."
+                    hint = "An earlier DROP DATABASE was interrupted. Run it again."
                     raise Refused(f'database "{name}" is half dropped, and cannot be read', hint=hint)
                 return database
         names = [database.name for database in self.databases]
-        hint = did_you_mean(name, names) + f"There are: {_short_list(names)}." + self._stale_catalog_hint
+        hint = f"{did_you_mean(name, names)}The databases are {_short_list(names)}.{self._stale_catalog_hint}"
         raise Refused(f'there is no database "{name}" in "{self.path}"', hint=hint)
 
     def relations(self, database: Database) -> tuple[Relation, ...]:
-        """By schema and name, shared catalogs included."""
+        """Return a database's relations, shared catalogs included, sorted by schema and name."""
         return tuple(self._by_oid(database).values())
 
     def find_relation(self, name: str, database: str | None = None) -> Relation:
-        """The one relation with files that `name` means, in `database` or else in the whole cluster."""
+        """Return the relation with files that `name` means, in `database` or else in the whole cluster."""
         searched = [self.find_database(database)] if database is not None else self.databases
-        everything = [one for each in searched if each.is_valid for one in self.relations(each)]
+        everything = [rel for db in searched if db.is_valid for rel in self.relations(db)]
         matches = _matches(name, everything)
         where = "any database" if database is None else f'database "{database}"'
         if not matches:
-            names = [one.qualified_name if "." in name else one.name for one in everything if one.path]
-            hint = did_you_mean(name, names) + "`pagelab inspect` lists them." + self._stale_catalog_hint
+            names = [rel.qualified_name if "." in name else rel.name for rel in everything if rel.path]
+            hint = f"{did_you_mean(name, names)}`pagelab inspect` lists them.{self._stale_catalog_hint}"
             raise Refused(f'there is no relation "{name}" in {where}', hint=hint)
         if len(matches) > 1:
             raise _ambiguous(name, matches)
@@ -66,29 +66,32 @@ class Cluster:
 
     def indexes(self, table: Relation) -> tuple[Relation, ...]:
         neighbours = self._by_oid(table.database).values()
-        return tuple(one for one in neighbours if one.table_oid == table.oid and one.kind == "index")
+        return tuple(rel for rel in neighbours if rel.table_oid == table.oid and rel.kind == "index")
 
     def table_of(self, relation: Relation) -> Relation | None:
-        """What an index or a TOAST table belongs to."""
+        """Return the table that an index or a TOAST table belongs to."""
         return self._by_oid(relation.database).get(relation.table_oid or 0)
 
     @property
     def _stale_catalog_hint(self) -> str:
-        return "" if self.is_exact else " One made since the last checkpoint may not be on disk yet."
+        return "" if self.is_exact else " If it was created after the last checkpoint, it may not be on disk."
 
     def _by_oid(self, database: Database | None) -> dict[int, Relation]:
-        # Any database lists the shared catalogs: best one that has been read.
-        database = database or next(one for one in (*self._relations, *self.databases) if one.is_valid)
+        # Every database lists the shared catalogs, so prefer one that has been read already.
+        database = database or next(db for db in (*self._relations, *self.databases) if db.is_valid)
         if database not in self._relations:
             with self._directory.reading():
-                self._relations[database] = {one.oid: one for one in self._catalog.relations(database)}
+                self._relations[database] = {rel.oid: rel for rel in self._catalog.relations(database)}
         return self._relations[database]
 
 
 def open_cluster(
     path: str | os.PathLike[str], *, approximate: bool = False, progress: Progress | None = None
 ) -> Cluster:
-    """Refuses a cluster that is running or was not shut down cleanly, unless `approximate`."""
+    """Open a cluster.
+
+    Unless `approximate` is set, refuse one that is running or was not shut down cleanly.
+    """
     with reporting_to(progress):
         directory = DataDirectory(Path(path), approximate=approximate)
         with announce_compilation(), directory.reading():
@@ -111,27 +114,27 @@ def _warnings(directory: DataDirectory) -> tuple[str, ...]:
 
 
 def _matches(name: str, relations: list[Relation]) -> list[Relation]:
-    """The name as we print it comes first, then as it is stored, then as SQL would fold it."""
+    """Find the relations that `name` means: as pagelab prints it, else as stored, else as SQL folds it."""
     parsed = parse_sql_name(name)
     readings: tuple[Callable[[Relation], bool], ...] = (
-        lambda one: one.qualified_name == name,
-        lambda one: name in (one.name, f"{one.schema}.{one.name}"),
-        lambda one: parsed in ((None, one.name), (one.schema, one.name)),
+        lambda relation: relation.qualified_name == name,
+        lambda relation: name in (relation.name, f"{relation.schema}.{relation.name}"),
+        lambda relation: parsed in ((None, relation.name), (relation.schema, relation.name)),
     )
     for reading in readings:
         # Every database lists the shared catalogs.
-        if found := {(one.database, one.oid): one for one in filter(reading, relations)}:
+        if found := {(relation.database, relation.oid): relation for relation in filter(reading, relations)}:
             # "columns" means the user's table, not information_schema's view.
-            return [one for one in found.values() if not one.is_system] or list(found.values())
+            return [relation for relation in found.values() if not relation.is_system] or list(found.values())
     return []
 
 
 def _ambiguous(name: str, matches: list[Relation]) -> Refused:
-    databases = sorted({one.database.name for one in matches if one.database})
+    databases = sorted({relation.database.name for relation in matches if relation.database})
     if len(databases) > 1:
         hint = f"Choose one with --database: {_short_list(databases)}."
         return Refused(f'several databases have a relation "{name}"', hint=hint)
-    hint = f"Add the schema: {_short_list([one.qualified_name for one in matches])}."
+    hint = f"Add the schema: {_short_list([relation.qualified_name for relation in matches])}."
     return Refused(f'several schemas have a relation "{name}"', hint=hint)
 
 

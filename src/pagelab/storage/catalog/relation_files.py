@@ -29,7 +29,7 @@ _Parsed = TypeVar("_Parsed")
 
 _PG_TABLESPACE, _PG_CLASS, _PG_DATABASE, _PG_AM, _PG_INDEX, _PG_NAMESPACE = 1213, 1259, 1262, 2601, 2610, 2615
 _PG_CATALOG_SCHEMA, _BTREE_METHOD, _HEAP_HANDLER = 11, 403, 3
-_INVALID_DATABASE = -2  # As its connection limit.
+_INVALID_DATABASE = -2  # The datconnlimit of a database whose drop was interrupted.
 _MAP_MAGIC = 0x592717
 
 _STORED_KINDS = {"r": "table", "m": "materialized view", "t": "toast table", "S": "sequence", "i": "index"}
@@ -88,7 +88,7 @@ class Catalog:
         return sorted(by_oid.values(), key=lambda database: database.name)
 
     def relations(self, database: Database) -> list[Relation]:
-        """With the shared catalogs, and without what temporary tables have left behind."""
+        """List a database's relations and the shared catalogs, but not leftover temporary tables."""
         home = self._directory.directory_of(database.tablespace_oid, database.oid)
         mapped = self._read_map(home, _PG_CLASS) | self._shared_map
         class_path = home / str(mapped[_PG_CLASS])
@@ -120,15 +120,10 @@ class Catalog:
         owners = {row.toast_table: row.oid for row in classes.values()}
         owners |= {oid: index.table for oid, index in indexes.items()}
         if self._directory.is_exact:
+            index_oids = {row.oid for row in classes.values() if row.kind == "index"}
             references = (
                 ("pg_class", _PG_CLASS, "relation", classes, {*owners, *owners.values()}),
-                (
-                    "pg_index",
-                    _PG_INDEX,
-                    "index",
-                    indexes,
-                    {r.oid for r in classes.values() if r.kind == "index"},
-                ),
+                ("pg_index", _PG_INDEX, "index", indexes, index_oids),
                 ("pg_am", _PG_AM, "access method", methods, {r.access_method for r in classes.values()}),
                 ("pg_namespace", _PG_NAMESPACE, "schema", schemas, {_PG_CATALOG_SCHEMA}),
             )
@@ -178,7 +173,7 @@ class Catalog:
             mapped = dict(list(struct.iter_unpack("<II", content[8:size]))[:count])
             if magic == _MAP_MAGIC and needed_oid in mapped:
                 return mapped
-        raise damaged_file(path, "It is cut short, or its CRC does not match.")
+        raise damaged_file(path, "It is truncated, or its CRC does not match.")
 
     def _rows(self, path: Path | str, parse: Callable[[bytes], _Parsed]) -> Iterator[_Parsed]:
         return parsed_rows(self._directory, str(path), parse)
@@ -221,7 +216,7 @@ def parsed_rows(
     least_oid: int = 0,
     oids: Collection[int] | None = None,
 ) -> Iterator[_Parsed]:
-    """The live rows of a catalog whose first column is at least `least_oid`, or else among `oids`."""
+    """Parse the live rows of a catalog whose first column is at least `least_oid`, or else among `oids`."""
     reader = PageReader(directory)
     for extent in directory.forks.find(path).whole():
         for batch in reader.sound_batches(extent, HeapRules()):

@@ -1,4 +1,4 @@
-"""Any columns of any catalog, by name. pg_attribute describes them all, so only its layout is needed."""
+"""Reads any column of any catalog by name. Only the layout of pg_attribute has to be known beforehand."""
 
 import struct
 from collections import defaultdict
@@ -24,14 +24,14 @@ _CHUNK = struct.Struct("<Ii")
 
 
 class CatalogRows:
-    """Of one database, with the shared catalogs. Numbers come as integers, and all else as bytes or None."""
+    """The catalogs of one database, and the shared ones. Values are integers, bytes or None."""
 
     def __init__(self, cluster: Cluster, database: Database) -> None:
         self._directory = cluster._directory
         self._relations = relations = cluster.relations(database)
-        self._catalogs = {one.name: one for one in relations if one.schema == "pg_catalog"}
+        self._catalogs = {table.name: table for table in relations if table.schema == "pg_catalog"}
         self._chunks: dict[int, dict[int, dict[int, bytes]]] = {}
-        # Everything else is read by what these two say, so they must be known to be whole first.
+        # These two catalogs describe all the others, so first make sure that they have lost no rows.
         for name in ("pg_class", "pg_attribute"):
             with naming_catalog(name, database):
                 self._require_whole(self._catalogs[name], cluster.indexes(self._catalogs[name]))
@@ -44,13 +44,13 @@ class CatalogRows:
         return any(column.name == name.encode() for column in self.columns[self._catalogs[catalog].oid])
 
     def position(self, catalog: str, name: str) -> int:
-        """Of a fixed-width column, from the start of a row's values."""
+        """Return the position of a fixed-width column, counted from the start of a row's values."""
         return self._fixed_positions(self._catalogs[catalog])[name]
 
     def select(
         self, catalog: str, *names: str, least_oid: int = 0, oids: Collection[int] | None = None
     ) -> Iterator[tuple[Any, ...]]:
-        """`least_oid` and `oids` choose rows by the catalog's first column."""
+        """Yield the named columns of each live row. `least_oid` and `oids` filter on the first column."""
         relation = self._catalogs[catalog]
         columns, positions = self.columns[relation.oid], self._fixed_positions(relation)
         numbers = [[column.name.decode() for column in columns].index(name) for name in names]
@@ -108,7 +108,7 @@ class CatalogRows:
         return columns
 
     def _fixed_positions(self, relation: Relation) -> dict[str, int]:
-        """In a catalog, no column before the first of variable width is ever null."""
+        """Locate the columns before the first one of variable width. In a catalog they are never null."""
         positions, at = {}, 0
         for column in self.columns[relation.oid]:
             if column.length < 0:
@@ -133,7 +133,7 @@ class CatalogRows:
             return *_CHUNK.unpack_from(row, row[T_HOFF]), varlena.payload(row[row[T_HOFF] + _CHUNK.size :])
 
         if table not in self._chunks:
-            [path] = [str(one.path) for one in self._relations if one.oid == table]
+            [path] = [str(toast.path) for toast in self._relations if toast.oid == table]
             chunks = self._chunks.setdefault(table, {})
             for value, number, chunk in parsed_rows(self._directory, path, parse):
                 chunks.setdefault(value, {})[number] = chunk
@@ -149,7 +149,7 @@ def _is_pointer(data: bytes, at: int) -> bool:
 
 
 def _split(row: bytes, end: int, columns: list[Column]) -> list[bytes | None]:
-    """`end` is that of the value before the first of `columns`."""
+    """Cut out the stored value of each column. `end` is where the value before the first of them ends."""
     values: list[bytes | None] = []
     for column in columns:
         if not has_value(row, column.number - 1):

@@ -1,4 +1,4 @@
-"""A data directory before its catalogs are read: its control data, whether it is at rest, its history."""
+"""Opens a data directory: reads pg_control and the transaction state, and checks for a clean shutdown."""
 
 import os
 import sys
@@ -39,7 +39,9 @@ class DataDirectory:
         self.log_cache = SlruCache(path, self.geometry)
         self.slots = read_slots(path)
         self.prepared = read_prepared_transactions(path)
-        open_xids = [xid for one in self.prepared for xid in (one.xid, *one.subtransaction_xids)]
+        open_xids = [
+            xid for prepared in self.prepared for xid in (prepared.xid, *prepared.subtransaction_xids)
+        ]
         self.history = History(
             is_complete=self.is_exact,
             next_xid=control.next_full_xid & 0xFFFFFFFF,
@@ -59,7 +61,7 @@ class DataDirectory:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Goes around all reading, so that a server's doing is not taken for damage, nor goes unnoticed."""
+        """Wrap any reading, so that a server that starts meanwhile is noticed and not mistaken for damage."""
         try:
             yield
         except Corrupt as error:
@@ -75,7 +77,7 @@ class DataDirectory:
         return RESTORE_HINT if self.is_exact else "Recovery may repair it: start a server on a copy."
 
     def require_unchanged(self) -> None:
-        """A server rewrites pg_control before it touches any page, so this vouches for all read so far."""
+        """Fail if a server has started. It would have rewritten pg_control before touching any page."""
         if self.is_exact and read_control(self.path) != self.control:
             raise PagelabError(
                 f'a server started on "{self.path}" while it was being read',
@@ -89,12 +91,12 @@ def _require_supported_build(path: Path, control: Control) -> None:
             f'"{path}" was written by an unusual build of PostgreSQL',
             detail=f"It is {sys.byteorder}-endian, aligns to {control.max_align} bytes "
             f"and has names of {control.name_bytes} bytes.",
-            hint=f"pagelab reads little-endian clusters with {ALIGNMENT} and {NAME_BYTES}.",
+            hint=f"pagelab needs little-endian data, MAXALIGN {ALIGNMENT} and NAMEDATALEN {NAME_BYTES}.",
         )
 
 
 def _reason_not_at_rest(path: Path, control: Control) -> Refused | None:
-    """Why the files may lag behind the WAL, if they may."""
+    """Return the error that says why the files may lag behind the WAL, or None if they cannot."""
     if (pid := server_pid(path)) is not None:
         hint = f"Stop it, {_APPROXIMATE}"
         return Refused(f'a server is running on "{path}"', detail=f"Its process id is {pid}.", hint=hint)
@@ -106,7 +108,7 @@ def _reason_not_at_rest(path: Path, control: Control) -> Refused | None:
     if control.state != "shut down":
         return Refused(
             f'"{path}" was not shut down cleanly',
-            detail=f'Its state is "{control.state}": it crashed, or is running out of our sight.',
-            hint=f"Let a server recover it and stop that cleanly, {_APPROXIMATE}",
+            detail=f'Its state is "{control.state}": it crashed, or runs on another host or in a container.',
+            hint=f"Start a server on it to recover it, then stop that cleanly, {_APPROXIMATE}",
         )
     return None

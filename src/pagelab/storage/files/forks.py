@@ -1,4 +1,4 @@
-"""The files of a relation. Each fork is a row of segments, all full but the last that holds anything."""
+"""Finds a relation's files. A fork is a series of segment files, all full but the last that is not empty."""
 
 import os
 import re
@@ -21,7 +21,7 @@ class Extent(NamedTuple):
     """Consecutive blocks in one file."""
 
     file: str
-    first_block: int  # In the fork.
+    first_block: int  # Counted from the start of the fork.
     blocks: int
     first_in_file: int = 0
 
@@ -32,7 +32,7 @@ class Extent(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """What there is of a fork, and what is wrong with the lengths of its files."""
+    """The blocks that a fork has, and any damage that the lengths of its files reveal."""
 
     path: str
     extents: list[Extent]
@@ -47,8 +47,8 @@ class Fork(NamedTuple):
         return self.extents[-1].file if self.extents else self.path
 
     def extent_of(self, block: int) -> Extent | None:
-        holding = (one for one in self.extents if 0 <= block - one.first_block < one.blocks)
-        return next((one.part(block, 1) for one in holding), None)
+        holding = (extent for extent in self.extents if 0 <= block - extent.first_block < extent.blocks)
+        return next((extent.part(block, 1) for extent in holding), None)
 
     def whole(self) -> list[Extent]:
         if self.damage:
@@ -63,7 +63,7 @@ def split(extents: Iterable[Extent], most_blocks: int) -> Iterator[Extent]:
 
 
 class ForkFinder:
-    """Lists each directory once, which also shows a segment that follows a missing one."""
+    """Finds forks. It lists each directory once, which also reveals a segment that follows a missing one."""
 
     def __init__(self, cluster_format: ClusterFormat, *, is_at_rest: bool) -> None:
         self._block_size = cluster_format.block_size
@@ -74,7 +74,10 @@ class ForkFinder:
         self._found: dict[tuple[str, bool], Fork] = {}
 
     def find(self, path: str, *, required: bool = True) -> Fork:
-        """`path` names the first segment. A server may be creating, growing or dropping it unless at rest."""
+        """Find the fork whose first segment is `path`.
+
+        The result is cached only if the cluster is at rest.
+        """
         if not self._is_at_rest or (path, required) not in self._found:
             self._found[path, required] = self._look_for(path, required)
         return self._found[path, required]
@@ -127,7 +130,10 @@ def _segment_path(path: str, number: int) -> str:
 
 
 def _ends_in_unused_part(path: str, size: int, rest: int) -> bool:
-    """A full disk leaves a part of an empty page at the end of a file, and the server ignores that part."""
+    """Tell whether the file ends in part of an empty page.
+
+    A full disk leaves one, and the server ignores it.
+    """
     if (descriptor := open_read_only(path)) is None:
         return False
     with open(descriptor, "rb") as file:

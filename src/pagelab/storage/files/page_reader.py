@@ -1,4 +1,4 @@
-"""Reads and checks pages in batches, into buffers that are used again and again."""
+"""Reads and checks pages in batches, into buffers that are reused."""
 
 import itertools
 import os
@@ -23,19 +23,19 @@ from pagelab.storage.visibility.tuple_state import LIVE
 
 # Smaller batches would fit a core's own cache, but then threads spend their time waiting for the GIL.
 BATCH_BYTES = 2 << 20
-_ADVICE_BYTES = 1 << 20  # The kernel cuts longer advice short.
+_ADVICE_BYTES = 1 << 20  # Linux shortens longer read-ahead requests.
 _TORN_READ_TRIES = 3
 
 
 class HeapRules(NamedTuple):
-    """How to read a relation's pages as a heap."""
+    """What the heap scan must know of a relation: the size of its special area, and its xmin horizon."""
 
     special_bytes: int = 0
     horizon: int = INVALID_XID
 
 
 class Batch(NamedTuple):
-    """Views of a reader's buffers, one row for each page. They hold until it reads again.
+    """Views of a reader's buffers, with one row for each page. They are valid until it reads again.
 
     `states` and `counts` are filled only for a heap.
     """
@@ -51,7 +51,7 @@ class Batch(NamedTuple):
         return not np.count_nonzero(self.faults)
 
     def live_spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Where each live row starts and ends, in bytes from the start of the batch."""
+        """Return where each live row starts and ends, in bytes from the start of the batch."""
         indexes, offsets = (self.states == LIVE).nonzero()
         pointers: Any = self.pages[:, PAGE_HEADER_BYTES:].view(np.uint32)[indexes, offsets - 1]
         starts = indexes * self.pages.shape[1] + lp_off(pointers)
@@ -65,7 +65,7 @@ class Batch(NamedTuple):
 
 
 class PageReader:
-    """Owns the buffers of one thread."""
+    """Reads pages for one thread, and owns that thread's buffers."""
 
     def __init__(
         self, directory: DataDirectory, *, ignore_checksums: bool = False, batch_bytes: int = BATCH_BYTES
@@ -80,7 +80,7 @@ class PageReader:
         self._counts = np.empty((capacity, COUNT_COLUMNS), np.int64)
 
     def batches(self, extent: Extent, heap: HeapRules | None = None) -> Iterator[Batch]:
-        """A damaged page is only noted in its batch's `faults`."""
+        """Yield the extent's pages. A damaged page raises no error, and is noted in its batch's `faults`."""
         descriptor = open_read_only(extent.file)
         if descriptor is None:
             if self._directory.is_running:
@@ -88,7 +88,7 @@ class PageReader:
             raise DamagedBlock(Damage(extent.file, extent.first_block, "The file is missing."))
         try:
             for part in split([extent], self._capacity):
-                # A read can meet a running server's write half way.
+                # A page that a running server is writing can be read torn.
                 for _ in range(_TORN_READ_TRIES if self._directory.is_running else 1):
                     batch = self._read(descriptor, part)
                     self._examine(batch, heap)
@@ -99,7 +99,7 @@ class PageReader:
             os.close(descriptor)
 
     def sound_batches(self, extent: Extent, heap: HeapRules | None = None) -> Iterator[Batch]:
-        """A damaged page is an error."""
+        """Yield the extent's pages, and raise DamagedBlock at the first damaged one."""
         for batch in self.batches(extent, heap):
             for damage in self.damage(batch):
                 raise DamagedBlock(damage)
@@ -107,11 +107,11 @@ class PageReader:
 
     def damage(self, batch: Batch) -> Iterator[Damage]:
         for index in batch.faults.nonzero()[0].tolist():
-            found = int(batch.faults[index])
-            subject: object = fault_subject(found)
-            if fault_kind(found) == faults.LOG_SEGMENT_MISSING:
-                subject = self._directory.log_cache.path(fault_subject(found))
-            yield Damage(batch.extent.file, batch.extent.first_block + index, fault_reason(found, subject))
+            code = int(batch.faults[index])
+            subject: object = fault_subject(code)
+            if fault_kind(code) == faults.LOG_SEGMENT_MISSING:
+                subject = self._directory.log_cache.path(fault_subject(code))
+            yield Damage(batch.extent.file, batch.extent.first_block + index, fault_reason(code, subject))
 
     def _read(self, descriptor: int, extent: Extent) -> Batch:
         count = read_blocks(descriptor, extent, self._pages, may_shrink=self._directory.is_running)
@@ -140,13 +140,13 @@ class PageReader:
             )
             is_retry = True
 
-    def _load_wanted_segments(self, found: Faults) -> bool:
-        if not np.count_nonzero(found):
+    def _load_wanted_segments(self, codes: Faults) -> bool:
+        if not np.count_nonzero(codes):
             return False
         wanted = {
-            fault_subject(one)
-            for one in found[found.nonzero()].tolist()
-            if fault_kind(one) == faults.LOG_SEGMENT_WANTED
+            fault_subject(code)
+            for code in codes[codes.nonzero()].tolist()
+            if fault_kind(code) == faults.LOG_SEGMENT_WANTED
         }
         for key in wanted:
             self._directory.log_cache.load(key)
@@ -154,7 +154,7 @@ class PageReader:
 
 
 def read_blocks(descriptor: int, extent: Extent, pages: Bytes, *, may_shrink: bool = False) -> int:
-    """Into the first rows of `pages`. Returns how many there were."""
+    """Read an extent into the first rows of `pages`, and return the number of blocks read."""
     space, block_size = pages[: extent.blocks].data.cast("B"), pages.shape[1]
     filled, start = 0, extent.first_in_file * block_size
     try:
@@ -170,12 +170,12 @@ def read_blocks(descriptor: int, extent: Extent, pages: Bytes, *, may_shrink: bo
 
 
 def read_ahead(extents: Iterable[Extent], block_size: int) -> None:
-    """Have the kernel start to fetch these, without waiting for them."""
-    for file, own in itertools.groupby(extents, lambda extent: extent.file):
+    """Ask the operating system to start reading these extents, without waiting for them."""
+    for file, in_file in itertools.groupby(extents, lambda extent: extent.file):
         if (descriptor := open_read_only(file)) is None:
             continue
         try:
-            for part in split(own, _ADVICE_BYTES // block_size):
+            for part in split(in_file, _ADVICE_BYTES // block_size):
                 start, length = part.first_in_file * block_size, part.blocks * block_size
                 os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_WILLNEED)
         finally:

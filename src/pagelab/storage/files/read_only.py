@@ -1,4 +1,4 @@
-"""The only place where a cluster's files are opened, and always read-only."""
+"""Opens a cluster's files, always read-only. No other module of the engine opens them."""
 
 import os
 import stat
@@ -21,7 +21,7 @@ def worded_errors() -> Iterator[None]:
 
 
 def open_read_only(path: str | Path) -> int | None:
-    """A descriptor, or None if there is no such file."""
+    """Return a file descriptor, or None if there is no such file."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not make us wait.
     except (FileNotFoundError, NotADirectoryError):
@@ -36,7 +36,7 @@ def open_read_only(path: str | Path) -> int | None:
 
 
 def read_file(path: Path, most_bytes: int = -1) -> bytes | None:
-    """None if there is no such file."""
+    """Return the file's content, or None if there is no such file."""
     descriptor = open_read_only(path)
     if descriptor is None:
         return None
@@ -48,7 +48,7 @@ def read_file(path: Path, most_bytes: int = -1) -> bytes | None:
 
 
 def list_directory(path: str | Path) -> list[str]:
-    """Empty if there is no such directory."""
+    """Return the names in a directory, or none if there is no such directory."""
     with worded_errors():
         try:
             return os.listdir(path)

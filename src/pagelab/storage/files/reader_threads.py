@@ -29,7 +29,7 @@ def thread_count(jobs: int | None) -> int:
 def run_jobs(
     directory: DataDirectory, work: Callable[[PageReader, _Job], _Result], jobs: Iterable[_Job], threads: int
 ) -> Iterator[_Result]:
-    """Only a few jobs run ahead of the consumer, so memory does not grow with the relation."""
+    """Yield each job's result in order. Only a few jobs run ahead of the consumer, which bounds memory."""
     local = threading.local()
 
     def run(job: _Job) -> _Result:

@@ -13,7 +13,7 @@ _LONGEST_LOG_BYTES = 6 << 32  # 2**32 members of five bytes, and the slack at th
 
 
 class SlruCache:
-    """Shared by threads. A `Logs` taken from it stays valid while it grows."""
+    """Holds SLRU segments for all threads. A `Logs` taken from it stays valid while the cache grows."""
 
     def __init__(self, data_directory: Path, geometry: Geometry) -> None:
         self._data_directory = data_directory

@@ -1,4 +1,4 @@
-"""What outlives a shutdown and holds VACUUM back: prepared transactions and replication slots."""
+"""Reads what outlives a shutdown and holds VACUUM back: prepared transactions and replication slots."""
 
 import re
 import struct
@@ -25,7 +25,7 @@ class PreparedTransaction(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """An xmin of 0 holds nothing back."""
+    """The horizons of a replication slot. An xmin of 0 holds nothing back."""
 
     xmin: int
     catalog_xmin: int

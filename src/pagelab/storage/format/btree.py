@@ -1,4 +1,4 @@
-"""B-tree pages and entries, version 4."""
+"""The layout of B-tree pages and index tuples, in version 4."""
 
 import struct
 

@@ -11,26 +11,17 @@ from numba import types
 from numba.core import cgutils
 
 from pagelab.geometry import Geometry
+from pagelab.storage.kernels import raw
 from pagelab.storage.kernels.jit import inline
-from pagelab.storage.kernels.raw import (
-    I32,
-    I64,
-    Buffer,
-    Bytes,
-    call_function,
-    instruction,
-    load_u16,
-    pointer,
-    span,
-)
+from pagelab.storage.kernels.raw import Buffer, Bytes, load_u16
 
 PD_CHECKSUM = 8
 
 _LANES = 32
-_VECTOR = ir.VectorType(I32, _LANES)
+_VECTOR = ir.VectorType(raw.I32, _LANES)
 _CHECKSUM_LANE = PD_CHECKSUM // 4
 _FNV_PRIME, _SHIFT = 16777619, 17
-_CLOSING_ROUNDS = 2  # Of zeros.
+_CLOSING_ROUNDS = 2  # These mix in zeros after the page.
 
 # fmt: off
 _LANE_SEEDS = np.array([
@@ -44,7 +35,7 @@ _LANE_SEEDS = np.array([
 
 @inline
 def page_checksum(page: Bytes, block: int, geometry: Geometry) -> int:
-    """What the page's header should hold."""
+    """Return the checksum that the page's header should hold."""
     return (_fold_lanes(page, geometry.block_size, load_u16(page, PD_CHECKSUM)) ^ block) % 0xFFFF + 1
 
 
@@ -54,25 +45,29 @@ def _emit_fold(builder: Any, page: Any, size: Any, stored: Any) -> Any:
         return builder.xor(product, builder.lshr(value, _VECTOR([_SHIFT] * _LANES)))
 
     def words(at: Any) -> Any:
-        return builder.load(pointer(builder, page, at, _VECTOR), align=1)
+        return builder.load(raw.pointer(builder, page, at, _VECTOR), align=1)
 
-    cancelling = builder.insert_element(_VECTOR(None), builder.trunc(stored, I32), I32(_CHECKSUM_LANE))
+    cancelling = builder.insert_element(
+        _VECTOR(None), builder.trunc(stored, raw.I32), raw.I32(_CHECKSUM_LANE)
+    )
     seeds = builder.xor(_VECTOR(_LANE_SEEDS.tolist()), cancelling)
     # The loop carries the lanes unmixed, so that a round's two XORs are neighbours and can fuse.
-    lanes = cgutils.alloca_once_value(builder, builder.xor(seeds, words(I64(0))))
-    with cgutils.for_range_slice(builder, I64(4 * _LANES), size, I64(4 * _LANES)) as (at, _):
+    lanes = cgutils.alloca_once_value(builder, builder.xor(seeds, words(raw.I64(0))))
+    with cgutils.for_range_slice(builder, raw.I64(4 * _LANES), size, raw.I64(4 * _LANES)) as (at, _):
         builder.store(builder.xor(mix(builder.load(lanes)), words(at)), lanes)
     value = mix(builder.load(lanes))
     for _ in range(_CLOSING_ROUNDS):
         value = mix(value)
-    return builder.zext(call_function(builder, f"llvm.vector.reduce.xor.v{_LANES}i32", I32, [value]), I64)
+    return builder.zext(
+        raw.call_function(builder, f"llvm.vector.reduce.xor.v{_LANES}i32", raw.I32, [value]), raw.I64
+    )
 
 
-@instruction(types.int64, _emit_fold)
+@raw.instruction(types.int64, _emit_fold)
 def _fold_lanes(page: Buffer, size: int, stored: int) -> int:
-    """The `stored` checksum must count as zero. Its lane XORs it in, so doing the same first cancels it."""
+    """Hash the page as if its checksum field were zero. XORing `stored` into that lane first cancels it."""
     lanes = _LANE_SEEDS.copy()
     lanes[_CHECKSUM_LANE] ^= stored
-    for words in [*span(page, 0, size).view(np.uint32).reshape(-1, _LANES), *[0] * _CLOSING_ROUNDS]:
+    for words in [*raw.span(page, 0, size).view(np.uint32).reshape(-1, _LANES), *[0] * _CLOSING_ROUNDS]:
         lanes = (lanes ^ words) * _FNV_PRIME ^ (lanes ^ words) >> _SHIFT
     return int(np.bitwise_xor.reduce(lanes))

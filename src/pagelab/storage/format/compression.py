@@ -1,18 +1,18 @@
-"""Expands the two formats that PostgreSQL compresses values in. Damage never leads out of bounds."""
+"""Decompresses values in pglz and lz4. Damaged input never leads to an access out of bounds."""
 
 from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import Bytes, copy_bytes, load_u8, load_u16, store_u8
 
 PGLZ, LZ4 = 0, 1
-SIZE_BITS = 30  # A compressed value's header has its full size in these, and its method above them.
+SIZE_BITS = 30  # A compressed value's header has the raw size in these bits, and the method above.
 
 _PGLZ_SHORTEST_MATCH, _LZ4_SHORTEST_MATCH = 3, 4
-_NIBBLE = 0x0F  # As a length: more of it follows.
+_NIBBLE = 0x0F  # A length of this value is continued in the next byte.
 
 
 @kernel
 def expand(method: int, source: Bytes, target: Bytes) -> bool:
-    """Whether `source` gave exactly the bytes that `target` has room for."""
+    """Decompress `source` into `target`, and tell whether it filled `target` exactly."""
     if method == PGLZ:
         return _expand_pglz(source, target)
     return method == LZ4 and _expand_lz4(source, target)
@@ -29,13 +29,14 @@ def _expand_pglz(source: Bytes, target: Bytes) -> bool:
         first = load_u8(source, at)
         if kinds & 1:
             is_long = first & _NIBBLE == _NIBBLE
-            if at + 2 + is_long > len(source):
+            tag_bytes = 3 if is_long else 2
+            if at + tag_bytes > len(source):
                 return False
             distance = first >> 4 << 8 | load_u8(source, at + 1)
             length = (first & _NIBBLE) + _PGLZ_SHORTEST_MATCH + (load_u8(source, at + 2) if is_long else 0)
             if not _repeat(target, done, distance, length):
                 return False
-            at, done = at + 2 + is_long, done + length
+            at, done = at + tag_bytes, done + length
         else:
             store_u8(target, done, first)
             at, done = at + 1, done + 1
@@ -73,7 +74,7 @@ def _lz4_length(source: Bytes, at: int, length: int) -> tuple[int, int]:
 
 @inline
 def _repeat(target: Bytes, at: int, distance: int, length: int) -> bool:
-    """A byte at a time, because a match may overlap its own output."""
+    """Copy a match from earlier output, a byte at a time because it may overlap its own output."""
     if not 0 < distance <= at or at + length > len(target):
         return False
     for position in range(at, at + length):

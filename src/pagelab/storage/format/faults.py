@@ -1,4 +1,4 @@
-"""What can be wrong with a page. Kernels return a fault as one negative number; Python puts it in words."""
+"""Lists what can be wrong with a page. Kernels return a fault as one negative number, which Python words."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ UNKNOWN_MULTIXACT = 13
 BAD_MULTIXACT = 14
 CHAIN_LOOP = 15
 LOG_SEGMENT_MISSING = 16
-LOG_SEGMENT_WANTED = 17  # No damage: the kernel asks Python to read the segment and call again.
+LOG_SEGMENT_WANTED = 17  # This is not damage: the kernel asks Python to read the segment and call again.
 ROW_WITHOUT_ROOT = 18
 BAD_VALUES = 19
 FOREIGN_POINTER = 20
@@ -48,11 +48,11 @@ _REASONS = {
     BAD_MULTIXACT: "Row {offset} names multixact {subject}, whose entry in pg_multixact is damaged.",
     CHAIN_LOOP: "The HOT chain that starts at line pointer {offset} is a loop.",
     LOG_SEGMENT_MISSING: 'Row {offset} needs "{subject}", which is missing or cut short.',
-    ROW_WITHOUT_ROOT: "The page has {subject} live rows, but its HOT chains lead to another number.",
+    ROW_WITHOUT_ROOT: "The page has {subject} live rows, but its HOT chains do not lead to exactly those.",
     BAD_VALUES: "A row's values do not match the columns of its table.",
     FOREIGN_POINTER: "A row points into relation {subject}, which is not its TOAST table.",
-    BAD_CHUNK: "A row is not a chunk of a value.",
-    BAD_TREE_PAGE: "The page is not a B-tree page of level {subject}, where the tree leads to it.",
+    BAD_CHUNK: "A row is not a valid chunk of a TOAST value or a large object.",
+    BAD_TREE_PAGE: "A link leads to this page, but it is not a B-tree page of level {subject}.",
     BAD_INDEX_ENTRY: "Entry {offset} has an impossible length or form.",
 }
 
@@ -61,32 +61,32 @@ _KIND_BITS, _OFFSET_BITS = 8, 16
 
 @inline
 def fault(kind: int, subject: int) -> int:
-    """`subject` is the number that the kind's sentence quotes."""
+    """Encode a fault. `subject` is the number that its message quotes."""
     return -(kind | subject << (_KIND_BITS + _OFFSET_BITS))
 
 
 @inline
-def at_offset(found: int, offset: int) -> int:
-    return found - (offset << _KIND_BITS)
+def at_offset(code: int, offset: int) -> int:
+    return code - (offset << _KIND_BITS)
 
 
 @inline
-def fault_kind(found: int) -> int:
-    return -found & ((1 << _KIND_BITS) - 1)
+def fault_kind(code: int) -> int:
+    return -code & ((1 << _KIND_BITS) - 1)
 
 
-def fault_subject(found: int) -> int:
-    return -found >> (_KIND_BITS + _OFFSET_BITS)
+def fault_subject(code: int) -> int:
+    return -code >> (_KIND_BITS + _OFFSET_BITS)
 
 
-def fault_reason(found: int, subject: object) -> str:
-    offset = -found >> _KIND_BITS & ((1 << _OFFSET_BITS) - 1)
-    return _REASONS[fault_kind(found)].format(offset=offset, subject=subject)
+def fault_reason(code: int, subject: object) -> str:
+    offset = -code >> _KIND_BITS & ((1 << _OFFSET_BITS) - 1)
+    return _REASONS[fault_kind(code)].format(offset=offset, subject=subject)
 
 
 @dataclass(frozen=True)
 class Damage:
-    """`block` counts from the start of the fork, across its segment files, as PostgreSQL's messages do."""
+    """A damaged block. As in PostgreSQL's messages, `block` counts across the segment files of the fork."""
 
     file: str
     block: int
@@ -118,5 +118,5 @@ class DamagedCatalog(Corrupt):
 
 
 def damaged_file(path: object, detail: str) -> Corrupt:
-    """For files that are not made of blocks."""
+    """Return the error for a damaged file that is not made of blocks."""
     return Corrupt(f'"{path}" is damaged', detail=detail, hint=RESTORE_HINT)

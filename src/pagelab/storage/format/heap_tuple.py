@@ -1,11 +1,10 @@
-"""A heap row's header, and whether the row is alive. `row` is the position of the header in its page."""
+"""The layout of a heap tuple's header. `row` is the position of the header in its page."""
 
 from pagelab.storage.kernels.jit import inline
 from pagelab.storage.kernels.raw import Bytes, load_u8, load_u16
 
 T_XMIN = 0
 T_XMAX = 4
-T_CID = 8
 T_CTID = 12
 T_CTID_OFFSET = 16
 T_INFOMASK2 = 18
@@ -44,13 +43,13 @@ def header_length(page: Bytes, row: int) -> int:
 
 @inline
 def stored_columns(page: Bytes, row: int) -> int:
-    """Columns added to the table since the row was written are not among them."""
+    """Return the number of columns in the tuple. Columns added to the table later are not among them."""
     return load_u16(page, row + T_INFOMASK2) & HEAP_NATTS_MASK
 
 
 @inline
 def is_heap_only(page: Bytes, row: int) -> bool:
-    """No index points at the row: it is reached through its HOT chain."""
+    """Tell whether the tuple has no index entry, and is reached only through its HOT chain."""
     return load_u16(page, row + T_INFOMASK2) & HEAP_ONLY_TUPLE != 0
 
 

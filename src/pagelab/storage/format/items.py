@@ -1,4 +1,4 @@
-"""Rows and index entries pass between kernels as *items*: a position in a buffer and a length, packed.
+"""Kernels pass tuples and values as *items*: a position in a buffer and a length, packed in one integer.
 
 Items start on 8-byte boundaries, and the buffer reaches to the boundary after each.
 """

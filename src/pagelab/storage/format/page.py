@@ -50,7 +50,10 @@ def page_special(page: Bytes) -> int:
 
 @inline
 def is_new(page: Bytes) -> bool:
-    """A relation grows by pages of zeros, and may never come to use them."""
+    """Tell whether the page was never initialized.
+
+    A relation grows by pages of zeros, which may stay unused.
+    """
     return page_upper(page) == 0
 
 
@@ -61,13 +64,13 @@ def line_pointer_count(page: Bytes) -> int:
 
 @inline
 def line_pointer(page: Bytes, offset: int) -> int:
-    """Offsets count from 1."""
+    """Return the line pointer at an offset number. Those count from 1."""
     return load_u32(page, PAGE_HEADER_BYTES + LINE_POINTER_BYTES * (offset - 1))
 
 
 @inline
 def lp_off(pointer: int) -> int:
-    """Where the item starts; for a redirect, the offset that it leads to."""
+    """Return where the item starts or, for a redirect, the offset number that it leads to."""
     return pointer & 0x7FFF
 
 
@@ -88,7 +91,7 @@ def aligned(size: int) -> int:
 
 @inline
 def start_page(page: Bytes, special_bytes: int) -> None:
-    """Empty, and with an LSN of 0, which lies before any cluster's WAL."""
+    """Initialize an empty page. Its LSN is 0, which lies before any cluster's WAL."""
     fill_bytes(page, 0, len(page), 0)
     store_u16(page, PD_LOWER, PAGE_HEADER_BYTES)
     store_u16(page, PD_UPPER, len(page) - special_bytes)
@@ -133,11 +136,11 @@ def _is_all_zeros(page: Bytes, geometry: Geometry) -> bool:
 
 @kernel
 def check_pages(
-    pages: Bytes, first_block: int, geometry: Geometry, has_checksums: bool, found: Faults
+    pages: Bytes, first_block: int, geometry: Geometry, has_checksums: bool, page_faults: Faults
 ) -> None:
-    """Put each page's first fault, or NO_FAULT, in `found`."""
+    """Put each page's first fault, or NO_FAULT, in `page_faults`."""
     for index in range(len(pages)):
-        found[index] = page_fault(pages[index], first_block + index, geometry, has_checksums)
+        page_faults[index] = page_fault(pages[index], first_block + index, geometry, has_checksums)
 
 
 @inline

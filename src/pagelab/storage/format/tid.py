@@ -10,7 +10,7 @@ TID_BYTES = 6  # Its size on disk.
 
 @inline
 def load_tid(data: Bytes, at: int) -> int:
-    """On disk, the high half of the block number comes first."""
+    """Read a TID. On disk, the high half of the block number comes first."""
     return (load_u16(data, at) << 16 | load_u16(data, at + 2)) << OFFSET_BITS | load_u16(data, at + 4)
 
 
@@ -23,5 +23,5 @@ def store_tid(data: Bytes, at: int, tid: int) -> None:
 
 @inline
 def tid_word(tid: int) -> int:
-    """As on disk, in the low six bytes. The processor stalls on loading a word that was stored in pieces."""
+    """Return the six on-disk bytes as one word, since loading a word stored in pieces stalls the CPU."""
     return tid >> 16 + OFFSET_BITS | tid & 0xFFFF0000 | (tid & 0xFFFF) << 32

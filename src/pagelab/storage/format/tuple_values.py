@@ -1,4 +1,4 @@
-"""Where the values of a row or an index entry lie. Every length is checked against the end of the item."""
+"""Locates the values in a heap or index tuple. Every length is checked against the end of the tuple."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,12 +11,12 @@ from pagelab.storage.format.items import item, item_length, item_position
 from pagelab.storage.kernels.jit import inline
 from pagelab.storage.kernels.raw import Bytes, Integers, load_u8, load_u32
 
-# A layout has a row of these for each column. What a role means is up to its user.
+# A *layout* is an array with these fields for each column. The caller decides what the role means.
 LENGTH, ALIGN, ROLE = range(3)
 
 MOST_COLUMNS = 1600
 VARLENA, CSTRING = -1, -2  # The values of attlen for types of variable length.
-NULL = 0  # In place of an item.
+NULL = 0  # The item that stands for a null value.
 NO_BITMAP = -1
 VARLENA_HEADER_BYTES = 4
 SIZE_MASK = (1 << SIZE_BITS) - 1
@@ -50,7 +50,7 @@ def is_pointer(data: Bytes, at: int) -> bool:
 
 @inline
 def is_unaligned(data: Bytes, at: int) -> bool:
-    """A pointer, or a value with a header of one byte."""
+    """Tell whether the value is a TOAST pointer or has a one-byte header. Neither is aligned."""
     return load_u8(data, at) & 1 != 0
 
 
@@ -61,14 +61,14 @@ def is_compressed(data: Bytes, at: int) -> bool:
 
 @inline
 def content_of(data: Bytes, value: int) -> int:
-    """What follows the length of an inline value, as an item."""
+    """Return the bytes that follow the header of an inline varlena, as an item."""
     header = 1 if is_unaligned(data, item_position(value)) else VARLENA_HEADER_BYTES
     return item(item_position(value) + header, item_length(value) - header)
 
 
 @inline
 def varlena_length(data: Bytes, at: int, end: int) -> int:
-    """0 if the header is impossible."""
+    """Return the length of a varlena with its header, or 0 if the header is impossible."""
     if at >= end:
         return 0
     if is_unaligned(data, at):
@@ -76,12 +76,13 @@ def varlena_length(data: Bytes, at: int, end: int) -> int:
             return load_u8(data, at) >> 1
         return POINTER_BYTES if at + 2 <= end and load_u8(data, at + 1) == POINTER_HEADER >> 8 else 0
     length = load_u32(data, at) >> 2 if at + VARLENA_HEADER_BYTES <= end else 0
-    return length if length >= VARLENA_HEADER_BYTES * (1 + is_compressed(data, at)) else 0
+    shortest = 2 * VARLENA_HEADER_BYTES if is_compressed(data, at) else VARLENA_HEADER_BYTES
+    return length if length >= shortest else 0
 
 
 @inline
 def locate_values(data: Bytes, at: int, end: int, bitmap: int, layout: Integers, values: Integers) -> bool:
-    """Put an item or NULL in `values` for each column of `layout`. False if they overrun `end`."""
+    """Put an item or NULL in `values` for each column of `layout`. Return False if they overrun `end`."""
     for column in range(len(layout)):
         if bitmap != NO_BITMAP and not load_u8(data, bitmap + (column >> 3)) >> (column & 7) & 1:
             values[column] = NULL
@@ -105,18 +106,12 @@ def locate_values(data: Bytes, at: int, end: int, bitmap: int, layout: Integers,
 
 @inline
 def locate_row_values(data: Bytes, row: int, layout: Integers, values: Integers) -> int:
-    """As `locate_values`, for a heap row. How many columns it stores, or -1."""
+    """Locate the values of a heap tuple. Return how many columns it stores, or -1 if it is damaged."""
     at = item_position(row)
-    count, header, has_nulls = (
-        stored_columns(data, at),
-        header_length(data, at),
-        infomask(data, at) & HEAP_HASNULL,
-    )
+    count, header = stored_columns(data, at), header_length(data, at)
+    has_nulls = infomask(data, at) & HEAP_HASNULL
     if count > len(layout) or (has_nulls and 8 * (header - T_BITS) < count):
         return -1
     bitmap = at + T_BITS if has_nulls else NO_BITMAP
-    return (
-        count
-        if locate_values(data, at + header, at + item_length(row), bitmap, layout[:count], values)
-        else -1
-    )
+    fits = locate_values(data, at + header, at + item_length(row), bitmap, layout[:count], values)
+    return count if fits else -1

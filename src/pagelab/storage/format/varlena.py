@@ -1,4 +1,4 @@
-"""Variable-length values in catalog rows. They are few and short, so this is plain Python.
+"""Parses variable-length values in catalog rows. They are few and short, so this is plain Python.
 
 Damage raises ValueError, IndexError or struct.error.
 """
@@ -15,7 +15,10 @@ _ARRAY_HEADER = struct.Struct("<5I")
 
 
 def value_span(data: bytes, at: int, alignment: int) -> tuple[int, int]:
-    """The start and end of the value that follows `at`. Padding is zero, and a short header never is."""
+    """Return the start and end of the next value from `at` on.
+
+    Padding is zero, and a short header never is.
+    """
     if data[at] == 0:
         at += -at % alignment
     length = data[at] >> 1 if data[at] & 1 else struct.unpack_from("<I", data, at)[0] >> 2
@@ -25,7 +28,7 @@ def value_span(data: bytes, at: int, alignment: int) -> tuple[int, int]:
 
 
 def payload(value: bytes) -> bytes:
-    """Without its header, and decompressed."""
+    """Return the value without its header, decompressed."""
     if value[0] & 1:
         return value[1:]
     if not value[0] & 2:
@@ -34,7 +37,7 @@ def payload(value: bytes) -> bytes:
 
 
 def expanded(compressed: bytes) -> bytes:
-    """`compressed` starts with its method and its full size."""
+    """Decompress a value whose first word holds its compression method and raw size."""
     method, size = divmod(struct.unpack_from("<I", compressed)[0], 1 << SIZE_BITS)
     if size > _MOST_BYTES:
         raise ValueError("a compressed value has an impossible header")
@@ -45,7 +48,7 @@ def expanded(compressed: bytes) -> bytes:
 
 
 def text_array(content: bytes) -> list[bytes]:
-    """The elements of a one-dimensional array without nulls."""
+    """Return the elements of a one-dimensional text array without nulls."""
     dimensions, null_bitmap, _, count, _ = _ARRAY_HEADER.unpack_from(content)
     if dimensions != 1 or null_bitmap:
         raise ValueError("an array has an unexpected shape")

@@ -10,7 +10,7 @@ ALL_VISIBLE, ALL_FROZEN = 1, 2
 
 @inline
 def map_bits(pages: Bytes, first_page: int, block: int, geometry: Geometry) -> int:
-    """A heap block's bits. `pages` are the map's from `first_page` on, and must cover the block."""
+    """Return a heap block's two bits. `pages` are the map's pages from `first_page` on, and must cover it."""
     page = map_page_of(block, geometry)
     within = block - page * geometry.map_blocks_per_page
     at = ((page - first_page) << geometry.block_shift) + PAGE_HEADER_BYTES + (within >> 2)
@@ -21,7 +21,7 @@ def map_bits(pages: Bytes, first_page: int, block: int, geometry: Geometry) -> i
 def count_map_bits(
     pages: Bytes, first_page: int, first_block: int, end_block: int, geometry: Geometry
 ) -> tuple[int, int]:
-    """How many heap blocks of a range are all-visible and all-frozen. Those outside `pages` are neither."""
+    """Count the all-visible and the all-frozen heap blocks of a range. Those outside `pages` are neither."""
     visible = frozen = 0
     first_block = max(first_block, first_page * geometry.map_blocks_per_page)
     end_block = min(end_block, (first_page + len(pages)) * geometry.map_blocks_per_page)

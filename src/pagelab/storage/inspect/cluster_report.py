@@ -1,4 +1,4 @@
-"""What `pagelab inspect` reports of a cluster."""
+"""Gathers what `pagelab inspect` reports about a cluster."""
 
 import functools
 import os
@@ -22,7 +22,7 @@ from pagelab.storage.visibility.heap_scan import DEAD_ROWS, FREE_BYTES, LIVE_ROW
 
 @dataclass(frozen=True)
 class RelationReport:
-    """None marks a figure that the relation cannot have. Damaged blocks add nothing to the counts."""
+    """The figures of one relation. Those that do not apply are None, and damaged blocks are not counted."""
 
     database: str | None
     schema: str
@@ -51,7 +51,7 @@ class RelationReport:
 
 @dataclass(frozen=True)
 class DatabaseReport:
-    """The totals cover its catalogs too, but not the shared ones. They are None unless all of it was read."""
+    """The totals of a database, without the shared catalogs. They are None unless all of it was read."""
 
     name: str
     oid: int
@@ -87,17 +87,17 @@ def inspect_cluster(
         threads = thread_count(jobs)
         errors: dict[Database, str] = {}
         if relation is not None:
-            chosen, whole = [cluster.find_relation(relation, database)], set()
-            witnesses = cluster.indexes(chosen[0]) if cluster.is_exact else ()
+            chosen, fully_read = [cluster.find_relation(relation, database)], set()
+            indexes = cluster.indexes(chosen[0]) if cluster.is_exact else ()
         else:
             named = cluster.databases if database is None else [cluster.find_database(database)]
-            chosen = _stored_relations(cluster, [one for one in named if one.is_valid], errors)
-            whole = {one for one in named if one.is_valid and one not in errors}
-            witnesses = ()
+            chosen = _stored_relations(cluster, [db for db in named if db.is_valid], errors)
+            fully_read = {db for db in named if db.is_valid and db not in errors}
+            indexes = ()
         with cluster._directory.reading():
-            read = [*chosen, *witnesses]
+            read = [*chosen, *indexes]
             tallies = tally_relations(cluster._directory, read, threads)
-            doubts = list(_weak_signs_of_loss(cluster, read, tallies))
+            loss_warnings = list(_weak_signs_of_loss(cluster, read, tallies))
         reports = _relation_reports(cluster, chosen, tallies[: len(chosen)])
         by_database = defaultdict(list)
         for report in reports:
@@ -108,31 +108,31 @@ def inspect_cluster(
             is_exact=cluster.is_exact,
             control=cluster.control,
             databases=tuple(
-                _database_report(one, by_database[one.name])
-                if one in whole
-                else DatabaseReport(one.name, one.oid, one.encoding, error=errors.get(one))
-                for one in cluster.databases
+                _database_report(db, by_database[db.name])
+                if db in fully_read
+                else DatabaseReport(db.name, db.oid, db.encoding, error=errors.get(db))
+                for db in cluster.databases
             ),
             relations=reports,
-            warnings=(*cluster.warnings, *_warnings(cluster, chosen), *doubts),
+            warnings=(*cluster.warnings, *_warnings(cluster, chosen), *loss_warnings),
         )
 
 
 def _stored_relations(
     cluster: Cluster, databases: Sequence[Database], errors: dict[Database, str]
 ) -> list[Relation]:
-    own: list[Relation] = []
+    unshared: list[Relation] = []
     shared: list[Relation] = []
     for done, database in enumerate(databases):
         report_progress(Step("Reading catalogs", done, len(databases)))
         try:
-            stored = [one for one in cluster.relations(database) if one.path]
+            stored = [relation for relation in cluster.relations(database) if relation.path]
         except Corrupt as error:
             errors[database] = f"{error.message}: {error.detail}"
             continue
-        own += [one for one in stored if one.database]
-        shared = shared or [one for one in stored if not one.database]
-    return own + shared
+        unshared += [relation for relation in stored if relation.database]
+        shared = shared or [relation for relation in stored if not relation.database]
+    return unshared + shared
 
 
 def _relation_reports(
@@ -171,21 +171,21 @@ def _relation_reports(
     return tuple(map(report, relations, tallies))
 
 
-def _database_report(database: Database, own: Sequence[RelationReport]) -> DatabaseReport:
+def _database_report(database: Database, reports: Sequence[RelationReport]) -> DatabaseReport:
     return DatabaseReport(
         database.name,
         database.oid,
         database.encoding,
-        relations=len(own),
-        size_bytes=sum(report.size_bytes for report in own),
-        live_rows=sum(report.live_rows or 0 for report in own),
-        dead_rows=sum(report.dead_rows or 0 for report in own),
+        relations=len(reports),
+        size_bytes=sum(report.size_bytes for report in reports),
+        live_rows=sum(report.live_rows or 0 for report in reports),
+        dead_rows=sum(report.dead_rows or 0 for report in reports),
     )
 
 
 def _warnings(cluster: Cluster, relations: Sequence[Relation]) -> list[str]:
     warnings = [
-        f'Database "{database.name}" is half dropped and was not read. DROP DATABASE finishes the job.'
+        f'Database "{database.name}" is half dropped and was not read. Run DROP DATABASE again.'
         for database in cluster.databases
         if not database.is_valid
     ]
@@ -206,7 +206,9 @@ def _weak_signs_of_loss(
 
     @functools.cache
     def toast_tables(database: Database) -> dict[int | None, Relation]:
-        return {one.table_oid: one for one in cluster.relations(database) if one.kind == "toast table"}
+        return {
+            toast.table_oid: toast for toast in cluster.relations(database) if toast.kind == "toast table"
+        }
 
     def count_unclaimed(table: Relation) -> int:
         toast_table = toast_tables(table.database).get(table.oid) if table.database else None
@@ -222,9 +224,13 @@ def _weak_signs_of_loss(
         if not tally.line_pointers or tally.damage:
             continue
         signs = [
-            one.lost_rows.reason for index, one in indexes[table] if one.lost_rows and not proves_loss(index)
+            counts.lost_rows.reason
+            for index, counts in indexes[table]
+            if counts.lost_rows and not proves_loss(index)
         ]
-        own = (index for index, _ in indexes[table])
-        sign = weak_sign_of_loss(tally.line_pointers, own, functools.partial(count_unclaimed, table))
+        table_indexes = (index for index, _ in indexes[table])
+        sign = weak_sign_of_loss(
+            tally.line_pointers, table_indexes, functools.partial(count_unclaimed, table)
+        )
         for reason in filter(None, [*signs, sign]):
             yield f"{table.qualified_name} may have lost rows. {reason}"

@@ -1,4 +1,4 @@
-"""The row addresses that VACUUM would collect from a table, to remove them from its indexes."""
+"""Lists the TIDs that VACUUM would collect from a table, to remove them from its indexes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ from pagelab.storage.visibility.heap_scan import COUNT_COLUMNS, DEAD_ITEM, DEAD_
 
 @dataclass(frozen=True)
 class DeadItems:
-    """A stretch of a table. `blocks[i]` has the dead items `offsets[starts[i]:starts[i + 1]]`, ascending."""
+    """The dead items in a range of blocks. `blocks[i]` has `offsets[starts[i]:starts[i + 1]]`, ascending."""
 
-    blocks: NDArray[np.uint32]  # Only those that have any, ascending.
+    blocks: NDArray[np.uint32]  # The blocks that have dead items, ascending.
     starts: NDArray[np.int64]
     offsets: NDArray[np.uint16]
     scanned_blocks: int
@@ -32,7 +32,7 @@ class DeadItems:
 def scan_dead_items(
     cluster: Cluster, table: Relation, *, jobs: int | None = None, progress: Progress | None = None
 ) -> Iterator[DeadItems]:
-    """In block order. The first damaged page raises `Corrupt`."""
+    """Yield a table's dead items in block order. The first damaged page raises `Corrupt`."""
     if table.path is None or not table.is_heap or table.kind == "sequence":
         raise Refused(
             f"{table.kind} {table.qualified_name} is not a heap table",

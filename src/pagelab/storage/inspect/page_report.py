@@ -1,4 +1,4 @@
-"""One page, taken apart for people to read. A damaged page is described as far as is safe."""
+"""Takes one page apart for people to read. A damaged page is described as far as is safe."""
 
 import struct
 from dataclasses import dataclass, replace
@@ -69,7 +69,7 @@ class PageReport:
 
 
 def inspect_block(cluster: Cluster, relation: Relation, block: int) -> PageReport:
-    """A block of the main fork. Damage within the page does not raise an error: the result has it."""
+    """Describe a block of the main fork. Damage within the page is part of the result, not an error."""
     directory = cluster._directory
     with directory.reading():
         extent = _locate(directory, relation, block)
@@ -78,7 +78,9 @@ def inspect_block(cluster: Cluster, relation: Relation, block: int) -> PageRepor
         damage = [found for batch in reader.batches(extent, heap) for found in reader.damage(batch)]
         batches = list(PageReader(directory, ignore_checksums=True).batches(extent, heap))
         if not batches or not len(batches[0].pages):
-            raise DamagedBlock(Damage(extent.file, block, "The server has just removed it."))
+            raise DamagedBlock(
+                Damage(extent.file, block, "The running server has just truncated this block.")
+            )
         map_notes = _map_notes(directory, relation, block) if relation.is_heap else []
     page = batches[0].pages[0]
     is_laid_out = not layout.is_new(page) and layout.header_fault(page, cluster.geometry) == NO_FAULT
@@ -128,12 +130,12 @@ def _map_notes(directory: DataDirectory, relation: Relation, block: int) -> list
         visible, frozen = count_map_bits(
             batch.pages, batch.extent.first_block, block, block + 1, directory.geometry
         )
-        return ["all-visible in the map"] * visible + ["all-frozen in the map"] * frozen
+        return [f"all-{name} in the map" for name, bit in (("visible", visible), ("frozen", frozen)) if bit]
     return []
 
 
 def _pointer_items(page: Bytes, least_bytes: int) -> list[Item]:
-    """An item has a `start` only if it is safe to read there."""
+    """Describe the line pointers. An item gets a `start` only if it is safe to read there."""
     items = []
     for offset in range(1, layout.line_pointer_count(page) + 1):
         pointer = layout.line_pointer(page, offset)

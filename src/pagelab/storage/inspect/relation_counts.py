@@ -23,7 +23,7 @@ from pagelab.storage.relations.lost_rows import LinePointers, proves_loss
 from pagelab.storage.relations.relation import Database, Relation
 from pagelab.storage.visibility.heap_scan import COUNT_COLUMNS, Counts
 
-MOST_DAMAGE_LISTED = 20  # For each relation.
+MOST_DAMAGE_LISTED = 20  # The limit applies to each relation.
 
 
 @dataclass
@@ -53,31 +53,29 @@ class Tally:
 
 
 class _Job(NamedTuple):
-    position: int  # Of its relation.
+    position: int  # The position of its relation in the list.
     relation: Relation
     extent: Extent
     heap: HeapRules | None
     mapped_blocks: int | None  # For a visibility map: the length of its heap.
-    line_pointers: (
-        LinePointers | None
-    )  # A table's main fork fills these in, and an index is held against them.
+    line_pointers: LinePointers | None  # A table fills these in, and its indexes are checked against them.
 
 
 def tally_relations(directory: DataDirectory, relations: Sequence[Relation], threads: int) -> list[Tally]:
     geometry = directory.geometry
     forks = [_find_forks(directory, relation) for relation in relations]
-    tallies = [_measure(of_one, geometry) for of_one in forks]
+    tallies = [_measure(its_forks, geometry) for its_forks in forks]
 
     tables: dict[tuple[Database | None, int | None], Tally] = {}
-    for relation, of_one, tally in zip(relations, forks, tallies, strict=True):
+    for relation, its_forks, tally in zip(relations, forks, tallies, strict=True):
         is_table = relation.is_heap and relation.kind != "sequence"
-        if is_table and directory.is_exact and not of_one[MAIN_FORK].damage:
+        if is_table and directory.is_exact and not its_forks[MAIN_FORK].damage:
             tally.line_pointers = LinePointers(directory, relation)
             tables[relation.database, relation.oid] = tally
 
     def table_of(index: Relation) -> Tally | None:
-        is_witness = index.kind == "index" and index.is_ready and can_list_entries(index)
-        return tables.get((index.database, index.table_oid)) if is_witness else None
+        is_checked = index.kind == "index" and index.is_ready and can_list_entries(index)
+        return tables.get((index.database, index.table_oid)) if is_checked else None
 
     def jobs(of_indexes: bool) -> Iterator[_Job]:
         for position, relation in enumerate(relations):
@@ -101,10 +99,12 @@ def tally_relations(directory: DataDirectory, relations: Sequence[Relation], thr
             report_progress(
                 Step("Reading pages", done, total, (time.monotonic() - started) * (total / done - 1))
             )
-    witnesses = [
-        (table_of(one), tally) for one, tally in zip(relations, tallies, strict=True) if proves_loss(one)
+    checked_indexes = [
+        (table_of(index), tally)
+        for index, tally in zip(relations, tallies, strict=True)
+        if proves_loss(index)
     ]
-    _note_lost_rows(PageReader(directory), tables.values(), witnesses)
+    _note_lost_rows(PageReader(directory), tables.values(), checked_indexes)
     return tallies
 
 
@@ -167,7 +167,7 @@ def _tally_damage(tally: Tally, reader: PageReader, batch: Batch) -> None:
 
 
 def _tally_map(tally: Tally, batch: Batch, heap_blocks: int, geometry: Geometry) -> None:
-    batch.pages[batch.faults != 0] = 0  # As the server reads a damaged page of the map.
+    batch.pages[batch.faults != 0] = 0  # The server, too, reads a damaged map page as zeros.
     first_page = batch.extent.first_block
     visible, frozen = count_map_bits(batch.pages, first_page, 0, heap_blocks, geometry)
     tally.all_visible_blocks += visible

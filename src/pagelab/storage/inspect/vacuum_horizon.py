@@ -1,4 +1,4 @@
-"""What the heap scan must know of a relation, chiefly which deleted rows VACUUM would have to keep."""
+"""Computes a relation's xmin horizon, which decides the deleted rows that VACUUM would have to keep."""
 
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.page_reader import HeapRules
@@ -14,7 +14,11 @@ def heap_rules(directory: DataDirectory, relation: Relation) -> HeapRules:
 
 def _horizon(directory: DataDirectory, relation: Relation) -> int:
     database = relation.database
-    held = [one.xid for one in directory.prepared if database is None or one.database_oid == database.oid]
+    held = [
+        prepared.xid
+        for prepared in directory.prepared
+        if database is None or prepared.database_oid == database.oid
+    ]
     held += [slot.xmin for slot in directory.slots]
     if relation.oid < FIRST_UNPINNED_OID or relation.switch_option("user_catalog_table", False):
         held += [slot.catalog_xmin for slot in directory.slots]

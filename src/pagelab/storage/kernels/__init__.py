@@ -1,1 +1,1 @@
-"""What kernels are compiled with, and the machine operations that they are written in."""
+"""Compiles kernels with Numba, and provides the machine operations that they are written in."""

@@ -1,4 +1,4 @@
-"""How every kernel is compiled, and where its machine code is kept.
+"""Compiles kernels, and caches their machine code on disk.
 
 `@kernel` marks what Python calls; `@inline` marks the small functions that kernels are written in.
 Kernels run without the GIL and without Numba's reference counting, so passing an array or a slice
@@ -40,7 +40,7 @@ _announced = threading.Event()
 
 
 def kernel(function: _Function) -> _Function:
-    """Compile on the first call with each set of argument types. Other kernels may call it too."""
+    """Compile the function on its first call with each set of argument types. Kernels may call it too."""
     options = _OPTIONS | {"nopython": True, "nogil": True, "_nrt": False}
     dispatcher = CPUDispatcher(function, targetoptions=options)
     # The hash that names the cache covers only our own files.
@@ -50,13 +50,13 @@ def kernel(function: _Function) -> _Function:
 
 
 def inline(function: _Function) -> _Function:
-    """Compile into each kernel that calls it. To Python it stays an ordinary function."""
+    """Compile the function into each kernel that calls it. To Python it stays an ordinary function."""
     return cast(_Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
 @contextmanager
 def announce_compilation(progress: Progress | None = None) -> Iterator[None]:
-    """If any thread has to compile during the block, say why once, and name this thread's kernels."""
+    """Report compilation during the block: a notice once, and a step for each kernel of this thread."""
     listener = current_listener() if progress is None else progress, threading.current_thread()
     _listeners.append(listener)
     try:
@@ -73,7 +73,7 @@ def _announce(name: str) -> None:
     if not _announced.is_set():
         _announced.set()
         progress(Notice(_reason_to_compile()))
-    if owner is threading.current_thread():  # Else the owner is free, and shows its own progress.
+    if owner is threading.current_thread():  # Otherwise that thread shows its own progress.
         progress(Step(f"Compiling {name.removeprefix('pagelab.storage.')}"))
 
 
@@ -81,7 +81,7 @@ def _reason_to_compile() -> str:
     if _is_writable(directory := kernel_directory()):
         return "Compiling the storage engine for this machine. Later runs start at once."
     reason = f'"{directory}" is not writable. Set PAGELAB_CACHE to a directory that is.'
-    return f"Compiling the storage engine, as every run must while {reason}"
+    return f"Compiling the storage engine. Every run will do so, because {reason}"
 
 
 def kernel_directory() -> Path:
@@ -89,7 +89,10 @@ def kernel_directory() -> Path:
 
 
 def _hash_sources() -> str:
-    """Kernels take in functions and constants from other files, so an edit to any must outdate them all."""
+    """Hash the sources of all kernels.
+
+    They inline code from other files, so any edit must outdate them all.
+    """
     digest = hashlib.sha256(repr((sys.version, numba.__version__, llvmlite.__version__)).encode())
     digest.update(np.__version__.encode())
     package = Path(__file__).parents[2]
@@ -110,10 +113,10 @@ def _is_writable(directory: Path) -> bool:
 
 
 class _MachineCodeCache:
-    """Stands in for Numba's cache, whose place is a process-wide setting and whose failures are fatal.
+    """Replaces Numba's cache, whose location is a process-wide setting and whose failures are fatal.
 
-    One file for each kernel, signature and CPU, with no index for two processes to race over.
-    A file that is missing, damaged or cannot be written only costs a compilation.
+    There is one file for each kernel, signature and CPU, and no index for two processes to race over. A file
+    that is missing, damaged or cannot be written only costs a compilation.
     """
 
     def __init__(self, name: str) -> None:
@@ -124,7 +127,7 @@ class _MachineCodeCache:
         return str(kernel_directory())
 
     def load_overload(self, signature: object, context: Any) -> Any:
-        rtsys.initialize(context)  # All that finished code needs. Loading the whole compiler is far slower.
+        rtsys.initialize(context)  # Cached code needs only this. Loading the compiler is far slower.
         with suppress(OSError):
             content = self._path(signature, context.codegen()).read_bytes()
             digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
@@ -134,7 +137,7 @@ class _MachineCodeCache:
         return None
 
     def save_overload(self, signature: object, compiled: Any) -> None:
-        if compiled.library.has_dynamic_globals:  # Addresses that hold in this process only.
+        if compiled.library.has_dynamic_globals:  # Their addresses are valid in this process only.
             return
         path = self._path(signature, compiled.codegen)
         payload = dumps(compiled._reduce())

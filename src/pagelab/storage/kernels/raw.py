@@ -1,7 +1,7 @@
 """Single machine operations for kernels: unaligned little-endian access to bytes, and bit counting.
 
 `data` is a contiguous array and `at` a position in bytes. In a kernel nothing checks the bounds.
-Results are int64 wherever they fit, because Numba makes a float of int64 mixed with uint64.
+All results are int64, because Numba makes a float of int64 mixed with uint64.
 Each body says what the operation means, and runs when Python calls it; kernels get the instruction.
 """
 
@@ -57,7 +57,7 @@ def instruction(result: Any, emit: Callable[..., Any]) -> Callable[[_Function], 
 
 
 def _is_array(kind: Any) -> bool | None:
-    """None for a type that no instruction takes."""
+    """Tell arrays from integers. Return None for a type that no instruction takes."""
     if isinstance(kind, types.Array):
         return True if kind.is_c_contig else None
     return False if isinstance(kind, types.Integer | types.Boolean) else None
@@ -72,7 +72,7 @@ def _load(bits: int, *, signed: bool = False) -> Callable[[_Function], _Function
         value = builder.load(pointer(builder, data, at, ir.IntType(bits)), align=1)
         return builder.sext(value, I64) if signed else builder.zext(value, I64)
 
-    return instruction(types.uint64 if bits == 64 and not signed else types.int64, emit)
+    return instruction(types.int64, emit)
 
 
 def _store(bits: int) -> Callable[[_Function], _Function]:
@@ -84,7 +84,7 @@ def _store(bits: int) -> Callable[[_Function], _Function]:
 
 
 def span(data: Buffer, at: int, count: int) -> Bytes:
-    """The bytes that an operation called from Python touches. Here the bounds are checked."""
+    """Return the bytes that an operation touches when Python calls it, with the bounds checked."""
     if not 0 <= at <= at + count <= data.nbytes:
         raise IndexError(f"bytes {at} to {at + count} of {data.nbytes}")
     return data.reshape(-1).view(np.uint8)[at : at + count]
@@ -108,11 +108,6 @@ def load_u16(data: Buffer, at: int) -> int:
     return _read(data, at, 2)
 
 
-@_load(16, signed=True)
-def load_i16(data: Buffer, at: int) -> int:
-    return _read(data, at, 2, signed=True)
-
-
 @_load(32)
 def load_u32(data: Buffer, at: int) -> int:
     return _read(data, at, 4)
@@ -126,11 +121,6 @@ def load_i32(data: Buffer, at: int) -> int:
 @_load(64, signed=True)
 def load_i64(data: Buffer, at: int) -> int:
     return _read(data, at, 8, signed=True)
-
-
-@_load(64)
-def load_u64(data: Buffer, at: int) -> np.uint64:
-    return np.uint64(_read(data, at, 8))
 
 
 @_store(8)
@@ -160,7 +150,7 @@ def _emit_copy(builder: Any, target: Any, target_at: Any, source: Any, source_at
 
 @instruction(types.none, _emit_copy)
 def copy_bytes(target: Buffer, target_at: int, source: Buffer, source_at: int, count: int) -> None:
-    """The two ranges may overlap."""
+    """Copy as memmove does: the two ranges may overlap."""
     span(target, target_at, count)[:] = span(source, source_at, count)
 
 
@@ -180,7 +170,7 @@ def _emit_compare(builder: Any, left: Any, left_at: Any, right: Any, right_at: A
 
 @instruction(types.int64, _emit_compare)
 def compare_bytes(left: Buffer, left_at: int, right: Buffer, right_at: int, count: int) -> int:
-    """Negative, zero or positive, as memcmp."""
+    """Return a negative number, zero or a positive number, as memcmp does."""
     first, second = span(left, left_at, count).tobytes(), span(right, right_at, count).tobytes()
     return (first > second) - (first < second)
 
@@ -208,19 +198,19 @@ def popcount(word: Integer) -> int:
 
 @instruction(types.int64, lambda builder, word: builder.cttz(word, cgutils.false_bit))
 def trailing_zeros(word: Integer) -> int:
-    """64 for zero."""
+    """Count the zeros below the lowest set bit. For 0 the result is 64."""
     return popcount(~int(word) & (int(word) - 1))
 
 
 @instruction(types.int64, lambda builder, word: builder.ctlz(word, cgutils.false_bit))
 def leading_zeros(word: Integer) -> int:
-    """Of 64 bits."""
+    """Count the zeros above the highest set bit of a 64-bit word."""
     return 64 - (int(word) & _WORD_MASK).bit_length()
 
 
 @instruction(types.int64, lambda builder, word: builder.bswap(word))
 def swap_bytes(word: Integer) -> int:
-    """All eight, in reverse order."""
+    """Reverse the order of a word's eight bytes."""
     return int.from_bytes((int(word) & _WORD_MASK).to_bytes(8, "little"), "big", signed=True)
 
 
@@ -232,5 +222,5 @@ def _emit_choose(builder: Any, condition: Any, chosen: Any, otherwise: Any) -> A
 
 @instruction(types.int64, _emit_choose)
 def choose(condition: bool, chosen: int, otherwise: int) -> int:
-    """A conditional that the compiler will not turn into a branch: for outcomes that are a coin toss."""
+    """Select a value without a branch. Use it where the CPU could not predict the condition."""
     return chosen if condition else otherwise

@@ -41,7 +41,7 @@ _SPGIST_FLAGS, _SPGIST_LEAF = 0, 0x4
 _GIN_FLAGS, _GIN_DATA, _GIN_LEAF, _GIN_DELETED, _GIN_LIST, _GIN_COMPRESSED = 6, 0x1, 0x2, 0x4, 0x10, 0x80
 
 _SPGIST_STATE_MASK, _SPGIST_LIVE, _SPGIST_HEAP_TID = 0x3, 0, 6
-_GIN_POSTING_TREE = 0xFFFF  # In place of the number of TIDs in an entry.
+_GIN_POSTING_TREE = 0xFFFF  # An entry with this count of TIDs points to a posting tree.
 _GIN_COMPRESSED_ENTRY = 1 << 31  # Added to the position of an entry's posting list.
 _GIN_FIRST_SEGMENT = PAGE_HEADER_BYTES + 8  # On a posting tree's leaf, after the page's right bound.
 _GIN_SEGMENT_HEADER_BYTES = 8  # The first TID, and the number of bytes of differences that follow.
@@ -74,12 +74,12 @@ def read_entries(directory: DataDirectory, reader: PageReader, index: Relation) 
 
 
 @kernel
-def _list_entries(pages: Bytes, found: Faults, method: int, entries: IndexEntries) -> int:
+def _list_entries(pages: Bytes, page_faults: Faults, method: int, entries: IndexEntries) -> int:
     count = 0
     for number in range(len(pages)):
         page = pages[number]
         special_bytes = _SMALL_SPECIAL_BYTES if method >= _SPGIST else _LARGE_SPECIAL_BYTES
-        if found[number] != NO_FAULT or is_new(page) or page_special(page) != len(page) - special_bytes:
+        if page_faults[number] != NO_FAULT or is_new(page) or page_special(page) != len(page) - special_bytes:
             continue
         if method == _GIN and _is_posting_tree_leaf(page):
             count = _add_posting_tree_leaf(page, entries, count)

@@ -1,4 +1,4 @@
-"""Finds the rows that a table has lost, by holding its pages against everything that refers to them.
+"""Finds the rows that a table has lost, by checking its pages against everything that refers to them.
 
 A file that was cut short, or a page that became zeros, looks sound by itself: VACUUM shortens files, and a
 table grows by pages of zeros. Indexes and the visibility map prove a loss. Other signs only suggest one.
@@ -33,13 +33,13 @@ from pagelab.storage.relations.index_entries import read_entries
 from pagelab.storage.relations.relation import Relation
 from pagelab.storage.tidstore import TidStore
 
-# In place of a page's number of line pointers.
+# These values stand in for a page's number of line pointers.
 _ALL_ZEROS = -1
 _UNREADABLE = 0x7FFF  # The page is reported as damaged already, so any TID may lead to it.
 
 
 class RowsLost(DamagedBlock):
-    """The damage is in `table`, whichever relation revealed it."""
+    """Rows are missing from `table`. Another relation, such as an index, may have revealed it."""
 
     def __init__(self, table: Relation, damage: Damage) -> None:
         super().__init__(damage)
@@ -94,7 +94,7 @@ class LinePointers:
         return next(filter(None, (self.loss_shown_by(index, entries.tids) for entries in batches)), None)
 
     def loss_shown_by_visibility_map(self, reader: PageReader) -> Damage | None:
-        """The server never marks a page of zeros as all-visible, and clears the marks before it truncates."""
+        """Describe the first all-visible block that is missing or all zeros. The server never leaves one."""
         blocks_per_page = self._directory.geometry.map_blocks_per_page
         fork = self._directory.forks.find(f"{self.table.path}{VISIBILITY_FORK}", required=False)
         for batch in (batch for extent in fork.extents for batch in reader.batches(extent)):
@@ -119,7 +119,7 @@ class LinePointers:
 
 
 def proves_loss(index: Relation) -> bool:
-    """A crash can leave a GIN posting tree that no key leads to, and VACUUM never cleans such a tree."""
+    """Tell whether a dangling entry proves a loss. In GIN, a crash can leave one that VACUUM never sees."""
     return index.access_method != "gin"
 
 
@@ -148,13 +148,13 @@ def weak_sign_of_loss(
 
 @kernel
 def _count_line_pointers(
-    pages: Bytes, found: Faults, first_block: int, counts: NDArray[np.int16], unused: Integers
+    pages: Bytes, page_faults: Faults, first_block: int, counts: NDArray[np.int16], unused: Integers
 ) -> int:
     """Fill `counts` for each page and `unused` with the TIDs of unused line pointers. Return their number."""
     total = 0
     for number in range(len(pages)):
         page = pages[number]
-        if found[number] != NO_FAULT:
+        if page_faults[number] != NO_FAULT:
             continue
         counts[number] = _ALL_ZEROS if is_new(page) else line_pointer_count(page)
         if load_u16(page, PD_FLAGS) & PD_HAS_FREE_LINES:

@@ -1,9 +1,9 @@
-"""Names: from a database's encoding to text, and from what a user types to what it may mean."""
+"""Decodes names from a database's encoding, and parses the names that users type."""
 
 import re
 import string
 
-# In PostgreSQL's order, with Python's codec. Bytes that a codec cannot read are kept as os.fsdecode would.
+# The server encodings by number, each with Python's codec. Undecodable bytes are kept as os.fsdecode would.
 ENCODINGS = (
     ("SQL_ASCII", "utf-8"),
     ("EUC_JP", "euc_jp"),
@@ -36,13 +36,13 @@ def encode_name(name: str, encoding: str = "UTF8") -> bytes:
 
 
 def quoted(name: str) -> str:
-    """In double quotes if SQL would fold or split it."""
+    """Put the name in double quotes if SQL would fold or split it."""
     is_plain = re.fullmatch(r"[a-z_\x80-\U0010ffff][a-z0-9_$\x80-\U0010ffff]*", name)
     return name if is_plain else '"' + name.replace('"', '""') + '"'
 
 
 def parse_sql_name(text: str) -> tuple[str | None, str] | None:
-    """The schema, if given, and the name, as SQL would read them."""
+    """Return the schema, if there is one, and the name, as SQL would read them."""
     match = re.fullmatch(rf"(?:({_IDENTIFIER})\.)?({_IDENTIFIER})", text)
     return match and (match[1] and _unquoted(match[1]), _unquoted(match[2]))
 

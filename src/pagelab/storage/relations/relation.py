@@ -1,11 +1,11 @@
-"""Databases, relations and columns, as the catalogs describe them."""
+"""Databases and relations, as the catalogs describe them."""
 
 from dataclasses import dataclass
 
 from pagelab.base.units import setting_number
 from pagelab.storage.relations.names import quoted
 
-FIRST_UNPINNED_OID = 12000  # Catalogs lie below it; information_schema, which is none, above.
+FIRST_UNPINNED_OID = 12000  # System catalogs have lower OIDs, and information_schema has higher ones.
 FIRST_USER_OID = 16384
 
 
@@ -32,7 +32,7 @@ class Relation:
     recorded_blocks: int  # relpages, as of the last VACUUM or ANALYZE.
     is_heap: bool
     is_system: bool
-    table_oid: int | None  # What an index or a TOAST table belongs to.
+    table_oid: int | None  # The table that an index or a TOAST table belongs to.
     is_ready: bool  # False for an index that neither writes nor VACUUM maintain.
     options: tuple[tuple[str, str], ...]
     has_every_row: bool  # True for a valid B-tree that is not partial.
@@ -42,7 +42,7 @@ class Relation:
         return f"{quoted(self.schema)}.{quoted(self.name)}"
 
     def switch_option(self, name: str, default: bool) -> bool:
-        """Options are stored as they were typed, and any prefix of "true" or "yes" is one way to type it."""
+        """Read a Boolean storage parameter. It is stored as typed, so "t", "ye" and "on" all mean true."""
         typed = dict(self.options).get(name)
         return default if typed is None else typed.lower().startswith(("t", "y", "on", "1"))
 

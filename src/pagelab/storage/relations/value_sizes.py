@@ -6,22 +6,9 @@ import numpy as np
 
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.page_reader import Batch, HeapRules, PageReader
+from pagelab.storage.format import tuple_values
 from pagelab.storage.format.items import LENGTH_BITS, item_length, item_position
-from pagelab.storage.format.tuple_values import (
-    MOST_COLUMNS,
-    NULL,
-    ROLE,
-    SIZE_MASK,
-    VA_EXTINFO,
-    VA_RAWSIZE,
-    VARLENA,
-    VARLENA_HEADER_BYTES,
-    Column,
-    is_compressed,
-    is_pointer,
-    layout_of,
-    locate_row_values,
-)
+from pagelab.storage.format.tuple_values import NULL, ROLE, SIZE_MASK, VARLENA, VARLENA_HEADER_BYTES, Column
 from pagelab.storage.kernels.jit import kernel
 from pagelab.storage.kernels.raw import Bytes, Integers, load_u32
 from pagelab.storage.relations.relation import Relation
@@ -38,11 +25,13 @@ def live_batches(directory: DataDirectory, reader: PageReader, table: Relation) 
 def value_sizes(batch: Batch, columns: Sequence[Column], chosen: Collection[int]) -> Integers:
     """For each live row, add up the sizes of its values in the columns whose numbers are `chosen`."""
     starts, ends = batch.live_spans()
-    layout = layout_of(columns, lambda column: column.length == VARLENA and column.number in chosen)
+    layout = tuple_values.layout_of(
+        columns, lambda column: column.length == VARLENA and column.number in chosen
+    )
     sizes = np.zeros((len(starts), BLOCK + 1), np.int64)
     sizes[:, BLOCK] = batch.extent.first_block + starts // batch.pages.shape[1]
     rows = (starts << LENGTH_BITS | ends - starts).astype(np.int64)
-    _add_sizes(batch.pages.reshape(-1), rows, layout, np.empty(MOST_COLUMNS, np.int64), sizes)
+    _add_sizes(batch.pages.reshape(-1), rows, layout, np.empty(tuple_values.MOST_COLUMNS, np.int64), sizes)
     return sizes
 
 
@@ -63,18 +52,16 @@ def count_unclaimed_values(
 @kernel
 def _add_sizes(data: Bytes, rows: Integers, layout: Integers, values: Integers, sizes: Integers) -> None:
     for number in range(len(rows)):
-        for column in range(locate_row_values(data, rows[number], layout, values)):
+        for column in range(tuple_values.locate_row_values(data, rows[number], layout, values)):
             if values[column] == NULL or not layout[column, ROLE]:
                 continue
             at = item_position(values[column])
             stored = expanded = item_length(values[column])
-            if is_pointer(data, at):
-                stored, expanded = (
-                    load_u32(data, at + VA_EXTINFO) & SIZE_MASK,
-                    load_u32(data, at + VA_RAWSIZE),
-                )
+            if tuple_values.is_pointer(data, at):
+                stored = load_u32(data, at + tuple_values.VA_EXTINFO) & SIZE_MASK
+                expanded = load_u32(data, at + tuple_values.VA_RAWSIZE)
                 sizes[number, TOAST_POINTERS] += 1
-            elif is_compressed(data, at):
+            elif tuple_values.is_compressed(data, at):
                 expanded = load_u32(data, at + VARLENA_HEADER_BYTES) & SIZE_MASK
             sizes[number, STORED_BYTES] += stored
             sizes[number, EXPANDED_BYTES] += expanded

@@ -1,4 +1,4 @@
-"""What all rewriting of one cluster shares: where pages come from and go to, and each thread's buffers."""
+"""Holds what all rewriting of one cluster shares: the source, the destination and each thread's buffers."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +18,7 @@ from pagelab.storage.rewrite.destination import Destination
 
 # Each batch of a heap starts a new page, which wastes half a page: 0.4% at the largest size.
 HEAP_BATCH_BYTES = 4 << 20
-# These stay in a core's own cache from one step to the next.
+# Buffers of these sizes stay in a core's own cache from one step to the next.
 TREE_BATCH_BYTES = 512 << 10
 WRITE_BYTES = 1 << 20
 
@@ -51,25 +51,23 @@ class Buffers:
 @dataclass(frozen=True)
 class RewriteContext:
     source: DataDirectory
-    geometry: Geometry  # The new one.
+    geometry: Geometry  # The geometry of the new block size.
     destination: Destination
-    tick: Callable[[float], None]  # Told of the old bytes that are done. It may raise, to end the work.
+    tick: Callable[[float], None]  # Receives the number of old bytes just done. It may raise to cancel.
     seeks_lz4: bool = False
-    _own: threading.local = field(default_factory=threading.local)
+    _per_thread: threading.local = field(default_factory=threading.local)
 
     @property
     def buffers(self) -> Buffers:
-        if not hasattr(self._own, "buffers"):
-            self._own.buffers = Buffers(self.source, self.geometry)
-        buffers: Buffers = self._own.buffers
+        if not hasattr(self._per_thread, "buffers"):
+            self._per_thread.buffers = Buffers(self.source, self.geometry)
+        buffers: Buffers = self._per_thread.buffers
         return buffers
 
     def batches_of(self, relation: Relation) -> Iterator[Extent]:
-        """The disk works on each from the moment it is handed out, which is well before a thread is free."""
-        extents, block_size = (
-            self.source.forks.find(str(relation.path)).whole(),
-            self.source.geometry.block_size,
-        )
+        """Yield a relation's batches. Read-ahead starts on each as it is yielded, before a thread is free."""
+        extents = self.source.forks.find(str(relation.path)).whole()
+        block_size = self.source.geometry.block_size
         for batch in split(extents, HEAP_BATCH_BYTES // block_size):
             if batch.first_block:
                 read_ahead([batch], block_size)

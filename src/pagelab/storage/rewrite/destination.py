@@ -1,4 +1,4 @@
-"""Where new pages go: into segment files, with their checksums; or nowhere, when only sizes are wanted."""
+"""Writes new pages into segment files with their checksums, or discards them when only sizes are wanted."""
 
 import ctypes
 import os
@@ -37,15 +37,15 @@ def require_addressable(blocks: int, geometry: Geometry) -> None:
 
 
 class Destination:
-    """Takes pages and keeps none. A `path` names the first segment of a fork."""
+    """A destination that discards all pages. A `path` names the first segment of a fork."""
 
     keeps_pages = False
 
     def write(self, path: str, first_block: int, pages: Bytes) -> None:
-        """Any thread may write any blocks. No pages only make the file."""
+        """Write pages from any thread, in any order. An empty array only creates the file."""
 
     def remove(self, path: str) -> None:
-        """All segments."""
+        """Remove all segments of a fork."""
 
     def write_scattered(self, path: str, blocks: Integers, pages: Bytes) -> None:
         for start, end in runs_of(blocks) if self.keeps_pages else ():
@@ -64,7 +64,7 @@ class Files(Destination):
         self._flusher = ThreadPoolExecutor(1, "pagelab-flush")
 
     def close(self) -> None:
-        """What is still unwritten is left to the caller's sync."""
+        """Stop the background writeback. The caller's sync must flush the rest."""
         self._flusher.shutdown(cancel_futures=True)
 
     def write(self, path: str, first_block: int, pages: Bytes) -> None:
@@ -107,7 +107,7 @@ def _start_writeback(file: str, position: int, length: int) -> None:
 
 
 def runs_of(blocks: Integers) -> list[tuple[int, int]]:
-    """The start and end of each stretch of consecutive numbers."""
+    """Return the start and end index of each run of consecutive block numbers."""
     if len(blocks) <= 1:
         return [(0, 1)] * len(blocks)
     breaks = (np.flatnonzero(blocks[1:] != blocks[:-1] + 1) + 1).tolist()

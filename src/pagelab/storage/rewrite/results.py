@@ -13,7 +13,7 @@ class HeapSize(NamedTuple):
 
 
 class Unfit(NamedTuple):
-    """Rows or index entries that cannot fit: how many, and the first one's old address and least length."""
+    """Rows or index entries that cannot fit: how many, and the old TID and least length of the first."""
 
     number: int
     address: tuple[int, int]
@@ -29,7 +29,7 @@ class HeapFindings:
     unfit: Unfit | None = None
     unfit_oids: list[int] = field(default_factory=list)  # In a catalog: the first column of each unfit row.
     moved_values: int = 0
-    inline_rows: int = 0  # Above the new threshold, where the server would have compressed or toasted.
+    inline_rows: int = 0  # Rows over the new TOAST threshold, which the server would have toasted.
     inline_bytes: int = 0
     has_lz4: bool = False
 

@@ -1,4 +1,4 @@
-"""From a row's old address to its new one, in a few bytes for each block and none for each row.
+"""Maps a row's old TID to its new one, in a few bytes for each block and none for each row.
 
 Rows keep their order. So it is enough to know where each old block's first live row went, how many line
 pointers before a given one are gone, and how many rows each new page has.
@@ -19,9 +19,9 @@ from pagelab.storage.visibility.heap_scan import LIVE_ROWS, Counts
 RowCounts = NDArray[np.uint16]  # The number of rows on each new page.
 
 GONE = -1  # In place of the new TID of a row that is not live.
-KILLED = 1 << 48  # Added to an old address whose index entry is marked as dead.
+KILLED = 1 << 48  # Added to an old TID whose index entry is marked as dead.
 
-_COUNT_SHIFT = 48  # A start has the old block's number of line pointers above the new address.
+_COUNT_SHIFT = 48  # A start has the old block's number of line pointers above the new TID.
 _TID_MASK = (1 << _COUNT_SHIFT) - 1
 _START, _LEAF = range(2)
 _BLOCK_BYTES = 16
@@ -47,7 +47,7 @@ class TidMap(NamedTuple):
 
 
 class TidDigest(NamedTuple):
-    """Of a set of new addresses. An index that has each row once has the same tid_digest as its table."""
+    """Summarizes a set of new TIDs. An index that has each row once has the same digest as its table."""
 
     count_of_rows: int = 0
     digest: int = 0
@@ -74,7 +74,10 @@ def digest_pages(page_rows: RowCounts, first_block: int) -> int:
 def record_starts(
     counts: Counts, pointer_counts: Integers, page_rows: RowCounts, first_block: int, starts: Integers
 ) -> None:
-    """For a batch of old pages, whose rows went to the new pages from `first_block` on."""
+    """Record the new TID at which each old page's rows start.
+
+    They went to the pages from `first_block` on.
+    """
     page = before = 0
     for index in range(len(counts)):
         while page < len(page_rows) and before >= page_rows[page]:
@@ -97,10 +100,10 @@ def _add_blocks(blocks: Integers, first_block: int, starts: Integers, gone: Byte
 
 @kernel
 def renumber(tids: Integers, blocks: Integers, page_rows: RowCounts, gone: Bytes) -> tuple[int, int, int]:
-    """Replace each old address by the new one or GONE.
+    """Replace each old TID by the new one or GONE.
 
-    Returns how many are left, their digest, and a killed address that is live, or 0. An index visits blocks
-    at random and a row is as likely dead as not, so this waits for no cache line and hardly ever branches.
+    Return how many are left, their digest, and a KILLED TID whose row is live, or 0. An index visits blocks
+    at random, and whether a row is dead is unpredictable, so this loop prefetches and avoids branches.
     """
     count = digest = wrongly_killed = 0
     for index in range(len(tids)):
@@ -116,7 +119,7 @@ def renumber(tids: Integers, blocks: Integers, page_rows: RowCounts, gone: Bytes
 
 @inline
 def _fetch_ahead(tids: Integers, index: int, blocks: Integers, page_rows: RowCounts) -> None:
-    """In two steps, since a block's start says which new pages are wanted."""
+    """Prefetch in two steps, since an old block's start says which new pages will be needed."""
     prefetch(blocks, _BLOCK_BYTES * _block_of(load_i64(tids, 8 * (index + 2 * _LOOK_AHEAD))))
     nearer = _block_of(load_i64(tids, 8 * (index + _LOOK_AHEAD)))
     if nearer < len(blocks):

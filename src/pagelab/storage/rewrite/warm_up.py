@@ -14,7 +14,7 @@ _RUNS = 64  # Enough for more than one merge pass.
 
 
 def compile_remaining_kernels(source: DataDirectory, scratch: Path) -> None:
-    """A check calls most kernels by itself. It sorts less than a real run, though, and skips no page."""
+    """Compile the kernels that a trial conversion does not reach, such as those of a multi-pass merge."""
     longest_key_on(np.zeros((1, source.geometry.block_size), np.uint8))
     data = np.zeros(_RUNS * MIN_WORK_MEM_BYTES // 2, np.uint8)
     with ExternalSort(KEY, MIN_WORK_MEM_BYTES, directory=scratch) as sort:

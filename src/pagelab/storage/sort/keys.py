@@ -1,4 +1,4 @@
-"""Where a record has its key, and the key as a series of words that compare as signed integers.
+"""Finds a record's key, and presents it as a series of words that compare as signed integers.
 
 An integer key is one word. A byte key gives seven bytes to each word, and in the eighth says how many
 bytes were left, up to 8 for "more follow". So a key sorts before its extensions, even by zero bytes.
@@ -40,7 +40,7 @@ class IntegerKey:
 
 @dataclasses.dataclass(frozen=True)
 class BytesKey:
-    """Bytes in memcmp order: a fixed number, as many as a 16-bit count at `at` says, or else all the rest."""
+    """A key in memcmp order: `size_bytes` bytes, as many as a 16-bit count at `at` says, or all the rest."""
 
     at: int = 0
     size_bytes: int | None = None
@@ -87,10 +87,10 @@ def _key_bytes(key: KeyLayout, data: Bytes, at: int, length: int) -> tuple[int, 
 
 @inline
 def key_word(key: KeyLayout, data: Bytes, at: int, length: int, depth: int) -> int:
-    """Of the record at `at`. Ask for a further word only if `key_continues` after the one before."""
+    """Return word `depth` of a record's key. Ask for it only if `key_continues` after the word before."""
     kind, position, size = key
     if kind <= _UNSIGNED:
-        return load_i64(data, at + position) << 64 - 8 * size ^ SIGN_BIT * (kind == _UNSIGNED)
+        return load_i64(data, at + position) << 64 - 8 * size ^ (SIGN_BIT if kind == _UNSIGNED else 0)
     start, count = _key_bytes(key, data, at, length)
     left = count - _BYTES_PER_WORD * depth
     word = load_i64(data, start + _BYTES_PER_WORD * depth) & (1 << 8 * min(left, _BYTES_PER_WORD)) - 1

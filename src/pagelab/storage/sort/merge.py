@@ -1,4 +1,4 @@
-"""Merging runs with a tree of losers: one comparison for each level, and no branch on its outcome.
+"""Merges runs with a tree of losers: one comparison for each level, and no branch on its outcome.
 
 Each run is a source, with a slice of the arena as its buffer. Leaf `n + source` has no storage; node `i`
 keeps the loser of the match between its children `2i` and `2i + 1`, and node 0 the overall winner.
@@ -37,18 +37,18 @@ _Inputs = tuple[int, Integers]  # The tape's descriptor, and the entries of a ru
 
 
 def merge_order(space_bytes: int, longest_record: int) -> int:
-    """How many runs can be merged at once in so much of the arena."""
+    """Return how many runs can be merged at once in this much of the arena."""
     least_buffer = max(_MIN_BUFFER_BYTES, longest_record + MAX_FRAME_HEADER_BYTES)
     return max(space_bytes - 8, 0) // (least_buffer + _STATE_BYTES)
 
 
 def comfortable_bytes(runs: int) -> int:
-    """The space beyond which a merge gains nothing."""
+    """Return the space beyond which a merge of this many runs gains nothing."""
     return runs * (_MAX_BUFFER_BYTES + _STATE_BYTES)
 
 
 class Merge:
-    """Of runs on the tape and then, if there are `resident` entries, their records. Uses `arena[space]`."""
+    """Merges runs on the tape, and the `resident` entries as a last run. Its buffers are `arena[space]`."""
 
     def __init__(
         self,
@@ -80,11 +80,11 @@ class Merge:
         self._entered = 0
 
     def take_records(self, data: Bytes, bounds: Integers) -> int:
-        """Fill a batch, and count its records. 0 at the end."""
+        """Fill a batch and return its number of records, which is 0 at the end."""
         return self._take(data, bounds)[0]
 
     def take_frames(self, data: Bytes) -> int:
-        """Fill a piece of a new run, and count its bytes. 0 at the end."""
+        """Fill a piece of a new run and return its number of bytes, which is 0 at the end."""
         return self._take(data, np.empty(0, np.int64))[1]
 
     def _take(self, data: Bytes, bounds: Integers) -> tuple[int, int]:
@@ -100,7 +100,7 @@ class Merge:
 
 @kernel
 def _refill(arena: Bytes, inputs: _Inputs, source: Integers) -> int:
-    """Move the unread part to the buffer's start and fill the rest. Returns an errno, or 0."""
+    """Move the unread part to the buffer's start and fill the rest. Return an errno, or 0."""
     descriptor, resident = inputs
     unread_at = source[_AT] + source[_LENGTH]
     filled = source[_BUFFER] + source[_FILLED] - unread_at
@@ -124,7 +124,7 @@ def _refill(arena: Bytes, inputs: _Inputs, source: Integers) -> int:
 
 @inline
 def _advance(arena: Bytes, source: Integers) -> bool:
-    """To the next record, if the buffer holds all of it."""
+    """Move to the next record if the buffer holds all of it, and tell whether it does."""
     at, length = read_frame(arena, source[_AT] + source[_LENGTH])
     if at + length > source[_FILLED]:
         return False
@@ -155,10 +155,8 @@ def _replay(
         if held_word == word:
             continues = key_continues(key, word)
             held_wins = _wins_tie(arena, key, sources, held_tag, tag) if continues else held_tag < tag
-        tree[node, _WORD], tree[node, _TAG] = (
-            choose(held_wins, word, held_word),
-            choose(held_wins, tag, held_tag),
-        )
+        tree[node, _WORD] = choose(held_wins, word, held_word)
+        tree[node, _TAG] = choose(held_wins, tag, held_tag)
         word, tag = choose(held_word < word, held_word, word), choose(held_wins, held_tag, tag)
         node >>= one
     tree[0, _WORD], tree[0, _TAG] = word, tag
@@ -166,7 +164,7 @@ def _replay(
 
 @inline
 def _runner_up(tree: Integers, leaf: int) -> int:
-    """The least word that the winner at this leaf has beaten. Below it, the winner stays one."""
+    """Return the least word that the winner at this leaf has beaten. Any smaller word wins again."""
     word, node = _EXHAUSTED_WORD, leaf >> 1
     while node:
         word, node = min(word, tree[node, _WORD]), node >> 1
@@ -184,9 +182,9 @@ def _merge(
     data: Bytes,
     bounds: Integers,
 ) -> tuple[int, int, int]:
-    """Put out winners until `data` is full: as frames if `bounds` is empty. Returns records, bytes, errno."""
+    """Fill `data` with the next records, framed if `bounds` is empty. Return their count, bytes and errno."""
     count, used, framed = 0, 0, len(bounds) == 0
-    room = len(data) - MAX_FRAME_HEADER_BYTES * framed
+    room = len(data) - MAX_FRAME_HEADER_BYTES if framed else len(data)
     streak, rival = 0, _DUMMY_WORD
     while True:
         if entered < len(sources):

@@ -1,4 +1,4 @@
-"""Sorting the entries: a most-significant-digit radix sort that reads records only to break ties.
+"""Sorts the entries with a most-significant-digit radix sort that reads records only to break ties.
 
 A range is split by the highest bits in which its words differ. One that fits the scratch space is dealt
 into about as many buckets as it has entries, which leaves little for an insertion sort. A larger one is
@@ -18,7 +18,7 @@ _IN_PLACE_BITS = 8
 _SCRATCH_BITS = 15
 _PREFETCH_ENTRIES = 8
 _MAX_SCRATCH_ENTRIES = 1 << 16
-_ENTRIES_PER_CALL = 1 << 24  # Ctrl-C is heard between calls.
+_ENTRIES_PER_CALL = 1 << 24  # Ctrl-C takes effect between calls.
 
 _START, _END, _DEPTH = range(3)  # The columns of the stack of ranges that wait.
 
@@ -35,14 +35,14 @@ def sort_entries(arena: Bytes, entries: Integers, key: KeyLayout, spare: Bytes) 
     space = scratch, np.empty(1 << _SCRATCH_BITS, np.int64), np.empty(1 << _IN_PLACE_BITS, np.int64)
     stack = np.empty((_STACK_RANGES, 3), np.int64)
     stack[0], waiting = (0, len(entries), 0), 1
-    _reverse(entries)  # Into the order of arrival, so that sorted input is seen to be.
+    _reverse(entries)  # Restore the order of arrival, so that sorted input is recognized.
     while waiting:
         waiting = _sort_ranges(arena, entries, key, stack, waiting, space)
 
 
 @inline
 def _digit(word: int, least: int, shift: int) -> np.uint64:
-    """Unsigned: the difference of two words may not fit a signed one."""
+    """Return a word's bucket. It is unsigned, since the difference of two words may not fit a signed one."""
     return np.uint64(word - least) >> np.uint64(shift)
 
 
@@ -69,7 +69,7 @@ def _precedes(arena: Bytes, key: KeyLayout, word: int, place: int, other_word: i
 
 @kernel
 def _insert_all(arena: Bytes, key: KeyLayout, source: Integers, target: Integers) -> None:
-    """An insertion sort. The two arrays may be the same."""
+    """Sort `source` into `target` by insertion. The two arrays may be the same."""
     for index in range(len(source)):
         word, place = source[index, WORD], source[index, PLACE]
         at = index
@@ -100,7 +100,7 @@ def _take_next_words(arena: Bytes, entries: Integers, key: KeyLayout, depth: int
 
 @inline
 def _is_in_order(entries: Integers, key: KeyLayout) -> bool:
-    """As far as the entries alone can tell."""
+    """Tell whether the entries are certainly sorted, without reading their records."""
     for index in range(1, len(entries)):
         before, word = entries[index - 1, WORD], entries[index, WORD]
         if before > word:
@@ -111,9 +111,9 @@ def _is_in_order(entries: Integers, key: KeyLayout) -> bool:
 
 
 @inline
-def _swap(entries: Integers, one: int, other: int) -> None:
-    entries[one, WORD], entries[other, WORD] = entries[other, WORD], entries[one, WORD]
-    entries[one, PLACE], entries[other, PLACE] = entries[other, PLACE], entries[one, PLACE]
+def _swap(entries: Integers, first: int, second: int) -> None:
+    entries[first, WORD], entries[second, WORD] = entries[second, WORD], entries[first, WORD]
+    entries[first, PLACE], entries[second, PLACE] = entries[second, PLACE], entries[first, PLACE]
 
 
 @kernel
@@ -124,7 +124,7 @@ def _reverse(entries: Integers) -> None:
 
 @inline
 def _find_starts(entries: Integers, least: int, shift: int, starts: Integers) -> None:
-    """Where each digit's bucket will begin."""
+    """Compute where each digit's bucket will begin."""
     for digit in range(len(starts)):
         starts[digit] = 0
     for index in range(len(entries)):
@@ -146,7 +146,7 @@ def _deal(entries: Integers, least: int, shift: int, heads: Integers, scratch: I
 
 @inline
 def _deal_in_place(entries: Integers, least: int, shift: int, heads: Integers, ends: Integers) -> None:
-    """Each swap settles one entry. The one it displaces waits for the next sweep, so swaps overlap."""
+    """Swap each entry into its bucket. A displaced entry waits for the next sweep, so swaps can overlap."""
     for bucket in range(len(heads)):
         ends[bucket] = heads[bucket + 1] if bucket + 1 < len(heads) else len(entries)
     unsettled = len(entries)
@@ -169,7 +169,7 @@ def _push_buckets(stack: Integers, waiting: int, start: int, depth: int, ends: I
             waiting = _push(stack, waiting, start + begin, start + end, depth)
             if end - begin > largest:
                 largest = end - begin
-                _swap(stack, first, waiting - 1)  # Start and end; the depths are the same.
+                _swap(stack, first, waiting - 1)  # This swaps start and end. The depths are equal.
         begin = end
     return waiting
 
@@ -178,7 +178,7 @@ def _push_buckets(stack: Integers, waiting: int, start: int, depth: int, ends: I
 def _sort_ranges(
     arena: Bytes, entries: Integers, key: KeyLayout, stack: Integers, waiting: int, space: _Workspace
 ) -> int:
-    """Work on the stack for a while. Returns how many ranges still wait."""
+    """Sort ranges from the stack for a limited time, and return how many still wait."""
     scratch, all_heads, all_ends = space
     work = 0
     while waiting and work < _ENTRIES_PER_CALL:

@@ -1,4 +1,4 @@
-"""A batch of records as two flat arrays: how kernels hand them to the sort and get them back."""
+"""Holds a batch of records as two flat arrays, the form in which kernels write and read them."""
 
 import dataclasses
 import itertools
@@ -28,7 +28,7 @@ class Records:
 
     @classmethod
     def from_array(cls, rows: Buffer) -> Self:
-        """A record for each item along the first axis. A contiguous array is not copied."""
+        """Make a record of each item along the first axis. A contiguous array is not copied."""
         rows = np.ascontiguousarray(rows)
         if rows.dtype.hasobject:
             raise Refused("an array of Python objects has no bytes to sort", hint="Use Records.from_bytes.")
@@ -43,7 +43,7 @@ class Records:
 
 
 def checked(records: Records, key: KeyLayout, max_record_bytes: int) -> Records:
-    """As kernels may trust it, and in the one array type that they are compiled for."""
+    """Validate a batch so that kernels may trust it, and convert it to the types they are compiled for."""
     if not isinstance(records, Records):
         raise Refused(
             f"cannot sort a value of type {type(records).__name__}",

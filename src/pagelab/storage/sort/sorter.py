@@ -1,4 +1,4 @@
-"""The external sort's phases: fill the arena, spill it as a run, and merge the runs.
+"""Runs the phases of the external sort: fill the arena, spill it as a run, and merge the runs.
 
 The budget is one allocation: the arena, then a staging area that serves as the radix sort's scratch
 space and as the write buffer. Merges use the arena for their read buffers.
@@ -83,11 +83,11 @@ class ExternalSort:
 
     @property
     def summary(self) -> SortSummary:
-        """So far. Final once the first batch has been read."""
+        """Return the figures so far. They are final once the first batch has been read."""
         return SortSummary(self._records, self._initial_runs, self._merge_passes, self._tape.size_bytes)
 
     def add(self, records: Records) -> None:
-        """The records are copied, so the caller may use their arrays again."""
+        """Add a batch. The records are copied, so the caller may reuse their arrays."""
         with self._lock, announce_compilation(self._progress):
             self._require_taking_input()
             batch = checked(records, self._key, self._max_record_bytes)
@@ -125,7 +125,7 @@ class ExternalSort:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """A step that fails or is interrupted may have lost records, so nothing may follow it."""
+        """Close the sort if a step fails or is interrupted, because that step may have lost records."""
         with self._lock:
             self._require_open()
             try:
@@ -135,7 +135,7 @@ class ExternalSort:
                 raise
 
     def _append(self, data: Bytes, bounds: Integers) -> Integers:
-        """Returns the bounds of the records that did not fit."""
+        """Copy records into the arena, and return the bounds of those that did not fit."""
         count, size_bytes, longest = append(self._arena, self._bottom, self._top, data, bounds, self._key)
         self._bottom += size_bytes
         self._top -= count * ENTRY_BYTES
@@ -162,7 +162,7 @@ class ExternalSort:
         self._bottom, self._top = 0, self._arena_bytes
 
     def _merge_of(self, runs: list[Run]) -> Merge:
-        """With the records that are in memory, if any, as the last run."""
+        """Start a merge of these runs, with any records that are in memory as the last run."""
         free = range(self._bottom, self._top)
         return Merge(self._arena, free, self._key, self._longest, self._tape, runs, self._sorted_entries())
 
@@ -172,7 +172,7 @@ class ExternalSort:
         while wanted * order < len(self._runs):
             wanted *= order
         surplus, end, groups = len(self._runs) - wanted, len(self._runs), []
-        while surplus:  # From the end, where the short run is.
+        while surplus:  # Start from the end, where the short run is.
             size = min(order, surplus + 1)
             groups.append(slice(end - size, end))
             surplus, end = surplus - size + 1, end - size
@@ -189,7 +189,7 @@ class ExternalSort:
             self._runs[group] = [Run(start, self._tape.size_bytes)]
 
     def _last_run_can_stay(self) -> bool:
-        """In memory. Not if that would leave the other runs much smaller buffers than they could have."""
+        """Tell whether the last run can stay in memory and still leave the other runs large buffers."""
         free_bytes, runs = self._top - self._bottom, len(self._runs) + 1
         is_roomy = free_bytes >= min(self._arena_bytes // 2, comfortable_bytes(runs))
         return is_roomy and runs <= merge_order(free_bytes, self._longest)
@@ -243,7 +243,7 @@ class _InMemory:
 
 
 def _reserve(size_bytes: int) -> Bytes:
-    """Pages take memory only once they are written, so a small sort does not pay for a large budget."""
+    """Map the sort's memory. Pages count only once written, so a small sort pays for no large budget."""
     if not MIN_WORK_MEM_BYTES <= size_bytes <= MAX_ARENA_BYTES:
         raise Refused(
             f"a sort cannot work in {exact_size(size_bytes)}",

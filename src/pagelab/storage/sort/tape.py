@@ -1,4 +1,4 @@
-"""The one temporary file, which holds all runs. It never has a name, so no exit can leave it behind."""
+"""Keeps all runs in one temporary file. It never has a name, so no exit can leave it behind."""
 
 import ctypes
 import os
@@ -54,7 +54,7 @@ class Tape:
         return PagelabError(
             f'cannot {verb} the sort\'s temporary file in "{self._directory}"',
             detail=f"{os.strerror(error_number)}.",
-            hint="The sort needs a sound disk with room for all its records. Choose another directory.",
+            hint="The sort needs a working disk with room for all its records. Choose another directory.",
         )
 
     def close(self) -> None:
@@ -71,7 +71,7 @@ def _emit_read(builder: Any, descriptor: Any, data: Any, at: Any, count: Any, fi
 
 @instruction(types.int64, _emit_read)
 def read_file(descriptor: int, data: Buffer, at: int, count: int, file_at: int) -> int:
-    """The bytes read, or minus errno. A wide merge reads too often to return to Python each time."""
+    """Return the bytes read, or minus errno. A wide merge reads too often to return to Python each time."""
     try:
         return os.preadv(descriptor, [span(data, at, count).data], file_at)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The one array that holds a whole tree: a header, then pieces handed out from the bottom up.
+"""Manages the one array that holds a whole tree: a header, then pieces allocated from the bottom up.
 
 Pieces refer to each other by position in the array, so it means the same at any address and in any
 process. A freed piece waits on a list for the next request of its size class.
@@ -34,7 +34,7 @@ def reset(tree: Bytes) -> None:
 
 @inline
 def allocate(tree: Bytes, size_class: int, size_bytes: int) -> int:
-    """NOTHING when the array has no room."""
+    """Return the position of a new piece, or NOTHING if the array has no room."""
     free_list = FREE_LISTS + WORD * size_class
     at = load_i64(tree, free_list)
     if at != NOTHING:

@@ -28,7 +28,7 @@ _POSITION_SHIFT = 16
 
 @inline
 def is_bitmap(leaf: int) -> bool:
-    """Outside the slot. One test, of the lowest set bit, because NOTHING and lists alternate at random."""
+    """Tell whether the leaf points to a bitmap. It is one test, as NOTHING and lists alternate at random."""
     return leaf & -leaf > _LIST
 
 
@@ -49,7 +49,7 @@ def word_at(leaf: int, index: int) -> int:
 
 @inline
 def _lanes_below(leaf: int, offset: int) -> int:
-    """In a list: the top bit of each lane whose offset is less. Subtracting borrows that bit, and no more."""
+    """Return the top bit of each list lane below `offset`. Subtracting borrows that bit, and no more."""
     return ~((leaf | _LANE_TOPS) - offset * _LANE_ONES) & _LANE_TOPS
 
 
@@ -57,6 +57,7 @@ def _lanes_below(leaf: int, offset: int) -> int:
 def has_offset(tree: Bytes, leaf: int, offset: int) -> bool:
     if not 0 < offset <= MAX_OFFSET:
         return False
+    # Lookups come in random order, so masks and products replace branches that would be unpredictable.
     if leaf & _SHORT_BITMAP:
         return (offset < 64) & (leaf >> (offset & 63) & 1 != 0)
     if is_bitmap(leaf):
@@ -71,6 +72,7 @@ def count_below(tree: Bytes, leaf: int, offset: int) -> int:
     lower_bits = (1 << (offset & 63)) - 1
     if leaf & _SHORT_BITMAP:
         return popcount(leaf & ~_SHORT_BITMAP & (lower_bits if offset < 64 else -1))
+    # As in has_offset, products with a boolean replace branches that would be unpredictable.
     if not is_bitmap(leaf):
         return popcount(_lanes_below(leaf, offset)) * (leaf != NOTHING)
     count = 0
@@ -82,7 +84,7 @@ def count_below(tree: Bytes, leaf: int, offset: int) -> int:
 
 @inline
 def expand(tree: Bytes, leaf: int, bitmap: Integers) -> int:
-    """Set the leaf's offsets in a zeroed bitmap. Returns how many of its words may now be in use."""
+    """Set the leaf's offsets in a zeroed bitmap. Return how many of its words may now be in use."""
     if leaf & _SHORT_BITMAP:
         bitmap[0] = leaf & ~_SHORT_BITMAP
         return 1
@@ -113,7 +115,7 @@ def _as_list(bitmap: Integers, words: int) -> int:
 
 @inline
 def condense(tree: Bytes, bitmap: Integers, words: int, count: int, old: int) -> int:
-    """The smallest leaf for `count` offsets, to take the place of `old`. NOTHING when there is no room."""
+    """Return the smallest leaf for `count` offsets to replace `old`, or NOTHING if there is no room."""
     while bitmap[words - 1] == 0:
         words -= 1
     if words == 1:

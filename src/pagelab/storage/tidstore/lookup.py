@@ -1,4 +1,4 @@
-"""Reading the tree. Any block number and any offset may be asked for."""
+"""Reads the tree. Any block number and any offset may be looked up."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,51 +6,45 @@ from numpy.typing import NDArray
 from pagelab.storage.format.tid import OFFSET_BITS, OFFSET_MASK
 from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import Bytes, Integers, load_i64, prefetch, trailing_zeros
+from pagelab.storage.tidstore import nodes
 from pagelab.storage.tidstore.arena import IS_RANKED, MEMBERS, NOTHING, ROOT, ROOT_SHIFT
 from pagelab.storage.tidstore.leaves import count_below, expand, has_offset, is_bitmap, word_at
-from pagelab.storage.tidstore.nodes import (
-    CHUNK_BITS,
-    CHUNKS,
-    child_of,
-    chunk_of,
-    first_read_at,
-    locate,
-    next_chunk,
-    rank_at,
-    slot_at,
-)
+from pagelab.storage.tidstore.nodes import CHUNK_BITS, CHUNKS
 
 _NO_BLOCK = 1 << 62
 
 
 @inline
 def root_for(tree: Bytes, block: int) -> int:
-    """The root, or NOTHING if the tree is too low to hold this block."""
+    """Return the root, or NOTHING if the tree is too low to hold this block."""
     return load_i64(tree, ROOT) if block >> load_i64(tree, ROOT_SHIFT) + CHUNK_BITS == 0 else NOTHING
 
 
 @inline
 def _lowest_node(tree: Bytes, block: int) -> tuple[int, int]:
-    """The node with the block's slot. If there is none: NOTHING, and where to read the block's rank."""
+    """Return the node with the block's slot.
+
+    If there is none, return NOTHING and the position of its rank.
+    """
     node = root_for(tree, block)
     if node == NOTHING:
         return NOTHING, NOTHING if block < 0 else MEMBERS
     shift = load_i64(tree, ROOT_SHIFT)
     while shift:
-        place, found = locate(tree, node, chunk_of(block, shift))
+        place, found = nodes.locate(tree, node, nodes.chunk_of(block, shift))
         if not found:
-            return NOTHING, rank_at(node, place)
-        node, shift = load_i64(tree, slot_at(node, place)), shift - CHUNK_BITS
+            return NOTHING, nodes.rank_at(node, place)
+        node, shift = load_i64(tree, nodes.slot_at(node, place)), shift - CHUNK_BITS
     return node, NOTHING
 
 
 @inline
 def _positions(tree: Bytes, node: int, rank_position: int, block: int) -> tuple[int, int]:
-    """From what `_lowest_node` gave: where the block's leaf and its rank are to be read."""
+    """Return the positions of a block's leaf and rank, given the result of `_lowest_node`."""
     if node == NOTHING:
         return NOTHING, rank_position
-    place, found = locate(tree, node, chunk_of(block, 0))
-    return slot_at(node, place) * found, rank_at(node, place)
+    place, found = nodes.locate(tree, node, nodes.chunk_of(block, 0))
+    return nodes.slot_at(node, place) * found, nodes.rank_at(node, place)  # A branch would be unpredictable.
 
 
 @inline
@@ -66,13 +60,13 @@ def leaf_of(tree: Bytes, block: int) -> int:
 
 @inline
 def tid_is_member(tree: Bytes, block: int, offset: int) -> bool:
-    """For kernels. `tree` is what `TidStore.freeze` returned."""
+    """Tell, in a kernel, whether a TID is a member. `tree` is what `TidStore.freeze` returned."""
     return has_offset(tree, leaf_of(tree, int(np.int64(block))), int(np.int64(offset)))
 
 
 @inline
 def tid_rank(tree: Bytes, block: int, offset: int) -> int:
-    """For kernels: how many members lie before this address. -1 if the store is not ranked."""
+    """Count, in a kernel, the members before this TID. Return -1 if the store is not ranked."""
     if not load_i64(tree, IS_RANKED):
         return -1
     leaf_position, rank_position = _find(tree, int(np.int64(block)))
@@ -87,8 +81,8 @@ def probe(
 ) -> None:
     """Fill `members` or `ranks`, whichever is not empty.
 
-    A lookup is a chain of cache misses. A group of them takes each step together, asking for the memory
-    of the next, so that the waits overlap. `scratch` has two rows and sets the group's size.
+    A lookup is a chain of cache misses. A group of lookups takes each step together and prefetches
+    for the next, so that the waits overlap. `scratch` has two rows and sets the group's size.
     """
     trail, rank_positions = scratch[0], scratch[1]  # The trail holds nodes, then slot positions, then leaves.
     wants_ranks = len(ranks) > 0
@@ -100,16 +94,16 @@ def probe(
             if block >> CHUNK_BITS != prefix:
                 prefix = block >> CHUNK_BITS
                 node, rank_position = _lowest_node(tree, block)
-                prefetch(tree, first_read_at(node, chunk_of(block, 0)))
+                prefetch(tree, nodes.first_read_at(node, nodes.chunk_of(block, 0)))
             trail[index], rank_positions[index] = node, rank_position
         for index in range(len(group)):
             block = group[index] >> OFFSET_BITS
             trail[index], rank_positions[index] = _positions(tree, trail[index], rank_positions[index], block)
             prefetch(tree, trail[index])
-            prefetch(tree, rank_positions[index] * wants_ranks)
+            prefetch(tree, rank_positions[index] if wants_ranks else NOTHING)
         for index in range(len(group)):
             leaf = trail[index] = load_i64(tree, trail[index])
-            prefetch(tree, word_at(leaf, 0) * is_bitmap(leaf))
+            prefetch(tree, word_at(leaf, 0) * is_bitmap(leaf))  # A branch would be unpredictable.
         group_members, group_ranks = members[start:], ranks[start:]
         for index in range(len(group)):
             leaf, offset = trail[index], group[index] & OFFSET_MASK
@@ -121,16 +115,16 @@ def probe(
 
 @inline
 def _next_leaf(tree: Bytes, block: int) -> tuple[int, int]:
-    """The first block from this one on that has members, and its leaf; NOTHING after the last."""
+    """Return the first block from this one on that has members, and its leaf or else NOTHING."""
     node, shift = root_for(tree, block), load_i64(tree, ROOT_SHIFT)
     while node != NOTHING and shift >= 0:
-        chunk = next_chunk(tree, node, chunk_of(block, shift))
-        if chunk != chunk_of(block, shift):
-            block = (block >> shift) + chunk - chunk_of(block, shift) << shift
+        chunk = nodes.next_chunk(tree, node, nodes.chunk_of(block, shift))
+        if chunk != nodes.chunk_of(block, shift):
+            block = (block >> shift) + chunk - nodes.chunk_of(block, shift) << shift
         if chunk == CHUNKS:  # That carried into a higher byte: start again from the top.
             node, shift = root_for(tree, block), load_i64(tree, ROOT_SHIFT)
         else:
-            node, shift = child_of(tree, node, chunk), shift - CHUNK_BITS
+            node, shift = nodes.child_of(tree, node, chunk), shift - CHUNK_BITS
     return block, node
 
 

@@ -1,4 +1,4 @@
-"""Where a tree's bytes live: in private memory that grows without a copy, or in sealed shared memory."""
+"""Provides a tree's memory: private memory that grows without a copy, or sealed shared memory."""
 
 import fcntl
 import mmap
@@ -19,7 +19,7 @@ _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_
 
 
 class PrivateMemory:
-    """Pages that were never written take no memory, so spare capacity is free."""
+    """An anonymous mapping. Pages that were never written take no memory, so spare capacity is free."""
 
     def __init__(self, size_bytes: int) -> None:
         self._mapping = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
@@ -40,7 +40,7 @@ class PrivateMemory:
                 self._mapping = larger
         except OSError as error:
             raise PagelabError(
-                f"cannot get {format_size(size_bytes)} of memory for row addresses",
+                f"cannot get {format_size(size_bytes)} of memory for TIDs",
                 detail=f"{error.strerror}.",
                 hint="Give the store a limit, and work through the table in parts.",
             ) from None
@@ -50,7 +50,7 @@ class PrivateMemory:
 
 
 class SharedMemory:
-    """A file in memory with no name on any disk. Nobody can change it, and it goes with its last user."""
+    """A sealed file in memory. Nobody can change it, and it is freed when its last user ends."""
 
     def __init__(self, descriptor: int, token: str) -> None:
         self._descriptor = descriptor
@@ -71,7 +71,7 @@ class SharedMemory:
                 return cls(os.dup(file.fileno()), token)
         except OSError as error:
             raise PagelabError(
-                f"cannot share {format_size(len(content))} of row addresses", detail=f"{error.strerror}."
+                f"cannot share {format_size(len(content))} of TIDs", detail=f"{error.strerror}."
             ) from None
 
     @classmethod
@@ -80,14 +80,14 @@ class SharedMemory:
         if not parts:
             raise Refused(f'"{name}" is not the name of a TidStore', hint="Pass what share() returned.")
         path, token = f"/proc/{parts[1]}/fd/{parts[2]}", parts[3]
-        # Process and descriptor numbers are used again, even between the look and the opening.
+        # Process and descriptor numbers can be reused, even between this check and the open.
         with suppress(OSError):
             if _LABEL + token in os.readlink(path):
                 with open(path, "rb") as file:
                     if _LABEL + token in os.readlink(f"/proc/self/fd/{file.fileno()}"):
                         return cls(os.dup(file.fileno()), token)
         raise Refused(
-            f'the shared TidStore "{name}" is out of reach',
+            f'cannot attach to the shared TidStore "{name}"',
             hint="Keep the store alive until others have attached, and run them as the same user.",
         )
 

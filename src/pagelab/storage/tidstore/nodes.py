@@ -14,27 +14,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
+from pagelab.storage.kernels import raw
 from pagelab.storage.kernels.jit import inline
-from pagelab.storage.kernels.raw import (
-    I8,
-    I32,
-    I64,
-    Buffer,
-    Bytes,
-    copy_bytes,
-    fill_bytes,
-    instruction,
-    load_i64,
-    load_u8,
-    load_u16,
-    pointer,
-    popcount,
-    span,
-    store_u8,
-    store_u16,
-    store_u64,
-    trailing_zeros,
-)
+from pagelab.storage.kernels.raw import Buffer, Bytes
 from pagelab.storage.tidstore.arena import FIRST_NODE_CLASS, IS_RANKED, NOTHING, WORD, allocate, release
 
 CHUNK_BITS = 8
@@ -54,17 +36,17 @@ _LANES = 32  # Even the smallest node reaches this far beyond _CHUNKS, so one se
 
 
 def _emit_lanes_below(builder: Any, data: Any, at: Any, value: Any) -> Any:
-    vector = ir.VectorType(I8, _LANES)
-    lanes = builder.load(pointer(builder, data, at, vector), align=1)
-    first = builder.insert_element(vector(None), builder.trunc(value, I8), I32(0))
-    repeated = builder.shuffle_vector(first, first, ir.VectorType(I32, _LANES)(None))
-    return builder.zext(builder.bitcast(builder.icmp_unsigned("<", lanes, repeated), I32), I64)
+    vector = ir.VectorType(raw.I8, _LANES)
+    lanes = builder.load(raw.pointer(builder, data, at, vector), align=1)
+    first = builder.insert_element(vector(None), builder.trunc(value, raw.I8), raw.I32(0))
+    repeated = builder.shuffle_vector(first, first, ir.VectorType(raw.I32, _LANES)(None))
+    return builder.zext(builder.bitcast(builder.icmp_unsigned("<", lanes, repeated), raw.I32), raw.I64)
 
 
-@instruction(types.int64, _emit_lanes_below)
+@raw.instruction(types.int64, _emit_lanes_below)
 def lanes_below(data: Buffer, at: int, value: int) -> int:
-    """A bit for each of 32 bytes, set if the byte is less than `value`. One vector comparison."""
-    return sum(1 << lane for lane, byte in enumerate(span(data, at, _LANES)) if byte < value)
+    """Return a bit for each of 32 bytes, set if the byte is less than `value`, by one vector comparison."""
+    return sum(1 << lane for lane, byte in enumerate(raw.span(data, at, _LANES)) if byte < value)
 
 
 @inline
@@ -84,7 +66,7 @@ def start_of(node: int) -> int:
 
 @inline
 def child_count(tree: Bytes, node: int) -> int:
-    return load_u16(tree, start_of(node) + _COUNT)
+    return raw.load_u16(tree, start_of(node) + _COUNT)
 
 
 @inline
@@ -94,67 +76,69 @@ def slot_at(node: int, place: int) -> int:
 
 @inline
 def rank_at(node: int, place: int) -> int:
-    """Where the number of members before this place is kept. There is one past the last place too."""
+    """Return where the count of members before this place is kept. One follows the last place too."""
     return slot_at(node, int(CAPACITY[kind_of(node)]) + place)
 
 
 @inline
 def first_read_at(node: int, chunk: int) -> int:
-    """Where `locate` will look."""
+    """Return where `locate` will read first. The kind is unpredictable, so a product replaces a branch."""
     return start_of(node) + WORD * (chunk + 1) * (kind_of(node) == NODE_256)
 
 
 @inline
 def locate(tree: Bytes, node: int, chunk: int) -> tuple[int, bool]:
-    """The place that the chunk has or would get, and whether it is there."""
+    """Return the place that the chunk has or would get, and whether it is present."""
     kind, at = kind_of(node), start_of(node)
     if kind == NODE_256:
-        return chunk, load_i64(tree, slot_at(node, chunk)) != NOTHING
+        return chunk, raw.load_i64(tree, slot_at(node, chunk)) != NOTHING
     if kind == NODE_64:
-        word, bit = load_i64(tree, at + _PRESENT + WORD * (chunk >> 6)), 1 << (chunk & 63)
-        return load_u8(tree, at + _BEFORE_WORD + (chunk >> 6)) + popcount(word & bit - 1), word & bit != 0
+        word, bit = raw.load_i64(tree, at + _PRESENT + WORD * (chunk >> 6)), 1 << (chunk & 63)
+        return raw.load_u8(tree, at + _BEFORE_WORD + (chunk >> 6)) + raw.popcount(
+            word & bit - 1
+        ), word & bit != 0
     count = child_count(tree, node)
-    place = popcount(lanes_below(tree, at + _CHUNKS, chunk) & (1 << count) - 1)
-    return place, (place < count) & (load_u8(tree, at + _CHUNKS + place) == chunk)
+    place = raw.popcount(lanes_below(tree, at + _CHUNKS, chunk) & (1 << count) - 1)
+    return place, (place < count) & (raw.load_u8(tree, at + _CHUNKS + place) == chunk)
 
 
 @inline
 def child_of(tree: Bytes, node: int, chunk: int) -> int:
-    """The slot's content, or NOTHING. Hit or miss is a coin toss to the CPU, so nothing branches on it."""
+    """Return the slot's content, or NOTHING. A hit is unpredictable, so a product replaces a branch."""
     place, found = locate(tree, node, chunk)
-    return load_i64(tree, slot_at(node, place) * found)
+    return raw.load_i64(tree, slot_at(node, place) * found)
 
 
 @inline
 def next_chunk(tree: Bytes, node: int, chunk: int) -> int:
-    """The first chunk from this one on that has a child, or CHUNKS."""
+    """Return the first chunk from this one on that has a child, or CHUNKS."""
     kind, at = kind_of(node), start_of(node)
     while chunk < CHUNKS:
         if kind == NODE_256:
-            if load_i64(tree, slot_at(node, chunk)) != NOTHING:
+            if raw.load_i64(tree, slot_at(node, chunk)) != NOTHING:
                 break
             chunk += 1
         elif kind == NODE_64:
-            rest = load_i64(tree, at + _PRESENT + WORD * (chunk >> 6)) >> (chunk & 63)
+            rest = raw.load_i64(tree, at + _PRESENT + WORD * (chunk >> 6)) >> (chunk & 63)
             if rest:
-                return chunk + trailing_zeros(rest)
+                return chunk + raw.trailing_zeros(rest)
             chunk = (chunk | 63) + 1
         else:
             place, _ = locate(tree, node, chunk)
-            return load_u8(tree, at + _CHUNKS + place) if place < child_count(tree, node) else CHUNKS
+            return raw.load_u8(tree, at + _CHUNKS + place) if place < child_count(tree, node) else CHUNKS
     return chunk
 
 
 @inline
 def new_node(tree: Bytes, kind: int) -> int:
-    """NOTHING when there is no room."""
+    """Allocate an empty node, or return NOTHING if there is no room."""
     capacity = int(CAPACITY[kind])
     body_bytes = int(_SLOTS[kind]) + WORD * capacity
-    rank_bytes = WORD * (capacity + 1) * load_i64(tree, IS_RANKED)
+    rank_bytes = WORD * (capacity + 1) if raw.load_i64(tree, IS_RANKED) else 0
     at = allocate(tree, FIRST_NODE_CLASS + kind, body_bytes + rank_bytes)
     if at == NOTHING:
         return NOTHING
-    fill_bytes(tree, at, body_bytes, 0)
+    raw.fill_bytes(tree, at, body_bytes, 0)
     return at | kind
 
 
@@ -166,36 +150,36 @@ def release_node(tree: Bytes, node: int) -> None:
 @inline
 def _flip_presence(tree: Bytes, at: int, chunk: int, change: int) -> None:
     word_at = at + _PRESENT + WORD * (chunk >> 6)
-    store_u64(tree, word_at, load_i64(tree, word_at) ^ 1 << (chunk & 63))
+    raw.store_u64(tree, word_at, raw.load_i64(tree, word_at) ^ 1 << (chunk & 63))
     for later in range(at + _BEFORE_WORD + (chunk >> 6) + 1, at + _PRESENT):
-        store_u8(tree, later, load_u8(tree, later) + change)
+        raw.store_u8(tree, later, raw.load_u8(tree, later) + change)
 
 
 @inline
 def insert_child(tree: Bytes, node: int, place: int, chunk: int, child: int) -> None:
-    """The node has room, and `place` is what `locate` gave."""
+    """Insert a child at the `place` that `locate` gave. The node must have room."""
     kind, at, count = kind_of(node), start_of(node), child_count(tree, node)
     if kind != NODE_256 and place < count:
-        copy_bytes(tree, slot_at(node, place + 1), tree, slot_at(node, place), WORD * (count - place))
+        raw.copy_bytes(tree, slot_at(node, place + 1), tree, slot_at(node, place), WORD * (count - place))
         if kind != NODE_64:
-            copy_bytes(tree, at + _CHUNKS + place + 1, tree, at + _CHUNKS + place, count - place)
+            raw.copy_bytes(tree, at + _CHUNKS + place + 1, tree, at + _CHUNKS + place, count - place)
     if kind == NODE_64:
         _flip_presence(tree, at, chunk, 1)
     elif kind != NODE_256:
-        store_u8(tree, at + _CHUNKS + place, chunk)
-    store_u64(tree, slot_at(node, place), child)
-    store_u16(tree, at + _COUNT, count + 1)
+        raw.store_u8(tree, at + _CHUNKS + place, chunk)
+    raw.store_u64(tree, slot_at(node, place), child)
+    raw.store_u16(tree, at + _COUNT, count + 1)
 
 
 @inline
 def remove_child(tree: Bytes, node: int, place: int, chunk: int) -> None:
     kind, at, count = kind_of(node), start_of(node), child_count(tree, node) - 1
-    store_u16(tree, at + _COUNT, count)
+    raw.store_u16(tree, at + _COUNT, count)
     if kind == NODE_256:
-        store_u64(tree, slot_at(node, place), NOTHING)
+        raw.store_u64(tree, slot_at(node, place), NOTHING)
         return
-    copy_bytes(tree, slot_at(node, place), tree, slot_at(node, place + 1), WORD * (count - place))
+    raw.copy_bytes(tree, slot_at(node, place), tree, slot_at(node, place + 1), WORD * (count - place))
     if kind == NODE_64:
         _flip_presence(tree, at, chunk, -1)
     else:
-        copy_bytes(tree, at + _CHUNKS + place, tree, at + _CHUNKS + place + 1, count - place)
+        raw.copy_bytes(tree, at + _CHUNKS + place, tree, at + _CHUNKS + place + 1, count - place)

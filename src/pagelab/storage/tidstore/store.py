@@ -21,17 +21,17 @@ MIN_LIMIT_BYTES = 4 * KB  # Holds any one block, so a loop that fills and clears
 _FIRST_BYTES = 64 * KB
 _BATCH_TIDS = 8 * MAX_OFFSET
 _GROUP_TIDS = 128
-_TIDS_PER_CALL = 1 << 20  # Ctrl-C is heard between calls.
+_TIDS_PER_CALL = 1 << 20  # Ctrl-C takes effect between calls.
 
 
 class TidStoreFull(PagelabError):
-    """The limit was reached. The first `taken` addresses of the call are in the store, and no others."""
+    """The memory limit was reached. The first `taken` TIDs of the call are in the store, and no others."""
 
     taken = 0
 
 
 class TidStore:
-    """A set of row addresses. Any thread may call it; once it is frozen, they do not wait for each other."""
+    """A set of TIDs. Any thread may use it, and once it is frozen threads do not wait for each other."""
 
     _memory: PrivateMemory | SharedMemory
 
@@ -47,7 +47,7 @@ class TidStore:
 
     @classmethod
     def attach(cls, name: str) -> Self:
-        """The frozen store that another process shares under this name. Nothing is copied."""
+        """Return the frozen store that another process shares under this name. Nothing is copied."""
         store = cls()
         store._memory, store._is_frozen = SharedMemory.named(name), True
         return store
@@ -57,25 +57,25 @@ class TidStore:
 
     @property
     def memory_bytes(self) -> int:
-        """Every byte in use, with the header and freed pieces that await reuse. Never above the limit."""
+        """Return the bytes in use, with the header and freed pieces. They never exceed the limit."""
         return self._header(arena.TOP)
 
     def add(self, tids: ArrayLike) -> None:
-        """Any order and repeats are allowed; block by block is fastest."""
+        """Add TIDs in any order, with repeats. Block by block is fastest."""
         self._change(_checked(tids), update.ADD)
 
     def remove(self, tids: ArrayLike) -> None:
-        """Addresses that are not members are ignored. Works in a full store too."""
+        """Remove TIDs, ignoring those that are not members. This works in a full store too."""
         self._change(_checked(tids), update.REMOVE)
 
     def set_block(self, block: int, offsets: ArrayLike) -> None:
-        """Replace all that the block has. No offsets delete it."""
+        """Replace all offsets of a block. An empty list removes the block."""
         block = operator.index(block)
         tids = np.append(pack_tids(block, 0), _checked(pack_tids(block, offsets)))
         self._change(as_batch(tids), update.REPLACE)
 
     def clear(self) -> None:
-        """Start again, empty and writable. Whoever holds the frozen tree keeps it as it was."""
+        """Make the store empty and writable. A tree that `freeze` returned stays as it was."""
         with self._lock:
             self._start_empty(bool(self._header(arena.IS_RANKED)))
 
@@ -83,24 +83,24 @@ class TidStore:
         return self._probe(as_batch(tids), wants_ranks=False)[0]
 
     def rank(self, tids: ArrayLike) -> Integers:
-        """For each address, member or not, how many members lie before it."""
+        """Count for each TID, member or not, the members that lie before it."""
         if not self._header(arena.IS_RANKED):
             raise Refused("this TidStore keeps no ranks", hint="Create it with ranked=True.")
         return self._probe(as_batch(tids), wants_ranks=True)[1]
 
-    def __contains__(self, address: tuple[int, int]) -> bool:
-        block, offset = map(operator.index, address)
+    def __contains__(self, tid: tuple[int, int]) -> bool:
+        block, offset = map(operator.index, tid)
         if not (0 <= block <= MAX_BLOCK and 0 < offset <= MAX_OFFSET):
             return False
         return bool(self.contains([block << OFFSET_BITS | offset])[0])
 
     def offsets(self, block: int) -> Integers:
-        """The block's members, ascending."""
+        """Return the offsets of a block's members, ascending."""
         block = int(pack_tids(operator.index(block), 0)) >> OFFSET_BITS
         return self._collect(block, block) & OFFSET_MASK
 
     def batches(self) -> Iterator[Integers]:
-        """All members, ascending, in arrays that never split a block."""
+        """Yield all members, ascending, in arrays that never split a block."""
         block = 0
         while len(tids := self._collect(block, MAX_BLOCK)):
             block = (int(tids[-1]) >> OFFSET_BITS) + 1
@@ -126,12 +126,12 @@ class TidStore:
     def __reduce__(self) -> tuple[Callable[[str], "TidStore"], tuple[str]]:
         if isinstance(self._memory, PrivateMemory):
             raise Refused(
-                "a TidStore is not copied or pickled", hint="Call share() first, to pass it by name."
+                "a TidStore cannot be copied or pickled", hint="Call share() first, to pass it by name."
             )
         return TidStore.attach, (self._memory.name,)
 
     def __repr__(self) -> str:
-        return f"<TidStore of {len(self):,} addresses in {self.memory_bytes:,} bytes>"
+        return f"<TidStore of {len(self):,} TIDs in {self.memory_bytes:,} bytes>"
 
     def _start_empty(self, ranked: bool) -> None:
         memory = PrivateMemory(self._within_limit(_FIRST_BYTES))
@@ -192,7 +192,7 @@ class TidStore:
         if len(memory) == self._limit_bytes:
             full = TidStoreFull(
                 f"the TidStore has reached its limit of {exact_size(len(memory))}",
-                detail=f"It holds {len(self):,} addresses.",
+                detail=f"It holds {len(self):,} TIDs.",
                 hint="Use them and clear the store, or raise the limit.",
             )
             full.taken = taken
@@ -211,7 +211,7 @@ def _empty_bitmap() -> Integers:
 
 
 def _end_of_call(tids: Integers, start: int) -> int:
-    """Never within a block, whose change must be whole."""
+    """Return where one kernel call should end. It never splits a block, whose change must be atomic."""
     end = min(start + _TIDS_PER_CALL, len(tids))
     while end < len(tids) and tids[end] >> OFFSET_BITS == tids[end - 1] >> OFFSET_BITS:
         end += 1

@@ -1,4 +1,4 @@
-"""A row address as one integer, `block << 16 | offset`, which sorts as PostgreSQL sorts TIDs."""
+"""Packs, unpacks and checks the arrays of TIDs that callers pass to a TidStore."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ MAX_OFFSET = 8192  # As many line pointers as fill the largest page.
 
 
 def pack_tids(blocks: ArrayLike, offsets: ArrayLike) -> Integers:
-    """Either side may be one number; they are broadcast as NumPy does."""
+    """Pack block numbers and offsets as `block << 16 | offset`. They are broadcast as in NumPy."""
     high, low = _within(blocks, "block number", MAX_BLOCK), _within(offsets, "offset", OFFSET_MASK)
     try:
         return high << OFFSET_BITS | low
@@ -25,17 +25,17 @@ def pack_tids(blocks: ArrayLike, offsets: ArrayLike) -> Integers:
 
 
 def unpack_tids(tids: ArrayLike) -> tuple[Integers, Integers]:
-    """Block numbers and offsets."""
-    packed = _integers(tids, "row address")
+    """Split packed TIDs into block numbers and offsets."""
+    packed = _integers(tids, "TID")
     return packed >> OFFSET_BITS, packed & OFFSET_MASK
 
 
 def as_batch(tids: ArrayLike) -> Integers:
-    """Flat and read-only, so that each kernel is compiled for one type. An int64 array is not copied."""
-    batch = _integers(tids, "row address")
+    """Return a flat, read-only array, so that each kernel is compiled for one type. int64 is not copied."""
+    batch = _integers(tids, "TID")
     if batch.ndim > 1:
         raise Refused(
-            f"row addresses must be a flat array, not one of shape {batch.shape}",
+            f"TIDs must be a flat array, not one of shape {batch.shape}",
             hint="Make them with pack_tids(blocks, offsets).",
         )
     batch = np.require(batch, requirements=["C", "ALIGNED"]).reshape(-1)
@@ -47,9 +47,9 @@ def require_storable(tids: Integers) -> None:
     if (index := _first_unstorable(tids)) < len(tids):
         block, offset = unpack_tids(tids[index])
         raise Refused(
-            f"({block},{offset}) is not the address of a row",
+            f"({block},{offset}) is not a valid TID",
             detail=f"Blocks run from 0 to {MAX_BLOCK} and offsets from 1 to {MAX_OFFSET}.",
-            hint="Make addresses with pack_tids(blocks, offsets). Nothing was changed.",
+            hint="Make TIDs with pack_tids(blocks, offsets). Nothing was changed.",
         )
 
 

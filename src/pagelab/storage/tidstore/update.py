@@ -1,4 +1,4 @@
-"""Changing the tree. A block's change is made whole or, for want of room, not at all.
+"""Changes the tree. A block is changed completely or, if there is no room, not at all.
 
 Between changes no node is empty and the root is no higher than the largest block needs.
 A `link` is the position of the word that names a node: a slot of its parent, or ROOT.
@@ -7,28 +7,11 @@ A `link` is the position of the word that names a node: a slot of its parent, or
 from pagelab.storage.format.tid import OFFSET_BITS, OFFSET_MASK
 from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import Bytes, Integers, load_i64, popcount, store_u64
+from pagelab.storage.tidstore import nodes
 from pagelab.storage.tidstore.arena import MEMBERS, NOTHING, ROOT, ROOT_SHIFT, reset
 from pagelab.storage.tidstore.leaves import condense, count_below, expand, release_leaf
 from pagelab.storage.tidstore.lookup import leaf_of, root_for
-from pagelab.storage.tidstore.nodes import (
-    CAPACITY,
-    CHUNK_BITS,
-    CHUNKS,
-    NODE_4,
-    NODE_256,
-    child_count,
-    child_of,
-    chunk_of,
-    insert_child,
-    kind_of,
-    locate,
-    new_node,
-    next_chunk,
-    rank_at,
-    release_node,
-    remove_child,
-    slot_at,
-)
+from pagelab.storage.tidstore.nodes import CAPACITY, CHUNK_BITS, CHUNKS, NODE_4, NODE_256
 
 ADD, REMOVE, REPLACE = range(3)
 MAX_HEIGHT = 4
@@ -36,15 +19,15 @@ MAX_HEIGHT = 4
 
 @kernel
 def _change_kind(tree: Bytes, link: int, kind: int) -> bool:
-    old, new = load_i64(tree, link), new_node(tree, kind)
+    old, new = load_i64(tree, link), nodes.new_node(tree, kind)
     if new == NOTHING:
         return False
     chunk = -1
-    for place in range(child_count(tree, old)):
-        chunk = next_chunk(tree, old, chunk + 1)
-        child = load_i64(tree, slot_at(old, chunk if kind_of(old) == NODE_256 else place))
-        insert_child(tree, new, chunk if kind == NODE_256 else place, chunk, child)
-    release_node(tree, old)
+    for place in range(nodes.child_count(tree, old)):
+        chunk = nodes.next_chunk(tree, old, chunk + 1)
+        child = load_i64(tree, nodes.slot_at(old, chunk if nodes.kind_of(old) == NODE_256 else place))
+        nodes.insert_child(tree, new, chunk if kind == NODE_256 else place, chunk, child)
+    nodes.release_node(tree, old)
     store_u64(tree, link, new)
     return True
 
@@ -52,14 +35,14 @@ def _change_kind(tree: Bytes, link: int, kind: int) -> bool:
 @inline
 def _raise_root(tree: Bytes, block: int) -> bool:
     while root_for(tree, block) == NOTHING:
-        old, new, shift = load_i64(tree, ROOT), new_node(tree, NODE_4), load_i64(tree, ROOT_SHIFT)
+        old, new, shift = load_i64(tree, ROOT), nodes.new_node(tree, NODE_4), load_i64(tree, ROOT_SHIFT)
         if new == NOTHING:
             return False
         if old == NOTHING:
             while block >> shift >= CHUNKS:
                 shift += CHUNK_BITS
         else:
-            insert_child(tree, new, 0, 0, old)
+            nodes.insert_child(tree, new, 0, 0, old)
             shift += CHUNK_BITS
         store_u64(tree, ROOT, new)
         store_u64(tree, ROOT_SHIFT, shift)
@@ -68,53 +51,53 @@ def _raise_root(tree: Bytes, block: int) -> bool:
 
 @inline
 def _put(tree: Bytes, block: int, leaf: int) -> bool:
-    """When there is no room it may leave empty nodes on the block's path, for `_erase` to take away."""
+    """Store a block's leaf. If there is no room, it may leave empty nodes for `_erase` to remove."""
     if not _raise_root(tree, block):
         return False
     link, shift = ROOT, load_i64(tree, ROOT_SHIFT)
     while shift >= 0:
-        node, chunk = load_i64(tree, link), chunk_of(block, shift)
-        place, found = locate(tree, node, chunk)
+        node, chunk = load_i64(tree, link), nodes.chunk_of(block, shift)
+        place, found = nodes.locate(tree, node, chunk)
         if not found:
-            if child_count(tree, node) == CAPACITY[kind_of(node)]:
-                if not _change_kind(tree, link, kind_of(node) + 1):
+            if nodes.child_count(tree, node) == CAPACITY[nodes.kind_of(node)]:
+                if not _change_kind(tree, link, nodes.kind_of(node) + 1):
                     return False
                 continue
-            child = new_node(tree, NODE_4) if shift else leaf
+            child = nodes.new_node(tree, NODE_4) if shift else leaf
             if child == NOTHING:
                 return False
-            insert_child(tree, node, place, chunk, child)
-        link, shift = slot_at(node, place), shift - CHUNK_BITS
+            nodes.insert_child(tree, node, place, chunk, child)
+        link, shift = nodes.slot_at(node, place), shift - CHUNK_BITS
     store_u64(tree, link, leaf)
     return True
 
 
 @inline
 def _link_at(tree: Bytes, block: int, shift: int) -> int:
-    """Of the node on the block's path that decides at `shift`. NOTHING if the path ends sooner."""
+    """Return the link to the node on the block's path that decides at `shift`, or else NOTHING."""
     if root_for(tree, block) == NOTHING:
         return NOTHING
     link = ROOT
     for above in range(load_i64(tree, ROOT_SHIFT), shift, -CHUNK_BITS):
         node = load_i64(tree, link)
-        place, found = locate(tree, node, chunk_of(block, above))
+        place, found = nodes.locate(tree, node, nodes.chunk_of(block, above))
         if not found:
             return NOTHING
-        link = slot_at(node, place)
+        link = nodes.slot_at(node, place)
     return link
 
 
 @inline
 def _lower_root(tree: Bytes) -> None:
     root = load_i64(tree, ROOT)
-    if root == NOTHING or child_count(tree, root) == 0:
+    if root == NOTHING or nodes.child_count(tree, root) == 0:
         reset(tree)
         return
-    while load_i64(tree, ROOT_SHIFT) and child_count(tree, root) == 1:
-        only_child = child_of(tree, root, 0)
+    while load_i64(tree, ROOT_SHIFT) and nodes.child_count(tree, root) == 1:
+        only_child = nodes.child_of(tree, root, 0)
         if only_child == NOTHING:
             return
-        release_node(tree, root)
+        nodes.release_node(tree, root)
         root = only_child
         store_u64(tree, ROOT, root)
         store_u64(tree, ROOT_SHIFT, load_i64(tree, ROOT_SHIFT) - CHUNK_BITS)
@@ -124,22 +107,25 @@ def _lower_root(tree: Bytes) -> None:
 def _erase(tree: Bytes, block: int) -> None:
     """Take out the block's slot, then each node above it that is left empty."""
     for shift in range(0, load_i64(tree, ROOT_SHIFT) + 1, CHUNK_BITS):
-        link, chunk = _link_at(tree, block, shift), chunk_of(block, shift)
+        link, chunk = _link_at(tree, block, shift), nodes.chunk_of(block, shift)
         if link == NOTHING:
             continue
         node = load_i64(tree, link)
-        place, found = locate(tree, node, chunk)
+        place, found = nodes.locate(tree, node, chunk)
         if not found:
             continue
         if shift:
-            child = load_i64(tree, slot_at(node, place))
-            if child_count(tree, child):
+            child = load_i64(tree, nodes.slot_at(node, place))
+            if nodes.child_count(tree, child):
                 break
-            release_node(tree, child)
-        remove_child(tree, node, place, chunk)
+            nodes.release_node(tree, child)
+        nodes.remove_child(tree, node, place, chunk)
         # Shrink well short of the smaller capacity, or one child coming and going would copy each time.
-        if kind_of(node) != NODE_4 and 4 * child_count(tree, node) <= 3 * CAPACITY[kind_of(node) - 1]:
-            _change_kind(tree, link, kind_of(node) - 1)
+        if (
+            nodes.kind_of(node) != NODE_4
+            and 4 * nodes.child_count(tree, node) <= 3 * CAPACITY[nodes.kind_of(node) - 1]
+        ):
+            _change_kind(tree, link, nodes.kind_of(node) - 1)
     _lower_root(tree)
 
 
@@ -168,7 +154,7 @@ def _store_block(tree: Bytes, block: int, old: int, bitmap: Integers, words: int
 
 @kernel
 def change(tree: Bytes, tids: Integers, operation: int, bitmap: Integers) -> int:
-    """Apply each stretch of addresses in one block. Returns how many were done when the room ran out.
+    """Apply the operation to the TIDs, block by block. Return how many were done before the room ran out.
 
     `bitmap` is scratch space, zero before and after.
     """
@@ -210,12 +196,12 @@ def count_ranks(tree: Bytes, path: Integers) -> None:
     path[0, 0], path[0, 1] = load_i64(tree, ROOT), 0
     while level >= 0:
         node, place = path[level, 0], path[level, 1]
-        store_u64(tree, rank_at(node, place), members)
-        if place == (CHUNKS if kind_of(node) == NODE_256 else child_count(tree, node)):
+        store_u64(tree, nodes.rank_at(node, place), members)
+        if place == (CHUNKS if nodes.kind_of(node) == NODE_256 else nodes.child_count(tree, node)):
             level -= 1
             continue
         path[level, 1] += 1
-        child = load_i64(tree, slot_at(node, place))
+        child = load_i64(tree, nodes.slot_at(node, place))
         if level == lowest:
             members += count_below(tree, child, OFFSET_MASK)
         elif child != NOTHING:

@@ -1,4 +1,4 @@
-"""The heap scan: the state of every line pointer of a batch of pages, and the counts that follow."""
+"""Scans a batch of heap pages, finds the state of every line pointer, and counts the rows."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,7 +55,7 @@ Counts = NDArray[np.int64]
 LIVE_ROWS, PENDING_ROWS, DEAD_ROWS, DEAD_ITEMS, FREE_BYTES = range(5)
 COUNT_COLUMNS = 5
 
-# Added to a state: pruning would leave this line pointer dead, for VACUUM to remove from the indexes.
+# This bit in a state says that pruning would leave the line pointer dead, for VACUUM to collect.
 DEAD_ITEM = 0x80
 
 
@@ -69,26 +69,26 @@ def scan_pages(
     geometry: Geometry,
     states: Bytes,
     counts: Counts,
-    found: Faults,
+    page_faults: Faults,
     is_retry: bool,
 ) -> None:
-    """Fill `states[page, offset]` and `counts[page]`, or put a fault in `found[page]` and count nothing.
+    """Fill `states[page, offset]` and `counts[page]`, or put a fault in `page_faults` and count nothing.
 
-    `found` comes from `check_pages`. A retry scans only the pages that wanted a log segment.
+    `page_faults` comes from `check_pages`. A retry scans only the pages that wanted a log segment.
     """
     if not is_retry:
         fill_bytes(states, 0, states.size, UNUSED)
     for index in range(len(pages)):
         if is_retry:
-            if fault_kind(found[index]) != faults.LOG_SEGMENT_WANTED:
+            if fault_kind(page_faults[index]) != faults.LOG_SEGMENT_WANTED:
                 continue
-            found[index] = NO_FAULT
+            page_faults[index] = NO_FAULT
         page, page_states, page_counts = pages[index], states[index], counts[index]
-        if found[index] == NO_FAULT and not is_new(page):
+        if page_faults[index] == NO_FAULT and not is_new(page):
             result = _layout_fault(page, special_bytes, geometry)
             if result == NO_FAULT:
                 result = _scan_page(page, horizon, history, logs, geometry, page_states, page_counts)
-            found[index] = result
+            page_faults[index] = result
             if result == NO_FAULT:
                 continue
         fill_bytes(page_counts, 0, 8 * COUNT_COLUMNS, 0)
@@ -109,7 +109,7 @@ def _scan_page(
 ) -> int:
     last_offset, upper, special = line_pointer_count(page), page_upper(page), page_special(page)
     live = pending = dead = redirects = 0
-    live_stamp = -1  # Neighbours often come from one transaction, and then need no look into its log.
+    live_stamp = -1  # Neighbours often come from one transaction, and then need no pg_xact lookup.
     for offset in range(1, last_offset + 1):
         pointer = line_pointer(page, offset)
         if lp_flags(pointer) == LP_NORMAL:
@@ -151,7 +151,7 @@ def _storage_fault(page: Bytes, pointer: int, upper: int, special: int) -> int:
 
 @inline
 def _mark_dead_items(page: Bytes, history: History, logs: Logs, geometry: Geometry, states: Bytes) -> int:
-    """Mark the dead pointers, and the roots of HOT chains with nothing to keep. Their number, or a fault."""
+    """Mark dead line pointers and the roots of wholly dead HOT chains. Return their number, or a fault."""
     marked = 0
     for offset in range(1, line_pointer_count(page) + 1):
         state = load_u8(states, offset)
@@ -187,7 +187,7 @@ def _holds_heap_only_row(page: Bytes, offset: int) -> bool:
 def chain_end(
     page: Bytes, offset: int, history: History, logs: Logs, geometry: Geometry, states: Bytes
 ) -> int:
-    """The offset of the newest version of the row at `offset` on this page, or a fault."""
+    """Follow the HOT chain from `offset`, and return the offset of its newest tuple or a fault."""
     for _ in range(line_pointer_count(page)):
         state, row = load_u8(states, offset), lp_off(line_pointer(page, offset))
         if not RECENTLY_DELETED <= state < ROLLED_BACK or not is_hot_updated(page, row):

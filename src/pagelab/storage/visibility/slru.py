@@ -1,4 +1,4 @@
-"""The transaction logs (pg_xact and the two of pg_multixact), read a segment at a time as rows ask for them.
+"""Locates bytes in the SLRU logs (pg_xact and the two of pg_multixact), which are read a segment at a time.
 
 Most rows carry hint bits, so most of a log is never needed. A kernel that meets a segment not yet read
 returns LOG_SEGMENT_WANTED; its caller has `SlruCache.load` read it, and calls again.
@@ -32,12 +32,12 @@ class Logs(NamedTuple):
 
 @inline
 def locate(logs: Logs, log: int, byte: int, size: int, geometry: Geometry) -> int:
-    """Where `size` bytes of a log are in `logs.content`, or a fault."""
+    """Return where `size` bytes of a log are in `logs.content`, or a fault."""
     segment = log_segment_of(byte, geometry)
     key = segment * LOG_COUNT + log
     place: int = logs.places[key]
     start, length = place >> SEGMENT_LENGTH_BITS, place & ((1 << SEGMENT_LENGTH_BITS) - 1)
-    # A start beyond the content: another thread has read the segment into a larger copy.
+    # A start beyond the content means that another thread has read the segment into a larger copy.
     if place == 0 or start >= len(logs.content):
         return fault(faults.LOG_SEGMENT_WANTED, key)
     within = byte - (segment << geometry.log_segment_shift)

@@ -1,4 +1,4 @@
-"""How transactions ended, and which member of a multixact changed a row.
+"""Finds out how transactions ended, and which member of a multixact changed a row.
 
 After a clean shutdown the logs are complete, and only prepared transactions are still open. Otherwise they
 are complete up to the last checkpoint, and a later transaction is taken to have committed, as most do.
@@ -17,7 +17,7 @@ from pagelab.storage.kernels.jit import inline
 from pagelab.storage.kernels.raw import load_u8, load_u32
 from pagelab.storage.visibility.slru import COMMIT_LOG, MULTIXACT_MEMBERS, MULTIXACT_OFFSETS, Logs, locate
 
-OPEN, COMMITTED, ABORTED = range(3)  # As pg_xact writes them.
+OPEN, COMMITTED, ABORTED = range(3)  # These are the values in pg_xact.
 
 INVALID_XID = 0
 UNKNOWN_XID = 1  # Stands for the updater in a multixact that is not on disk yet. It counts as committed.
@@ -42,13 +42,13 @@ class History(NamedTuple):
 
 @inline
 def precedes(first: int, second: int) -> bool:
-    """On the circle of 32-bit ids."""
+    """Compare two transaction or multixact IDs, allowing for wraparound."""
     return (first - second) & (1 << 31) != 0
 
 
 @inline
 def outcome(xid: int, history: History, logs: Logs, geometry: Geometry) -> int:
-    """OPEN, COMMITTED, ABORTED or a fault."""
+    """Return the transaction's status, which is OPEN, COMMITTED or ABORTED, or else a fault."""
     if xid < FIRST_NORMAL_XID:
         return ABORTED if xid == INVALID_XID else COMMITTED
     is_recorded = precedes(xid, history.next_xid)
@@ -62,7 +62,7 @@ def outcome(xid: int, history: History, logs: Logs, geometry: Geometry) -> int:
         return status
     if not history.is_complete:
         return OPEN if is_recorded else COMMITTED
-    # What neither ended nor is prepared was cut off by a crash.
+    # A transaction that has neither ended nor been prepared was cut off by a crash.
     return OPEN if _is_prepared(xid, history) else ABORTED
 
 
@@ -80,7 +80,10 @@ def _is_prepared(xid: int, history: History) -> bool:
 
 @inline
 def multixact_updater(multi: int, history: History, logs: Logs, geometry: Geometry) -> int:
-    """The member that updated or deleted the row, or a fault. Only for a multixact that has one."""
+    """Return the member that updated or deleted the row, or a fault.
+
+    The multixact must have such a member.
+    """
     if not history.is_complete and not precedes(multi, history.next_multi):
         return UNKNOWN_XID
     if multi == 0 or precedes(multi, history.oldest_multi) or not precedes(multi, history.next_multi):

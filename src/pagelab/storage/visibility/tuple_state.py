@@ -1,7 +1,7 @@
 """Decides whether one heap tuple is live. `row` is the position of its header in the page."""
 
 from pagelab.geometry import Geometry
-from pagelab.storage.format import faults
+from pagelab.storage.format import faults, heap_tuple
 from pagelab.storage.format.faults import fault
 from pagelab.storage.format.heap_tuple import (
     HEAP_MOVED,
@@ -10,11 +10,6 @@ from pagelab.storage.format.heap_tuple import (
     HEAP_XMAX_IS_MULTI,
     HEAP_XMIN_COMMITTED,
     HEAP_XMIN_INVALID,
-    T_XMAX,
-    T_XMIN,
-    infomask,
-    is_frozen,
-    is_only_locked,
 )
 from pagelab.storage.kernels.jit import inline
 from pagelab.storage.kernels.raw import Bytes, load_u32
@@ -46,29 +41,29 @@ ROLLED_BACK = 7
 
 @inline
 def inserting_xid(page: Bytes, row: int) -> int:
-    return FROZEN_XID if is_frozen(page, row) else load_u32(page, row + T_XMIN)
+    return FROZEN_XID if heap_tuple.is_frozen(page, row) else load_u32(page, row + heap_tuple.T_XMIN)
 
 
 @inline
 def insertion_stamp(page: Bytes, row: int) -> int:
-    """xmin above the infomask. With HEAP_XMAX_INVALID set, the row's state depends on nothing else."""
-    return load_u32(page, row + T_XMIN) << 16 | infomask(page, row)
+    """Pack xmin and the infomask. With HEAP_XMAX_INVALID set, the tuple's state depends on nothing else."""
+    return load_u32(page, row + heap_tuple.T_XMIN) << 16 | heap_tuple.infomask(page, row)
 
 
 @inline
 def deleting_xid(page: Bytes, row: int, history: History, logs: Logs, geometry: Geometry) -> int:
-    """The transaction that set out to update or delete the row, INVALID_XID, or a fault."""
-    mask = infomask(page, row)
-    if mask & HEAP_XMAX_INVALID or is_only_locked(mask):
+    """Return the transaction that tried to update or delete the tuple, or INVALID_XID, or a fault."""
+    mask = heap_tuple.infomask(page, row)
+    if mask & HEAP_XMAX_INVALID or heap_tuple.is_only_locked(mask):
         return INVALID_XID
-    xmax = load_u32(page, row + T_XMAX)
+    xmax = load_u32(page, row + heap_tuple.T_XMAX)
     return multixact_updater(xmax, history, logs, geometry) if mask & HEAP_XMAX_IS_MULTI else xmax
 
 
 @inline
 def tuple_state(page: Bytes, row: int, horizon: int, history: History, logs: Logs, geometry: Geometry) -> int:
-    """A state or a fault. Deletions from `horizon` on are recent; INVALID_XID makes none so."""
-    mask = infomask(page, row)
+    """Return the state or a fault. Deletions from `horizon` on are recent, unless it is INVALID_XID."""
+    mask = heap_tuple.infomask(page, row)
     if mask & _KNOWN_LIVE == _KNOWN_LIVE:
         return LIVE
     if not mask & HEAP_XMIN_COMMITTED:
@@ -76,7 +71,7 @@ def tuple_state(page: Bytes, row: int, horizon: int, history: History, logs: Log
             return ROLLED_BACK
         if mask & HEAP_MOVED:
             return fault(faults.MOVED_ROW, 0)
-        inserted = outcome(load_u32(page, row + T_XMIN), history, logs, geometry)
+        inserted = outcome(load_u32(page, row + heap_tuple.T_XMIN), history, logs, geometry)
         if inserted != COMMITTED:
             return ROLLED_BACK if inserted == ABORTED else PENDING if inserted == OPEN else inserted
     xid = deleting_xid(page, row, history, logs, geometry)

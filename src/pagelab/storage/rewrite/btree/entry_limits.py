@@ -3,30 +3,12 @@
 from collections.abc import Sequence
 
 from pagelab.geometry import Geometry
-from pagelab.storage.format.btree import (
-    BT_IS_POSTING,
-    BTP_DELETED,
-    BTP_LEAF,
-    BTPO_FLAGS,
-    ENTRY_HEADER_BYTES,
-    INDEX_ALT_TID_MASK,
-    SPECIAL_BYTES,
-    T_INFO,
-    locate_entry_values,
-)
+from pagelab.storage.format import btree, tuple_values
+from pagelab.storage.format.btree import ENTRY_HEADER_BYTES, locate_entry_values
 from pagelab.storage.format.items import item_length, item_position
 from pagelab.storage.format.page import item_fits, line_pointer, line_pointer_count, lp_len, lp_off
 from pagelab.storage.format.tid import OFFSET_BITS, load_tid
-from pagelab.storage.format.tuple_values import (
-    NULL,
-    ROLE,
-    SIZE_MASK,
-    VARLENA,
-    VARLENA_HEADER_BYTES,
-    Column,
-    content_of,
-    is_compressed,
-)
+from pagelab.storage.format.tuple_values import NULL, ROLE, SIZE_MASK, VARLENA, VARLENA_HEADER_BYTES, Column
 from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import Bytes, Integers, load_u16, load_u32
 from pagelab.storage.rewrite.tid_map import GONE
@@ -37,7 +19,7 @@ def is_compressible(column: Column) -> bool:
 
 
 def may_expand_too_far(columns: Sequence[Column], old: Geometry, new: Geometry) -> bool:
-    """A larger block size compresses only longer values, so the same key can become too long for it."""
+    """Tell whether a key could outgrow a larger block size, which compresses only longer values."""
     growth = sum(map(is_compressible, columns)) * new.index_compression_bytes
     return new.block_size > old.block_size and old.max_index_entry_bytes + growth > new.max_index_entry_bytes
 
@@ -52,17 +34,21 @@ def longest_key(keys: Integers) -> int:
 
 @kernel
 def longest_key_on(pages: Bytes) -> int:
-    """Of pages in any order whose headers have been checked. Dead entries and high keys count too."""
+    """Return the longest key on checked pages in any order. Dead entries and high keys count too."""
     longest = 0
     for index in range(len(pages)):
         page = pages[index]
-        if load_u16(page, len(page) - SPECIAL_BYTES + BTPO_FLAGS) & (BTP_LEAF | BTP_DELETED) != BTP_LEAF:
+        if (
+            load_u16(page, len(page) - btree.SPECIAL_BYTES + btree.BTPO_FLAGS)
+            & (btree.BTP_LEAF | btree.BTP_DELETED)
+            != btree.BTP_LEAF
+        ):
             continue
         for offset in range(1, line_pointer_count(page) + 1):
             pointer = line_pointer(page, offset)
             if lp_len(pointer) > longest and item_fits(pointer, ENTRY_HEADER_BYTES, 0, len(page)):
-                header, info = load_tid(page, lp_off(pointer)), load_u16(page, lp_off(pointer) + T_INFO)
-                is_posting = info & INDEX_ALT_TID_MASK != 0 and header & BT_IS_POSTING != 0
+                header, info = load_tid(page, lp_off(pointer)), load_u16(page, lp_off(pointer) + btree.T_INFO)
+                is_posting = info & btree.INDEX_ALT_TID_MASK != 0 and header & btree.BT_IS_POSTING != 0
                 longest = max(longest, header >> OFFSET_BITS if is_posting else lp_len(pointer))
     return longest
 
@@ -77,11 +63,12 @@ def drop_long_entries(
     values: Integers,
     newly_compressed: tuple[int, int],
 ) -> tuple[int, int]:
-    """Mark them GONE. Returns how many could not fit even if rebuilt, and the index of the first of those.
+    """Mark the entries that are longer than `most_bytes` as GONE.
 
-    A rebuild would try to compress the values whose length is in the range `newly_compressed`.
+    Return how many of them could not fit even after a REINDEX, and the index of the first. A REINDEX would
+    try to compress the values whose length is in the range `newly_compressed`.
     """
-    hopeless, first = 0, -1
+    unfit, first = 0, -1
     for index in range(len(keys)):
         if tids[index] == GONE or item_length(keys[index]) <= most_bytes:
             continue
@@ -91,9 +78,9 @@ def drop_long_entries(
             - _newly_compressible_bytes(data, keys[index], layout, values, newly_compressed)
             > most_bytes
         ):
-            first = first if hopeless else index
-            hopeless += 1
-    return hopeless, first
+            first = first if unfit else index
+            unfit += 1
+    return unfit, first
 
 
 @kernel
@@ -106,9 +93,9 @@ def count_long_if_expanded(
     values: Integers,
     no_longer_compressed: tuple[int, int],
 ) -> tuple[int, int, int]:
-    """Count the live entries that the new server could not insert again. Add the first's index and length.
+    """Count the live entries that the new server could not insert again, with the first's index and length.
 
-    It would leave the values uncompressed whose full length is in the range `no_longer_compressed`.
+    The new server would not compress values whose raw length is in the range `no_longer_compressed`.
     """
     count, first, first_length = 0, -1, 0
     for index in range(len(keys)):
@@ -117,7 +104,7 @@ def count_long_if_expanded(
         length = item_length(keys[index])
         for column in range(len(layout)):
             at = item_position(values[column])
-            if values[column] != NULL and layout[column, ROLE] and is_compressed(data, at):
+            if values[column] != NULL and layout[column, ROLE] and tuple_values.is_compressed(data, at):
                 full = (load_u32(data, at + VARLENA_HEADER_BYTES) & SIZE_MASK) + VARLENA_HEADER_BYTES
                 if no_longer_compressed[0] < full <= no_longer_compressed[1]:
                     length += full - item_length(values[column])
@@ -135,7 +122,11 @@ def _newly_compressible_bytes(
     total = 0
     for column in range(len(layout) if locate_entry_values(data, key, layout, values) else 0):
         value = values[column]
-        if value != NULL and layout[column, ROLE] and not is_compressed(data, item_position(value)):
-            length = item_length(content_of(data, value)) + VARLENA_HEADER_BYTES
+        if (
+            value != NULL
+            and layout[column, ROLE]
+            and not tuple_values.is_compressed(data, item_position(value))
+        ):
+            length = item_length(tuple_values.content_of(data, value)) + VARLENA_HEADER_BYTES
             total += length if lengths[0] < length <= lengths[1] else 0
     return total

@@ -8,16 +8,8 @@ import numpy as np
 from pagelab.errors import Corrupt
 from pagelab.geometry import LINE_POINTER_BYTES, PAGE_HEADER_BYTES
 from pagelab.storage.files.forks import INIT_FORK
-from pagelab.storage.format.btree import (
-    BTP_META,
-    BTPO_FLAGS,
-    ENTRY_HEADER_BYTES,
-    MAGIC,
-    META,
-    NO_PAGE,
-    SPECIAL_BYTES,
-    VERSION,
-)
+from pagelab.storage.format import btree
+from pagelab.storage.format.btree import ENTRY_HEADER_BYTES, NO_PAGE
 from pagelab.storage.format.items import item
 from pagelab.storage.format.page import ALIGNMENT, PD_LOWER, start_page
 from pagelab.storage.format.tid import OFFSET_BITS
@@ -30,10 +22,10 @@ from pagelab.storage.rewrite.btree.pivots import UNREADABLE
 from pagelab.storage.rewrite.context import WRITE_BYTES, RewriteContext
 from pagelab.storage.rewrite.destination import require_addressable
 
-REINDEX_HINT = "REINDEX it in the old cluster."
+REINDEX_HINT = "REINDEX the index in the old cluster."
 
 _LEAF_FILLFACTOR, _INNER_FILLFACTOR = 90, 70
-_POSTING_SHARE = 10  # Of a page, at most.
+_POSTING_SHARE = 10  # A posting list takes at most a tenth of a page.
 
 
 class TreeSize(NamedTuple):
@@ -43,7 +35,7 @@ class TreeSize(NamedTuple):
 
 
 class TreeBuilder:
-    """`key_layout` has the roles of `btree_pivots`."""
+    """Writes one new B-tree. The roles in `key_layout` are those of pivots.py."""
 
     def __init__(
         self,
@@ -63,7 +55,7 @@ class TreeBuilder:
         self._entries = 0
 
     def add(self, data: Bytes, keys: Integers, tids: Integers, live: int | None = None) -> None:
-        """`live` counts the `tids` that are not GONE, if any are."""
+        """Add entries in key order. If some `tids` are GONE, `live` must be the number of the others."""
         live = len(tids) if live is None else live
         if live:
             self._entries += live
@@ -138,7 +130,9 @@ class TreeBuilder:
         return Level(fields, page, held, self._layout, values, pages, blocks, pivots.reshape(-1), keys, links)
 
     def _write_metapage(self, path: str, root: int, level: int, *following: Bytes) -> None:
-        content = META.pack(MAGIC, VERSION, root, level, root, level, 0, -1.0, self._all_equal_image)
+        content = btree.META.pack(
+            btree.MAGIC, btree.VERSION, root, level, root, level, 0, -1.0, self._all_equal_image
+        )
         pages = [_metapage(content, self._context.geometry.block_size), *following]
         self._context.destination.write(path, 0, np.array(pages))
 
@@ -152,10 +146,10 @@ def _metapage(content: bytes, block_size: int) -> Bytes:
 
 @kernel
 def _fill_metapage(page: Bytes, content: Bytes) -> None:
-    start_page(page, SPECIAL_BYTES)
+    start_page(page, btree.SPECIAL_BYTES)
     copy_bytes(page, PAGE_HEADER_BYTES, content, 0, len(content))
     store_u16(page, PD_LOWER, PAGE_HEADER_BYTES + len(content))
-    store_u16(page, len(page) - SPECIAL_BYTES + BTPO_FLAGS, BTP_META)
+    store_u16(page, len(page) - btree.SPECIAL_BYTES + btree.BTPO_FLAGS, btree.BTP_META)
 
 
 def _unreadable() -> Corrupt:

@@ -1,6 +1,6 @@
 """Reads an old B-tree's entries in key order.
 
-The sibling links are the truth, but following them alone would read one page at a time. So each level is
+The sibling links define the order, but following them alone would read one page at a time. So each level is
 read in the order that the level above predicts, many pages at once, and a page that the parent does not know
 of (an unfinished split or deletion) is fetched when a link leads to it.
 """
@@ -33,7 +33,7 @@ _FEW_PAGES = 8
 
 
 class Entries(NamedTuple):
-    """Views of the thread's buffers, which hold until the next are read."""
+    """Index entries in the thread's buffers. They are valid until the next ones are read."""
 
     data: Bytes
     keys: Integers
@@ -60,7 +60,7 @@ class OldTree:
         self._visited = 0
 
     def longest_key(self) -> int:
-        """At least that of any entry. One pass in file order."""
+        """Return an upper bound on the length of a key, from one pass over the file."""
         longest = 0
         for extent in self._context.batches_of(self._index):
             [batch] = self._context.buffers.reader.sound_batches(extent)
@@ -79,7 +79,7 @@ class OldTree:
                 if sibling == NO_PAGE:
                     self._fail(int(predicted[0]), "Its parent leads to the page, but no sibling does.")
                 entries, taken, sibling = self._read(predicted if is_expected else np.array([sibling]), level)
-                predicted = predicted[taken * is_expected :]
+                predicted = predicted[taken:] if is_expected else predicted
                 yield entries
         while sibling:
             entries, _, sibling = self._read(np.array([sibling]), level)
@@ -94,27 +94,25 @@ class OldTree:
             children = (parents.tids & KILLED - 1) >> OFFSET_BITS
             for start in range(0, len(children), step):
                 if len(children) > _FEW_PAGES:
-                    read_ahead(
-                        self._extents_of(children[start + step * bool(start) : start + 2 * step]),
-                        self._block_size,
-                    )
+                    upcoming = children[start + step if start else 0 : start + 2 * step]
+                    read_ahead(self._extents_of(upcoming), self._block_size)
                 yield children[start : start + step]
 
     def _read(self, blocks: Integers, level: int) -> tuple[Entries, int, int]:
-        source, own = self._context.source, self._context.buffers
-        blocks = blocks[: len(own.tree_pages)]
-        pages = own.tree_pages[: len(blocks)]
+        source, buffers = self._context.source, self._context.buffers
+        blocks = blocks[: len(buffers.tree_pages)]
+        pages = buffers.tree_pages[: len(blocks)]
         self._fetch(blocks, pages)
         has_checksums = source.control.checksum_version != 0
-        taken, count, sibling, found = take_entries(
-            pages, blocks, level, source.geometry, has_checksums, own.keys, own.tids
+        taken, count, sibling, code = take_entries(
+            pages, blocks, level, source.geometry, has_checksums, buffers.keys, buffers.tids
         )
-        if found != NO_FAULT:
-            self._fail(int(blocks[taken]), fault_reason(found, fault_subject(found)))
+        if code != NO_FAULT:
+            self._fail(int(blocks[taken]), fault_reason(code, fault_subject(code)))
         self._visited += taken
         if self._visited >= self._fork.blocks:
             self._fail(int(blocks[0]), "The links between the tree's pages form a loop.")
-        return Entries(pages[:taken].reshape(-1), own.keys[:count], own.tids[:count]), taken, sibling
+        return Entries(pages[:taken].reshape(-1), buffers.keys[:count], buffers.tids[:count]), taken, sibling
 
     def _fetch(self, blocks: Integers, pages: Bytes) -> None:
         for file, extents in itertools.groupby(self._extents_of(blocks), lambda extent: extent.file):

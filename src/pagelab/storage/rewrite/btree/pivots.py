@@ -1,34 +1,19 @@
-"""The key that separates two leaves, made without a comparator.
+"""Makes the pivot tuple that separates two leaves, without calling a comparison function.
 
 Everything on the left must be at most the pivot, and everything on the right above it. The last key on the
-left with its highest row address always is such a pivot. The first key on the right is a shorter one, cut
+left with its highest TID is always such a pivot. The first key on the right is a shorter one, cut
 after any column that provably differs. Different bytes alone prove nothing: 1.0 equals 1.00.
 """
 
-from pagelab.storage.format.btree import (
-    BT_OFFSET_MASK,
-    BT_PIVOT_HEAP_TID_ATTR,
-    CONTENT_FLAGS,
-    INDEX_ALT_TID_MASK,
-    PIVOT_TID_BYTES,
-    T_INFO,
-    locate_entry_values,
-    values_start,
-)
+from pagelab.storage.format import btree
+from pagelab.storage.format.btree import CONTENT_FLAGS, PIVOT_TID_BYTES, locate_entry_values, values_start
 from pagelab.storage.format.items import item, item_length, item_position
 from pagelab.storage.format.page import aligned
 from pagelab.storage.format.tid import OFFSET_BITS, TID_BYTES, load_tid, store_tid
 from pagelab.storage.format.tuple_values import LENGTH, NULL, ROLE, content_of, is_compressed
+from pagelab.storage.kernels import raw
 from pagelab.storage.kernels.jit import inline
-from pagelab.storage.kernels.raw import (
-    Bytes,
-    Integers,
-    compare_bytes,
-    copy_bytes,
-    fill_bytes,
-    load_u16,
-    store_u16,
-)
+from pagelab.storage.kernels.raw import Bytes, Integers
 
 UNPROVABLE, BYTEWISE = range(2)  # A key column's role: whether equal values always have equal bytes.
 UNREADABLE = -1
@@ -38,13 +23,13 @@ UNREADABLE = -1
 def write_pivot(
     page: Bytes, last: int, right: Bytes, layout: Integers, values: Integers, target: Bytes
 ) -> int:
-    """`last` is the last item on `page`, and `right` the key that follows it. Its length, or UNREADABLE."""
+    """Write the pivot between the item `last` and the key `right`. Return its length, or UNREADABLE."""
     at, left_values, right_values = item_position(last), values[: len(layout)], values[len(layout) :]
     highest_tid, left = load_tid(page, at), last
-    if load_u16(page, at + T_INFO) & INDEX_ALT_TID_MASK:
+    if raw.load_u16(page, at + btree.T_INFO) & btree.INDEX_ALT_TID_MASK:
         left = item(at, highest_tid >> OFFSET_BITS)
         highest_tid = load_tid(
-            page, at + item_length(left) + ((highest_tid & BT_OFFSET_MASK) - 1) * TID_BYTES
+            page, at + item_length(left) + ((highest_tid & btree.BT_OFFSET_MASK) - 1) * TID_BYTES
         )
     if not locate_entry_values(page, left, layout, left_values):
         return UNREADABLE
@@ -54,7 +39,7 @@ def write_pivot(
         if _provably_differ(page, left_values[column], right, right_values[column], layout[column]):
             return _write_prefix(right, 0, right_values[: column + 1], 0, target)
     length = _write_prefix(page, at, left_values, PIVOT_TID_BYTES, target)
-    store_tid(target, 0, len(layout) | BT_PIVOT_HEAP_TID_ATTR)
+    store_tid(target, 0, len(layout) | btree.BT_PIVOT_HEAP_TID_ATTR)
     store_tid(target, length - TID_BYTES, highest_tid)
     return length
 
@@ -72,7 +57,7 @@ def _provably_differ(left: Bytes, left_value: int, right: Bytes, right_value: in
     length = item_length(left_value)
     if length != item_length(right_value):
         return True
-    return compare_bytes(left, item_position(left_value), right, item_position(right_value), length) != 0
+    return raw.compare_bytes(left, item_position(left_value), right, item_position(right_value), length) != 0
 
 
 @inline
@@ -81,8 +66,12 @@ def _write_prefix(data: Bytes, at: int, values: Integers, extra_bytes: int, targ
     for value in values:
         end = max(end, item_position(value) + item_length(value))
     length = aligned(end - at) + extra_bytes
-    fill_bytes(target, 0, length, 0)
-    copy_bytes(target, 0, data, at, end - at)
+    raw.fill_bytes(target, 0, length, 0)
+    raw.copy_bytes(target, 0, data, at, end - at)
     store_tid(target, 0, len(values))
-    store_u16(target, T_INFO, load_u16(data, at + T_INFO) & CONTENT_FLAGS | INDEX_ALT_TID_MASK | length)
+    raw.store_u16(
+        target,
+        btree.T_INFO,
+        raw.load_u16(data, at + btree.T_INFO) & CONTENT_FLAGS | btree.INDEX_ALT_TID_MASK | length,
+    )
     return length

@@ -1,4 +1,4 @@
-"""Rewrites a B-tree with no sort and no comparator: its entries stay in order, and only addresses change."""
+"""Rewrites a B-tree without sorting or comparing: its entries stay in order, and only their TIDs change."""
 
 import functools
 from collections.abc import Sequence
@@ -10,13 +10,8 @@ from pagelab.storage.format.tid import OFFSET_BITS
 from pagelab.storage.format.tuple_values import Column, layout_of
 from pagelab.storage.kernels.raw import Integers
 from pagelab.storage.relations.relation import Relation
-from pagelab.storage.rewrite.btree.entry_limits import (
-    count_long_if_expanded,
-    drop_long_entries,
-    is_compressible,
-    longest_key,
-    may_expand_too_far,
-)
+from pagelab.storage.rewrite.btree import entry_limits
+from pagelab.storage.rewrite.btree.entry_limits import is_compressible
 from pagelab.storage.rewrite.btree.new_tree import REINDEX_HINT, TreeBuilder, TreeSize
 from pagelab.storage.rewrite.btree.old_tree import Entries, OldTree
 from pagelab.storage.rewrite.btree.pivots import BYTEWISE, UNPROVABLE
@@ -47,7 +42,7 @@ class RewrittenTree(NamedTuple):
     size: TreeSize
     longest_key: int
     is_complete: bool  # False if entries were left out for their length.
-    unfit: Unfit | None  # Those of them that a rebuild could not make fit either.
+    unfit: Unfit | None  # The entries left out that would not fit after a REINDEX either.
     unfit_if_inserted: Unfit | None  # These fit only because a smaller block size had compressed them.
 
 
@@ -57,9 +52,9 @@ def rewrite_tree(
     builder, tid_digest = tree.builder(context, path, old.all_equal_image), TidDigest()
     longest = done_bytes = 0
     unfit = expanded = None
-    may_expand = may_expand_too_far(tree.columns, context.source.geometry, context.geometry)
+    may_expand = entry_limits.may_expand_too_far(tree.columns, context.source.geometry, context.geometry)
     for entries in old.entries():
-        longest = max(longest, longest_key(entries.keys))
+        longest = max(longest, entry_limits.longest_key(entries.keys))
         old_tids = entries.tids & KILLED - 1
         live, digest, wrongly_killed = renumber(entries.tids, *heap.tid_map)
         if live < len(old_tids):
@@ -87,28 +82,24 @@ def rewrite_tree(
 def _leave_out_long(
     context: RewriteContext, tree: Tree, entries: Entries, old_tids: Integers
 ) -> Unfit | None:
-    newly_compressed = (
-        context.geometry.index_compression_bytes,
-        context.source.geometry.index_compression_bytes,
-    )
-    layout, most_bytes = layout_of(tree.columns, is_compressible), context.geometry.max_index_entry_bytes
-    hopeless, first = drop_long_entries(
+    old, new = context.source.geometry, context.geometry
+    newly_compressed = new.index_compression_bytes, old.index_compression_bytes
+    layout, most_bytes = layout_of(tree.columns, is_compressible), new.max_index_entry_bytes
+    count, first = entry_limits.drop_long_entries(
         *entries, most_bytes, layout, context.buffers.values, newly_compressed
     )
-    if not hopeless:
+    if not count:
         return None
-    return Unfit(hopeless, _block_and_offset(int(old_tids[first])), item_length(int(entries.keys[first])))
+    return Unfit(count, _block_and_offset(int(old_tids[first])), item_length(int(entries.keys[first])))
 
 
 def _too_long_once_expanded(
     context: RewriteContext, tree: Tree, entries: Entries, old_tids: Integers
 ) -> Unfit | None:
-    no_longer_compressed = (
-        context.source.geometry.index_compression_bytes,
-        context.geometry.index_compression_bytes,
-    )
-    layout, most_bytes = layout_of(tree.columns, is_compressible), context.geometry.max_index_entry_bytes
-    count, first, length = count_long_if_expanded(
+    old, new = context.source.geometry, context.geometry
+    no_longer_compressed = old.index_compression_bytes, new.index_compression_bytes
+    layout, most_bytes = layout_of(tree.columns, is_compressible), new.max_index_entry_bytes
+    count, first, length = entry_limits.count_long_if_expanded(
         *entries, most_bytes, layout, context.buffers.values, no_longer_compressed
     )
     return Unfit(count, _block_and_offset(int(old_tids[first])), length) if count else None
@@ -118,12 +109,10 @@ def _block_and_offset(tid: int) -> tuple[int, int]:
     return divmod(tid & KILLED - 1, 1 << OFFSET_BITS)
 
 
-def _mismatch(found: TidDigest, wanted: TidDigest) -> Corrupt:
-    detail = (
-        f"It has entries for {found.count_of_rows:,} live rows, and the table has {wanted.count_of_rows:,}."
-    )
-    if found.count_of_rows == wanted.count_of_rows:
+def _mismatch(index: TidDigest, table: TidDigest) -> Corrupt:
+    detail = f"It has entries for {index.count_of_rows:,} live rows; the table has {table.count_of_rows:,}."
+    if index.count_of_rows == table.count_of_rows:
         detail = "It has some rows twice, and lacks others."
-    elif found.count_of_rows > wanted.count_of_rows:
-        detail += " The table may have lost rows whose places were then used again."
+    elif index.count_of_rows > table.count_of_rows:
+        detail += " The table may have lost rows whose TIDs were then reused."
     return Corrupt("the index does not match its table", detail=detail, hint=REINDEX_HINT)

@@ -1,7 +1,7 @@
-"""The live rows of a batch of pages, in the order of the addresses that indexes know them by.
+"""Lists the live rows of a batch of pages, in the order of the TIDs that indexes know them by.
 
 An index points at the root of a HOT chain, wherever on the page the live version is. Only in root order does
-the map from old addresses to new ones rise, and so keep equal keys in order.
+the map from old TIDs to new ones ascend, and so keep equal keys in order.
 """
 
 from pagelab.geometry import Geometry
@@ -31,11 +31,11 @@ def list_live_rows(
     rows: Integers,
     gone: Integers,
     pointer_counts: Integers,
-    found: Faults,
+    page_faults: Faults,
 ) -> tuple[int, int, int, int]:
-    """Fill `rows` with items, and `gone` with the addresses of all line pointers that lead to no live row.
+    """Fill `rows` with items, and `gone` with the TIDs of all line pointers that lead to no live row.
 
-    Returns the number of each, the longest row's length, and the union of the rows' infomasks.
+    Return the number of each, the longest row's length, and the union of the rows' infomasks.
     """
     row_count = gone_count = longest = masks = 0
     for index in range(len(pages)):
@@ -52,7 +52,7 @@ def list_live_rows(
             row_count += 1
             longest, masks = max(longest, lp_len(pointer)), masks | infomask(page, lp_off(pointer))
         if row_count - rows_before != counts[index, LIVE_ROWS]:
-            found[index] = fault(faults.ROW_WITHOUT_ROOT, counts[index, LIVE_ROWS])
+            page_faults[index] = fault(faults.ROW_WITHOUT_ROOT, counts[index, LIVE_ROWS])
     return row_count, gone_count, longest, masks
 
 
@@ -60,7 +60,7 @@ def list_live_rows(
 def _live_version(
     page: Bytes, root: int, history: History, logs: Logs, geometry: Geometry, states: Bytes
 ) -> int:
-    """Its offset, or 0."""
+    """Return the offset of the live tuple in the HOT chain that starts at `root`, or 0."""
     state, target = load_u8(states, root), lp_off(line_pointer(page, root))
     if state == LIVE:
         return 0 if is_heap_only(page, target) else root

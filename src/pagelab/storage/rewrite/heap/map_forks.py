@@ -1,4 +1,4 @@
-"""The visibility map and the free space map of a heap whose every page is frozen."""
+"""Builds the visibility map and the free space map of a heap whose pages are all frozen."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def _mark_frozen(pages: Bytes, blocks: int, blocks_per_page: int) -> None:
 
 
 def free_space_pages(categories: Bytes, geometry: Geometry) -> Bytes:
-    """A tree of pages, tall enough for the largest table and stored in preorder."""
+    """Build the free space map: a tree of pages, tall enough for the largest table, stored in preorder."""
     slots = geometry.block_size // 2 - _FIRST_NODE + 1
     depth = 3 if slots**3 >= _MOST_BLOCKS else 4
     total = sum(-(-len(categories) // slots**level) for level in range(1, depth + 1))
@@ -45,10 +45,10 @@ def _fill_level(pages: Bytes, categories: Bytes, level: int, depth: int, slots: 
     for number in range(len(roots)):
         page = pages[_place(number * slots**level, depth, slots) - level]
         start_page(page, 0)
-        nodes, own = page[_FIRST_NODE:], categories[number * slots : (number + 1) * slots]
-        for slot in range(len(own)):
+        nodes, leaves = page[_FIRST_NODE:], categories[number * slots : (number + 1) * slots]
+        for slot in range(len(leaves)):
             # Each page is a binary tree in an array, whose parents hold the larger of their children.
-            node, category = len(nodes) - slots + slot, load_u8(own, slot)
+            node, category = len(nodes) - slots + slot, load_u8(leaves, slot)
             while node >= 0 and load_u8(nodes, node) < category:
                 store_u8(nodes, node, category)
                 node = node - 1 >> 1
@@ -57,7 +57,7 @@ def _fill_level(pages: Bytes, categories: Bytes, level: int, depth: int, slots: 
 
 @inline
 def _place(bottom_page: int, depth: int, slots: int) -> int:
-    """The block of a bottom page: the pages of each level up to its own ancestor come before it."""
+    """Return the block of a bottom-level page. Each level's pages up to its ancestor come before it."""
     count = 0
     for _ in range(depth):
         count, bottom_page = count + bottom_page + 1, bottom_page // slots

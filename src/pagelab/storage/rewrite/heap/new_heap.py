@@ -1,4 +1,4 @@
-"""A new heap being written: its pages in any order, and at the end its maps."""
+"""Writes a new heap: its pages in any order, and at the end its visibility map and free space map."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class NewHeap:
         self._categories: dict[int, Bytes] = {}
 
     def plan(self, rows: Integers) -> RowCounts:
-        """How many of the rows go on each page."""
+        """Return the number of rows that go on each page."""
         page_rows = np.empty(len(rows), np.uint16)
         return page_rows[: plan_pages(rows, self._reserved_bytes, self._context.geometry, page_rows)].copy()
 
@@ -46,5 +46,5 @@ class NewHeap:
             write(self._path + FREE_SPACE_FORK, 0, free_space_pages(categories, geometry))
         else:
             write(self._path, 0, no_pages)
-        if self._is_unlogged:  # What the server resets it to after a crash.
+        if self._is_unlogged:  # The server resets the table to its init fork after a crash.
             write(self._path + INIT_FORK, 0, no_pages)

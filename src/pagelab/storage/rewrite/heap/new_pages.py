@@ -1,18 +1,9 @@
-"""Lays rows out on new heap pages, frozen. First a plan, from their lengths alone; then the pages."""
+"""Lays out frozen rows on new heap pages. A plan is made from their lengths first, and then filled in."""
 
 import numpy as np
 
 from pagelab.geometry import LINE_POINTER_BYTES, PAGE_HEADER_BYTES, Geometry
-from pagelab.storage.format.heap_tuple import (
-    HEAP_XMAX_INVALID,
-    HEAP_XMIN_FROZEN,
-    T_CTID,
-    T_INFOMASK,
-    T_INFOMASK2,
-    T_XMAX,
-    infomask,
-    stored_columns,
-)
+from pagelab.storage.format import heap_tuple
 from pagelab.storage.format.items import item_length, item_position
 from pagelab.storage.format.page import (
     PD_ALL_VISIBLE,
@@ -28,14 +19,14 @@ from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import Bytes, Integers, copy_bytes, store_u16, store_u64
 from pagelab.storage.rewrite.tid_map import RowCounts
 
-_CONTENT_BITS = 0x000F  # Of the infomask: what the row holds, and nothing of its transactions.
+_CONTENT_BITS = 0x000F  # The infomask bits that describe the tuple's data, not its transactions.
 _CATEGORY_BITS = 8
 _EMPTY_CATEGORY = 255
 
 
 @kernel
 def plan_pages(rows: Integers, reserved_bytes: int, geometry: Geometry, page_rows: RowCounts) -> int:
-    """How many pages the rows take; `page_rows` gets the number on each. Each row must fit an empty page."""
+    """Put each page's number of rows in `page_rows`, and count the pages. Each row must fit an empty page."""
     pages = room = on_page = 0
     for row in rows:
         needed = aligned(item_length(row)) + LINE_POINTER_BYTES
@@ -56,7 +47,7 @@ def fill_pages(
     pages: Bytes,
     categories: Bytes,
 ) -> int:
-    """A page for each of `page_rows`, and its entry for the free space map. Returns how many rows it took."""
+    """Fill a page and its free space category for each of `page_rows`. Return the number of rows used."""
     taken = 0
     for index in range(len(page_rows)):
         page, count, upper = pages[index], int(np.int64(page_rows[index])), geometry.block_size
@@ -79,12 +70,16 @@ def fill_pages(
 
 @inline
 def freeze(page: Bytes, row: int, tid: int) -> None:
-    """As with VACUUM FREEZE, xmin keeps its number, which applications and commit timestamps go by."""
-    store_u64(page, row + T_XMAX, 0)  # This clears the command id too.
-    store_tid(page, row + T_CTID, tid)
-    store_u16(page, row + T_INFOMASK2, stored_columns(page, row))
+    """Freeze a tuple. As in VACUUM FREEZE, xmin is kept, since applications and commit timestamps use it."""
+    store_u64(page, row + heap_tuple.T_XMAX, 0)  # This clears the command id too.
+    store_tid(page, row + heap_tuple.T_CTID, tid)
+    store_u16(page, row + heap_tuple.T_INFOMASK2, heap_tuple.stored_columns(page, row))
     store_u16(
-        page, row + T_INFOMASK, infomask(page, row) & _CONTENT_BITS | HEAP_XMIN_FROZEN | HEAP_XMAX_INVALID
+        page,
+        row + heap_tuple.T_INFOMASK,
+        heap_tuple.infomask(page, row) & _CONTENT_BITS
+        | heap_tuple.HEAP_XMIN_FROZEN
+        | heap_tuple.HEAP_XMAX_INVALID,
     )
 
 

@@ -1,4 +1,4 @@
-"""Reads one batch of an old heap, checked, as the items of its live rows."""
+"""Reads and checks one batch of an old heap, and lists its live rows."""
 
 from typing import NamedTuple, NoReturn
 
@@ -17,7 +17,7 @@ _PLAIN_HEAP = HeapRules()
 
 
 class LiveRows(NamedTuple):
-    """Views of the thread's buffers, which hold until it reads again."""
+    """The live rows of a batch, in the thread's buffers. They are valid until it reads again."""
 
     batch: Batch
     data: Bytes
@@ -28,20 +28,19 @@ class LiveRows(NamedTuple):
     infomasks: int
 
     def ctid_of(self, index: int) -> tuple[int, int]:
-        """A row's ctid."""
         page_index, start = divmod(item_position(int(self.rows[index])), self.batch.pages.shape[1])
         page = self.batch.pages[page_index]
         offsets = range(1, line_pointer_count(page) + 1)
-        offset = next(one for one in offsets if lp_off(line_pointer(page, one)) == start)
+        offset = next(offset for offset in offsets if lp_off(line_pointer(page, offset)) == start)
         return self.batch.extent.first_block + page_index, offset
 
-    def fail(self, index: int, found: int) -> NoReturn:
-        raise DamagedBlock(Damage(self.batch.extent.file, self.ctid_of(index)[0], fault_reason(found, 0)))
+    def fail(self, index: int, code: int) -> NoReturn:
+        raise DamagedBlock(Damage(self.batch.extent.file, self.ctid_of(index)[0], fault_reason(code, 0)))
 
 
 def read_live_rows(context: RewriteContext, extent: Extent, rules: HeapRules = _PLAIN_HEAP) -> LiveRows:
-    source, own = context.source, context.buffers
-    [batch] = own.reader.sound_batches(extent, rules)
+    source, buffers = context.source, context.buffers
+    [batch] = buffers.reader.sound_batches(extent, rules)
     rows, gone, longest, infomasks = list_live_rows(
         batch.pages,
         extent.first_block,
@@ -50,14 +49,16 @@ def read_live_rows(context: RewriteContext, extent: Extent, rules: HeapRules = _
         source.history,
         source.log_cache.logs,
         source.geometry,
-        own.rows,
-        own.gone,
-        own.pointer_counts,
+        buffers.rows,
+        buffers.gone,
+        buffers.pointer_counts,
         batch.faults,
     )
-    require_sound(own.reader, batch)
+    require_sound(buffers.reader, batch)
     data = batch.pages.reshape(-1)
-    return LiveRows(batch, data, own.rows[:rows], own.gone[:gone], own.pointer_counts, longest, infomasks)
+    return LiveRows(
+        batch, data, buffers.rows[:rows], buffers.gone[:gone], buffers.pointer_counts, longest, infomasks
+    )
 
 
 def require_sound(reader: PageReader, batch: Batch) -> None:

@@ -1,4 +1,4 @@
-"""Rewrites a table. Its batches may run at once: each needs of the one before only where that one ends."""
+"""Rewrites a table. Batches run in parallel: each waits only to learn the block where the previous ends."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,7 @@ from pagelab.storage.rewrite.toast.rewrite import Chunks
 from pagelab.storage.sort import Records
 from pagelab.storage.tidstore import TidStore
 
-RowEdit = Callable[[Bytes, Integers], None]  # Changes fixed-width values of live rows, where they lie.
+RowEdit = Callable[[Bytes, Integers], None]  # Changes fixed-width values of live rows in place.
 
 
 class _Part(NamedTuple):
@@ -50,12 +50,8 @@ class HeapRewrite:
     edit: RowEdit | None = None
 
     def run(self, runner: Runner) -> RewrittenHeap:
-        heap, findings, tid_digest, gone = (
-            NewHeap(self.context, self.table, self.path),
-            HeapFindings(),
-            TidDigest(),
-            None,
-        )
+        heap = NewHeap(self.context, self.table, self.path)
+        findings, tid_digest, gone = HeapFindings(), TidDigest(), None
         page_rows, starts = [], []
         line_pointers = LinePointers(self.context.source, self.table)
         for part in runner(self._jobs(heap, line_pointers)):
@@ -69,13 +65,8 @@ class HeapRewrite:
         heap.finish()
         tree = _nothing_gone() if gone is None else gone.freeze()
         tid_map = TidMap.of(starts, page_rows, tree)
-        return RewrittenHeap(
-            HeapSize(sum(map(len, page_rows)), tid_digest.count_of_rows),
-            findings,
-            tid_map,
-            tid_digest,
-            line_pointers,
-        )
+        size = HeapSize(sum(map(len, page_rows)), tid_digest.count_of_rows)
+        return RewrittenHeap(size, findings, tid_map, tid_digest, line_pointers)
 
     @functools.cached_property
     def _layout(self) -> Integers:
@@ -117,7 +108,7 @@ class HeapRewrite:
         )
 
     def _prepare(self, live: LiveRows) -> HeapFindings:
-        """Everything that is done to the rows before they are laid out."""
+        """Edit the rows, make wide ones fit and record their TOAST pointers, before they are laid out."""
         findings, geometry = HeapFindings(), self.context.geometry
         if self.edit:
             self.edit(live.data, live.rows)

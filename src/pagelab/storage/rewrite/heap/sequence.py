@@ -29,14 +29,10 @@ _MOST_ROW_BYTES = 64
 def rewrite_sequence(context: RewriteContext, sequence: Relation, path: str) -> None:
     for suffix in (MAIN_FORK, INIT_FORK) if sequence.persistence == "unlogged" else (MAIN_FORK,):
         fork = context.source.forks.find(f"{sequence.path}{suffix}")
-        extents = fork.whole()
-        live = (
-            read_live_rows(context, extents[0], HeapRules(SEQUENCE_SPECIAL_BYTES))
-            if fork.blocks == 1
-            else None
-        )
+        extents, rules = fork.whole(), HeapRules(SEQUENCE_SPECIAL_BYTES)
+        live = read_live_rows(context, extents[0], rules) if fork.blocks == 1 else None
         if live is None or len(live.rows) != 1 or live.longest > _MOST_ROW_BYTES:
-            raise DamagedBlock(Damage(fork.path, 0, "It is not the one page and row of a sequence."))
+            raise DamagedBlock(Damage(fork.path, 0, "A sequence must have exactly one page with one row."))
         page = np.empty((1, context.geometry.block_size), np.uint8)
         _fill(page[0], live.data, int(live.rows[0]))
         context.destination.write(path + suffix, 0, page)

@@ -32,7 +32,7 @@ _ENTRY_BYTES = 16  # A header, then the id and the number.
 
 
 class Chunks:
-    """Takes records from any thread, then writes the relation once."""
+    """Rewrites one relation of chunks. It takes records from any thread, then writes them once."""
 
     def __init__(
         self, context: RewriteContext, relation: Relation, work_mem_bytes: int, temporary: str | None
@@ -70,11 +70,11 @@ class Chunks:
         """Add the old chunks to the sort. This counts as half of the progress, and writing as the rest."""
         extents = self._context.batches_of(self.relation)
         self._read_bytes = sum(
-            runner(functools.partial(self._record_batch, one, only_values) for one in extents)
+            runner(functools.partial(self._record_batch, extent, only_values) for extent in extents)
         )
 
     def write(self, path: str, indexes: list[TreeBuilder]) -> HeapSize:
-        """Call this after `read`, and after the table that points here has been rewritten."""
+        """Write the relation and its indexes. Call it after `read`, and after rewriting the owning table."""
         heap, size = NewHeap(self._context, self.relation, path), HeapSize(0, 0)
         for data, rows in self._new_rows(self._read_bytes / 2):
             page_rows = heap.plan(rows)
@@ -143,7 +143,7 @@ class Chunks:
                 hint="Truncate or unlink it, or choose a larger block size.",
             )
         if outcome == cutter.DAMAGED:
-            detail = "A chunk is there twice, or cannot be decompressed."
+            detail = "A chunk is duplicated, or cannot be decompressed."
             return Corrupt(f"large object {value} is damaged", detail=detail, hint=RESTORE_HINT)
         return Corrupt(
             f"TOAST value {value} is incomplete",

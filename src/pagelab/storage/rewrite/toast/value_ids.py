@@ -1,4 +1,4 @@
-"""Ids for values that move out of line: from the cluster's next OID on, skipping those in the TOAST table."""
+"""Picks IDs for values that move out of line: from the cluster's next OID on, skipping those in use."""
 
 from collections.abc import Iterator
 
