@@ -158,7 +158,7 @@ def test_spellings_of_columns(text, tuple_bytes):
         ({"columns": "text"}, r"like text\(20\)"),
         ({"columns": "null"}, "every column is null"),
         ({"tuple_bytes": 64, "work_mem_kb": 63}, "from 64kB"),
-        ({"tuple_bytes": 64, "work_mem_kb": 2**31}, "does not take work_mem = 2TB"),
+        ({"tuple_bytes": 64, "work_mem_kb": 2**31}, "does not accept work_mem = 2TB"),
         ({"tuple_bytes": 64, "major": 14}, "15 to 18"),
         ({"tuple_bytes": 64, "block_size": 8}, "no block size"),
         ({"tuple_bytes": 64, "allocator": "slab"}, "no allocator"),

@@ -223,8 +223,15 @@ def test_the_manuals_example_runs(sample_of, scratch, monkeypatch, capsys):
     assert capsys.readouterr().out.startswith("18 4096 2\n")
 
 
+PUBLIC_NAMES = """
+    BytesKey Cluster Damage Database DatabaseReport DeadItems ExternalSort Inspection IntegerKey Item
+    PageReport Records Relation RelationReport SortSummary TidStore TidStoreFull inspect_block
+    inspect_cluster open_cluster pack_tids scan_dead_items tid_is_member tid_rank unpack_tids
+"""
+
+
 def test_every_public_name_is_there_and_documented():
     manuals = "".join((DOCS / f"{page}.md").read_text() for page in ("storage", "tidstore", "sort"))
-    for name in pagelab.storage.__all__:
+    for name in PUBLIC_NAMES.split():
         assert getattr(pagelab.storage, name).__name__ == name
         assert re.search(rf"\b{name}\b", manuals), name

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import pagelab
+from pagelab.storage.kernels import jit
 
 SCRIPT = """
 import numba
@@ -58,6 +59,14 @@ def test_code_is_compiled_once_until_it_is_damaged_or_a_helper_changes(storage, 
 
     (storage / "example_helper.py").write_text(HELPER.format(10))
     assert run(storage, cache) == ([notice, *steps], "11 11.0 ''")
+
+
+def test_every_file_with_a_kernel_is_part_of_the_cache_key():
+    package = Path(pagelab.__file__).parent
+    hashed = {path for pattern in jit._KERNEL_SOURCES for path in package.glob(pattern)}
+    with_kernels = {path for path in package.rglob("*.py") if "\n@kernel\n" in path.read_text()}
+    assert package / "forecast/vacuum/shared_tree.py" in with_kernels
+    assert with_kernels <= hashed
 
 
 def test_kernels_work_without_a_cache_and_say_so(storage, tmp_path):

@@ -73,7 +73,7 @@ def rewrite_tree(
         done_bytes += len(entries.data)
         context.tick(len(entries.data))
     if tree.relation.has_every_row and tid_digest != heap.tid_digest:
-        raise _mismatch(tid_digest, heap.tid_digest)
+        raise _mismatch(tid_digest.count_of_rows, heap.tid_digest.count_of_rows)
     size = builder.finish()
     context.tick(old.size_bytes - done_bytes)
     return RewrittenTree(size, longest, size.entries == tid_digest.count_of_rows, unfit, expanded)
@@ -109,10 +109,10 @@ def _block_and_offset(tid: int) -> tuple[int, int]:
     return divmod(tid & KILLED - 1, 1 << OFFSET_BITS)
 
 
-def _mismatch(index: TidDigest, table: TidDigest) -> Corrupt:
-    detail = f"It has entries for {index.count_of_rows:,} live rows; the table has {table.count_of_rows:,}."
-    if index.count_of_rows == table.count_of_rows:
+def _mismatch(index_rows: int, table_rows: int) -> Corrupt:
+    detail = f"It has entries for {index_rows:,} live rows, and the table has {table_rows:,}."
+    if index_rows == table_rows:
         detail = "It has some rows twice, and lacks others."
-    elif index.count_of_rows > table.count_of_rows:
+    elif index_rows > table_rows:
         detail += " The table may have lost rows whose TIDs were then reused."
     return Corrupt("the index does not match its table", detail=detail, hint=REINDEX_HINT)
