@@ -1,4 +1,4 @@
-"""The entry point. `exec` and the shims are served before the command line's libraries are imported."""
+"""The entry point. It serves `exec` and the shims without importing the command line's libraries."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The one family of errors. Each says what happened, why, and what to do."""
+"""pagelab's errors. Each says what happened, why, and what to do."""
 
 
 class PagelabError(Exception):
@@ -18,7 +18,7 @@ class PagelabError(Exception):
 
 
 class Refused(PagelabError):
-    """Bad usage or input. Nothing was changed."""
+    """The usage or the input was bad, and nothing was changed."""
 
     exit_status = 2
 
@@ -36,20 +36,20 @@ class ServerFailed(PagelabError):
 
 
 def from_os_error(error: OSError) -> PagelabError:
-    """Word an unforeseen failure of the operating system like any other error."""
+    """Turn an unexpected error of the operating system into a PagelabError."""
     subject = f'cannot use "{error.filename}"' if error.filename else "a system call failed"
     hint = "Check the path, its permissions and the free disk space, then run the command again."
     return PagelabError(subject, detail=f"{error.strerror or error}.", hint=hint)
 
 
 def unreadable(path: object, error: OSError) -> Refused:
-    """Of a cluster's file."""
+    """Return the error for a cluster's file that cannot be read."""
     hint = "Run the command as the cluster's owner, or as root."
     return Refused(f'cannot read "{path}"', detail=f"{error.strerror}.", hint=hint)
 
 
 def did_you_mean(word: str, choices: "list[str] | tuple[str, ...]") -> str:
-    """A sentence that offers the nearest choice, followed by a space; empty if none is near."""
+    """Return a sentence that suggests the nearest choice, followed by a space, or "" if none is near."""
     import difflib  # Too slow to import on the dispatch path.
 
     nearest = difflib.get_close_matches(word, choices, n=1)

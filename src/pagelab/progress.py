@@ -13,7 +13,7 @@ from pagelab.base.units import format_seconds
 
 
 class Step(NamedTuple):
-    """Where long work stands. `total` is None while it is unknown."""
+    """The progress of long work. `total` is None while it is unknown."""
 
     label: str
     done: float = 0
@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """Something the user should hear now, and not only when the work ends."""
+    """A message that the user should see now, and not only when the work ends."""
 
     text: str
 

@@ -1,1 +1,1 @@
-"""What every other package stands on. Each module is used directly, and needs only the standard library."""
+"""Helpers for every other package. Each module is imported directly, and needs only the standard library."""

@@ -1,4 +1,4 @@
-"""The user that servers run as. PostgreSQL refuses root, so root lends the job to someone else."""
+"""The user that servers run as. PostgreSQL refuses to run as root, so root runs it as another user."""
 
 import os
 import pwd
@@ -18,6 +18,7 @@ class Account(NamedTuple):
 
     @property
     def is_borrowed(self) -> bool:
+        """Tell whether this is another user than the one who runs pagelab."""
         return self.uid != os.geteuid()
 
     @property
@@ -32,7 +33,7 @@ class Account(NamedTuple):
         return kept | {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
 
     def subprocess_options(self) -> dict[str, Any]:
-        """Keyword arguments that make `subprocess` run a program as this user."""
+        """Return the keyword arguments that make `subprocess` run a program as this user."""
         return {"user": self.uid, "group": self.gid, "extra_groups": self.groups} if self.is_borrowed else {}
 
     def become(self) -> None:
@@ -46,7 +47,7 @@ class Account(NamedTuple):
             os.chown(path, self.uid, self.gid, follow_symlinks=False)
 
     def require_reach(self, path: StrPath, what: str, hint: str) -> None:
-        """Refuse a path that this user could not get to, naming the directory that is in the way."""
+        """Refuse a path that this user cannot access, and name the directory that is in the way."""
         if self.is_borrowed and (obstacle := self.obstacle(path)):
             status = os.stat(obstacle)
             raise Refused(
@@ -57,14 +58,14 @@ class Account(NamedTuple):
             )
 
     def obstacle(self, path: StrPath) -> str | None:
-        """The first existing directory on the way to `path`, itself included, that this user cannot enter."""
+        """Return the first directory on the way to `path`, itself included, that this user cannot enter."""
         real_uid, real_gid, groups = os.getuid(), os.getgid(), os.getgroups()
-        # access() judges by the real ids, so the kernel itself weighs groups and ACLs.
+        # access() checks with the real user and group ids, so the kernel applies groups and ACLs for us.
         os.setgroups(self.groups)
         os.setresgid(self.gid, -1, -1)
         os.setresuid(self.uid, -1, -1)
         try:
-            steps = [*_way_to(os.path.abspath(path)), *_way_to(os.path.realpath(path))]
+            steps = [*_ancestors(os.path.abspath(path)), *_ancestors(os.path.realpath(path))]
             return next(
                 (step for step in steps if os.path.isdir(step) and not os.access(step, os.X_OK)), None
             )
@@ -79,7 +80,7 @@ def current_account() -> Account:
 
 
 def server_account(directory: StrPath | None = None) -> Account:
-    """The caller; for root, the owner of `directory`, else postgres, else nobody."""
+    """Return the caller. For root, return the owner of `directory`, or else postgres, or else nobody."""
     if os.geteuid() != 0:
         return current_account()
     if directory is not None and os.path.exists(directory):
@@ -101,11 +102,11 @@ def server_account(directory: StrPath | None = None) -> Account:
 def _account(uid: int, fallback_gid: int | None = None) -> Account:
     try:
         entry = pwd.getpwuid(uid)
-    except KeyError:  # Containers often run as a bare number.
+    except KeyError:  # Containers often run as a user id that has no name.
         return Account(str(uid), uid, os.getegid() if fallback_gid is None else fallback_gid, "/")
     return Account(entry.pw_name, uid, entry.pw_gid, entry.pw_dir)
 
 
-def _way_to(path: str) -> list[str]:
+def _ancestors(path: str) -> list[str]:
     parent = os.path.dirname(path)
-    return [path] if parent == path else [*_way_to(parent), path]
+    return [path] if parent == path else [*_ancestors(parent), path]

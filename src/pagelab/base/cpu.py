@@ -1,4 +1,4 @@
-"""Instruction-set levels, and whether this processor has one."""
+"""Instruction-set levels, and the features of this processor."""
 
 from functools import cache
 
@@ -7,7 +7,7 @@ _X86_V3 = (*_X86_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe
 _X86_V4 = (*_X86_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _ARM_V81 = ("asimdrdm", "atomics", "crc32")
 
-# The -march name of each level, and the /proc/cpuinfo flags that it needs. A higher level needs more.
+# The -march name of each level, and the /proc/cpuinfo flags that it needs.
 LEVELS: dict[str, tuple[str, ...]] = {
     "x86-64": (),
     "x86-64-v2": _X86_V2,
@@ -20,7 +20,7 @@ LEVELS: dict[str, tuple[str, ...]] = {
 
 
 def cpuinfo(*names: str) -> str:
-    """The first processor's value for the first of `names` that it has."""
+    """Return the first value in /proc/cpuinfo that has one of these names."""
     with open("/proc/cpuinfo") as file:
         for line in file:
             name, _, value = line.partition(":")
@@ -35,7 +35,7 @@ def cpu_flags() -> frozenset[str]:
 
 
 def instruction_flags() -> tuple[str, ...]:
-    """What a build for this very processor may rely on; other flags come and go with the kernel."""
+    """Return the flags that a -march=native build may rely on. Other flags vary with the kernel."""
     families = ("avx", "amx", "bmi", "sse", "sha", "sve", "vaes", "vpclmul", "gfni", "adx", "asimd")
     levelled = {flag for flags in LEVELS.values() for flag in flags}
     return tuple(sorted(flag for flag in cpu_flags() if flag in levelled or flag.startswith(families)))

@@ -24,7 +24,7 @@ _SECRET_OPTION = re.compile(rf"-[\w-]*(?:{_PASSWORD}|{_OTHER_SECRET})", re.IGNOR
 
 
 def start_debug_log(*, to_stderr: bool, file: str | None) -> None:
-    """A Python program can instead add its own handler to the logger "pagelab"."""
+    """Start logging. A Python program can instead add its own handler to the logger "pagelab"."""
     handlers: list[logging.Handler] = [logging.StreamHandler()] if to_stderr else []
     if file:
         os.environ["PAGELAB_LOG"] = os.path.abspath(file)  # A child may run in another directory.

@@ -1,4 +1,4 @@
-"""Making, syncing, measuring and naming files."""
+"""Create, sync, measure and hash files."""
 
 import ctypes
 import hashlib
@@ -23,11 +23,11 @@ def make_public_directory(path: Path) -> Path:
 
 
 def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if os.path.exists(each))
+    return next(place for place in (path, *path.parents) if os.path.exists(place))
 
 
 def free_bytes(place: Path) -> int:
-    """On the filesystem that `place` is on, or will be."""
+    """Return the free space of the filesystem that `place` is on, or will be created on."""
     return shutil.disk_usage(nearest_existing(place)).free
 
 
@@ -35,11 +35,11 @@ def require_makeable(path: Path) -> None:
     nearest = nearest_existing(path)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         detail = f'You cannot write in "{nearest}".'
-        raise Refused(f'cannot make "{path}"', detail=detail, hint="Choose another.")
+        raise Refused(f'cannot make "{path}"', detail=detail, hint="Choose another location.")
 
 
 def write_atomically(path: Path, text: str, mode: int = 0o644) -> None:
-    """Readers find the old content or the new, also after a power cut."""
+    """Write a file so that readers find the old content or the new, even after a power failure."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "w", encoding="utf-8", errors="surrogateescape") as file:
@@ -58,14 +58,14 @@ def write_json(path: Path, value: object, mode: int = 0o644) -> None:
 
 
 def sync_filesystem(path: Path) -> None:
-    """Put everything under `path` on disk. For a tree, one call is far quicker than one for each file."""
+    """Flush everything under `path` to disk. One syncfs is far faster than an fsync of each file."""
     with syncing_filesystem(path):
         pass
 
 
 @contextmanager
 def syncing_filesystem(path: Path) -> Iterator[None]:
-    """Syncs when the block ends, and reports any write that has failed on its way to disk since it began."""
+    """Sync the filesystem when the block ends, and raise an error if any write failed during it."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         yield
@@ -85,7 +85,7 @@ def tree_bytes(root: Path) -> int:
 
 
 def digest_of(value: object) -> str:
-    """A short, stable name for anything that JSON can hold."""
+    """Return a short, stable hash of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 

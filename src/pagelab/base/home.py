@@ -1,4 +1,4 @@
-"""Where pagelab keeps things: builds that clusters depend on in its home, the rest in its cache."""
+"""Locate pagelab's home, which holds the builds that clusters depend on, and its cache."""
 
 import os
 

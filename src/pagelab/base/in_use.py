@@ -1,8 +1,8 @@
-"""Say which builds and cached files a process is using, so that no other pagelab deletes them.
+"""Record which builds and cached files a process is using, so that no other pagelab deletes them.
 
-The home and the cache each have one lock file, in which every path stands for one byte. A user holds a shared
-lock on that byte, and whoever deletes the path needs it exclusively. So any number of paths cost one
-descriptor, a path can be held before it exists, and the kernel releases what a killed process held.
+The home and the cache each have one lock file, in which every path stands for one byte. A process that uses
+a path holds a shared lock on that byte, and one that deletes it needs an exclusive lock. So any number of
+paths cost one descriptor, a path can be held before it exists, and the kernel drops a killed process's locks.
 """
 
 import fcntl
@@ -21,19 +21,19 @@ PRUNABLE = ("ccache", "conda", "data", "kernels", "logs", "mirrors", "objects", 
 _LOCK_FILE = "in-use.lock"
 _FLOCK = struct.Struct("hhqqi4x")  # Linux's struct flock: type, whence, start, length and pid.
 
-_Descriptors = dict[Path, int]  # For each lock file.
-_of_process: _Descriptors = {}
-_of_block: ContextVar[_Descriptors] = ContextVar("descriptors")
+_Descriptors = dict[Path, int]  # The open descriptor of each lock file.
+_process_descriptors: _Descriptors = {}
+_block_descriptors: ContextVar[_Descriptors] = ContextVar("descriptors")
 
 
 def hold(path: Path) -> None:
-    """Keep `path` until the enclosing `holding` block ends, or else until this process does.
+    """Protect `path` from deletion until the enclosing `holding` block, or else this process, ends.
 
-    Call it before looking whether the path exists. A path that pagelab never deletes is ignored.
+    Call it before checking whether the path exists. A path that pagelab never deletes is ignored.
     """
     if place := _locate(path):
         lock_file, names = place
-        with suppress(OSError):  # A home or a cache that is read-only to us can still be used.
+        with suppress(OSError):  # A home or a cache that is read-only can still be used.
             descriptor = _descriptor(lock_file)
             for name in names:
                 _lock(descriptor, fcntl.F_OFD_SETLKW, fcntl.F_RDLCK, name)
@@ -43,11 +43,11 @@ def hold(path: Path) -> None:
 def holding() -> Iterator[None]:
     """Release, at the end of the block, what was held during it."""
     descriptors: _Descriptors = {}
-    token = _of_block.set(descriptors)
+    token = _block_descriptors.set(descriptors)
     try:
         yield
     finally:
-        _of_block.reset(token)
+        _block_descriptors.reset(token)
         for descriptor in descriptors.values():
             os.close(descriptor)
 
@@ -84,14 +84,14 @@ def _locate(path: Path) -> tuple[Path, list[str]] | None:
     for root, directories in ((cache_directory(), PRUNABLE), (home_directory(), ("builds",))):
         parts = path.relative_to(root).parts if path.is_relative_to(root) else ()
         if parts and parts[0] in directories:
-            # An entry and the lock file beside it go together.
+            # An entry and the lock file beside it share one byte.
             entries = [f"{parts[0]}/{name.removesuffix('.lock').removesuffix('.git')}" for name in parts[1:2]]
             return Path(root, _LOCK_FILE), [parts[0], *entries]
     return None
 
 
 def _descriptor(lock_file: Path) -> int:
-    descriptors = _of_block.get(_of_process)
+    descriptors = _block_descriptors.get(_process_descriptors)
     for path, descriptor in list(descriptors.items()):
         if os.fstat(descriptor).st_nlink == 0:  # The whole home or cache has been deleted since.
             os.close(descriptors.pop(path))

@@ -1,4 +1,4 @@
-"""Whose a cluster's files are, and how to make more of them."""
+"""Create files with the owner and the permissions of a cluster's other files."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Ownership(NamedTuple):
-    """Whose a cluster's files are, and whether its group may read them."""
+    """The owner of a cluster's files, and the mode that says whether its group may read them."""
 
     uid: int
     gid: int
@@ -31,7 +31,7 @@ class Ownership(NamedTuple):
             file.truncate()
 
     def make_directory(self, path: Path) -> None:
-        """With any parents that are missing."""
+        """Create a directory and any missing parents."""
         if not path.is_dir():
             self.make_directory(path.parent)
             path.mkdir(0o700)

@@ -1,4 +1,4 @@
-"""The one way to start a process. It is logged, runs as the right user, and never outlives pagelab."""
+"""The one way to start a process. The process is logged, runs as the right user, and ends with pagelab."""
 
 import errno
 import os
@@ -40,20 +40,21 @@ def _prepared(
     cores: Collection[int] = (),
     **options: Any,
 ) -> Iterator[dict[str, Any]]:
-    """The process runs as `account`, on `cores`, and gets `death_signal` when the starting thread ends.
+    """Yield the arguments for `subprocess` that run the command as `account` and on `cores`.
 
-    Python code between fork and exec could deadlock in a program with threads. So setpriv asks the kernel for
-    the signal, and the process inherits the cores from this thread.
+    The process gets `death_signal` when the thread that started it ends. A preexec_fn could deadlock in a
+    program with threads, so setpriv asks the kernel for the signal, and the cores are inherited.
     """
     log_command(command, options.get("cwd"))
     environment = dict(os.environ if options.get("env") is None else options["env"])
     program = os.fsdecode(command[0])
+    # setpriv would report a missing program only through its exit status.
     wanted = os.path.join(options.get("cwd") or "", program) if "/" in program else program
     if not shutil.which(wanted, path=environment.get("PATH", os.defpath)):
         number = errno.EACCES if "/" in program and os.path.exists(wanted) else errno.ENOENT
         raise OSError(number, os.strerror(number), program)
     prefix = [_system_program("setpriv"), f"--pdeathsig={death_signal.name}", "--"]
-    # A shell that starts pagelab in the background makes it ignore these, and a server must not.
+    # A shell that starts pagelab in the background makes it ignore these, but a server must obey them.
     if signal.SIG_IGN in map(signal.getsignal, (signal.SIGINT, signal.SIGQUIT)):
         prefix = [_system_program("env"), "--default-signal=INT,QUIT", *prefix]
     if account:
@@ -77,7 +78,7 @@ def _system_program(name: str) -> str:
 
 
 def clean_environment() -> dict[str, str]:
-    """Return pagelab's environment, less what would redirect PostgreSQL's programs or translate them."""
+    """Return the environment without the variables that redirect or translate PostgreSQL's programs."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("PG", "LC_", "LANG"))}
     return kept | {"LC_ALL": "C"}
 

@@ -1,4 +1,4 @@
-"""Locks and scratch directories, which stay correct under a kill or beside a second pagelab."""
+"""Locks and scratch directories that stay correct when pagelab is killed, or runs twice at once."""
 
 import fcntl
 import os
@@ -18,9 +18,9 @@ _SCRATCH_PREFIX = "pagelab-scratch-"
 
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None, *, shared: bool = False) -> Iterator[int]:
-    """Hold a lock that the kernel drops when its holders die. Yields the descriptor, for children to hold.
+    """Hold a lock that the kernel drops when its holders die. Yield its descriptor, to pass to children.
 
-    In the cache, NAME.lock guards the making of NAME. That stays in use after the block, as `hold` describes.
+    In the cache, NAME.lock guards the creation of NAME, which `hold` then protects after the block too.
     """
     hold(path)
     make_public_directory(path.parent)
@@ -47,7 +47,7 @@ def is_locked(path: Path) -> bool:
 
 @contextmanager
 def scratch_directory(parent: Path) -> Iterator[Path]:
-    """A directory that goes when the block ends. What a killed process leaves, the next one sweeps away."""
+    """Yield a directory that is deleted when the block ends. Also delete those that killed processes left."""
     path = parent / f"{_SCRATCH_PREFIX}{os.urandom(4).hex()}"
     hold(path)
     make_public_directory(parent)
@@ -59,7 +59,7 @@ def scratch_directory(parent: Path) -> Iterator[Path]:
         fcntl.flock(owner, fcntl.LOCK_EX)
     with owner:
         try:
-            for other in abandoned:  # Not under the lock, since it can take long.
+            for other in abandoned:  # This can take long, so it is done outside the lock.
                 shutil.rmtree(other, ignore_errors=True)
             yield path
         finally:
@@ -67,14 +67,16 @@ def scratch_directory(parent: Path) -> Iterator[Path]:
 
 
 def work_place() -> Path:
-    """Where scratch directories go that may grow large."""
+    """Return the parent of the scratch directories that may grow large."""
     return Path(cache_directory(), "work")
 
 
 def place_for_servers(place: Path | None = None) -> Path:
-    """`place`, or else the usual one, if the user that servers run as can reach it."""
+    """Return `place`, or else `work_place()`, after checking that the servers' user can reach it."""
     place = place or work_place()
-    server_account().require_reach(place, "the cache in", "Set PAGELAB_CACHE to a place that it can reach.")
+    server_account().require_reach(
+        place, "the cache in", "Set PAGELAB_CACHE to a directory that this user can reach."
+    )
     return place
 
 

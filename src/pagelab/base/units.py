@@ -1,4 +1,4 @@
-"""Sizes, times and percentages, read as people type them and written as PostgreSQL does (1 kB is 1024)."""
+"""Parse sizes, times and percentages, and format them as PostgreSQL does (1 kB is 1024 bytes)."""
 
 import re
 
@@ -32,12 +32,12 @@ def _quantity(text: str, factors: "dict[str, int] | dict[str, float]", kind: str
 
 
 def parse_size(text: str | int, *, bare_unit: int = 1) -> int:
-    """Bytes. A number without a unit counts in `bare_unit`."""
+    """Return a size in bytes. A number without a unit is multiplied by `bare_unit`."""
     return round(_quantity(str(text), _BYTES | {"": bare_unit}, "a size", "4kB, 64MB or 1GB"))
 
 
 def parse_block_size(text: str | int, allowed: tuple[int, ...] = BLOCK_SIZES) -> int:
-    """Bytes. A small bare number means kB, as in PostgreSQL's configure."""
+    """Return a block size in bytes. A small number without a unit means kB, as in PostgreSQL's configure."""
     size = parse_size(text)
     if str(text).strip().isdigit() and size * KB <= allowed[-1]:
         size *= KB
@@ -48,7 +48,7 @@ def parse_block_size(text: str | int, allowed: tuple[int, ...] = BLOCK_SIZES) ->
 
 
 def setting_number(text: str) -> int | None:
-    """An integer without a unit, as the server reads one: 0x10 and 020 are 16, and 15.7 is too."""
+    """Parse an integer without a unit as the server does, for which 0x10, 020 and 15.7 are all 16."""
     text = text.strip().lower()
     if re.fullmatch(r"[-+]?(0x[0-9a-f]+|0[0-7]+)", text):
         return int(text, 16 if "x" in text else 8)
@@ -64,7 +64,7 @@ def parse_percent(text: str | float) -> float:
 
 
 def exact_size(size_bytes: int) -> str:
-    """In the largest unit that loses nothing, as a setting would have it: 4kB, 1536MB."""
+    """Format a size in the largest unit that divides it, as in a setting: 4kB, 1536MB."""
     for unit, factor in (("TB", TB), ("GB", GB), ("MB", MB), ("kB", KB)):
         if size_bytes and size_bytes % factor == 0:
             return f"{size_bytes // factor}{unit}"
@@ -72,7 +72,7 @@ def exact_size(size_bytes: int) -> str:
 
 
 def short_size(block_size: int) -> str:
-    """A block size as a SPEC has it: 4k."""
+    """Format a block size as in a SPEC: 4k."""
     return f"{block_size // KB}k"
 
 
@@ -91,7 +91,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_number(value: float) -> str:
-    """Three significant digits, and never an exponent."""
+    """Format a number with at least three significant digits, and never with an exponent."""
     if abs(value) >= 100 or value == int(value):
         return f"{value:,.0f}"
     exponent = int(f"{value:e}".partition("e")[2])

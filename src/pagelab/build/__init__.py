@@ -1,4 +1,4 @@
-"""Turns a SPEC into an installed PostgreSQL, and keeps the installed builds in order."""
+"""Turn a SPEC into an installed PostgreSQL, and manage the installed builds."""
 
 import lazy_loader
 

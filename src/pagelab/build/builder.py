@@ -28,7 +28,7 @@ from pagelab.registry.builds import MANIFEST, Build, list_builds
 
 @holding()
 def ensure_build(spec: str | Spec, progress: Progress | None = None, *, update: bool = False) -> Build:
-    """With `update`, look for a newer minor release first."""
+    """Return a SPEC's build, making it if needed. With `update`, first look for a newer minor release."""
     with reporting_to(progress):
         spec = (parse_spec(spec) if isinstance(spec, str) else spec).build_only()
         if spec.bindir or (spec.stock and (spec.extensions or spec.make)):
@@ -38,26 +38,26 @@ def ensure_build(spec: str | Spec, progress: Progress | None = None, *, update: 
             )
         if spec.stock:
             key = stock_key(spec.stock)
-            return _once(key, lambda: install_stock(spec, key))
+            return _build_once(key, lambda: install_stock(spec, key))
         if spec.extensions or spec.make:
             return _with_extensions(spec, update)
         try:
             recipe = make_recipe(spec, update=update)
         except MissingTools:
-            # A production machine can use its builds long after the compiler has gone.
+            # A production machine can use its builds after the compiler has been uninstalled.
             if not update and (existing := matching_builds(spec)):
                 return existing[0]
             raise
-        return _once(recipe.key, lambda: _compile(recipe))
+        return _build_once(recipe.key, lambda: _compile(recipe))
 
 
 def named_or_built(text: str) -> Build:
-    """The build of this name, or else of this SPEC."""
+    """Return the build with this name, or else treat the text as a SPEC."""
     return next((build for build in list_builds() if build.name == text), None) or ensure_build(text)
 
 
 def check_buildable(specs: Iterable[Spec]) -> None:
-    """Refuse a bad source or patch now, and not after the builds that come before it."""
+    """Refuse a bad source or patch before time is spent on any of the builds."""
     for spec in specs:
         extensions_of(spec)
         if spec.patches or spec.source:
@@ -68,7 +68,7 @@ def check_buildable(specs: Iterable[Spec]) -> None:
 
 
 def ensure_objects(build: Build, spec: Spec) -> bool:
-    """Whether the build's server can be relinked. Objects that were pruned are made again."""
+    """Tell whether the build's server can be relinked. Compile its object files again if they were pruned."""
     if build.objects and not has_objects(build.objects):
         with _build_lock(build.objects), work_directory() as work:
             try:
@@ -80,7 +80,7 @@ def ensure_objects(build: Build, spec: Spec) -> bool:
     return has_objects(build.objects) and all(map(shutil.which, ("ld", spec.cc or "cc")))
 
 
-def _once(key: str, make: Callable[[], Build]) -> Build:
+def _build_once(key: str, make: Callable[[], Build]) -> Build:
     if build := build_with_key(key):
         return build
     with _build_lock(key):
@@ -112,7 +112,7 @@ def _compile(recipe: Recipe) -> Build:
 
 
 def _with_extensions(spec: Spec, update: bool) -> Build:
-    """A copy of the build without them, so that the original stays as it is."""
+    """Add the extensions to a copy of the base build, so that the base stays unchanged."""
     extensions = extensions_of(spec)
     identities = [extension.identity for extension in extensions]
     base = ensure_build(spec.without_extensions(), update=update)
@@ -135,4 +135,4 @@ def _with_extensions(spec: Spec, update: bool) -> Build:
                 add_extension(staged, extension)
             return move_home(staged)
 
-    return _once(key, make)
+    return _build_once(key, make)

@@ -1,4 +1,4 @@
-"""A PostgreSQL that can be run, whether pagelab built it or the user brought it."""
+"""A PostgreSQL installation that can be run, whether pagelab built it or the user named it with bindir=."""
 
 import os
 import re
@@ -40,16 +40,16 @@ class Install:
         return int(re.split(r"\D", self.version)[0])
 
     def configured(self, option: str) -> str:
-        """What pg_config says; empty if the install has none."""
+        """Return what pg_config prints for an option, or "" if the installation has no pg_config."""
         return _pg_config(self.bindir, option) if (self.bindir / "pg_config").exists() else ""
 
 
 def ensure_install(spec: Spec) -> Install:
-    """Ready to run on this machine, as the user that servers run as."""
+    """Return the installation of a SPEC, after checking that the servers' user can run it on this machine."""
     build = None
     if spec.bindir:
         bindir = find_bindir(spec.bindir)
-        hold(bindir)  # It may be that of a build.
+        hold(bindir)  # It may lie inside one of pagelab's builds.
     else:
         build = ensure_build(spec.without_extensions() if spec.stock else spec)
         hold(Path(build.directory))
@@ -63,7 +63,8 @@ def ensure_install(spec: Spec) -> Install:
     printed = run_program([bindir / "postgres", "--version"], current_account())
     if not (version := re.search(r"\(PostgreSQL\) (\d\S*)", printed)):
         raise Refused(
-            f'"{bindir}/postgres" is not PostgreSQL', hint="Give bindir= an install's bin directory."
+            f'"{bindir}/postgres" is not PostgreSQL',
+            hint="Set bindir= to the bin directory of an installation.",
         )
     return Install(bindir, _identity(bindir), version[1], build)
 
@@ -74,7 +75,7 @@ def find_bindir(location: str) -> Path:
             return (bindir / "postgres").resolve().parent
     raise Refused(
         f'"{location}" has no postgres and initdb',
-        hint="Give bindir= what `pg_config --bindir` prints, such as /usr/lib/postgresql/15/bin.",
+        hint="Set bindir= to what `pg_config --bindir` prints, such as /usr/lib/postgresql/15/bin.",
     )
 
 
@@ -95,7 +96,7 @@ def _identity(bindir: Path) -> str:
 
 
 def _mirror_with_extensions(bindir: Path, extensions: list[Extension]) -> Path:
-    """The user's install is never written to. A copy works, since PostgreSQL is relocatable."""
+    """Add the extensions to a copy of the user's installation, which is never written to."""
     find_pgxs(bindir)
     key = digest_of(
         [_identity(bindir), [extension.identity for extension in extensions], COMPILATION_VERSION]

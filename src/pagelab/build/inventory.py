@@ -25,12 +25,12 @@ from pagelab.registry.clusters import known_clusters, read_needs
 
 
 def find_build(spec: str) -> Build:
-    """The most preferred existing build for a SPEC, or the build with this name."""
+    """Return the build with this name, or else the most preferred existing build of this SPEC."""
     return _named_or_matching(spec)[0]
 
 
 def matching_builds(spec: Spec) -> list[Build]:
-    """The builds of this SPEC at any minor and toolchain that it leaves open, the most preferred first."""
+    """Return the builds of a SPEC, of any minor release and toolchain it allows, the most preferred first."""
     if spec.stock or spec.bindir:
         return [build for build in list_builds() if build.spec == str(spec.build_only())]
     with reporting_to(silent):
@@ -50,7 +50,7 @@ def matching_builds(spec: Spec) -> list[Build]:
 
 
 def remove_build(spec: str) -> Build:
-    """Refused if a known cluster would lose its server, or a running program its files."""
+    """Delete a build, unless a known cluster needs it or a running program uses it."""
     build, *others = _named_or_matching(spec)
     if others:
         names = ", ".join(match.name for match in (build, *others))
@@ -62,7 +62,7 @@ def remove_build(spec: str) -> Build:
             except PagelabError as error:
                 detail = f"So it is not known whether that cluster needs build {build.name}."
                 raise Refused(
-                    error.message, detail=detail, hint="Mend or delete the cluster first."
+                    error.message, detail=detail, hint="Repair or delete the cluster first."
                 ) from None
     if clusters := clusters_that_need(build):
         raise Refused(
@@ -92,7 +92,7 @@ def remove_build(spec: str) -> Build:
 
 @holding()
 def export_build(build: Build, prefix: str | Path) -> Path:
-    """Copy a build to where it needs nothing of pagelab's. Returns its bin directory."""
+    """Copy a build to a place where it runs without pagelab, and return its bin directory."""
     hold(Path(build.directory))
     target = Path(prefix).resolve()
     if build.is_stock:

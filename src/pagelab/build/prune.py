@@ -1,4 +1,4 @@
-"""Empty the cache of all that can be made again and that no running pagelab is using."""
+"""Delete from the cache whatever can be made again and is not in use by a running pagelab."""
 
 import shutil
 import tempfile
@@ -28,7 +28,7 @@ def prune_cache() -> Pruned:
             measurements = set(part.glob(_MEASUREMENTS))
             if not measurements and _discard(part, trash):
                 continue
-            if part.name in ("ccache", "conda") or part.is_symlink():  # Their entries are not ours to judge.
+            if part.name in ("ccache", "conda") or part.is_symlink():  # Other programs manage their entries.
                 in_use.append(part)
                 continue
             in_use += [
@@ -38,7 +38,7 @@ def prune_cache() -> Pruned:
 
 
 def _discard(path: Path, trash: Path) -> bool:
-    """Move it away unless it is in use. A rename leaves no half of a tree behind if we are interrupted."""
+    """Move a path to the trash unless it is in use. An interrupted rename leaves no partial tree."""
     with claimed(path) as is_unused:
         if is_unused and path.exists():
             shutil.move(path, tempfile.mkdtemp(dir=trash))

@@ -1,4 +1,4 @@
-"""Drop-in programs for PATH. Each is a few lines of shell that end in `pagelab exec`."""
+"""Write drop-in programs for PATH. Each is a short shell script that runs `pagelab exec`."""
 
 import os
 import shlex

@@ -51,7 +51,7 @@ class Spec:
     name: str = ""
 
     def __str__(self) -> str:
-        """Complete and with absolute paths, so that it means the same anywhere."""
+        """Return the complete SPEC with absolute paths, so that it means the same in any directory."""
         default = Spec()
         pairs = []
         for key, (attribute, _, show) in _KEYS.items():
@@ -68,7 +68,7 @@ class Spec:
 
 
 def parse_spec(*texts: str) -> Spec:
-    """Later texts override earlier ones; patches, extensions and flags add up."""
+    """Parse and merge SPECs. Later ones override earlier ones, but patches, extensions and flags add up."""
     fields: dict[str, Any] = {"settings": {}}
     for text in texts:
         for key, value in _pairs(text):
@@ -77,7 +77,9 @@ def parse_spec(*texts: str) -> Spec:
                 continue
             attribute, read, _ = _KEYS[key]
             if not value:
-                raise Refused(f'"{key}=" has no value in SPEC "{text}"', hint="Give it one, or leave it out.")
+                raise Refused(
+                    f'"{key}=" has no value in SPEC "{text}"', hint="Give a value, or leave the key out."
+                )
             is_repeatable = isinstance(getattr(Spec, attribute), tuple)
             fields[attribute] = (*fields.get(attribute, ()), read(value)) if is_repeatable else read(value)
     spec = Spec(**fields)
@@ -137,7 +139,7 @@ def _source(value: str) -> str:
 
 
 def split_revision(source: str) -> tuple[str, str]:
-    """REPO@REV. Either side may hold an @ of its own."""
+    """Split REPO@REV, where either part may contain an @ of its own."""
     if os.path.exists(os.path.expanduser(source)) or "@" not in source:
         return source, ""
     for at in re.finditer("@", source):
@@ -151,14 +153,14 @@ def _flags(value: str) -> str:
     try:
         shlex.split(value)
     except ValueError:
-        raise Refused(f"the flags {value} have an unclosed quote", hint="Close it.") from None
+        raise Refused(f"the flags {value} have an unclosed quote", hint="Add the closing quote.") from None
     return value
 
 
 def _configure(value: str) -> str:
     for word in shlex.split(_flags(value)):
-        if own := _OWN_CONFIGURE_OPTIONS.get(word.partition("=")[0]):
-            raise Refused(f'"{word}" cannot be given through configure=', hint=f"Use {own} instead.")
+        if replacement := _OWN_CONFIGURE_OPTIONS.get(word.partition("=")[0]):
+            raise Refused(f'"{word}" cannot be given through configure=', hint=f"Use {replacement} instead.")
     return value
 
 
@@ -170,7 +172,7 @@ def _cpu(value: str) -> str:
 
 def _switch(value: str) -> bool:
     if value.lower() not in ("on", "true", "yes", "1", "off", "false", "no", "0"):
-        raise Refused(f'"{value}" is neither on nor off', hint="Write assert=on or assert=off.")
+        raise Refused(f'"{value}" is not a valid value for assert=', hint="Write assert=on or assert=off.")
     return value.lower() in ("on", "true", "yes", "1")
 
 
@@ -180,8 +182,8 @@ def _check_combination(spec: Spec) -> None:
         bare = Spec(bindir=spec.bindir) if spec.bindir else Spec(stock=spec.stock)
         if spec.build_only().without_extensions() != bare:
             raise Refused(
-                f'SPEC "{spec}" asks to compile what {given}= takes ready-made',
-                hint=f"Beside {given}=, use only extension=, make=, set.NAME= and name=.",
+                f'SPEC "{spec}" has build options, but {given}= is a ready-made installation',
+                hint=f"With {given}=, use only extension=, make=, set.NAME= and name=.",
             )
     if spec.pg and not spec.source and int(spec.pg.partition(".")[0]) < READABLE_MAJORS[0]:
         raise Refused(
@@ -191,7 +193,7 @@ def _check_combination(spec: Spec) -> None:
     blocks, remainder = divmod(spec.segment_bytes, spec.block_size)
     if remainder or not 0 < blocks <= _MAX_BLOCKS_PER_SEGMENT:
         raise Refused(
-            f"a segment of {exact_size(spec.segment_bytes)} is not possible",
+            f"a segment of {exact_size(spec.segment_bytes)} is not valid",
             hint="Give a whole number of blocks below 2^31, such as segment=16GB.",
         )
 

@@ -21,14 +21,14 @@ def stock_key(release: str) -> str:
 
 
 def install_stock(spec: Spec, key: str) -> Build:
-    """Conda packages record their prefix, so they are installed in place; the manifest still comes last."""
+    """Install a release directly into the home, since conda packages record their prefix and cannot move."""
     if find_spec("rattler") is None:
         raise Refused("stock= needs the py-rattler package", hint='Install pagelab with its "stock" extra.')
     directory = make_public_directory(Path(builds_directory())) / f"stock-{spec.stock}-{key}"
     remove_tree(directory)
     hold(Path(cache_directory(), "conda"))
     report_progress(Notice(f"Fetching PostgreSQL {spec.stock} from conda-forge. This happens once."))
-    # In a process of its own: the installer's threads would outlive the call, and it cannot be interrupted.
+    # The installer gets its own process, because its threads outlive the call and it cannot be interrupted.
     done = run_process(
         [sys.executable, "-m", __name__, spec.stock, directory], capture_output=True, text=True, umask=0o022
     )

@@ -1,4 +1,4 @@
-"""Find the processes that run a build's programs."""
+"""Find the clusters and the processes that use a build."""
 
 import os
 from contextlib import suppress
@@ -14,7 +14,7 @@ from pagelab.registry.clusters import build_for, known_clusters, read_needs
 
 class RunningServer(NamedTuple):
     pid: int
-    directory: str | None  # None if the server is another user's, and we may not look.
+    directory: str | None  # None if the server belongs to another user, which hides its directory.
     restarts_on: str | None  # The name of the build that a restart would choose.
 
 

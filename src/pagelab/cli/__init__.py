@@ -1,1 +1,1 @@
-"""The command line: each module parses, calls the library and shows the result."""
+"""The command line. To add a command, write a module in `commands`, and list it in `overview`."""

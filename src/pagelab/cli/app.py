@@ -28,7 +28,7 @@ def make_app() -> App:
 
 def run(arguments: list[str]) -> int:
     if sys.getfilesystemencoding() == "ascii":
-        # Python could then pass no accented name or value to a file or a program. Its mode is fixed at start.
+        # Python could not pass non-ASCII text to files or programs, and only a restart changes its encoding.
         os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", "pagelab", *sys.argv[1:]])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.
@@ -47,9 +47,8 @@ def run(arguments: list[str]) -> int:
 
 def _too_many_arguments(command: str, extra: list[str]) -> Refused:
     listed = ", ".join(f'"{word}"' for word in extra)
-    detail = "It shows one run at a time; two variants are compared within one run." * (
-        command == "pagelab report"
-    )
+    is_report = command == "pagelab report"
+    detail = "It shows one run at a time; two variants are compared within one run." if is_report else ""
     return Refused(
         f"too many arguments for `{command}`: {listed}", detail=detail, hint=f"See `{command} --help`."
     )

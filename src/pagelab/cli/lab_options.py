@@ -1,4 +1,4 @@
-"""The options that `compare`, `series`, `bisect` and `run` share, and how each of them ends."""
+"""The options that `compare`, `series`, `bisect` and `run` share, and how they show their result."""
 
 import sys
 from dataclasses import asdict, dataclass
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 FormatOption = Annotated[
     Literal["text", "markdown", "csv", "json", "html"] | None,
-    Parameter(help="text is fit for a mailing list; html is one self-contained page."),
+    Parameter(help="The output format: text suits a mailing list, and html is one self-contained page."),
 ]
 
 PictureOption = Annotated[Path | None, Parameter(help="Also draw the result in this .png or .svg file.")]
-_SLOWER = 3  # The exit status.
+_SLOWER_EXIT_STATUS = 3
 
 
 @Parameter(name="*")
@@ -31,13 +31,13 @@ class StudyOptions:
     Parameters
     ----------
     workload
-        A name or suite from `pagelab workloads`, or your own file. Repeatable; quick by default.
+        A workload or suite from `pagelab workloads`, or your own file. Repeatable. Default: the suite quick.
     setup
-        A psql script or a dump that makes the data for your own workloads.
+        A psql script or a dump that loads the data for your own workloads.
     from_cluster
         A stopped cluster or base backup for your own workloads. Only copies of it are used.
     database
-        Which of its databases, if there are several.
+        The database of --from-cluster to use, if it has several.
     base
         A SPEC that every variant starts from.
     set
@@ -45,20 +45,20 @@ class StudyOptions:
     metric
         Compare this column of your workload's result instead of its time.
     scale
-        How much data: a multiple of the usual, or the scale factor of pgbench and TPC-H.
+        The amount of data: a multiple of the default, or the scale factor of pgbench and TPC-H.
     rounds
         Measure exactly this many rounds. For bisect, each comparison starts with this many.
     budget
-        Or measure for about this long: 2min by default, 25s when only settings differ, more for a sweep or a
-        series. For bisect, the most that one comparison takes: 5min.
+        Measure for about this long, instead of --rounds. Default: 2min, 25s when only settings differ, and
+        more for a sweep or a series. For bisect, it is the limit for one comparison: 5min by default.
     margin
         The smallest change that matters; 2% by default.
     timeout
         The time limit for one statement; 10min by default.
     ignore_rows
-        Do not require the sides to return the same rows.
+        Do not require the variants to return the same rows.
     seed
-        Repeat the link orders and turn orders of an earlier run.
+        The random seed. An earlier run's seed repeats its link orders and its order of measurements.
     """
 
     workload: list[str] | None = None
@@ -77,7 +77,7 @@ class StudyOptions:
     seed: int | None = None
 
     def arguments(self) -> dict[str, Any]:
-        """As a study file has them."""
+        """Return the options under the keys that a study file uses."""
         fields = asdict(self)
         fields["workloads"] = fields.pop("workload")
         return fields | {"set": dict(map(parse_setting, self.set or ()))}
@@ -91,11 +91,11 @@ class RunOptions:
     Parameters
     ----------
     profile
-        Then sample the workloads that changed with perf, and rank the functions.
+        Afterwards, profile the workloads that changed with perf, and rank the functions by their change.
     scheduler
-        The address of a Dask scheduler, whose workers then play the rounds.
+        The address of a Dask scheduler, whose workers then run the measurements.
     out
-        The run's directory; by default a new one in ./pagelab-runs. An unfinished run goes on.
+        The run's directory; by default a new one in ./pagelab-runs. An unfinished run there is resumed.
     fail_on_slower
         Exit with status 3 if any verdict is slower.
     """
@@ -120,7 +120,7 @@ class RunOptions:
         if self.picture:
             save_picture(finished, self.picture)
         if self.fail_on_slower and any(result.verdict == "slower" for result in finished.results):
-            return _SLOWER
+            return _SLOWER_EXIT_STATUS
         return PagelabError.exit_status if finished.failures else 0
 
 

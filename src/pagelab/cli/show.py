@@ -1,4 +1,4 @@
-"""What every command shows the same way: results on stdout, progress and notices on stderr."""
+"""Output that all commands share: results go to stdout, and progress and notices to stderr."""
 
 import os
 import shutil
@@ -50,7 +50,7 @@ def show_notice(text: str) -> None:
 
 
 def own_command() -> list[str]:
-    """How the user's shell can run this pagelab."""
+    """Return the command with which the user's shell can run this pagelab."""
     found, script = shutil.which("pagelab"), os.path.join(os.path.dirname(sys.executable), "pagelab")
     if not os.path.exists(script):
         return [sys.executable, "-m", "pagelab"]

@@ -1,5 +1,5 @@
-"""Choose the build that a cluster needs, then become one of its programs.
+"""Choose the build that a cluster needs, then exec one of its programs.
 
-Every psql and pg_ctl pays for these imports, so the package and what it uses keep to the cheap parts of the
-standard library: no dataclasses, pathlib or subprocess.
+Every psql and pg_ctl waits for these imports, so this package and those below it use only the parts of the
+standard library that load quickly: no dataclasses, pathlib or subprocess.
 """

@@ -43,7 +43,7 @@ def value_options(program: str) -> set[str]:
 
 
 def parse(program: str, words: Sequence[str]) -> Arguments:
-    """Never fails: the program itself will object to what is malformed."""
+    """Parse without ever failing, since the program itself will report malformed arguments."""
     takes_value = value_options(program)
     parsed = Arguments([], [])
     remaining = iter(words)
@@ -68,7 +68,7 @@ def parse(program: str, words: Sequence[str]) -> Arguments:
 
 
 def take_option(words: Sequence[str], option: str) -> tuple[str | None, list[str]]:
-    """Split one of pagelab's own long options from a program's arguments."""
+    """Return the value of one of pagelab's own long options, and the program's other arguments."""
     value, kept = None, []
     remaining = iter(words)
     for word in remaining:
@@ -82,7 +82,7 @@ def take_option(words: Sequence[str], option: str) -> tuple[str | None, list[str
 
 
 def split_words(texts: Sequence[str]) -> list[str]:
-    """The arguments inside pg_ctl's -o, which a shell will split."""
+    """Split the values of pg_ctl's -o into arguments, as the shell will."""
     if not texts:
         return []
     import shlex

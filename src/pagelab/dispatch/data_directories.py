@@ -8,25 +8,25 @@ from pagelab.errors import Refused
 from pagelab.pgdata.config_files import read_settings
 from pagelab.pgdata.control import control_path, is_tar_backup
 
-_ONLY_TALKS = ("--help", "-?", "--version", "-V", "--describe-config")
+_INFORMATION_OPTIONS = ("--help", "-?", "--version", "-V", "--describe-config")
 
 
 def data_directories(program: str, words: Sequence[str]) -> list[str]:
-    """The one that decides the build comes first. Empty if any build will do."""
-    if program not in _FINDERS or (words and words[0] in _ONLY_TALKS):
+    """Return the directories that the program opens. The first, if there is any, decides the build."""
+    if program not in _FINDERS or (words and words[0] in _INFORMATION_OPTIONS):
         return []
     return [directory for directory in _FINDERS[program](parse(program, words)) if directory]
 
 
 def data_directory_behind(directory: str) -> str:
-    """Debian's /etc/postgresql/N/main holds only the configuration, which says where the data is."""
+    """Follow a configuration directory, such as Debian's /etc/postgresql/N/main, to its data directory."""
     if os.path.exists(control_path(directory)) or not os.path.exists(f"{directory}/postgresql.conf"):
         return directory
     return data_directories("postgres", ["-D", directory])[0]
 
 
 def _server(arguments: Arguments) -> list[str | None]:
-    """-D names the configuration, which may put the data elsewhere."""
+    """Find the server's data directory. -D names its configuration, which may put the data elsewhere."""
     overrides = {}
     for name, value in arguments.options:
         if name == "c":
@@ -68,13 +68,13 @@ def _pg_upgrade(arguments: Arguments) -> list[str | None]:
 
 
 def _pg_verifybackup(arguments: Arguments) -> list[str | None]:
-    """The WAL of a backup in tar format is never parsed, so any build can check it."""
+    """Ignore a backup in tar format. Its WAL is never parsed, so any build can check it."""
     backup = _named(arguments)
     return [] if backup and is_tar_backup(backup) else [backup]
 
 
 def _pg_waldump(arguments: Arguments) -> list[str | None]:
-    """WAL does not record the data block size, so a pg_control must be near it."""
+    """Look for a pg_control near the WAL, which does not record the data block size itself."""
     if arguments.values("rmgr", "r") == ["list"]:
         return []
     named = arguments.last("p", "path") or os.path.dirname(next(iter(arguments.positionals), ""))
@@ -86,7 +86,7 @@ def _pg_waldump(arguments: Arguments) -> list[str | None]:
     raise Refused(
         f'cannot tell the block size of the WAL in "{places[0]}"',
         detail="WAL does not record it, and there is no global/pg_control in or above that directory.",
-        hint="Say which it is: pg_waldump --block-size 4k ...",
+        hint="Give the block size: pg_waldump --block-size 4k ...",
     )
 
 

@@ -1,4 +1,4 @@
-"""Replace this process with the right build's program, leaving it nothing of Python's."""
+"""Replace this process with the right build's program, and undo what Python changed in its environment."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes longer to import than dispatch to run.
 import os
@@ -19,7 +19,7 @@ from pagelab.registry.clusters import build_for, newest_plain_build, remember_cl
 REACH_HINT = "Choose a place that this user can reach, such as a directory under /var/lib or /var/tmp."
 HOME_HINT = "Set PAGELAB_HOME to a place that this user can reach, or unset it to use /var/lib/pagelab."
 
-_UNPRIVILEGED = (
+_REFUSE_ROOT = (
     "initdb",
     "pg_checksums",
     "pg_createsubscriber",
@@ -29,15 +29,15 @@ _UNPRIVILEGED = (
     "pg_upgrade",
     "postgres",
 )
-# These are useful where no sound pg_control is at hand.
+# These are useful even without a valid pg_control, so they accept --block-size.
 _TAKE_BLOCK_SIZE = ("initdb", "pg_config", "pg_controldata", "pg_resetwal", "pg_waldump")
-# To the callers of these two, pagelab's usual exit statuses would say something about the server.
+# The callers of these two would mistake pagelab's usual exit statuses for the state of the server.
 _PG_CTL_STATUS_UNKNOWN, _PG_ISREADY_NO_ATTEMPT = 4, 3
 _INITDB_MAKES_NOTHING = ("help", "?", "version", "V", "show", "s", "sync-only", "S")
 
 
 def initdb_arguments(program: str, words: list[str]) -> list[str] | None:
-    """If this call makes a cluster, its arguments as initdb's. That takes more than an exec."""
+    """Return the arguments for initdb if this call creates a cluster, which takes more than an exec."""
     if program == "initdb":
         return words if makes_cluster(words) else None
     if program == "pg_ctl" and (arguments := parse(program, words)).positionals in (["init"], ["initdb"]):
@@ -51,7 +51,7 @@ def makes_cluster(initdb_words: list[str]) -> bool:
 
 
 def launch(program: str, words: list[str], spec: str | None, find_build: Callable[[str], Build]) -> NoReturn:
-    """`spec` overrides the choice of build; `find_build` is called only then."""
+    """Exec the program. `spec` overrides the choice of build, and only then is `find_build` called."""
     try:
         _launch(program, words, spec, find_build)
     except (PagelabError, OSError) as caught:
@@ -69,8 +69,8 @@ def _launch(program: str, words: list[str], spec: str | None, find_build: Callab
         if block_size is not None:
             spec = ",".join(filter(None, [spec, f"block={block_size}"]))
     directories = data_directories(program, words) if program == "pg_ctl" else []
-    if directories and (signaller := build_for_signalling(words, directories[0])):
-        build = signaller
+    if directories and (any_build := build_for_signalling(words, directories[0])):
+        build = any_build
     elif spec:
         build = find_build(spec)
         directories = _directories_that_fit(program, words, build)
@@ -91,7 +91,7 @@ def _launch(program: str, words: list[str], spec: str | None, find_build: Callab
     if program in ("postgres", "pg_ctl") and directories and os.path.exists(control_path(directories[0])):
         remember_cluster(directories[0])
 
-    if debug_log := sys.modules.get("pagelab.base.debug_log"):  # It is slow to import, and loaded if wanted.
+    if debug_log := sys.modules.get("pagelab.base.debug_log"):  # It is loaded only when logging is on.
         debug_log.log_command([path, *words])
     if account.is_borrowed and account.obstacle("."):
         os.chdir("/")  # PostgreSQL's programs complain about a working directory that they cannot enter.
@@ -102,7 +102,7 @@ def _launch(program: str, words: list[str], spec: str | None, find_build: Callab
 
 
 def original_environment() -> dict[str, str]:
-    """Python sets LC_CTYPE for itself under the C locale, which would change a new cluster's encoding."""
+    """Return the environment without the LC_CTYPE that Python sets, which would change initdb's encoding."""
     environment = dict(os.environ)
     if environment.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
         with open("/proc/self/environ", "rb") as file:
@@ -118,12 +118,12 @@ def _build_for(program: str, directory: str) -> Build:
         return build_for(directory)
     except Corrupt as error:
         if program in _TAKE_BLOCK_SIZE:
-            error.hint += f" To run {program} all the same, add --block-size."
+            error.hint += f" To run {program} anyway, add --block-size."
         raise
 
 
 def _directories_that_fit(program: str, words: list[str], build: Build) -> list[str]:
-    """A named build is checked against each pg_control, except by the programs that can do without one."""
+    """Check a named build against each data directory. Some programs may run without a valid pg_control."""
     directories: list[str] = []
     try:
         directories = data_directories(program, words) if program != "pg_config" else []
@@ -145,7 +145,7 @@ def _program_path(build: Build, program: str) -> str:
 
 
 def _account_for(program: str, build: Build, directories: list[str]) -> Account:
-    if program not in _UNPRIVILEGED or (not directories and program != "initdb"):
+    if program not in _REFUSE_ROOT or (not directories and program != "initdb"):
         return current_account()
     if program == "pg_checksums" and os.stat(directories[0]).st_uid == 0:
         return current_account()  # A backup that root took and owns.
@@ -160,7 +160,7 @@ def _account_for(program: str, build: Build, directories: list[str]) -> Account:
             raise Refused(
                 f'the cluster in "{directory}" belongs to root',
                 detail="PostgreSQL does not run as root, and a server must own its data directory.",
-                hint=f"Hand it over: chown -R {account.name}: {shlex.quote(directory)}",
+                hint=f"Change its owner: chown -R {account.name}: {shlex.quote(directory)}",
             )
         account.require_reach(directory, "the cluster in", REACH_HINT)
     return account

@@ -1,4 +1,4 @@
-"""Where pg_ctl needs more than the build of its cluster: to restart a server, and to signal one."""
+"""The special cases of pg_ctl: restarting a server, and signalling one."""
 
 import os
 import sys
@@ -34,7 +34,7 @@ def build_for_signalling(words: list[str], directory: str) -> Build | None:
 
 
 def restart_arguments(words: list[str], directory: str, build: Build, *, is_users_choice: bool) -> list[str]:
-    """Name the server to start. Left alone, pg_ctl would run the one that postmaster.opts records."""
+    """Add -p with the server to start. Without it, pg_ctl would run the one in postmaster.opts."""
     arguments = parse("pg_ctl", words)
     if arguments.values("p"):
         return words
@@ -58,7 +58,7 @@ def _previous_server(directory: str) -> str:
 
 
 def _require_same_modules(previous_server: str, build: Build) -> None:
-    """Refuse to stop a server that might not start again, for want of something installed by hand."""
+    """Refuse to stop a server that might not start again, because a module was installed by hand."""
     previous_directory = os.path.realpath(os.path.dirname(os.path.dirname(previous_server)))
     for previous in list_builds():
         is_predecessor = (previous.format, previous.lineage) == (build.format, build.lineage)

@@ -1,4 +1,4 @@
-"""Refuse to mix sizes. pg_rewind and pg_combinebackup would not notice, and would write garbage."""
+"""Refuse to mix block or segment sizes. pg_rewind and pg_combinebackup would silently corrupt the data."""
 
 from pagelab.base.accounts import Account
 from pagelab.base.units import exact_size
@@ -16,7 +16,7 @@ _SIZES_QUERY = (
 
 
 class SizesDiffer(Refused):
-    """Two things that must have the same sizes do not."""
+    """Clusters or builds that must have the same sizes do not."""
 
 
 def require_same_sizes(program: str, build: Build, directories: list[str]) -> None:
@@ -27,7 +27,7 @@ def require_same_sizes(program: str, build: Build, directories: list[str]) -> No
 def require_same_sizes_as_server(
     build: Build, connection: str, target: str, account: Account, environment: dict[str, str]
 ) -> None:
-    from pagelab.base.processes import run_process  # Every other dispatched program must not wait for it.
+    from pagelab.base.processes import run_process  # Other programs start faster without this import.
 
     answer = run_process(
         [f"{build.bindir}/psql", "-XAt", "-F", " ", "-c", _SIZES_QUERY, "-d", connection],
@@ -38,7 +38,7 @@ def require_same_sizes_as_server(
     )
     if answer.returncode != 0:
         raise Refused(
-            "cannot learn the block size of pg_rewind's source server",
+            "cannot get the block size of pg_rewind's source server",
             detail=answer.stderr.strip(),
             hint="Check --source-server. Nothing was changed.",
         )

@@ -1,4 +1,4 @@
-"""Read postgresql.conf as the server does: includes followed, the last assignment winning."""
+"""Read postgresql.conf as the server does: includes are followed, and the last assignment wins."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _ESCAPES = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, str]:
-    """Names are in lower case. A missing file sets nothing: the server will say so in its own words."""
+    """Return the settings by lower-case name. A missing file sets nothing, since the server reports it."""
     return _read(os.fspath(path), depth=0)
 
 
@@ -26,7 +26,7 @@ def settings_text(settings: dict[str, str]) -> str:
 
 
 def parse_line(line: str) -> tuple[str, str]:
-    """Its name in lower case and its value; both empty if it assigns nothing."""
+    """Return the lower-case name and the value that a line assigns, or two empty strings."""
     match = re.match(_ASSIGNMENT, line)
     return (match[1].lower(), match[3] or _unquote(match[2])) if match else ("", "")
 
@@ -37,7 +37,7 @@ def included_files(path: str, directive: str, value: str) -> list[str]:
 
 
 def read_text(path: str, depth: int = 0) -> str | None:
-    """None if there is no such file. `depth` counts the includes that led here."""
+    """Return a file's text, or None if it is missing. `depth` counts the includes that led to it."""
     if depth > _MAX_INCLUDE_DEPTH:
         raise Refused(f'"{path}" is included too deeply', hint="Look for a file that includes itself.")
     try:

@@ -20,15 +20,15 @@ STATES = (
 
 _CONTENT_BYTES = 512  # The rest of the file is padding.
 _VERSIONS_OFFSET = 8
-# Every version stores this number to detect foreign floats, and the block sizes right after it. Finding it,
-# and the CRC, by search lets development versions move the other fields.
+# Every version stores this number to check the floating-point format, and the block sizes right after it. It
+# and the CRC are found by searching, so the sizes can be read even if a later version moves the fields.
 _FLOAT_PROBE = struct.pack("=d", 1234567.0)
 _CRC32C_POLYNOMIAL = 0x82F63B78
 _TORN_READ_TRIES, _TORN_READ_PAUSE_SECONDS = 3, 0.01
 
 
 class ClusterFormat(NamedTuple):
-    """What a server must have been compiled with to open a cluster."""
+    """The versions and sizes that a server must have been compiled with to open a cluster."""
 
     control_version: int
     catalog_version: int
@@ -79,7 +79,7 @@ def is_tar_backup(directory: str) -> bool:
 
 
 def read_format(data_directory: str | os.PathLike[str]) -> ClusterFormat:
-    """The format of a cluster of any version, released or not."""
+    """Return the format of a cluster of any version, even one that the table of majors does not know."""
     path = control_path(data_directory)
     return _parse_format(_read_checked(path), path)
 
@@ -165,7 +165,7 @@ def crc32c(content: bytes) -> int:
 
 
 def _has_valid_crc(content: bytes) -> bool:
-    """The CRC is the last field, and only zeros follow it. It may itself be zero."""
+    """Check the CRC, which is the last field before the zero padding, and may itself be zero."""
     end = -(-len(content.rstrip(b"\0")) // 4) * 4
     places = [at for at in (end - 4, end) if at > _VERSIONS_OFFSET]
     return any(content[at : at + 4] == struct.pack("=I", crc32c(content[:at])) for at in places)

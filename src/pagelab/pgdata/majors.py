@@ -34,11 +34,11 @@ _CONTROL_FIELDS = {
 
 
 class Major(NamedTuple):
-    """The defaults describe PostgreSQL 14, the oldest major that pagelab can measure."""
+    """One row of the table. The defaults describe PostgreSQL 14, the oldest that pagelab can measure."""
 
     number: int = 14
 
-    # pagelab builds a major and reads its files only if the row has these two numbers from pg_control.
+    # pagelab reads a major's files only if its row has these two numbers from pg_control.
     control_version: int = 0
     catalog_version: int = 0
     control_fields: dict[str, tuple[str, int]] = _CONTROL_FIELDS
@@ -48,7 +48,7 @@ class Major(NamedTuple):
     added_programs: tuple[str, ...] = ()
     added_options: tuple[str, ...] = ()
 
-    # The layouts of the catalogs that lead to all others. The formats are those of the struct module.
+    # The layouts of the catalogs through which all others are found, as formats of the struct module.
     filenode_map_slots: int = 62
     pg_class_format: str = "<I64sI12xIIII8xIx?cc24x"
     pg_class_relacl_column: int = 30  # Counted from 0.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class PidFile(NamedTuple):
-    """Its lines. Those that the server has not written yet are empty."""
+    """The lines of postmaster.pid. Those that the server has not written yet are empty."""
 
     pid: str = ""
     data_directory: str = ""
@@ -28,12 +28,15 @@ def read_pid_file(directory: Path) -> PidFile:
 
 
 def server_pid(directory: Path) -> int | None:
-    """A pid file survives a crash and travels with a copy, so the process must be at work in `directory`."""
+    """Return the process id of the cluster's server, or None if none is running.
+
+    A pid file survives a crash and is copied with the cluster, so the process must be working in `directory`.
+    """
     with suppress(ValueError, OSError):
         recorded = read_pid_file(directory)
         pid = abs(int(recorded.pid))  # Negative for a single-user server.
         try:
             return pid if os.path.samefile(f"/proc/{pid}/cwd", directory) else None
-        except PermissionError:  # It is alive, and someone else's.
+        except PermissionError:  # The process exists, but belongs to another user.
             return pid if os.path.samefile(recorded.data_directory, directory) else None
     return None

@@ -1,4 +1,4 @@
-"""The finished builds in pagelab's home. A directory is a build once it has a manifest, which comes last."""
+"""The finished builds in pagelab's home. A directory counts once it has a manifest, which is written last."""
 
 import json
 import os
@@ -21,7 +21,7 @@ class Build(NamedTuple):
 
     directory: str
     key: str  # A digest of everything that affects the binaries.
-    lineage: str  # Empty if plain. Builds share it that differ only in minor, CPU level or toolchain.
+    lineage: str  # A digest of the user's source, patches and flags. It is empty for a plain build.
     spec: str
     version: str
     major: int
@@ -58,7 +58,7 @@ class Build(NamedTuple):
 
     @property
     def extensions(self) -> list[str]:
-        """Those added by `pagelab extension install`."""
+        """Return the names of the extensions that `pagelab extension install` has added."""
         kept = os.path.join(self.directory, KEPT_EXTENSIONS)
         return sorted(os.listdir(kept)) if os.path.isdir(kept) else []
 
@@ -78,25 +78,24 @@ def builds_directory() -> str:
 
 
 def list_builds() -> list[Build]:
-    """Every finished build, the most preferred first."""
+    """Return every finished build, the most preferred first."""
     root = builds_directory()
     builds = []
     for name in os.listdir(root) if os.path.isdir(root) else ():
         directory = os.path.join(root, name)
         path = os.path.join(directory, MANIFEST)
-        if fields := read_record(path, MANIFEST_VERSION, f'Delete "{directory}" and build it again.'):
+        remedy = f'Delete "{directory}" and build it again.'
+        if fields := read_record(path, MANIFEST_VERSION, remedy):
             try:
                 fields["format"] = ClusterFormat(**fields["format"])
                 builds.append(Build(directory, **fields))
             except (KeyError, TypeError):
-                raise Corrupt(
-                    f'"{path}" is damaged', hint=f'Delete "{directory}" and build it again.'
-                ) from None
+                raise Corrupt(f'"{path}" is damaged', hint=remedy) from None
     return sorted(builds, key=_preference, reverse=True)
 
 
 def read_record(path: str, known_version: int, remedy: str) -> dict[str, Any] | None:
-    """One of pagelab's versioned JSON files, less its version; None if there is no such file."""
+    """Read one of pagelab's JSON files, and check and drop its version. Return None if it is missing."""
     try:
         with open(path, "rb") as file:
             fields: dict[str, Any] = json.load(file)

@@ -1,7 +1,7 @@
-"""What a cluster asks of a build, and which build it gets.
+"""Choose the build that runs a cluster.
 
-pg_control says what can open the cluster. A marker file beside it says what the cluster was made with; it
-travels with copies and base backups. A cluster without one is plain.
+pg_control says which builds can open the cluster. A marker file in the data directory says which one made it,
+and is included in copies and base backups. A cluster without a marker gets a plain build.
 """
 
 import os
@@ -49,7 +49,7 @@ def read_needs(data_directory: str) -> Needs:
 
 
 def build_for(data_directory: str | os.PathLike[str]) -> Build:
-    """The newest minor that can run this cluster, at the best level that this processor has."""
+    """Return the newest minor release that can run a cluster, at the highest CPU level that runs here."""
     needs = read_needs(os.fspath(data_directory))
     builds = list_builds()
     for build in builds:
@@ -70,7 +70,7 @@ def newest_plain_build() -> Build:
 
 
 def format_pairs(found: ClusterFormat) -> list[str]:
-    """The sizes of a format, as the pairs of a SPEC."""
+    """Return the sizes of a format as the key=value pairs of a SPEC."""
     pairs = [f"block={short_size(found.block_size)}"]
     if found.wal_block_size != DEFAULT_BLOCK_SIZE:
         pairs.append(f"wal-block={short_size(found.wal_block_size)}")
@@ -80,7 +80,7 @@ def format_pairs(found: ClusterFormat) -> list[str]:
 
 
 def remember_cluster(data_directory: str) -> None:
-    """Note a cluster so that its build is not removed. A home that is read-only to us goes without."""
+    """Record a cluster so that its build is not removed. Do nothing if the home is read-only."""
     path = os.path.realpath(data_directory)
     name = f"{zlib.crc32(os.fsencode(path)):08x}{zlib.adler32(os.fsencode(path)):08x}"
     try:

@@ -1,4 +1,4 @@
-"""Runs real PostgreSQL: initdb, a private server, single-user mode, and the recovery of a backup."""
+"""Run real PostgreSQL: initdb, a private server, single-user mode, and the recovery of a backup."""
 
 import lazy_loader
 

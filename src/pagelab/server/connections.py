@@ -1,4 +1,4 @@
-"""Connects to a private server, whatever the caller's environment says, and logs each statement."""
+"""Connect to a private server, whatever the caller's environment says, and log each statement."""
 
 import os
 import threading
@@ -16,7 +16,7 @@ _ENVIRONMENT_LOCK = threading.Lock()
 
 
 def connect(conninfo: str, options: str) -> psycopg.Connection[tuple[Any, ...]]:
-    """The connection is in autocommit mode."""
+    """Connect in autocommit mode."""
     with _hidden_libpq_variables():
         return psycopg.connect(
             conninfo,
@@ -29,7 +29,7 @@ def connect(conninfo: str, options: str) -> psycopg.Connection[tuple[Any, ...]]:
 
 
 class _LoggingCursor(psycopg.Cursor[Any]):
-    """Parameters are left out of the log, since they may be secret."""
+    """A cursor that logs its statements, but not their parameters, which may be secret."""
 
     def execute(self, query: Any, *arguments: Any, **options: Any) -> Self:
         self._log(query)
@@ -45,7 +45,7 @@ class _LoggingCursor(psycopg.Cursor[Any]):
 
 @contextmanager
 def _hidden_libpq_variables() -> Iterator[None]:
-    """No connection option undoes PGSERVICE, so libpq must not see it. `os.environ` stays as it is."""
+    """Hide the PG* variables from libpq, since no option overrides PGSERVICE. `os.environ` is unchanged."""
     with _ENVIRONMENT_LOCK:
         hidden = {name: value for name, value in os.environ.items() if name.startswith("PG")}
         try:

@@ -1,4 +1,4 @@
-"""Working copies of a cluster, put back to its state by copying only what has changed."""
+"""Make a working copy of a cluster, or reset one by copying only the files that have changed."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from pagelab.errors import Refused
 def restore_copy(
     original: Path, copy: Path, account: Account, *, leave_out: frozenset[str] = frozenset()
 ) -> None:
-    """Links are followed, so that nothing in the copy leads back to the original."""
+    """Make `copy` equal to `original`. Symbolic links are followed, so none leads back to the original."""
     if not copy.exists():
         _require_space(original, copy.parent)
     _restore(str(original), str(copy), account, leave_out)

@@ -1,4 +1,4 @@
-"""Make a cluster that is meant to stay, with safe access rules, and start it."""
+"""Create a permanent cluster with safe authentication rules, and start it."""
 
 import os
 import re
@@ -36,7 +36,7 @@ class Cluster:
     """A new cluster. `port` and `socket_directory` are known once it has been started."""
 
     directory: Path
-    build: Build  # The one that runs it.
+    build: Build  # The build that runs it.
     owner: str
     superuser: str
     initdb_output: str
@@ -52,7 +52,7 @@ def create_cluster(
     start: bool = False,
     progress: Progress | None = None,
 ) -> Cluster:
-    """`options` are initdb's own. The SPEC's settings are written to postgresql.conf."""
+    """Create a cluster. `options` are passed to initdb, and the SPEC's settings go into postgresql.conf."""
     with reporting_to(progress):
         spec = parse_spec(spec) if isinstance(spec, str) else spec
         target = Path(os.path.abspath(directory))
@@ -96,26 +96,29 @@ def _start_hint(directory: Path) -> str:
 
 
 def check_request(target: Path, options: Sequence[str], account: Account) -> None:
-    """What can be refused is refused before a build of several minutes."""
+    """Check the directory and the options before a build that can take minutes."""
     if not makes_cluster(list(options)):
-        raise Refused("these options of initdb make no cluster", hint="Run `pagelab exec initdb` with them.")
+        raise Refused(
+            "initdb would not create a cluster with these options",
+            hint="Run `pagelab exec initdb` with them.",
+        )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         is_cluster = (target / "PG_VERSION").exists()
-        start = f" To start this one: {_start_hint(target)}" * is_cluster
+        start = f" To start this one: {_start_hint(target)}" if is_cluster else ""
         raise Refused(
             f'"{target}" {"already holds a cluster" if is_cluster else "is not an empty directory"}',
             hint=f"Choose a new directory; nothing was changed.{start}",
         )
     require_makeable(target)
-    is_ours_to_hand_over = target.exists() and not target.is_symlink()
+    will_change_owner = target.exists() and not target.is_symlink()
     account.require_reach(
-        target.parent if is_ours_to_hand_over else target.resolve().parent, "the place of", REACH_HINT
+        target.parent if will_change_owner else target.resolve().parent, "the parent directory", REACH_HINT
     )
     account.require_reach(builds_directory(), "the builds in", HOME_HINT)
 
 
 def _default_options(arguments: Arguments) -> list[str]:
-    """initdb by itself would trust everyone on this machine, over TCP too."""
+    """Choose peer and SCRAM authentication. initdb's default trusts every local user, even over TCP."""
     defaults = {"auth-local": "peer", "auth-host": "scram-sha-256"}
     chosen = [
         f"--{name}={method}" for name, method in defaults.items() if not arguments.values("A", "auth", name)
@@ -163,8 +166,10 @@ def _run_initdb(build: Build, target: Path, options: list[str], account: Account
     for path in made:
         make_public_directory(path.parent)
         path.mkdir(mode=0o700)
-    lent = {path: path.stat() for path in directories if account.is_borrowed and not any(path.iterdir())}
-    for path in lent:
+    previous_owners = {
+        path: path.stat() for path in directories if account.is_borrowed and not any(path.iterdir())
+    }
+    for path in previous_owners:
         account.give(path.resolve())
     with start_process(
         [f"{build.bindir}/initdb", *options, "-D", target],
@@ -179,24 +184,25 @@ def _run_initdb(build: Build, target: Path, options: list[str], account: Account
         account=account,
     ) as process:
         try:
-            output, complaints = process.communicate()
+            output, errors = process.communicate()
         finally:
-            process.terminate()  # If we were interrupted, it removes what it has made.
+            process.terminate()  # After an interrupt, initdb removes what it has made.
             if process.wait() != 0 and not parse("initdb", options).values("n", "no-clean", "noclean"):
-                for path, before in lent.items():
+                for path, before in previous_owners.items():
                     os.chown(path, before.st_uid, before.st_gid)
                 for path in made:
                     shutil.rmtree(path, ignore_errors=True)
     if process.returncode != 0:
-        raise ServerFailed("initdb failed", detail=last_lines(complaints), hint="No cluster was made.")
-    if complaints.strip():
-        report_progress(Notice(complaints.strip()))
+        raise ServerFailed("initdb failed", detail=last_lines(errors), hint="No cluster was made.")
+    if errors.strip():
+        report_progress(Notice(errors.strip()))
     return str(output)
 
 
 def _admit_administrators(target: Path, account: Account, superuser: str) -> None:
-    """Under peer authentication, let the cluster's owner, and root if it made it, in as the superuser."""
-    administrators = [name for name in (account.name, *["root"] * account.is_borrowed) if name != superuser]
+    """Let the cluster's owner, and root if it made the cluster, connect as the superuser by peer."""
+    users = [account.name, "root"] if account.is_borrowed else [account.name]
+    administrators = [name for name in users if name != superuser]
     if not administrators:
         return
     rules = target / "pg_hba.conf"
@@ -216,11 +222,9 @@ def _append_settings(target: Path, settings: dict[str, str]) -> None:
 def _start(target: Path, account: Account) -> tuple[int, str]:
     report_progress(Step("Starting the server"))
     log = target / LOG_NAME
-    port_is_ours_to_choose = (
-        "port" not in read_settings(target / "postgresql.conf") and "PGPORT" not in os.environ
-    )
+    chooses_port = "port" not in read_settings(target / "postgresql.conf") and "PGPORT" not in os.environ
     for _ in range(_START_TRIES):  # Another server can take a free port before ours does.
-        if port_is_ours_to_choose:
+        if chooses_port:
             _append_settings(target, {"port": str(_free_port())})
         done = run_process(
             start_command([f"{build_for(target).bindir}/pg_ctl"], target),
@@ -232,13 +236,13 @@ def _start(target: Path, account: Account) -> tuple[int, str]:
         if done.returncode == 0:
             recorded = read_pid_file(target)
             return int(recorded.port), recorded.socket_directory or "localhost"
-        said = (log.read_bytes() if log.exists() else done.stderr).decode(errors="replace")
-        if not port_is_ours_to_choose or not re.search("already in use|already exists", said):
+        messages = (log.read_bytes() if log.exists() else done.stderr).decode(errors="replace")
+        if not chooses_port or not re.search("already in use|already exists", messages):
             break
     raise ServerFailed(
         "the cluster was made, but its server did not start",
-        detail=last_lines(said, 6),
-        hint=f"Mend postgresql.conf, then run: {_start_hint(target)}",
+        detail=last_lines(messages, 6),
+        hint=f"Correct postgresql.conf, then run: {_start_hint(target)}",
     )
 
 
@@ -254,4 +258,4 @@ def _free_port() -> int:
             Path(place, f".s.PGSQL.{port}.lock").exists() for place in ("/tmp", "/var/run/postgresql")
         ):
             return port
-    raise ServerFailed(f"the cluster was made, but no port from {_PORTS[0]} on is free", hint="Set one.")
+    raise ServerFailed(f"the cluster was made, but no port from {_PORTS[0]} on is free", hint="Set its port.")

@@ -1,4 +1,4 @@
-"""A private server: our own child, on a socket that only its user can reach, gone when pagelab is."""
+"""A private server: a child process that ends with pagelab, on a socket that only its user can reach."""
 
 import os
 import signal
@@ -25,7 +25,7 @@ Connection: TypeAlias = "psycopg.Connection[tuple[Any, ...]]"
 SUPERUSER = "postgres"
 _PORT = 5432  # Only names the socket file; nothing listens on TCP.
 _POLL_SECONDS = 0.002
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _LONGEST_SOCKET_PARENT = 50  # The whole path must fit in 107 bytes.
 _PRIVATE_RULES = Path("s", "hba.conf")  # Within the server's scratch directory.
 _PRIVATE = {"listen_addresses": "", "port": _PORT, "logging_collector": "off", "log_destination": "stderr"}
@@ -53,7 +53,7 @@ def is_private_start(settings: Mapping[str, str]) -> bool:
 
 
 class Server:
-    """Runs for the length of a `with` block, or from `start` to `stop`."""
+    """A server that runs during a `with` block, or from `start` to `stop`."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Server:
         assert self._process is not None
         return self._process.pid
 
-    def start(self, timeout_seconds: float = _PATIENCE_SECONDS) -> None:
+    def start(self, timeout_seconds: float = _TIMEOUT_SECONDS) -> None:
         """Return when the server takes connections, after recovery if it needs one."""
         try:
             if self._process is None:
@@ -96,7 +96,7 @@ class Server:
             self.stop(immediate=True)
             raise
 
-    def stop(self, *, immediate: bool = False, timeout_seconds: float = _PATIENCE_SECONDS) -> None:
+    def stop(self, *, immediate: bool = False, timeout_seconds: float = _TIMEOUT_SECONDS) -> None:
         """Shut down cleanly; or, with `immediate`, as a crash would."""
         with self._resources:
             if self._process is None:
@@ -111,7 +111,7 @@ class Server:
                 self._process = None
 
     def begin_stop(self, *, immediate: bool = False) -> None:
-        """The first half of `stop`, for stopping several servers at once."""
+        """Signal the server without waiting, so that several can stop at once. Call `stop` afterwards."""
         if self._process is not None:
             self._process.send_signal(signal.SIGQUIT if immediate else signal.SIGINT)
 
@@ -141,8 +141,8 @@ class Server:
         return self._log_path.read_text(errors="replace") if self._process else self._final_log
 
     def launch(self) -> None:
-        """The first half of `start`, for starting several servers at once."""
-        self.account.require_reach(self.bindir, "the programs in", "Move them to where that user can.")
+        """Start the server without waiting, so that several can start at once. Call `start` afterwards."""
+        self.account.require_reach(self.bindir, "the programs in", "Move them to where it can.")
         temporary = tempfile.gettempdir()
         is_closed = self.account.is_borrowed and self.account.obstacle(temporary)
         usable = len(os.fsencode(temporary)) < _LONGEST_SOCKET_PARENT and not is_closed
@@ -179,7 +179,7 @@ class Server:
             time.sleep(_POLL_SECONDS)
 
     def _wait_until_gone(self, timeout_seconds: float) -> None:
-        """One that is restarting after a crash can ignore the request for ever."""
+        """Wait with a time limit, since a server that is restarting after a crash can ignore the signal."""
         assert self._process is not None
         deadline = time.monotonic() + timeout_seconds
         while self._process.poll() is None:

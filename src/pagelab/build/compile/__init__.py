@@ -1,1 +1,1 @@
-"""Compiles one source tree: the recipe, the compiler, make, and publishing the result."""
+"""Compile one source tree: settle the recipe, run configure and make, and publish the result."""

@@ -20,7 +20,7 @@ _COMMANDS_PER_C_FILE = 1.16
 
 
 def compile_recipe(recipe: Recipe, work: Path) -> Path:
-    """Returns the installed tree, which is inside `work`."""
+    """Compile a recipe, and return the installed tree, which is inside `work`."""
     tree = work / "postgresql"
     version = recipe.prepare_tree(tree)
     subject = f"PostgreSQL {version} with {exact_size(recipe.spec.block_size)} blocks"
@@ -29,22 +29,22 @@ def compile_recipe(recipe: Recipe, work: Path) -> Path:
 
     if (tree / "config.status").exists():
         log.run(["make", "distclean"], tree)
-    checks = _Counter("Configuring", "checking ", _CONFIGURE_CHECKS)
-    log.run(recipe.configure_command(), tree, checks.see)
+    checks = _LineCounter("Configuring", "checking ", _CONFIGURE_CHECKS)
+    log.run(recipe.configure_command(), tree, checks.count)
 
     compiler = Path(recipe.toolchain.compiler).name
     log.environment = _with_compiler_wrapper(log.environment, recipe.toolchain.compiler, tree)
     sources = [path for path in tree.rglob("*.c") if "test" not in path.relative_to(tree).parts]
-    commands = _Counter("Compiling", f"{compiler} ", len(sources) * _COMMANDS_PER_C_FILE)
+    commands = _LineCounter("Compiling", f"{compiler} ", len(sources) * _COMMANDS_PER_C_FILE)
     link_commands = []
 
-    def see(line: str) -> None:
-        commands.see(line)
+    def on_line(line: str) -> None:
+        commands.count(line)
         if line.rstrip().endswith(" -o postgres"):
             link_commands.append(shlex.split(line))
 
     variables = (f"CC={compiler}", RELATIVE_RPATH)
-    log.run(make_command("world-bin", *variables), tree, see)
+    log.run(make_command("world-bin", *variables), tree, on_line)
     report_progress(Step("Installing"))
     log.run(make_command("install-world-bin", *variables, f"DESTDIR={work / 'stage'}"), tree)
     if link_commands:
@@ -57,8 +57,8 @@ def _with_compiler_wrapper(environment: dict[str, str], compiler: str, tree: Pat
     command = [shutil.which(compiler) or compiler, f"-fdebug-prefix-map={tree}=postgresql"]
     caching = {}
     if ccache := shutil.which("ccache"):
-        # In depend mode a miss costs no extra run of the preprocessor. The tree is fresh and ours alone, so
-        # the young files in it are safe to cache.
+        # In depend mode a miss costs no extra run of the preprocessor. Nothing else writes to the tree,
+        # so its recently modified files are safe to cache.
         command = [ccache, *command, "-MD"]
         hold(Path(cache_directory(), "ccache"))
         caching = {
@@ -73,15 +73,15 @@ def _with_compiler_wrapper(environment: dict[str, str], compiler: str, tree: Pat
     return caching | environment | {"PATH": f"{wrapper.parent}:{environment.get('PATH', '/usr/bin:/bin')}"}
 
 
-class _Counter:
-    """Progress, judged by the lines that start a certain way."""
+class _LineCounter:
+    """Report progress by counting the lines of output that start with a prefix."""
 
     def __init__(self, label: str, prefix: str, expected: float) -> None:
         self._label, self._prefix, self._expected = label, prefix, expected
         self._seen = 0
         self._started = time.monotonic()
 
-    def see(self, line: str) -> None:
+    def count(self, line: str) -> None:
         if line.startswith(self._prefix):
             self._seen += 1
             total = max(self._expected, self._seen + 1)

@@ -1,4 +1,4 @@
-"""Run configure and make with a log, and stop all of their processes when we stop."""
+"""Run configure and make with a log, and stop all of their processes when pagelab stops."""
 
 import os
 import re
@@ -30,7 +30,7 @@ def make_command(*arguments: str) -> list[str]:
 
 
 def suits_make(path: Path) -> bool:
-    """Makefiles break on spaces, quotes and the like."""
+    """Tell whether a path is free of the spaces, quotes and other characters that break makefiles."""
     return re.fullmatch(r"[\w/.+-]+", str(path.resolve()), re.ASCII) is not None
 
 
@@ -42,7 +42,7 @@ def work_directory() -> Iterator[Path]:
 
 
 class BuildLog:
-    """Runs the commands of one build, and keeps all that they print."""
+    """Run the commands of one build, and log all that they print."""
 
     def __init__(self, name: str, subject: str, environment: dict[str, str]) -> None:
         self.path = Path(cache_directory(), "logs", f"{name}.log")
@@ -79,7 +79,7 @@ class BuildLog:
             )
 
     def _start(self, command: list[str], directory: Path) -> subprocess.Popen[str]:
-        # If we are killed, make gets SIGTERM, and its children die on writing to the closed pipe.
+        # If pagelab is killed, make gets SIGTERM, and its children die on writing to the closed pipe.
         return start_process(
             command,
             cwd=directory,
@@ -94,7 +94,7 @@ class BuildLog:
 
 
 def _first_error(lines: list[str]) -> str:
-    """Parallel make buries the cause under the commands that were still running."""
+    """Return the lines around the first error, which parallel make buries under later output."""
     messages = [line for line in lines if len(line) < _LONGEST_LINE or _ERROR_LINE.search(line)]
     messages = [line for line in messages if not re.match(r"make(\[\d+\]: (Enter|Leav|Nothing)| -C)", line)]
     last_screen = max(len(messages) - _LINES_AFTER_ERROR, 0)

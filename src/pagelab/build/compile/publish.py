@@ -1,4 +1,4 @@
-"""Make an installed tree a build: described by its own headers, on disk, and only then visible."""
+"""Turn an installed tree into a build, which becomes visible only once it is safely on disk."""
 
 import re
 import shutil
@@ -22,7 +22,7 @@ def build_with_key(key: str) -> Build | None:
 
 
 def describe(install: Path, **known: Any) -> Build:
-    """A build as it stands in `install`. The sizes come from its headers, since a patch may change them."""
+    """Describe the build in `install`. The sizes come from its headers, since a patch may change them."""
     server = next(install.glob("include/**/server/pg_config.h")).parent
     text = "".join((server / header).read_text(errors="replace") for header in _HEADERS)
     macros = dict(re.findall(r'(?m)^#define\s+(\w+)[ \t]+"?([^\s"]+)', text))
@@ -47,12 +47,12 @@ def describe(install: Path, **known: Any) -> Build:
 
 
 def move_home(staged: Build) -> Build:
-    """The caller holds the lock on this build's key."""
+    """Move a build into the home and publish it. The caller must hold the lock on its key."""
     inherit_extensions(staged)
     version = re.sub(r"[^\w.]", "_", staged.version)
     name = f"{version}-{short_size(staged.format.block_size)}-{staged.key}"
     directory = make_public_directory(Path(builds_directory())) / name
-    remove_tree(directory)  # What a killed attempt left.
+    remove_tree(directory)  # A killed attempt may have left it.
     shutil.move(staged.directory, directory)
     return publish(staged._replace(directory=str(directory)))
 

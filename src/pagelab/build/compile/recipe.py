@@ -54,17 +54,17 @@ class Recipe:
         if spec.assertions:
             options.append("--enable-cassert")
         # An unknown option is a typo, and would otherwise be passed over with a warning.
-        users = ["--enable-option-checking=fatal", *flag_words(spec.configure)] if spec.configure else []
+        extra = ["--enable-option-checking=fatal", *flag_words(spec.configure)] if spec.configure else []
         variables = [f"CC={self.toolchain.compiler}", f"CFLAGS={shlex.join(self._cflags())}"]
         if spec.ldflags:
             variables.append(f"LDFLAGS={' '.join(spec.ldflags)}")
         libraries = self.toolchain.configure_options()
-        # These two are on unless refused, so naming them only makes pg_config.h differ.
+        # These two are on by default. Naming them would only change pg_config.h, and so defeat ccache.
         libraries = [option for option in libraries if option not in ("--with-readline", "--with-zlib")]
-        return ["./configure", *options, *libraries, *users, *variables]
+        return ["./configure", *options, *libraries, *extra, *variables]
 
     def prepare_tree(self, tree: Path) -> str:
-        """Copy and patch the source. Returns its version."""
+        """Copy and patch the source, and return its version."""
         self.source.copy_to(tree)
         version = tree_version(tree, self.source.description)
         self._check_version(version)
@@ -100,7 +100,10 @@ def make_recipe(spec: Spec, *, update: bool = False) -> Recipe:
 
 
 def lineage_of(spec: Spec, source: Source | None, patches: list[Patch]) -> str:
-    """Empty for a plain build. `source` matters only if it is the user's own."""
+    """Return a digest of what makes a build special, or "" for a plain one.
+
+    Builds that differ only in their sizes, minor release, CPU level or default toolchain share a lineage.
+    """
     special = [
         source.identity if source and spec.source else "",
         [patch.digest for patch in patches],
@@ -113,14 +116,14 @@ def lineage_of(spec: Spec, source: Source | None, patches: list[Patch]) -> str:
 
 
 def version_numbers(version: str) -> tuple[int, int]:
-    """Major and minor. What comes before a release has minor -1."""
+    """Return the major and the minor number. A development or beta version has minor -1."""
     match = re.match(r"(\d+)(?:\.(\d+))?", version)
     assert match, version
     return int(match[1]), int(match[2] or -1)
 
 
 def _tag_abi(header: Path, block_size: int) -> None:
-    """The server compares this tag, but not the block size, when it loads a library."""
+    """Put the block size into the ABI tag, so that the server refuses a library built for another size."""
     tag = f'#define FMGR_ABI_EXTRA "PostgreSQL, {block_size // KB} kB blocks"'.encode()
     text, count = re.subn(rb"(?m)^#define\s+FMGR_ABI_EXTRA\b.*", tag, header.read_bytes())
     if count != 1:

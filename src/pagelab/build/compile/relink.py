@@ -22,14 +22,17 @@ def objects_directory(key: str) -> Path:
 
 
 def has_objects(key: str) -> bool:
-    """Whether they are there. If so, they are held, so that the answer stays true."""
+    """Tell whether a build's object files are in the cache, and protect them from pruning."""
     if key:
         hold(objects_directory(key))
     return bool(key) and (objects_directory(key) / _LINK_COMMAND).exists()
 
 
 def keep_objects(key: str, command: list[str], backend: Path) -> None:
-    """`command` links the server in `backend`, less its -o. Without debug data, relinking is far quicker."""
+    """Cache the object files of `command`, which links the server in `backend` and lacks its -o.
+
+    They are stripped of debug data, which makes relinking far faster.
+    """
     if any(word.startswith("-flto") for word in command):
         return  # Linking would be a second compilation.
     hold(objects_directory(key))
@@ -48,7 +51,7 @@ def keep_objects(key: str, command: list[str], backend: Path) -> None:
 
 
 class Relinking:
-    """Makes `target` an install like `install` but for the layout of its server. Several can run at once."""
+    """Make `target` a copy of `install` whose server has another code layout. Several can run at once."""
 
     def __init__(self, key: str, install: Path, target: Path, seed: int, *, own_linker: bool = False) -> None:
         directory = objects_directory(key)
@@ -56,7 +59,7 @@ class Relinking:
         objects = [word for word in command if word.endswith(".o")]
         random.Random(seed).shuffle(objects)
         shuffled = [objects.pop() if word.endswith(".o") else word for word in command]
-        # gold takes a third of the time, and cheaper rounds are more rounds.
+        # gold takes a third of the time, which leaves time for more rounds.
         linker = ["-fuse-ld=gold"] if not own_linker and shutil.which("ld.gold") else []
 
         remove_tree(target)
@@ -74,12 +77,12 @@ class Relinking:
         )
 
     def wait(self) -> Path:
-        """Returns the bin directory, which holds only the server."""
-        complaints = self._process.communicate()[1]
+        """Wait for the linker, and return the bin directory, which holds only the server."""
+        errors = self._process.communicate()[1]
         if self._process.returncode != 0:
             raise BuildFailed(
                 "cannot relink the server",
-                detail=last_lines(complaints),
+                detail=last_lines(errors),
                 hint="Run `pagelab builds prune`; the objects will be made again.",
             )
         return self._bindir

@@ -1,4 +1,4 @@
-"""What this machine can compile with. Everything missing is reported at once, and nothing is installed."""
+"""Find the compiler, tools and libraries. All that is missing is reported at once, but never installed."""
 
 import os
 import platform
@@ -10,7 +10,7 @@ from pagelab.errors import Refused
 
 TIME_ZONES = "/usr/share/zoneinfo"
 
-# Variables that say where headers and libraries are. CFLAGS and the like are dropped: a SPEC says it all.
+# These variables locate headers and libraries. CFLAGS and the like are dropped: flags come from the SPEC.
 SEARCH_VARIABLES = ("PKG_CONFIG_PATH", "CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH")
 
 _INSTALL_COMMANDS = {
@@ -30,7 +30,7 @@ class Feature:
     name: str
     configure_with: str
     macro: str  # Defined in pg_config.h by a build that has it.
-    loss: str
+    loss: str  # What a build without it cannot do.
     debian: str
     fedora: str
     header: str = ""
@@ -120,7 +120,7 @@ def require_tools(*programs: str, purpose: str) -> None:
 
 
 def describe_losses(features: list[str]) -> list[str]:
-    """What a build with only these features cannot do, and how to get it."""
+    """Return notices of what a build with only these features cannot do, and how to install the rest."""
     missing = [feature for feature in FEATURES if feature.name not in features]
     if not missing:
         return []

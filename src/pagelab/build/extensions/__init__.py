@@ -1,1 +1,1 @@
-"""Builds extensions for a build of PostgreSQL."""
+"""Compile extensions for a build of PostgreSQL."""

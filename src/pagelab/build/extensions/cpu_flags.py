@@ -1,8 +1,8 @@
-"""Hold an extension to the processor level of its build.
+"""Limit an extension to the instruction set of its build.
 
-A Makefile that adds -march=native makes a library that dies on an older processor, in a build that claims to
-run there. Such flags are taken out by scripts that stand in for the compilers. A flag that a Makefile gives
-to single files stays, unless it is "native": that is how code is built that checks the processor at run time.
+A Makefile that adds -march=native produces a library that crashes on older processors, although the build
+supports them. Wrapper scripts around the compilers remove such flags. A flag other than "native" is kept if
+the Makefile gives it to single files, since code that checks the processor at run time is built that way.
 """
 
 import os
@@ -46,10 +46,10 @@ def check_variable(text: str) -> str:
     return text
 
 
-def hold_to_level(
+def limit_instruction_set(
     log: BuildLog, source: Path, variables: Sequence[str], server_flags: str, wrappers: Path
 ) -> tuple[list[str], list[str]]:
-    """Put the scripts on the PATH of `log`. Return further variables for make, and the flags left out.
+    """Put the wrappers on the PATH of `log`. Return further variables for make, and the flags left out.
 
     Flags that the server was compiled with stay, and so do those that the user gave in `variables`.
     """

@@ -12,7 +12,7 @@ from pagelab.base.in_use import hold, holding
 from pagelab.base.processes import run_program
 from pagelab.build.compile.make import RELATIVE_RPATH, BuildLog, make_command, suits_make, work_directory
 from pagelab.build.compile.toolchain import build_environment, default_compiler, require_tools
-from pagelab.build.extensions.cpu_flags import check_variable, hold_to_level
+from pagelab.build.extensions.cpu_flags import check_variable, limit_instruction_set
 from pagelab.build.sources.trees import Source, directory_source
 from pagelab.build.spec import Spec, flag_words
 from pagelab.errors import BuildFailed, Refused
@@ -22,7 +22,7 @@ from pagelab.registry.builds import KEPT_EXTENSIONS, Build, list_builds, read_re
 # Part of the key of whatever is cached with extensions in it. Raise it when they are compiled differently.
 COMPILATION_VERSION = 2
 
-_RECORD = "pagelab-extension.json"  # In the source that a build keeps.
+_RECORD = "pagelab-extension.json"  # It lies in the copy of the source that a build keeps.
 _RECORD_VERSION = 1
 
 
@@ -30,7 +30,7 @@ class Extension(NamedTuple):
     name: str
     source: Source
     variables: tuple[str, ...] = ()  # For make, each as NAME=VALUE.
-    is_in_spec: bool = False  # Then it is part of what the build is, and is never replaced.
+    is_in_spec: bool = False  # An extension that the SPEC names is part of the build, and is never replaced.
 
     @property
     def identity(self) -> str:
@@ -38,7 +38,7 @@ class Extension(NamedTuple):
 
 
 class _Record(NamedTuple):
-    """How a kept source was built."""
+    """How an extension was built, recorded so that a later minor release can build it in the same way."""
 
     variables: Sequence[str] = ()
     is_in_spec: bool = False
@@ -108,7 +108,7 @@ def add_extension(build: Build, extension: Extension) -> None:
 
 
 def inherit_extensions(new: Build) -> None:
-    """Clusters will move to a new minor by themselves, so it must first have what they load."""
+    """Give a new build the extensions of its predecessors, whose clusters will move to it at restart."""
     kept = [
         Path(older.directory, KEPT_EXTENSIONS, name)
         for older in list_builds()
@@ -137,7 +137,7 @@ def compile_extension(extension: Extension, bindir: Path, work: Path) -> Path:
     log = BuildLog(f"extension-{digest_of([name, str(bindir)])}", f'extension "{name}"', environment)
     variables = ["USE_PGXS=1", f"PG_CONFIG={bindir / 'pg_config'}", *extension.variables]
     server_flags = run_program([bindir / "pg_config", "--cflags"], current_account())
-    compilers, left_out = hold_to_level(log, source, variables, server_flags, work / "compilers")
+    compilers, left_out = limit_instruction_set(log, source, variables, server_flags, work / "compilers")
     if left_out:
         report_progress(
             Notice(f"Compiling {name} for the build's processor level, without its {' '.join(left_out)}.")
@@ -156,7 +156,7 @@ def compile_extension(extension: Extension, bindir: Path, work: Path) -> Path:
 
 
 def overlay(files: Path, target: Path) -> None:
-    """Each file is replaced whole, so a running server keeps the library that it has mapped."""
+    """Copy files over `target` by renaming, so that a running server keeps the library it has mapped."""
     for path in files.rglob("*"):
         if path.is_symlink() or not path.is_dir():
             destination = target / path.relative_to(files)
@@ -166,7 +166,7 @@ def overlay(files: Path, target: Path) -> None:
 
 
 def _with_successors(builds: Sequence[Build]) -> list[Build]:
-    """Add the builds that their clusters would rather start on: newer minors and higher processor levels."""
+    """Add the builds that the same clusters would prefer: newer minor releases and higher CPU levels."""
     preferred_first = list_builds()
     targets = {build.directory: build for build in builds}
     for build in builds:
@@ -179,7 +179,7 @@ def _with_successors(builds: Sequence[Build]) -> list[Build]:
 
 
 def _stage(build: Build, extension: Extension, work: Path) -> Path:
-    """Compile for one build. Return the files to lay over it, with the source that it is to keep."""
+    """Compile for one build. Return the files to install, which include a copy of the source."""
     work.mkdir()
     install = Path(build.directory).resolve()
     if not suits_make(install):
@@ -205,7 +205,7 @@ def _libraries(files: Path) -> list[str]:
 
 
 def _name_to_keep(build: Build, name: str, record: _Record) -> str:
-    """Two extensions may come from directories of one name, such as src. Neither may displace the other."""
+    """Return a name for the kept source that does not replace another extension's, as "src" could."""
     taken_by = _read_record(Path(build.directory, KEPT_EXTENSIONS, name)).libraries
     if taken_by and record.libraries and set(taken_by).isdisjoint(record.libraries):
         return f"{name}-{Path(record.libraries[0]).stem}"

@@ -1,4 +1,4 @@
-"""A stretch of the user's git history. The repository is only read."""
+"""List commits of the user's git repository, which is only read."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -45,7 +45,7 @@ def is_ancestor(repository: Path, older: str, newer: str) -> bool:
 
 
 def revisions(repository: Path, *selection: str) -> list[Revision]:
-    """Oldest first, along first parents: a merge counts as one commit. `selection` is rev-list's."""
+    """Return the commits that rev-list selects, oldest first. A merge counts as one commit."""
     fields = "--format=%x00%H%x00%T%x00%P%x00%s"
     text = git_output(repository, "rev-list", "--first-parent", "--reverse", fields, *selection, "--")
     rows = (line.split("\0")[1:] for line in text.split("\n") if line.startswith("\0"))

@@ -1,6 +1,6 @@
-"""Undo what mail and other systems do to text: encodings, line ends and flowing.
+"""Extract patches from mail, undoing its transfer encodings, line ends and format=flowed.
 
-The email package is slow to import, so that waits for the first patch.
+The email package is slow to import, so it is imported on first use.
 """
 
 import re
@@ -44,7 +44,7 @@ def bodies_of(mail: bytes) -> list[bytes]:
 
 
 def _unflowed(body: bytes, *, deletes_space: bool) -> bytes:
-    """RFC 3676: a first space is stuffing, and a last one joins its line to the next."""
+    """Decode format=flowed (RFC 3676): drop a leading space, and join a line that ends in one to the next."""
     lines = []
     for line in body.splitlines():
         line = line.removeprefix(b" ")

@@ -1,4 +1,4 @@
-"""Patches as they arrive: a diff, a mail or mbox, or a directory of them, saved on any system."""
+"""Read and apply patches: a diff, a mail or mbox, or a directory of them, saved on any system."""
 
 import hashlib
 import re
@@ -22,14 +22,16 @@ _COMPRESSION_SUFFIX = re.compile(r"(?i)\.(gz|bz2|xz|zst|lz4)$")
 _FILE_HEADER = rb"(?m)^(?:--- .*\n\+\+\+|\*\*\* .*\n---) (\S+)|^rename from "
 MAX_PATCH_BYTES = 64 * MB
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
-_ORIGINAL_HINT = "Save it from the mail's attachment or from the list's raw mbox, not from the shown text."
+_ORIGINAL_HINT = (
+    "Save it from the mail's attachment or from the list's raw mbox, not from the displayed text."
+)
 
 
 @dataclass(frozen=True)
 class Patch:
     name: str
     text: bytes
-    subject: str = ""  # Of its mail, if it came in one.
+    subject: str = ""  # The subject of its mail, if it came in one.
 
     @property
     def digest(self) -> str:
@@ -59,7 +61,7 @@ def read_patches(location: str) -> list[Patch]:
 
 
 def keep_patch(patch: Patch) -> Path:
-    """As a file of its own in the cache, which a SPEC can name."""
+    """Save a patch as a file of its own in the cache, so that a SPEC can name it."""
     hold(Path(cache_directory(), "sources", "patches"))
     directory = make_public_directory(Path(cache_directory(), "sources", "patches", patch.digest))
     path = directory / _plain_name(patch.name)
@@ -68,9 +70,9 @@ def keep_patch(patch: Patch) -> Path:
 
 
 def apply_patch(patch: Patch, tree: Path, source: str) -> None:
-    """A hunk may have moved, but all of its context must match. With fuzz it can land in the wrong place."""
+    """Apply a patch. A hunk may have moved, but its context must match, since fuzz can misplace it."""
     require_tools("patch", purpose="apply a patch")
-    # These are asked first, since a failure leaves the tree half patched.
+    # These are checked first, since a failure leaves the tree half patched.
     fits_loosely, _ = _run_patch(patch.text.replace(_NO_BREAK_SPACE, b" "), tree, "--dry-run", "-l")
     matches_exactly = _all_context_matches(patch.text, tree)
     has_applied, output = _run_patch(patch.text, tree)

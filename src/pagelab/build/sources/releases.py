@@ -1,4 +1,4 @@
-"""Settle which release a SPEC means, and get its tarball.
+"""Decide which release a SPEC means, and get its tarball.
 
 The answer is remembered in the home, so that a command means the same tomorrow and needs no network.
 `pagelab builds add --update` asks again.
@@ -21,7 +21,7 @@ _NEWEST = "newest"
 
 
 def choose_release(wanted: str, *, update: bool = False) -> str:
-    """`wanted` is a version, a major, or empty for the newest major that can be had."""
+    """Return the release for a version or a major, or for "" the newest available in the table of majors."""
     if "." in wanted:
         return wanted
     if not update and (version := _remembered().get(wanted or _NEWEST)):
@@ -37,7 +37,9 @@ def choose_release(wanted: str, *, update: bool = False) -> str:
         make_public_directory(_record_path().parent)
         write_json(_record_path(), {"format_version": _RECORD_VERSION, **chosen})
     if not wanted:
-        report_progress(Notice(f"Using PostgreSQL {version}, the newest release that can be had."))
+        report_progress(
+            Notice(f"Using PostgreSQL {version}, the newest supported release that is available.")
+        )
     return version
 
 
@@ -50,7 +52,10 @@ def release_tarball(version: str) -> Path:
 
 
 def _fetch_newest(wanted: list[str], *, accepts_older: bool = True) -> str:
-    """With `accepts_older`, an older release may stand in for one that is listed but cannot be fetched."""
+    """Fetch the newest release of the first wanted version or major that is available, and return its number.
+
+    With `accepts_older`, an older release may replace one that is listed but cannot be fetched.
+    """
     failures: list[str] = []
     newest_seen: list[int] = []
     with scratch_directory(_directory()) as scratch:
@@ -80,7 +85,7 @@ def _fetch_newest(wanted: list[str], *, accepts_older: bool = True) -> str:
 
 
 def _fetch_from(provider: Provider, offered: set[str], failures: list[str]) -> str | None:
-    # An index can be ahead of its mirror, so the minor before the newest is worth a try.
+    # An index can list a release before the mirror has it, so the previous minor release is tried too.
     for version in sorted(offered, key=_as_numbers, reverse=True)[:2]:
         hold(_tarball_path(version))
         try:

@@ -1,4 +1,4 @@
-"""A source tree, known by its content before it is copied. The user's own files are only ever read."""
+"""A source tree, identified by its content before it is copied. The user's own files are only read."""
 
 import functools
 import hashlib
@@ -20,7 +20,7 @@ from pagelab.build.spec import split_revision
 from pagelab.errors import PagelabError, Refused
 from pagelab.progress import Step, report_progress
 
-_SOURCE_HINT = "Give source= a tarball, a directory or REPO@REV of PostgreSQL."
+_SOURCE_HINT = "Set source= to a tarball, a directory or REPO@REV of PostgreSQL."
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Source:
     identity: str
     description: str
     copy_to: Callable[[Path], object]
-    read: Callable[[str], bytes]  # One file, without the cost of a copy.
+    read: Callable[[str], bytes]  # It reads one file without copying the tree.
 
 
 def release_source(version: str) -> Source:
@@ -50,7 +50,7 @@ def user_source(text: str) -> Source:
 
 
 def directory_source(directory: Path) -> Source:
-    """A working tree as it stands, uncommitted changes included."""
+    """Return a working tree as it stands, uncommitted changes included."""
     names = _source_files(directory)
     identity = _content_digest(directory, names)
 
@@ -68,7 +68,7 @@ def directory_source(directory: Path) -> Source:
 
 
 def tree_version(tree: Path, description: str) -> str:
-    """Such as 18.6 or 19devel."""
+    """Return the version of a source tree, such as 18.6 or 19devel."""
     configure = tree / "configure"
     text = configure.read_text(errors="replace") if configure.is_file() else ""
     match = re.search(r"(?m)^PACKAGE_VERSION='(\d+[\w.]*)'", text)

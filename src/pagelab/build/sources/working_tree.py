@@ -38,7 +38,7 @@ def source_files(directory: Path, tracked: list[str], others: list[str], *, trus
     is_output = cache(_is_output)
 
     def is_source(name: Path) -> bool:
-        """Judge a file that git does not vouch for."""
+        """Tell whether a file that git does not track is source."""
         if any(is_output(directory / parent) for parent in name.parents[:-1]):
             return False
         is_beside_the_source = is_postgres and name.parts[0] not in _POSTGRES_BUILDS_IN

@@ -34,11 +34,12 @@ def advise(
     ignore_rows: bool = False,
     out: Path | None = None,
     format: Annotated[
-        Literal["text", "markdown", "html", "json"] | None, Parameter(help="html is one file.")
+        Literal["text", "markdown", "html", "json"] | None,
+        Parameter(help="The output format. html is one self-contained page."),
     ] = None,
     json: JsonFlag = False,
 ) -> int:
-    """Which block size suits this cluster? It is only read.
+    """Find out which block size suits a cluster's data and queries. The cluster is only read.
 
     Parameters
     ----------
@@ -47,21 +48,21 @@ def advise(
     workload
         Your own queries or pgbench script, to measure on converted copies. Repeatable.
     candidate
-        A size to weigh, as 16k or wal-block=4k. Repeatable; by default 4k, 8k, 32k and a 4k WAL block.
+        A size to consider, such as 16k or wal-block=4k. Repeatable; by default 4k, 8k, 32k and a 4k WAL block.
     memory
-        The cache that each server may use, as 256MB or 10% of the data. The kernel's is bypassed.
+        The cache that each server may use, such as 256MB or 10% of the data. The OS cache is bypassed.
     database
-        Which of its databases the workloads run in, if there are several.
+        The database that the workloads run in, if the cluster has several.
     base
-        The rest of the builds' SPEC, as extension=./my_extension.
+        Further SPEC keys for every build, such as extension=./my_extension.
     set
         NAME=VALUE, a setting for every server. Repeatable.
     rounds
         Measure exactly this many rounds.
     budget
-        Or measure for about this long; 2min by default.
+        Measure for about this long, instead of --rounds; 2min by default.
     margin
-        The least gain that is worth a move; 2% by default.
+        The smallest gain that justifies a conversion; 2% by default.
     timeout
         The time limit for one statement; 10min by default.
     ignore_rows

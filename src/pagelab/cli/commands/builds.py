@@ -51,7 +51,7 @@ def list_(*, json: JsonFlag = False) -> None:
 
 @app.command
 def add(spec: str, /, *, update: bool = False, json: JsonFlag = False) -> None:
-    """Make a build, unless it is there already.
+    """Make the build of a SPEC, unless it exists already.
 
     Parameters
     ----------
@@ -78,7 +78,7 @@ def path(spec: str, /, *, json: JsonFlag = False) -> None:
 
 @app.command
 def install(spec: str, /, *, prefix: Path) -> None:
-    """Copy a build to where it needs nothing of pagelab's, for production.
+    """Copy a build to a directory where it runs without pagelab, for production.
 
     Parameters
     ----------
@@ -105,7 +105,7 @@ def check(
     explained: bool = False,
     json: JsonFlag = False,
 ) -> int:
-    """Is this build sound? Run PostgreSQL's tests, and sort the differences by their cause.
+    """Run PostgreSQL's regression tests on a build, and classify the differences by their cause.
 
     Parameters
     ----------
@@ -120,7 +120,7 @@ def check(
     baseline
         A file of unexplained differences that you have accepted.
     accept
-        Write this run's unexplained differences to that file.
+        Write this run's unexplained differences to the --baseline file.
     timeout
         The time limit for one group of tests; 10min by default.
     explained
@@ -156,7 +156,7 @@ def remove(spec: str, /) -> None:
 
 @app.command
 def prune() -> None:
-    """Delete the sources, objects, kernels and loaded data that are not in use. Builds stay."""
+    """Delete the cached sources, object files, compiled code and loaded data that are not in use."""
     pruned = prune_cache()
     show_text(f"Freed {format_size(pruned.freed_bytes)} in {cache_directory()}.")
     if pruned.in_use:

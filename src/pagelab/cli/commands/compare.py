@@ -1,4 +1,4 @@
-"""`pagelab compare`, `series`, `bisect`, `run` and `report`: five ways to the same tables."""
+"""`pagelab compare`, `series`, `bisect`, `run` and `report`, which all show the same tables."""
 
 from pathlib import Path
 from typing import Annotated
@@ -19,18 +19,20 @@ from pagelab.cli.show import JsonFlag, progress_display
 
 SweepOption = Annotated[
     list[str] | None,
-    Parameter(help="A setting or workload parameter: work_mem=4MB..1GB or width=64,72. Two make a grid."),
+    Parameter(
+        help="Vary a setting or workload parameter: work_mem=4MB..1GB or width=64,72. Two make a grid."
+    ),
 ]
 
 
 def compare(
     *specs: str,
-    what: StudyOptions = NO_STUDY_OPTIONS,
+    study_options: StudyOptions = NO_STUDY_OPTIONS,
     sweep: SweepOption = None,
     series: list[str] | None = None,
-    how: RunOptions = NO_RUN_OPTIONS,
+    run_options: RunOptions = NO_RUN_OPTIONS,
 ) -> int:
-    """Is it slower, by how much, and can I trust that?
+    """Measure whether a patch, build or setting is slower, and by how much, with confidence intervals.
 
     Parameters
     ----------
@@ -40,30 +42,34 @@ def compare(
         Also measure these patches on the baseline, as `pagelab series` does. Repeatable.
     """
     with progress_display():
-        finished = pagelab.compare(*specs, sweep=sweep, series=series, **what.arguments(), **how.arguments())
-    return how.conclude(finished)
+        finished = pagelab.compare(
+            *specs, sweep=sweep, series=series, **study_options.arguments(), **run_options.arguments()
+        )
+    return run_options.conclude(finished)
 
 
 def series(
     spec: str,
     /,
     *patches: str,
-    what: StudyOptions = NO_STUDY_OPTIONS,
+    study_options: StudyOptions = NO_STUDY_OPTIONS,
     sweep: SweepOption = None,
-    how: RunOptions = NO_RUN_OPTIONS,
+    run_options: RunOptions = NO_RUN_OPTIONS,
 ) -> int:
-    """Which patches earn their complexity? Each is compared with the one before and with the base.
+    """Measure what each patch of a series costs or gains, against the patch before it and the base.
 
     Parameters
     ----------
     spec
         The build that the series applies to, such as 8k or source=REPO@REV.
     patches
-        Patch files, mboxes or directories, in order; or one revision range, as REPO@master..my-branch.
+        Patch files, mboxes or directories, in order; or one revision range, such as REPO@master..my-branch.
     """
     with progress_display():
-        finished = pagelab.series(spec, *patches, sweep=sweep, **what.arguments(), **how.arguments())
-    return how.conclude(finished)
+        finished = pagelab.series(
+            spec, *patches, sweep=sweep, **study_options.arguments(), **run_options.arguments()
+        )
+    return run_options.conclude(finished)
 
 
 def bisect(
@@ -72,10 +78,10 @@ def bisect(
     bad: str,
     /,
     *,
-    what: StudyOptions = NO_STUDY_OPTIONS,
-    how: RunOptions = NO_RUN_OPTIONS,
+    study_options: StudyOptions = NO_STUDY_OPTIONS,
+    run_options: RunOptions = NO_RUN_OPTIONS,
 ) -> int:
-    """Find the commits that made it slower.
+    """Find the commits that made a workload slower.
 
     Parameters
     ----------
@@ -84,15 +90,22 @@ def bisect(
     good
         A commit that is fast.
     bad
-        A later one that is slow.
+        A later commit that is slow.
     """
     with progress_display():
-        finished = pagelab.bisect(repository, good, bad, **what.arguments(), **how.arguments())
-    return how.conclude(finished)
+        finished = pagelab.bisect(
+            repository, good, bad, **study_options.arguments(), **run_options.arguments()
+        )
+    return run_options.conclude(finished)
 
 
 def run(
-    study: Path, /, *, budget: str | None = None, rounds: int | None = None, how: RunOptions = NO_RUN_OPTIONS
+    study: Path,
+    /,
+    *,
+    budget: str | None = None,
+    rounds: int | None = None,
+    run_options: RunOptions = NO_RUN_OPTIONS,
 ) -> int:
     """Run a study file, or finish an interrupted run.
 
@@ -103,11 +116,11 @@ def run(
     budget
         Measure for about this long, whatever the file says.
     rounds
-        Or measure exactly this many rounds.
+        Measure exactly this many rounds, instead of --budget.
     """
     with progress_display():
-        finished = pagelab.run_study(study, budget=budget, rounds=rounds, **how.arguments())
-    return how.conclude(finished)
+        finished = pagelab.run_study(study, budget=budget, rounds=rounds, **run_options.arguments())
+    return run_options.conclude(finished)
 
 
 def report(

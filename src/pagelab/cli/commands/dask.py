@@ -9,13 +9,13 @@ from pagelab.cli.show import progress_display, show_text
 from pagelab.lab import key_path, make_key
 
 app = App(
-    name="dask", help="Set up machines that play the rounds of --scheduler, closed to all others by TLS."
+    name="dask", help="Set up machines that run measurements for --scheduler. TLS keeps all others out."
 )
 
 
 @app.command
 def key() -> None:
-    """Make the key that the scheduler, its workers and your machine share, unless it is there already."""
+    """Create the TLS key that the scheduler, its workers and your machine share, unless it exists."""
     state = "Made a key in" if make_key() else "There is already a key in"
     copy = shlex.join(["scp", str(key_path()), "HOST:.pagelab-dask.pem"])
     show_text(f"{state} {key_path()}. Copy it to the scheduler and to each host:\n\n  {copy}")
@@ -30,7 +30,7 @@ def scheduler(*, host: str = "127.0.0.1", port: int = 8786) -> None:
     host
         The address at which the other machines reach this one; by default only this machine can.
     port
-        8786 by default; 0 takes any free one.
+        The port to listen on, 8786 by default; 0 takes any free one.
     """
     from pagelab.lab import run_scheduler
 
@@ -43,16 +43,16 @@ def scheduler(*, host: str = "127.0.0.1", port: int = 8786) -> None:
 
 @app.command
 def worker(address: str, /, *, host: str | None = None, port: int = 0) -> None:
-    """Play rounds on this machine until the scheduler ends.
+    """Run measurements on this machine until the scheduler ends.
 
     Parameters
     ----------
     address
-        The scheduler's, like tls://10.0.0.1:8786.
+        The scheduler's address, such as tls://10.0.0.1:8786.
     host
-        The address at which the scheduler reaches this machine; by default the one that leads to it.
+        The address at which the scheduler reaches this machine; by default that of the route to it.
     port
-        Where the worker listens; by default any free port.
+        The port to listen on; by default any free one.
     """
     from pagelab.lab import run_worker
 

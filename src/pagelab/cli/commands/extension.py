@@ -8,7 +8,7 @@ from cyclopts import App
 from pagelab.build import install_extension, named_or_built
 from pagelab.cli.show import progress_display, show_text
 
-app = App(name="extension", help="Build an extension for each build.")
+app = App(name="extension", help="Compile and install an extension for each build.")
 
 
 @app.command
@@ -23,7 +23,7 @@ def install(source_directory: Path, /, *specs: str, make: list[str] | None = Non
         The builds to install into; by default all that pagelab compiled. A word with a name in capitals,
         such as OPTFLAGS=-O3, is a variable for make.
     make
-        A variable for make, of any name, as with_llvm=no. Repeatable.
+        A variable for make, with any name, such as with_llvm=no. Repeatable.
     """
     capitalised = [word for word in specs if re.match(r"[A-Z][A-Za-z\d_]*\+?=", word)]
     with progress_display():

@@ -1,4 +1,4 @@
-"""`pagelab forecast`: the answer before the long run."""
+"""`pagelab forecast`."""
 
 import re
 from fractions import Fraction
@@ -36,18 +36,19 @@ def sort(
     rows: Annotated[str, Parameter(help="Rows to sort, like 140247142, 20M or 3e9.")],
     tuple_bytes: TupleBytes = None,
     columns: Columns = None,
-    work_mem: Annotated[str, Parameter(help="The setting; a bare number is kB. Default: 4MB.")] = "4MB",
+    work_mem: Annotated[str, Parameter(help="A number without a unit means kB. Default: 4MB.")] = "4MB",
     pg: Annotated[int, Parameter(help=f"Major version. Default: {NEWEST_MAJOR}.")] = NEWEST_MAJOR,
     block_size: Annotated[str, Parameter(help="The server's block size. Default: 8k.")] = "8k",
     allocator: Annotated[
-        Allocator | None, Parameter(help="Default: the version's own. A sort under LIMIT uses aset.")
+        Allocator | None,
+        Parameter(help="The memory context for tuples. Default: the version's. LIMIT uses aset."),
     ] = None,
     random_access: Annotated[
         bool, Parameter(help="The result must be readable again, as for a scroll cursor.")
     ] = False,
     json: JsonFlag = False,
 ) -> None:
-    """Runs, merge passes and temporary bytes of a serial sort, and the work_mem that changes them."""
+    """Predict the runs, merge passes and temporary files of a serial sort, and how work_mem changes them."""
     forecast = forecast_sort(
         _parse_count(rows),
         tuple_bytes=tuple_bytes,
@@ -70,7 +71,7 @@ def vacuum(
     /,
     *,
     database: Annotated[
-        str | None, Parameter(group=_REAL, help="Needed only if several have a table of that name.")
+        str | None, Parameter(group=_REAL, help="The database, if several have a table of that name.")
     ] = None,
     relation: Annotated[
         str | None, Parameter(group=_REAL, help="The table, with or without its schema.")
@@ -79,19 +80,25 @@ def vacuum(
         bool, Parameter(group=_REAL, help="Accept a running or crashed cluster, as of its last checkpoint.")
     ] = False,
     rows: Annotated[
-        str | None, Parameter(group=_DESCRIBED, help="Rows in the table, the dead included, like 5M.")
+        str | None, Parameter(group=_DESCRIBED, help="Rows in the table, including dead ones, like 5M.")
     ] = None,
-    dead_share: Annotated[str | None, Parameter(group=_DESCRIBED, help="Like 0.2 or 20%.")] = None,
+    dead_share: Annotated[
+        str | None, Parameter(group=_DESCRIBED, help="The fraction of dead rows, like 0.2 or 20%.")
+    ] = None,
     spread: Annotated[
         Literal["even", "clustered"] | None,
         Parameter(group=_DESCRIBED, help="Where the dead rows lie. Default: even."),
     ] = None,
-    rows_per_page: Annotated[int | None, Parameter(group=_DESCRIBED, help="In place of a width.")] = None,
+    rows_per_page: Annotated[
+        int | None, Parameter(group=_DESCRIBED, help="Rows per page, instead of a row width.")
+    ] = None,
     tuple_bytes: Annotated[TupleBytes, Parameter(group=_DESCRIBED)] = None,
     columns: Annotated[Columns, Parameter(group=_DESCRIBED)] = None,
-    block_size: Annotated[str | None, Parameter(group=_DESCRIBED, help="Default: 8k.")] = None,
+    block_size: Annotated[
+        str | None, Parameter(group=_DESCRIBED, help="The block size. Default: 8k.")
+    ] = None,
     maintenance_work_mem: Annotated[
-        str, Parameter(help="The setting; a bare number is kB. Default: 64MB.")
+        str, Parameter(help="A number without a unit means kB. Default: 64MB.")
     ] = "64MB",
     pg: Annotated[
         int | None, Parameter(help=f"Major version. Default: the cluster's, or {NEWEST_MAJOR}.")
@@ -103,12 +110,13 @@ def vacuum(
     parallel: Annotated[
         Literal["auto", "on", "off"],
         Parameter(
-            help="Use off for autovacuum. Default: auto, which is on for two indexes of 512kB or more."
+            help="Whether VACUUM is parallel. Use off for autovacuum. "
+            "Default: auto, which is on for two indexes of 512kB or more."
         ),
     ] = "auto",
     json: JsonFlag = False,
 ) -> None:
-    """Index passes of a VACUUM, from a table's real pages or from --rows and --dead-share."""
+    """Predict the index passes of a VACUUM, from a table's real pages or from --rows and --dead-share."""
     setting_kb = _parse_setting_kb(maintenance_work_mem)
     with progress_display():
         if directory is not None and relation is not None:

@@ -32,7 +32,7 @@ def initdb(
     json: JsonFlag = False,
     drop_in: Annotated[bool, Parameter(show=False)] = False,
 ) -> None:
-    """Make a cluster with the block size you choose. PostgreSQL is built on first use.
+    """Create a cluster with the block size you choose. PostgreSQL is built on first use.
 
     Parameters
     ----------
@@ -43,9 +43,9 @@ def initdb(
     wal_block_size
         1k to 64k; 8k by default.
     pg
-        A major or an exact release; by default the newest that can be had.
+        A major or an exact release; by default the newest supported one that is available.
     spec
-        Anything else about the build and its settings, as in cpu=x86-64-v3,set.work_mem=64MB.
+        Further SPEC keys for the build and its settings, such as cpu=x86-64-v3,set.work_mem=64MB.
     port
         The server's port; with --start, the first free one from 5432 by default.
     start
@@ -53,11 +53,11 @@ def initdb(
     tune_for
         With auto, what the cluster is for; mixed by default.
     candidate
-        With auto, a size to weigh against 8k, as 16k or wal-block=4k. Repeatable.
+        With auto, a size to compare with 8k, such as 16k or wal-block=4k. Repeatable.
     budget
         With auto, measure for about this long; 1min by default.
     margin
-        With auto, the least gain that is worth leaving 8k; 2% by default.
+        With auto, the smallest gain that justifies another size than 8k; 2% by default.
     """
     directory, options = _split_directory(list(arguments))
     is_auto = (block_size or "").strip().lower() == "auto"
@@ -94,7 +94,7 @@ def initdb(
             show_text(
                 "\n".join([*reasons, f"The measurements: pagelab report {shlex.quote(str(choice.run))}", ""])
             )
-        show_text(cluster.initdb_output * drop_in + _summary(cluster))
+        show_text(cluster.initdb_output + _summary(cluster) if drop_in else _summary(cluster))
 
 
 def _split_directory(words: list[str]) -> tuple[str, list[str]]:
@@ -106,7 +106,7 @@ def _split_directory(words: list[str]) -> tuple[str, list[str]]:
             detail=f"It was given {shlex.join(words)}." if words else "",
             hint="For example: pagelab initdb /var/tmp/demo --block-size 4k",
         )
-    # Found by elimination, since an option's value can equal the directory's name.
+    # An option's value can equal the directory's name, so try leaving out each word in turn.
     for position in range(len(words)):
         rest = words[:position] + words[position + 1 :]
         if arguments.positionals and parse("initdb", rest) == (arguments.options, []):

@@ -1,4 +1,4 @@
-"""pagelab inspect"""
+"""`pagelab inspect`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -36,10 +36,12 @@ def inspect(
     relation: Annotated[
         str | None, Parameter(help="Read only this table, index or sequence: NAME or SCHEMA.NAME.")
     ] = None,
-    block: Annotated[int | None, Parameter(help="Draw this block of the relation, counted from 0.")] = None,
+    block: Annotated[int | None, Parameter(help="Show this block of the relation, counted from 0.")] = None,
     system: Annotated[bool, Parameter(help="List the system catalogs too. They are always read.")] = False,
-    approximate: Annotated[bool, Parameter(help="Read a running or crashed cluster all the same.")] = False,
-    jobs: Annotated[int | None, Parameter(help="Threads. Default: one for each core, up to 8.")] = None,
+    approximate: Annotated[bool, Parameter(help="Read a running or crashed cluster anyway.")] = False,
+    jobs: Annotated[
+        int | None, Parameter(help="The number of threads. Default: one per core, up to 8.")
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Read a stopped cluster of any block size, without a server.
@@ -87,17 +89,17 @@ def _show_inspection(inspection: "storage.Inspection", *, is_one_relation: bool,
 
 
 def _problems(result: "storage.PageReport | storage.Inspection") -> tuple[list[tuple[str, str]], int]:
-    """Messages with their details, and how many there would be if all were listed."""
+    """Return the listed problems as messages with details, and the number of all problems."""
     if isinstance(result, storage.PageReport):
         return ([(f"cannot read {result.damage.place}", result.damage.reason)] if result.damage else []), 1
     lost = [
-        (f'cannot read the catalogs of database "{one.name}"', one.error)
-        for one in result.databases
-        if one.error
+        (f'cannot read the catalogs of database "{database.name}"', database.error)
+        for database in result.databases
+        if database.error
     ]
     blocks = [
-        (f"cannot read {damage.place} ({one.qualified_name})", damage.reason)
-        for one in result.relations
-        for damage in one.damage
+        (f"cannot read {damage.place} ({relation.qualified_name})", damage.reason)
+        for relation in result.relations
+        for damage in relation.damage
     ]
-    return lost + blocks, len(lost) + sum(one.damaged_blocks for one in result.relations)
+    return lost + blocks, len(lost) + sum(relation.damaged_blocks for relation in result.relations)

@@ -8,7 +8,7 @@ from pagelab.report import probe_tables
 
 
 def probe(path: Path, /, *, json: JsonFlag = False) -> None:
-    """Can a page write be torn on this storage? It only reads.
+    """Find out whether a page write can be torn on this storage. Nothing is written.
 
     Parameters
     ----------

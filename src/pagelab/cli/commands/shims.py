@@ -28,10 +28,10 @@ def exec_help(program: str, /, *arguments: str, build: str | None = None) -> Non
     Parameters
     ----------
     program
-        pg_ctl, postgres, psql, pg_checksums...
+        The program, such as pg_ctl, postgres or psql.
     arguments
-        Passed on untouched.
+        The program's arguments, which are passed on unchanged.
     build
-        Before PROGRAM: use this SPEC's build, or the build of this name. PAGELAB_BUILD does the same.
+        Use the build of this SPEC or name, as PAGELAB_BUILD does. It must come before PROGRAM.
     """
     raise Refused("the program must come first", hint="For example: pagelab exec pg_ctl -D DIR status")

@@ -1,1 +1,1 @@
-"""One table, in every text form."""
+"""Render a table as text, Markdown, CSV or JSON, or for a terminal."""

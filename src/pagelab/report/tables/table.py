@@ -1,4 +1,4 @@
-"""One table, in every text form. Cells are plain text and stay so in each."""
+"""A table, and its forms as text. Each form escapes the cells, so that they are never taken for markup."""
 
 import csv
 import dataclasses
@@ -35,13 +35,13 @@ class Table:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With control characters spelt out, so that a name can neither break a row nor drive a terminal."""
+    """Escape control characters, so that a name can neither break a row nor send commands to a terminal."""
     unsafe = r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
     return re.sub(unsafe, lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
 def to_text(table: Table) -> str:
-    """Aligned with spaces and without decoration: for pipes and mailing lists."""
+    """Align a table with spaces and no decoration, for pipes and mailing lists."""
     rows = table.plain_rows()
     widths = [max(cell_len(cell) for cell in column) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
@@ -74,7 +74,7 @@ def to_csv(table: Table) -> str:
 
 
 def to_json(value: object) -> str:
-    """Dataclasses and named tuples become objects, and paths strings. Fields without a repr stay out."""
+    """Write dataclasses and named tuples as objects, and paths as strings. Omit fields with repr=False."""
     return json.dumps(_jsonable(value), indent=2, allow_nan=False) + "\n"
 
 
@@ -96,7 +96,7 @@ def cell_text(cell: str | Styled) -> str:
 
 
 def _wrapped(text: str) -> str:
-    indent = "    " if text.startswith("[") else ""  # A numbered footnote hangs from its number.
+    indent = "    " if text.startswith("[") else ""  # A numbered footnote gets a hanging indent.
     wrapper = textwrap.TextWrapper(
         MAIL_WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
@@ -109,11 +109,11 @@ def _markdown_text(text: str) -> str:
 
 
 def _markdown_line(line: str) -> str:
-    """At the start of a line, more has a meaning: lists, rules, and the underline of a heading."""
+    """Also escape what is special at the start of a line: lists, rules and the underline of a heading."""
     return re.sub(r"^(\d+(?=[.)](?:\s|$))|(?=[-+=:]))", r"\1\\", _markdown_text(line))
 
 
 def _spreadsheet_text(cell: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
+    """Put a quote before text that a spreadsheet would run as a formula."""
     is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", cell)
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number else cell

@@ -1,4 +1,4 @@
-"""A table for a terminal, in colour and fitted to its width."""
+"""Render a table for a terminal, in colour and fitted to its width."""
 
 import rich.box
 import rich.console

@@ -1,4 +1,4 @@
-"""Upstream's tarball, out of Debian's source package. apt checks the signatures, with private state."""
+"""Get the official tarball from Debian's source package. apt checks the signatures, using private state."""
 
 import os
 import platform
@@ -12,11 +12,11 @@ from pagelab.base.processes import clean_environment, last_lines, run_process
 from pagelab.errors import PagelabError
 from pagelab.progress import Step, report_progress
 
-# A Debian release carries one major, so the others come from its neighbours.
+# Each Debian release carries one major, so other Debian releases are searched too.
 _DEBIAN_SUITES = ("sid", "trixie", "bookworm")
 _DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
-# The machine's hooks would touch its own caches.
+# The system's hooks are cleared, because they would update the system's caches.
 _PRIVATE_CONFIGURATION = """
 #clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;

@@ -1,4 +1,4 @@
-"""Official releases, checked against their published SHA-256."""
+"""Download official releases, and check them against their published SHA-256."""
 
 import hashlib
 import http.client
