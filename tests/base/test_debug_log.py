@@ -101,7 +101,7 @@ def test_verbose_after_the_program_of_exec_is_that_programs(home, scratch, pagel
 
 
 def test_a_value_named_exec_does_not_hide_verbose(empty_home, pagelab):
-    assert "SPEC" in pagelab("builds", "path", "exec", "--verbose", status=2).stderr
+    assert 'unknown part "exec"' in pagelab("builds", "path", "exec", "--verbose", status=2).stderr
 
 
 def test_the_log_file_is_private_and_appended_to(home, scratch, pagelab):

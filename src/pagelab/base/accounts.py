@@ -66,9 +66,7 @@ class Account(NamedTuple):
         os.setresuid(self.uid, -1, -1)
         try:
             steps = [*_ancestors(os.path.abspath(path)), *_ancestors(os.path.realpath(path))]
-            return next(
-                (step for step in steps if os.path.isdir(step) and not os.access(step, os.X_OK)), None
-            )
+            return next((step for step in filter(os.path.isdir, steps) if not os.access(step, os.X_OK)), None)
         finally:
             os.setresuid(real_uid, -1, -1)
             os.setresgid(real_gid, -1, -1)

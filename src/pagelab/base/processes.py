@@ -96,9 +96,8 @@ def run_program(command: Command, account: Account, *, cwd: Path = Path("/"), st
         env=clean_environment(),
     )
     if done.returncode != 0:
-        raise ServerFailed(
-            f"{Path(os.fsdecode(command[0])).name} failed", detail=last_lines(done.stderr or done.stdout)
-        )
+        program = Path(os.fsdecode(command[0])).name
+        raise ServerFailed(f"{program} failed", detail=last_lines(done.stderr or done.stdout))
     return str(done.stdout)
 
 

@@ -17,20 +17,19 @@ _SCRATCH_PREFIX = "pagelab-scratch-"
 
 
 @contextmanager
-def locked(path: Path, on_wait: Callable[[], None] = lambda: None, *, shared: bool = False) -> Iterator[int]:
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[int]:
     """Hold a lock that the kernel drops when its holders die. Yield its descriptor, to pass to children.
 
     In the cache, NAME.lock guards the creation of NAME, which `hold` then protects after the block too.
     """
     hold(path)
     make_public_directory(path.parent)
-    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     with path.open("a") as file:
         try:
-            fcntl.flock(file, mode | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             on_wait()
-            fcntl.flock(file, mode)
+            fcntl.flock(file, fcntl.LOCK_EX)
         yield file.fileno()
 
 
@@ -74,9 +73,7 @@ def work_place() -> Path:
 def place_for_servers(place: Path | None = None) -> Path:
     """Return `place`, or else `work_place()`, after checking that the servers' user can reach it."""
     place = place or work_place()
-    server_account().require_reach(
-        place, "the cache in", "Set PAGELAB_CACHE to a directory that this user can reach."
-    )
+    server_account().require_reach(place, "the cache in", "Set PAGELAB_CACHE to a place that it can reach.")
     return place
 
 

@@ -121,11 +121,10 @@ def _with_extensions(spec: Spec, update: bool) -> Build:
 
     def make() -> Build:
         with work_directory() as work:
-            shutil.copytree(
-                base.directory, work / "pgsql", symlinks=True, ignore=shutil.ignore_patterns(MANIFEST)
-            )
+            copy = work / "pgsql"
+            shutil.copytree(base.directory, copy, symlinks=True, ignore=shutil.ignore_patterns(MANIFEST))
             staged = base._replace(
-                directory=str(work / "pgsql"),
+                directory=str(copy),
                 key=key,
                 lineage=extended_lineage(base.lineage, identities),
                 spec=str(replace(spec, pg=spec.pg or ("" if spec.source else str(base.major)))),

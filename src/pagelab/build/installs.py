@@ -55,9 +55,8 @@ def ensure_install(spec: Spec) -> Install:
         hold(Path(build.directory))
         build.require_runnable()
         bindir = Path(build.bindir)
-    server_account().require_reach(
-        bindir, "the programs in", HOME_HINT if build else "Copy the install to /opt."
-    )
+    hint = HOME_HINT if build else "Copy the installation to /opt."
+    server_account().require_reach(bindir, "the programs in", hint)
     if (spec.bindir or spec.stock) and (extensions := extensions_of(spec)):
         bindir = _mirror_with_extensions(bindir, extensions)
     printed = run_program([bindir / "postgres", "--version"], current_account())
@@ -98,18 +97,16 @@ def _identity(bindir: Path) -> str:
 def _mirror_with_extensions(bindir: Path, extensions: list[Extension]) -> Path:
     """Add the extensions to a copy of the user's installation, which is never written to."""
     find_pgxs(bindir)
-    key = digest_of(
-        [_identity(bindir), [extension.identity for extension in extensions], COMPILATION_VERSION]
-    )
+    identities = [extension.identity for extension in extensions]
+    key = digest_of([_identity(bindir), identities, COMPILATION_VERSION])
     mirror = Path(cache_directory(), "mirrors", key)
     with locked(mirror.with_suffix(".lock")):
         if not mirror.exists():
             with scratch_directory(mirror.parent) as scratch:
                 for option in ("--bindir", "--pkglibdir", "--sharedir"):
                     part = _pg_config(bindir, option)
-                    shutil.copytree(
-                        part, f"{scratch}/root{part}", ignore_dangling_symlinks=True, dirs_exist_ok=True
-                    )
+                    copy = f"{scratch}/root{part}"
+                    shutil.copytree(part, copy, ignore_dangling_symlinks=True, dirs_exist_ok=True)
                 for extension in extensions:
                     with work_directory() as work:
                         variables = (f"CC={default_compiler()}", "with_llvm=no", *extension.variables)

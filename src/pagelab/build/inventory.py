@@ -61,9 +61,7 @@ def remove_build(spec: str) -> Build:
                 read_needs(directory)
             except PagelabError as error:
                 detail = f"So it is not known whether that cluster needs build {build.name}."
-                raise Refused(
-                    error.message, detail=detail, hint="Repair or delete the cluster first."
-                ) from None
+                raise Refused(error.message, detail=detail, hint="Repair or delete that cluster.") from None
     if clusters := clusters_that_need(build):
         raise Refused(
             f"build {build.name} is needed",
@@ -101,9 +99,8 @@ def export_build(build: Build, prefix: str | Path) -> Path:
         raise Refused(f'"{prefix}" is not empty', hint="Choose a new directory. Nothing was changed.")
     with scratch_directory(target if target.exists() else make_public_directory(target.parent)) as scratch:
         copy = scratch / "pgsql"
-        shutil.copytree(
-            build.directory, copy, symlinks=True, ignore=shutil.ignore_patterns(MANIFEST, KEPT_EXTENSIONS)
-        )
+        pagelab_files = shutil.ignore_patterns(MANIFEST, KEPT_EXTENSIONS)
+        shutil.copytree(build.directory, copy, symlinks=True, ignore=pagelab_files)
         sync_filesystem(copy)
         if not target.exists():
             copy.rename(target)

@@ -31,9 +31,8 @@ def prune_cache() -> Pruned:
             if part.name in ("ccache", "conda") or part.is_symlink():  # Other programs manage their entries.
                 in_use.append(part)
                 continue
-            in_use += [
-                entry for entry in sorted(set(part.iterdir()) - measurements) if not _discard(entry, trash)
-            ]
+            entries = sorted(set(part.iterdir()) - measurements)
+            in_use += [entry for entry in entries if not _discard(entry, trash)]
         return Pruned(tree_bytes(trash), [path for path in in_use if not path.name.endswith("lock")])
 
 

@@ -42,12 +42,9 @@ def write_shims(directory: str | Path) -> list[Path]:
         write_atomically(path, _script(path.name), mode=0o755)
 
     account = server_account()
-    if account.is_borrowed and (
-        obstacle := account.obstacle(sys.executable) or account.obstacle(_package_root())
-    ):
-        report_progress(
-            Notice(f'These shims work for root only: other users cannot enter "{obstacle}" to run pagelab.')
-        )
+    obstacle = account.is_borrowed and (account.obstacle(sys.executable) or account.obstacle(_package_root()))
+    if obstacle:
+        report_progress(Notice(f'These shims work for root only: other users cannot enter "{obstacle}".'))
     return paths
 
 

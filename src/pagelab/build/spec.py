@@ -77,9 +77,7 @@ def parse_spec(*texts: str) -> Spec:
                 continue
             attribute, read, _ = _KEYS[key]
             if not value:
-                raise Refused(
-                    f'"{key}=" has no value in SPEC "{text}"', hint="Give a value, or leave the key out."
-                )
+                raise Refused(f'"{key}=" has no value in SPEC "{text}"', hint="Give a value, or omit it.")
             is_repeatable = isinstance(getattr(Spec, attribute), tuple)
             fields[attribute] = (*fields.get(attribute, ()), read(value)) if is_repeatable else read(value)
     spec = Spec(**fields)

@@ -29,9 +29,8 @@ def usage_of(build: Build) -> Usage:
 
 
 def clusters_that_need(build: Build) -> list[str]:
-    others = [
-        other for other in list_builds() if other != build and set(build.extensions) <= set(other.extensions)
-    ]
+    extensions = set(build.extensions)
+    others = [other for other in list_builds() if other != build and extensions <= set(other.extensions)]
     clusters = []
     for directory in known_clusters():
         with suppress(PagelabError):  # The directory holds no cluster any more.

@@ -49,6 +49,5 @@ def _too_many_arguments(command: str, extra: list[str]) -> Refused:
     listed = ", ".join(f'"{word}"' for word in extra)
     is_report = command == "pagelab report"
     detail = "It shows one run at a time; two variants are compared within one run." if is_report else ""
-    return Refused(
-        f"too many arguments for `{command}`: {listed}", detail=detail, hint=f"See `{command} --help`."
-    )
+    message = f"too many arguments for `{command}`: {listed}"
+    return Refused(message, detail=detail, hint=f"See `{command} --help`.")

@@ -25,62 +25,59 @@ _SLOWER_EXIT_STATUS = 3
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class StudyOptions:
-    """What to measure.
+class MeasuringOptions:
+    """How to measure. `advise` takes these too.
 
-    Parameters
-    ----------
-    workload
-        A workload or suite from `pagelab workloads`, or your own file. Repeatable. Default: the suite quick.
-    setup
-        A psql script or a dump that loads the data for your own workloads.
-    from_cluster
-        A stopped cluster or base backup for your own workloads. Only copies of it are used.
-    database
-        The database of --from-cluster to use, if it has several.
-    base
-        A SPEC that every variant starts from.
-    set
-        NAME=VALUE, a setting for every variant. Repeatable.
-    metric
-        Compare this column of your workload's result instead of its time.
-    scale
-        The amount of data: a multiple of the default, or the scale factor of pgbench and TPC-H.
-    rounds
-        Measure exactly this many rounds. For bisect, each comparison starts with this many.
-    budget
-        Measure for about this long, instead of --rounds. Default: 2min, 25s when only settings differ, and
-        more for a sweep or a series. For bisect, it is the limit for one comparison: 5min by default.
-    margin
-        The smallest change that matters; 2% by default.
-    timeout
-        The time limit for one statement; 10min by default.
-    ignore_rows
-        Do not require the variants to return the same rows.
-    seed
-        The random seed. An earlier run's seed repeats its link orders and its order of measurements.
+    Args:
+        database: The database that the workloads run in, if your cluster has several.
+        base: A SPEC that every variant starts from, such as extension=./my_extension.
+        set: NAME=VALUE, a setting for every variant. Repeatable.
+        rounds: Measure exactly this many rounds.
+        budget: About how long to measure. Default: 2min; 25s for settings alone; more for sweeps and series.
+        margin: The smallest change that matters; 2% by default.
+        timeout: The time limit for one statement; 10min by default.
+        ignore_rows: Do not require the variants to return the same rows.
     """
 
-    workload: list[str] | None = None
-    setup: Path | None = None
-    from_cluster: Path | None = None
     database: str | None = None
     base: str | None = None
     set: list[str] | None = None
-    metric: str | None = None
-    scale: float | None = None
     rounds: int | None = None
     budget: str | None = None
     margin: str | None = None
     timeout: str | None = None
     ignore_rows: bool = False
-    seed: int | None = None
 
     def arguments(self) -> dict[str, Any]:
         """Return the options under the keys that a study file uses."""
-        fields = asdict(self)
-        fields["workloads"] = fields.pop("workload")
-        return fields | {"set": dict(map(parse_setting, self.set or ()))}
+        return asdict(self) | {"set": dict(map(_parse_setting, self.set or ()))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WorkloadOptions:
+    """What to measure.
+
+    Args:
+        workloads: A workload or suite from `pagelab workloads`, or your own file. Repeatable. Default: quick.
+        setup: A psql script or a dump that loads the data for your own workloads.
+        from_cluster: A stopped cluster or base backup for your own workloads. Only copies of it are used.
+        metric: Compare this column of your workload's result instead of its time.
+        scale: The amount of data: a multiple of the default, or the scale factor of pgbench and TPC-H.
+        seed: The random seed. An earlier run's seed repeats its link orders and its order of measurements.
+    """
+
+    workloads: Annotated[list[str] | None, Parameter(name="--workload")] = None
+    setup: Path | None = None
+    from_cluster: Path | None = None
+    metric: str | None = None
+    scale: float | None = None
+    seed: int | None = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class StudyOptions(MeasuringOptions, _WorkloadOptions):
+    """What to measure, and how."""
 
 
 @Parameter(name="*")
@@ -88,16 +85,11 @@ class StudyOptions:
 class RunOptions:
     """Where to measure, and what to do with the result.
 
-    Parameters
-    ----------
-    profile
-        Afterwards, profile the workloads that changed with perf, and rank the functions by their change.
-    scheduler
-        The address of a Dask scheduler, whose workers then run the measurements.
-    out
-        The run's directory; by default a new one in ./pagelab-runs. An unfinished run there is resumed.
-    fail_on_slower
-        Exit with status 3 if any verdict is slower.
+    Args:
+        profile: Afterwards, profile the workloads that changed with perf, and rank the functions.
+        scheduler: The address of a Dask scheduler, whose workers then run the measurements.
+        out: The run's directory; by default a new one in ./pagelab-runs. An unfinished run there is resumed.
+        fail_on_slower: Exit with status 3 if any verdict is slower.
     """
 
     profile: bool = False
@@ -124,7 +116,7 @@ class RunOptions:
         return PagelabError.exit_status if finished.failures else 0
 
 
-NO_STUDY_OPTIONS, NO_RUN_OPTIONS = StudyOptions(), RunOptions()
+NO_MEASURING_OPTIONS, NO_STUDY_OPTIONS, NO_RUN_OPTIONS = MeasuringOptions(), StudyOptions(), RunOptions()
 
 
 def show_run(shown: "Run", format: FormatOption) -> None:
@@ -136,7 +128,7 @@ def show_run(shown: "Run", format: FormatOption) -> None:
         show_tables(run_tables(shown))
 
 
-def parse_setting(text: str) -> tuple[str, str]:
+def _parse_setting(text: str) -> tuple[str, str]:
     name, has_value, value = text.partition("=")
     if not has_value:
         raise Refused(f'--set "{text}" has no value', hint="Write it like --set work_mem=64MB.")

@@ -53,9 +53,8 @@ def parse(program: str, words: Sequence[str]) -> Arguments:
         elif word.startswith("--"):
             name, has_value, value = word[2:].partition("=")
             full_name = _complete(name, [option for option in takes_value if len(option) > 1])
-            parsed.options.append(
-                (full_name or name, next(remaining, "") if full_name and not has_value else value)
-            )
+            value = next(remaining, "") if full_name and not has_value else value
+            parsed.options.append((full_name or name, value))
         elif word.startswith("-") and word != "-":
             for position, letter in enumerate(word[1:], start=2):
                 if letter in takes_value:

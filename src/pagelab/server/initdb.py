@@ -77,9 +77,8 @@ def create_cluster(
         _append_settings(target, spec.settings)
         chosen = build_for(target)
         if chosen.version != build.version:
-            report_progress(
-                Notice(f"The cluster was made by {build.version}, and runs on the newer {chosen.version}.")
-            )
+            notice = f"The cluster was made by {build.version}, and runs on the newer {chosen.version}."
+            report_progress(Notice(notice))
         port, socket_directory = _start(target, account) if start else (None, None)
         return Cluster(target, chosen, account.name, superuser, output, port, socket_directory)
 
@@ -120,10 +119,8 @@ def check_request(target: Path, options: Sequence[str], account: Account) -> Non
 def _default_options(arguments: Arguments) -> list[str]:
     """Choose peer and SCRAM authentication. initdb's default trusts every local user, even over TCP."""
     defaults = {"auth-local": "peer", "auth-host": "scram-sha-256"}
-    chosen = [
-        f"--{name}={method}" for name, method in defaults.items() if not arguments.values("A", "auth", name)
-    ]
-    return ["--no-instructions", *chosen]
+    unset = [name for name in defaults if not arguments.values("A", "auth", name)]
+    return ["--no-instructions", *(f"--{name}={defaults[name]}" for name in unset)]
 
 
 def _read_password(arguments: Arguments) -> bytes | None:
@@ -254,8 +251,7 @@ def _free_port() -> int:
                 probe.bind(("127.0.0.1", port))
             except OSError:
                 continue
-        if not any(
-            Path(place, f".s.PGSQL.{port}.lock").exists() for place in ("/tmp", "/var/run/postgresql")
-        ):
+        lock_file = f".s.PGSQL.{port}.lock"
+        if not any(Path(place, lock_file).exists() for place in ("/tmp", "/var/run/postgresql")):
             return port
     raise ServerFailed(f"the cluster was made, but no port from {_PORTS[0]} on is free", hint="Set its port.")

@@ -81,10 +81,8 @@ class Recipe:
         major = version_numbers(version)[0]
         if self.spec.pg and self.spec.pg not in (version, str(major)):
             raise Refused(f"the source is PostgreSQL {version}, not {self.spec.pg}", hint="Leave pg= out.")
-        if major < READABLE_MAJORS[0]:
-            raise Refused(
-                f"pagelab does not build PostgreSQL {version}", hint=f"Use {READABLE_MAJORS[0]} or later."
-            )
+        if major < (oldest := READABLE_MAJORS[0]):
+            raise Refused(f"pagelab does not build PostgreSQL {version}", hint=f"Use {oldest} or later.")
         if self.spec.segment_bytes % GB and not major_version(major).has_segments_under_a_gigabyte:
             raise Refused(f"PostgreSQL {major} counts segments in whole gigabytes", hint="Try segment=1GB.")
 

@@ -38,9 +38,7 @@ PATH={path} exec {command} "$@"
 def check_variable(text: str) -> str:
     """Return a make variable as it was given, if it is one that a user may set."""
     if not re.match(r"[A-Za-z_]\w*\+?=", text):
-        raise Refused(
-            f'"{text}" is not a make variable', hint="Write it as NAME=VALUE, such as OPTFLAGS=-O3."
-        )
+        raise Refused(f'"{text}" is not a make variable', hint="Write NAME=VALUE, such as OPTFLAGS=-O3.")
     if (name := re.split(r"\+?=", text)[0]) in _OWN_VARIABLES:
         raise Refused(f"the make variable {name} cannot be given", hint="pagelab sets it for each build.")
     return text
@@ -81,9 +79,7 @@ def limit_instruction_set(
 
 def _ask_make(log: BuildLog, source: Path, variables: Sequence[str]) -> dict[str, str]:
     """Return the compilers, and the flags that the Makefile gives to every file."""
-    recipe = "".join(
-        f"$(info {_ANSWER}{name}=$({name}))" for name in (*_COMPILER_VARIABLES, *_FLAG_VARIABLES)
-    )
+    recipe = "".join(f"$(info {_ANSWER}{name}=$({name}))" for name in _COMPILER_VARIABLES + _FLAG_VARIABLES)
     lines: list[str] = []
     log.run(["make", *variables, f"--eval=pagelab-show: ; @:{recipe}", "pagelab-show"], source, lines.append)
     answers = (line.removeprefix(_ANSWER).partition("=") for line in lines if line.startswith(_ANSWER))

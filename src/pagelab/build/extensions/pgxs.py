@@ -70,9 +70,7 @@ def install_extension(
                     hint="Give the new source in a SPEC, as extension=DIR. Nothing was changed.",
                 )
             else:
-                report_progress(
-                    Notice(f"Build {build.name} keeps the copy of this extension that its SPEC names.")
-                )
+                report_progress(Notice(f"Build {build.name} keeps the copy that its SPEC names."))
         for build, files in staged:
             _install(build, files)
     return [build for build, _ in staged]
@@ -119,9 +117,8 @@ def inherit_extensions(new: Build) -> None:
     kept.sort(key=lambda directory: directory.stat().st_mtime_ns)
     latest = {directory.name: directory for directory in kept}
     for directory in sorted(latest.values(), key=kept.index):
-        report_progress(
-            Notice(f"Building the extension {directory.name}, which build {directory.parents[1].name} has.")
-        )
+        predecessor = directory.parents[1].name
+        report_progress(Notice(f"Building the extension {directory.name}, which build {predecessor} has."))
         record = _read_record(directory)
         extension = Extension(directory.name, directory_source(directory), tuple(record.variables))
         add_extension(new, extension)
@@ -139,9 +136,7 @@ def compile_extension(extension: Extension, bindir: Path, work: Path) -> Path:
     server_flags = run_program([bindir / "pg_config", "--cflags"], current_account())
     compilers, left_out = limit_instruction_set(log, source, variables, server_flags, work / "compilers")
     if left_out:
-        report_progress(
-            Notice(f"Compiling {name} for the build's processor level, without its {' '.join(left_out)}.")
-        )
+        report_progress(Notice(f"Compiling {name} for the build's CPU level, without {' '.join(left_out)}."))
     try:
         log.run(make_command(*variables, *compilers), source)
     except BuildFailed as error:
@@ -187,9 +182,7 @@ def _stage(build: Build, extension: Extension, work: Path) -> Path:
     relocatable = extension._replace(variables=(RELATIVE_RPATH, *extension.variables))
     files = Path(f"{compile_extension(relocatable, install / 'bin', work)}{install}")
     if not files.is_dir():
-        raise Refused(
-            f'extension "{extension.name}" installed nothing', hint="Its Makefile must include PGXS."
-        )
+        raise Refused(f'extension "{extension.name}" installed nothing', hint="Its Makefile must use PGXS.")
     record = _Record(extension.variables, extension.is_in_spec, _libraries(files))
     source = work / "kept"
     extension.source.copy_to(source)
@@ -220,9 +213,8 @@ def _replaces_part_of_spec(build: Build, files: Path) -> bool:
 
 
 def _read_record(kept_source: Path) -> _Record:
-    fields = read_record(
-        str(kept_source / _RECORD), _RECORD_VERSION, "Delete it, and install the extension again."
-    )
+    remedy = "Delete it, and install the extension again."
+    fields = read_record(str(kept_source / _RECORD), _RECORD_VERSION, remedy)
     return _Record(**{name: value for name, value in (fields or {}).items() if name in _Record._fields})
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pagelab.build.compile.toolchain import require_tools
-from pagelab.build.sources.trees import git_output
+from pagelab.build.sources.trees import git_output, resolve_commit
 from pagelab.errors import Refused
 
 _SHORT_DIGITS = 12
@@ -30,14 +30,11 @@ def find_commit(repository: Path, name: str) -> str:
     if not repository.is_dir():
         raise Refused(f'there is no repository at "{repository}"', hint="Give the directory of a git clone.")
     try:
-        return git_output(
-            repository, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}"
-        ).strip()
+        return resolve_commit(repository, name)
     except Refused as error:
         hint = "Check the repository and the name; a shallow clone may lack the commit."
-        raise Refused(
-            f'there is no commit "{name}" in "{repository}"', detail=error.detail, hint=hint
-        ) from None
+        message = f'there is no commit "{name}" in "{repository}"'
+        raise Refused(message, detail=error.detail, hint=hint) from None
 
 
 def is_ancestor(repository: Path, older: str, newer: str) -> bool:

@@ -19,9 +19,8 @@ def split_mails(raw: bytes, what: str) -> list[bytes]:
 def subject_of(mail: bytes) -> str:
     import email.policy
 
-    headers = email.message_from_string(
-        mail.partition(b"\n\n")[0].decode(errors="replace"), policy=email.policy.default
-    )
+    text = mail.partition(b"\n\n")[0].decode(errors="replace")
+    headers = email.message_from_string(text, policy=email.policy.default)
     return re.sub(r"^(\[[^]]*\]\s*)+", "", str(headers.get("Subject", "")))
 
 

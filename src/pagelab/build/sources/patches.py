@@ -22,9 +22,7 @@ _COMPRESSION_SUFFIX = re.compile(r"(?i)\.(gz|bz2|xz|zst|lz4)$")
 _FILE_HEADER = rb"(?m)^(?:--- .*\n\+\+\+|\*\*\* .*\n---) (\S+)|^rename from "
 MAX_PATCH_BYTES = 64 * MB
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
-_ORIGINAL_HINT = (
-    "Save it from the mail's attachment or from the list's raw mbox, not from the displayed text."
-)
+_ORIGINAL_HINT = "Save it from the mail's attachment or the list's raw mbox, not from the displayed text."
 
 
 @dataclass(frozen=True)
@@ -41,10 +39,8 @@ class Patch:
 def read_patches(location: str) -> list[Patch]:
     path = Path(location)
     if not path.exists():
-        misspelt_key = re.search(r",([\w.-]+)=", location)
-        detail = (
-            f'"{misspelt_key[1]}" is not a key, so it was read as part of the path.' if misspelt_key else ""
-        )
+        typo = re.search(r",([\w.-]+)=", location)
+        detail = f'"{typo[1]}" is not a key, so it was read as part of the path.' if typo else ""
         raise Refused(f'there is no patch "{location}"', detail=detail, hint="Check the path.")
     files = (
         sorted(file for file in path.iterdir() if _plain_name(file.name).lower().endswith(_SUFFIXES))

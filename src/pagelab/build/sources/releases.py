@@ -37,9 +37,7 @@ def choose_release(wanted: str, *, update: bool = False) -> str:
         make_public_directory(_record_path().parent)
         write_json(_record_path(), {"format_version": _RECORD_VERSION, **chosen})
     if not wanted:
-        report_progress(
-            Notice(f"Using PostgreSQL {version}, the newest supported release that is available.")
-        )
+        report_progress(Notice(f"Using PostgreSQL {version}, the newest supported release available."))
     return version
 
 

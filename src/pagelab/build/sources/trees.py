@@ -62,9 +62,8 @@ def directory_source(directory: Path) -> Source:
         if _content_digest(tree, names) != identity:
             raise PagelabError(f'"{directory}" changed while it was read', hint="Run the command again.")
 
-    return Source(
-        identity, f"{directory}, content {identity}", copy_to, lambda name: (directory / name).read_bytes()
-    )
+    description = f"{directory}, content {identity}"
+    return Source(identity, description, copy_to, lambda name: (directory / name).read_bytes())
 
 
 def tree_version(tree: Path, description: str) -> str:
@@ -113,9 +112,8 @@ def _unpacked(tarball: Path) -> Path:
     with locked(unpacked.with_suffix(".lock")):
         if not unpacked.exists():
             with tarball.open("rb") as file:
-                require_tools(
-                    "tar", *(["bzip2"] if file.read(3) == b"BZh" else []), purpose="unpack the source"
-                )
+                tools = ["tar", "bzip2"] if file.read(3) == b"BZh" else ["tar"]
+                require_tools(*tools, purpose="unpack the source")
             with scratch_directory(sources) as scratch:
                 _extract(tarball, scratch / "all")
                 inside = list((scratch / "all").iterdir())
@@ -132,9 +130,7 @@ def _git_source(location: str, revision: str) -> Source:
     require_tools("git", "tar", purpose="read a git revision")
     repository = Path(location)
     if repository.is_dir():
-        commit = git_output(
-            repository, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"
-        ).strip()
+        commit = resolve_commit(repository, revision)
     elif repository.is_absolute():
         raise Refused(f'there is no repository at "{location}"', hint=_SOURCE_HINT)
     else:
@@ -144,7 +140,7 @@ def _git_source(location: str, revision: str) -> Source:
             repository.mkdir(exist_ok=True)
             git_output(repository, "init", "--bare", "--quiet")
             git_output(repository, "fetch", "--quiet", "--depth=1", "--", location, revision)
-            commit = git_output(repository, "rev-parse", "FETCH_HEAD^{commit}").strip()
+            commit = resolve_commit(repository, "FETCH_HEAD")
 
     def copy_to(tree: Path) -> None:
         archive = tree.with_name("source.tar")
@@ -157,6 +153,10 @@ def _git_source(location: str, revision: str) -> Source:
 
     identity = git_output(repository, "rev-parse", f"{commit}^{{tree}}").strip()
     return Source(identity, f"commit {commit}", copy_to, read)
+
+
+def resolve_commit(repository: Path, name: str) -> str:
+    return git_output(repository, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}").strip()
 
 
 def git_output(repository: Path, *arguments: str) -> str:

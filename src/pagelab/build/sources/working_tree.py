@@ -70,29 +70,22 @@ def _files(directory: Path, names: Iterable[str]) -> Iterator[Path]:
 
 
 def _is_output(directory: Path) -> bool:
-    if directory.name == "pagelab-runs" or os.path.abspath(directory) in (
-        home_directory(),
-        cache_directory(),
-    ):
+    is_pagelabs = os.path.abspath(directory) in (home_directory(), cache_directory())
+    if is_pagelabs or directory.name == "pagelab-runs":
         return True
     return any(os.path.exists(directory / sign) for sign in _SIGNS_OF_OUTPUT)
 
 
 def _makefile_words(directory: Path) -> tuple[set[str], list[str]]:
     """Return the paths that a directory's makefiles mention, and the patterns of their wildcards."""
-    files = [
-        path
-        for path in (*(directory / name for name in _MAKEFILES), *directory.glob("*.mk"))
-        if path.is_file()
-    ]
-    text = "\n".join(os.fsdecode(path.read_bytes()) for path in files)
+    files = [*(directory / name for name in _MAKEFILES), *directory.glob("*.mk")]
+    text = "\n".join(os.fsdecode(path.read_bytes()) for path in files if path.is_file())
     text = re.sub(r"(?m)#.*|^\t[@-]*(echo|rm) [^$\n]*", "", text)  # These name nothing that is read.
     text = re.sub(r"\$[({]\w+[)}]/", "", text)  # Such as $(srcdir)/.
     patterns = " ".join(re.findall(r"\$[({]wildcard\s([^)}]*)", text)).split()
-    return {os.path.normpath(word) for word in re.findall(r"[\w./+-]+", text)}, patterns
+    words = re.findall(r"[\w./+-]+", text)
+    return set(map(os.path.normpath, words)), list(map(os.path.normpath, patterns))
 
 
 def _is_named(name: Path, words: set[str], patterns: list[str]) -> bool:
-    return str(name) in words or any(
-        fnmatchcase(str(name), os.path.normpath(pattern)) for pattern in patterns
-    )
+    return str(name) in words or any(fnmatchcase(str(name), pattern) for pattern in patterns)

@@ -53,10 +53,8 @@ def list_(*, json: JsonFlag = False) -> None:
 def add(spec: str, /, *, update: bool = False, json: JsonFlag = False) -> None:
     """Make the build of a SPEC, unless it exists already.
 
-    Parameters
-    ----------
-    update
-        Look for a newer minor release first. Clusters use it from their next start or restart.
+    Args:
+        update: Look for a newer minor release first. Clusters use it from their next start or restart.
     """
     with progress_display():
         build = ensure_build(spec, update=update)
@@ -80,10 +78,8 @@ def path(spec: str, /, *, json: JsonFlag = False) -> None:
 def install(spec: str, /, *, prefix: Path) -> None:
     """Copy a build to a directory where it runs without pagelab, for production.
 
-    Parameters
-    ----------
-    prefix
-        A new or empty directory.
+    Args:
+        prefix: A new or empty directory.
     """
     with progress_display():
         build = named_or_built(spec)
@@ -107,24 +103,15 @@ def check(
 ) -> int:
     """Run PostgreSQL's regression tests on a build, and classify the differences by their cause.
 
-    Parameters
-    ----------
-    spec
-        A SPEC, or a name from `builds list`.
-    isolation
-        Run the isolation tests too.
-    contrib
-        Run the tests of each contrib module too.
-    only
-        Run just this test or module. Repeatable.
-    baseline
-        A file of unexplained differences that you have accepted.
-    accept
-        Write this run's unexplained differences to the --baseline file.
-    timeout
-        The time limit for one group of tests; 10min by default.
-    explained
-        Show the diffs that a rule explains, too.
+    Args:
+        spec: A SPEC, or a name from `builds list`.
+        isolation: Run the isolation tests too.
+        contrib: Run the tests of each contrib module too.
+        only: Run just this test or module. Repeatable.
+        baseline: A file of unexplained differences that you have accepted.
+        accept: Write this run's unexplained differences to the --baseline file.
+        timeout: The time limit for one group of tests; 10min by default.
+        explained: Show the diffs that a rule explains, too.
     """
     from pagelab.regress import check_build
     from pagelab.report import check_details, check_table
@@ -179,9 +166,8 @@ def _notes(build: Build, builds: list[Build]) -> Iterator[str]:
     if usage.is_held:
         yield "is in use by a running pagelab"
     # An update makes one build, which leaves the clusters of other sizes on the older minor release.
-    releases = [
-        other for other in builds if other.major == build.major and other.source.startswith("release ")
-    ]
+    same_major = [other for other in builds if other.major == build.major]
+    releases = [other for other in same_major if other.source.startswith("release ")]
     if usage.needed_by and build in releases and releases[0].minor != build.minor:
         spec = replace(parse_spec(build.spec), pg=releases[0].version)
         yield f"is older than {releases[0].version}; to update its clusters, add {shlex.quote(str(spec))}"

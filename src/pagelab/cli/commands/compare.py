@@ -17,59 +17,47 @@ from pagelab.cli.lab_options import (
 )
 from pagelab.cli.show import JsonFlag, progress_display
 
-SweepOption = Annotated[
-    list[str] | None,
-    Parameter(
-        help="Vary a setting or workload parameter: work_mem=4MB..1GB or width=64,72. Two make a grid."
-    ),
-]
+_SWEEP_HELP = "Vary a setting or workload parameter: work_mem=4MB..1GB or width=64,72. Two make a grid."
+SweepOption = Annotated[list[str] | None, Parameter(help=_SWEEP_HELP)]
 
 
 def compare(
     *specs: str,
-    study_options: StudyOptions = NO_STUDY_OPTIONS,
+    study: StudyOptions = NO_STUDY_OPTIONS,
     sweep: SweepOption = None,
     series: list[str] | None = None,
-    run_options: RunOptions = NO_RUN_OPTIONS,
+    running: RunOptions = NO_RUN_OPTIONS,
 ) -> int:
     """Measure whether a patch, build or setting is slower, and by how much, with confidence intervals.
 
-    Parameters
-    ----------
-    specs
-        Two or more variants; the first is the baseline. For example: 8k 8k,patch=fix.patch
-    series
-        Also measure these patches on the baseline, as `pagelab series` does. Repeatable.
+    Args:
+        specs: Two or more variants; the first is the baseline. For example: 8k 8k,patch=fix.patch
+        series: Also measure these patches on the baseline, as `pagelab series` does. Repeatable.
     """
     with progress_display():
         finished = pagelab.compare(
-            *specs, sweep=sweep, series=series, **study_options.arguments(), **run_options.arguments()
+            *specs, sweep=sweep, series=series, **study.arguments(), **running.arguments()
         )
-    return run_options.conclude(finished)
+    return running.conclude(finished)
 
 
 def series(
     spec: str,
     /,
     *patches: str,
-    study_options: StudyOptions = NO_STUDY_OPTIONS,
+    study: StudyOptions = NO_STUDY_OPTIONS,
     sweep: SweepOption = None,
-    run_options: RunOptions = NO_RUN_OPTIONS,
+    running: RunOptions = NO_RUN_OPTIONS,
 ) -> int:
     """Measure what each patch of a series costs or gains, against the patch before it and the base.
 
-    Parameters
-    ----------
-    spec
-        The build that the series applies to, such as 8k or source=REPO@REV.
-    patches
-        Patch files, mboxes or directories, in order; or one revision range, such as REPO@master..my-branch.
+    Args:
+        spec: The build that the series applies to, such as 8k or source=REPO@REV.
+        patches: Patch files, mboxes or directories in order, or a revision range: REPO@master..my-branch.
     """
     with progress_display():
-        finished = pagelab.series(
-            spec, *patches, sweep=sweep, **study_options.arguments(), **run_options.arguments()
-        )
-    return run_options.conclude(finished)
+        finished = pagelab.series(spec, *patches, sweep=sweep, **study.arguments(), **running.arguments())
+    return running.conclude(finished)
 
 
 def bisect(
@@ -78,25 +66,21 @@ def bisect(
     bad: str,
     /,
     *,
-    study_options: StudyOptions = NO_STUDY_OPTIONS,
-    run_options: RunOptions = NO_RUN_OPTIONS,
+    study: StudyOptions = NO_STUDY_OPTIONS,
+    running: RunOptions = NO_RUN_OPTIONS,
 ) -> int:
     """Find the commits that made a workload slower.
 
-    Parameters
-    ----------
-    repository
-        A git clone of PostgreSQL. It is only read.
-    good
-        A commit that is fast.
-    bad
-        A later commit that is slow.
+    Each comparison starts with --rounds rounds, and takes at most --budget, which is 5min by default here.
+
+    Args:
+        repository: A git clone of PostgreSQL. It is only read.
+        good: A commit that is fast.
+        bad: A later commit that is slow.
     """
     with progress_display():
-        finished = pagelab.bisect(
-            repository, good, bad, **study_options.arguments(), **run_options.arguments()
-        )
-    return run_options.conclude(finished)
+        finished = pagelab.bisect(repository, good, bad, **study.arguments(), **running.arguments())
+    return running.conclude(finished)
 
 
 def run(
@@ -105,22 +89,18 @@ def run(
     *,
     budget: str | None = None,
     rounds: int | None = None,
-    run_options: RunOptions = NO_RUN_OPTIONS,
+    running: RunOptions = NO_RUN_OPTIONS,
 ) -> int:
     """Run a study file, or finish an interrupted run.
 
-    Parameters
-    ----------
-    study
-        A TOML file with the options of `pagelab compare`, or the directory of a run.
-    budget
-        Measure for about this long, whatever the file says.
-    rounds
-        Measure exactly this many rounds, instead of --budget.
+    Args:
+        study: A TOML file with the options of `pagelab compare`, or the directory of a run.
+        budget: Measure for about this long, whatever the file says.
+        rounds: Measure exactly this many rounds, instead of --budget.
     """
     with progress_display():
-        finished = pagelab.run_study(study, budget=budget, rounds=rounds, **run_options.arguments())
-    return run_options.conclude(finished)
+        finished = pagelab.run_study(study, budget=budget, rounds=rounds, **running.arguments())
+    return running.conclude(finished)
 
 
 def report(
@@ -128,10 +108,8 @@ def report(
 ) -> None:
     """Show a stored run again.
 
-    Parameters
-    ----------
-    directory
-        The run's directory.
+    Args:
+        directory: The run's directory.
     """
     stored = pagelab.read_run(directory)
     if picture:

@@ -8,9 +8,7 @@ from cyclopts import App
 from pagelab.cli.show import progress_display, show_text
 from pagelab.lab import key_path, make_key
 
-app = App(
-    name="dask", help="Set up machines that run measurements for --scheduler. TLS keeps all others out."
-)
+app = App(name="dask", help="Set up machines that run measurements for --scheduler, secured by TLS.")
 
 
 @app.command
@@ -25,12 +23,9 @@ def key() -> None:
 def scheduler(*, host: str = "127.0.0.1", port: int = 8786) -> None:
     """Run the scheduler until it is interrupted.
 
-    Parameters
-    ----------
-    host
-        The address at which the other machines reach this one; by default only this machine can.
-    port
-        The port to listen on, 8786 by default; 0 takes any free one.
+    Args:
+        host: The address at which the other machines reach this one; by default only this machine can.
+        port: The port to listen on, 8786 by default; 0 takes any free one.
     """
     from pagelab.lab import run_scheduler
 
@@ -45,14 +40,10 @@ def scheduler(*, host: str = "127.0.0.1", port: int = 8786) -> None:
 def worker(address: str, /, *, host: str | None = None, port: int = 0) -> None:
     """Run measurements on this machine until the scheduler ends.
 
-    Parameters
-    ----------
-    address
-        The scheduler's address, such as tls://10.0.0.1:8786.
-    host
-        The address at which the scheduler reaches this machine; by default that of the route to it.
-    port
-        The port to listen on; by default any free one.
+    Args:
+        address: The scheduler's address, such as tls://10.0.0.1:8786.
+        host: The address at which the scheduler reaches this machine; by default that of the route to it.
+        port: The port to listen on; by default any free one.
     """
     from pagelab.lab import run_worker
 

@@ -15,15 +15,11 @@ app = App(name="extension", help="Compile and install an extension for each buil
 def install(source_directory: Path, /, *specs: str, make: list[str] | None = None) -> None:
     """Build a PGXS extension and install it. Later minor releases of the same builds get it too.
 
-    Parameters
-    ----------
-    source_directory
-        The extension's source. It is copied, never changed.
-    specs
-        The builds to install into; by default all that pagelab compiled. A word with a name in capitals,
-        such as OPTFLAGS=-O3, is a variable for make.
-    make
-        A variable for make, with any name, such as with_llvm=no. Repeatable.
+    Args:
+        source_directory: The extension's source. It is copied, never changed.
+        specs: The builds to install into; by default all that pagelab compiled. A word with a name in
+            capitals, such as OPTFLAGS=-O3, is a variable for make.
+        make: A variable for make, with any name, such as with_llvm=no. Repeatable.
     """
     capitalised = [word for word in specs if re.match(r"[A-Z][A-Za-z\d_]*\+?=", word)]
     with progress_display():

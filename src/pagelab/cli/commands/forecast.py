@@ -25,8 +25,8 @@ Columns = Annotated[
     str | None, Parameter(help='Width of a row as column types, like "2*bigint, text(20), numeric(12,2)".')
 ]
 
-_REAL = Group("From a cluster", sort_key=1)
-_DESCRIBED = Group("Without a cluster", sort_key=2)
+_REAL = Parameter(group=Group("From a cluster", sort_key=1))
+_DESCRIBED = Parameter(group=Group("Without a cluster", sort_key=2))
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9, "t": 10**12}
 
 
@@ -43,9 +43,7 @@ def sort(
         Allocator | None,
         Parameter(help="The memory context for tuples. Default: the version's. LIMIT uses aset."),
     ] = None,
-    random_access: Annotated[
-        bool, Parameter(help="The result must be readable again, as for a scroll cursor.")
-    ] = False,
+    random_access: Annotated[bool, Parameter(help="The result is reread, as by a scroll cursor.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Predict the runs, merge passes and temporary files of a serial sort, and how work_mem changes them."""
@@ -67,56 +65,42 @@ def sort(
 
 @app.command
 def vacuum(
-    directory: Annotated[Path | None, Parameter(help="The data directory of a stopped cluster.")] = None,
+    directory: Path | None = None,
     /,
     *,
-    database: Annotated[
-        str | None, Parameter(group=_REAL, help="The database, if several have a table of that name.")
-    ] = None,
-    relation: Annotated[
-        str | None, Parameter(group=_REAL, help="The table, with or without its schema.")
-    ] = None,
-    approximate: Annotated[
-        bool, Parameter(group=_REAL, help="Accept a running or crashed cluster, as of its last checkpoint.")
-    ] = False,
-    rows: Annotated[
-        str | None, Parameter(group=_DESCRIBED, help="Rows in the table, including dead ones, like 5M.")
-    ] = None,
-    dead_share: Annotated[
-        str | None, Parameter(group=_DESCRIBED, help="The fraction of dead rows, like 0.2 or 20%.")
-    ] = None,
-    spread: Annotated[
-        Literal["even", "clustered"] | None,
-        Parameter(group=_DESCRIBED, help="Where the dead rows lie. Default: even."),
-    ] = None,
-    rows_per_page: Annotated[
-        int | None, Parameter(group=_DESCRIBED, help="Rows per page, instead of a row width.")
-    ] = None,
-    tuple_bytes: Annotated[TupleBytes, Parameter(group=_DESCRIBED)] = None,
-    columns: Annotated[Columns, Parameter(group=_DESCRIBED)] = None,
-    block_size: Annotated[
-        str | None, Parameter(group=_DESCRIBED, help="The block size. Default: 8k.")
-    ] = None,
-    maintenance_work_mem: Annotated[
-        str, Parameter(help="A number without a unit means kB. Default: 64MB.")
-    ] = "64MB",
-    pg: Annotated[
-        int | None, Parameter(help=f"Major version. Default: the cluster's, or {NEWEST_MAJOR}.")
-    ] = None,
-    index_cleanup: Annotated[
-        Literal["auto", "on", "off"] | None,
-        Parameter(help="VACUUM's INDEX_CLEANUP. Default: the table's vacuum_index_cleanup, or auto."),
-    ] = None,
-    parallel: Annotated[
-        Literal["auto", "on", "off"],
-        Parameter(
-            help="Whether VACUUM is parallel. Use off for autovacuum. "
-            "Default: auto, which is on for two indexes of 512kB or more."
-        ),
-    ] = "auto",
+    database: Annotated[str | None, _REAL] = None,
+    relation: Annotated[str | None, _REAL] = None,
+    approximate: Annotated[bool, _REAL] = False,
+    rows: Annotated[str | None, _DESCRIBED] = None,
+    dead_share: Annotated[str | None, _DESCRIBED] = None,
+    spread: Annotated[Literal["even", "clustered"] | None, _DESCRIBED] = None,
+    rows_per_page: Annotated[int | None, _DESCRIBED] = None,
+    tuple_bytes: Annotated[TupleBytes, _DESCRIBED] = None,
+    columns: Annotated[Columns, _DESCRIBED] = None,
+    block_size: Annotated[str | None, _DESCRIBED] = None,
+    maintenance_work_mem: str = "64MB",
+    pg: int | None = None,
+    index_cleanup: Literal["auto", "on", "off"] | None = None,
+    parallel: Literal["auto", "on", "off"] = "auto",
     json: JsonFlag = False,
 ) -> None:
-    """Predict the index passes of a VACUUM, from a table's real pages or from --rows and --dead-share."""
+    """Predict the index passes of a VACUUM, from a table's real pages or from --rows and --dead-share.
+
+    Args:
+        directory: The data directory of a stopped cluster.
+        database: The database, if several have a table of that name.
+        relation: The table, with or without its schema.
+        approximate: Accept a running or crashed cluster, as of its last checkpoint.
+        rows: Rows in the table, including dead ones, like 5M.
+        dead_share: The fraction of dead rows, like 0.2 or 20%.
+        spread: Where the dead rows lie. Default: even.
+        rows_per_page: Rows per page, instead of a row width.
+        block_size: The block size. Default: 8k.
+        maintenance_work_mem: A number without a unit means kB. Default: 64MB.
+        pg: Major version. Default: the cluster's, or else the newest supported one.
+        index_cleanup: VACUUM's INDEX_CLEANUP. Default: the table's vacuum_index_cleanup, or auto.
+        parallel: Use off for autovacuum. Default: auto, which is on for two indexes of 512kB or more.
+    """
     setting_kb = _parse_setting_kb(maintenance_work_mem)
     with progress_display():
         if directory is not None and relation is not None:
@@ -184,9 +168,8 @@ def _parse_count(text: str) -> int:
 
 
 def _parse_share(text: str) -> Fraction:
-    if match := re.fullmatch(
-        r"\s*((?:\d{1,12}\.?\d{0,12}|\.\d{1,12})(?:e-\d{1,2})?)\s*(%?)\s*", text.lower()
-    ):
+    number = r"(?:\d{1,12}\.?\d{0,12}|\.\d{1,12})(?:e-\d{1,2})?"
+    if match := re.fullmatch(rf"\s*({number})\s*(%?)\s*", text.lower()):
         return Fraction(match[1]) / (100 if match[2] else 1)
     raise Refused(f'"{text}" is not a share', hint="Write it like 0.2 or 20%.")
 

@@ -34,38 +34,24 @@ def initdb(
 ) -> None:
     """Create a cluster with the block size you choose. PostgreSQL is built on first use.
 
-    Parameters
-    ----------
-    arguments
-        The data directory, and any of initdb's own options.
-    block_size
-        1k, 2k, 4k, 8k (the default), 16k or 32k. Or auto, to measure on this filesystem and choose.
-    wal_block_size
-        1k to 64k; 8k by default.
-    pg
-        A major or an exact release; by default the newest supported one that is available.
-    spec
-        Further SPEC keys for the build and its settings, such as cpu=x86-64-v3,set.work_mem=64MB.
-    port
-        The server's port; with --start, the first free one from 5432 by default.
-    start
-        Start the server, and say how to connect and how to stop it.
-    tune_for
-        With auto, what the cluster is for; mixed by default.
-    candidate
-        With auto, a size to compare with 8k, such as 16k or wal-block=4k. Repeatable.
-    budget
-        With auto, measure for about this long; 1min by default.
-    margin
-        With auto, the smallest gain that justifies another size than 8k; 2% by default.
+    Args:
+        arguments: The data directory, and any of initdb's own options.
+        block_size: 1k, 2k, 4k, 8k (the default), 16k or 32k. Or auto, to choose by measuring.
+        wal_block_size: 1k to 64k; 8k by default.
+        pg: A major or an exact release; by default the newest supported one that is available.
+        spec: Further SPEC keys for the build and its settings, such as cpu=x86-64-v3,set.work_mem=64MB.
+        port: The server's port; with --start, the first free one from 5432 by default.
+        start: Start the server, and say how to connect and how to stop it.
+        tune_for: With auto, what the cluster is for; mixed by default.
+        candidate: With auto, a size to compare with 8k, such as 16k or wal-block=4k. Repeatable.
+        budget: With auto, measure for about this long; 1min by default.
+        margin: With auto, the smallest gain that justifies another size than 8k; 2% by default.
     """
     directory, options = _split_directory(list(arguments))
     is_auto = (block_size or "").strip().lower() == "auto"
     tuning = {"tune-for": tune_for, "candidate": candidate, "budget": budget, "margin": margin}
     if not is_auto and (unused := next((name for name, value in tuning.items() if value), None)):
-        raise Refused(
-            f"--{unused} is for choosing a block size", hint="Add --block-size auto, or leave it out."
-        )
+        raise Refused(f"--{unused} is for choosing a block size", hint="Add --block-size auto, or omit it.")
     block_size = None if is_auto else block_size
     given = {"block": block_size, "wal-block": wal_block_size, "pg": pg, "set.port": port}
     parsed = parse_spec(spec, *(f"{key}={value}" for key, value in given.items() if value is not None))
@@ -91,9 +77,8 @@ def initdb(
     else:
         if choice:
             reasons = [textwrap.fill(reason, MAIL_WIDTH, subsequent_indent="  ") for reason in choice.reasons]
-            show_text(
-                "\n".join([*reasons, f"The measurements: pagelab report {shlex.quote(str(choice.run))}", ""])
-            )
+            show_text("\n".join(reasons))
+            show_text(f"The measurements: pagelab report {shlex.quote(str(choice.run))}\n")
         show_text(cluster.initdb_output + _summary(cluster) if drop_in else _summary(cluster))
 
 

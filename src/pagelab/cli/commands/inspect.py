@@ -39,9 +39,7 @@ def inspect(
     block: Annotated[int | None, Parameter(help="Show this block of the relation, counted from 0.")] = None,
     system: Annotated[bool, Parameter(help="List the system catalogs too. They are always read.")] = False,
     approximate: Annotated[bool, Parameter(help="Read a running or crashed cluster anyway.")] = False,
-    jobs: Annotated[
-        int | None, Parameter(help="The number of threads. Default: one per core, up to 8.")
-    ] = None,
+    jobs: Annotated[int | None, Parameter(help="Threads to use. Default: one per core, up to 8.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Read a stopped cluster of any block size, without a server.

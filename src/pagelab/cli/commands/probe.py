@@ -10,11 +10,9 @@ from pagelab.report import probe_tables
 def probe(path: Path, /, *, json: JsonFlag = False) -> None:
     """Find out whether a page write can be torn on this storage. Nothing is written.
 
-    Parameters
-    ----------
-    path
-        A directory, a file or a block device. For a data directory, its tablespaces count too. For a
-        configuration directory, the data directory that it names is probed.
+    Args:
+        path: A directory, a file or a block device. For a data directory, its tablespaces count too. For a
+            configuration directory, the data directory that it names is probed.
     """
     found = probe_storage(path)
     if json:

@@ -11,10 +11,8 @@ from pagelab.errors import Refused
 def shims(directory: Path, /) -> None:
     """Write drop-in initdb, postgres, pg_ctl, psql and the rest. Each runs the build that its cluster needs.
 
-    Parameters
-    ----------
-    directory
-        Where to write them. Put it first on PATH.
+    Args:
+        directory: Where to write them. Put it first on PATH.
     """
     with progress_display():
         paths = write_shims(directory)
@@ -25,13 +23,9 @@ def shims(directory: Path, /) -> None:
 def exec_help(program: str, /, *arguments: str, build: str | None = None) -> None:
     """Run one of PostgreSQL's programs from the build that its data directory needs.
 
-    Parameters
-    ----------
-    program
-        The program, such as pg_ctl, postgres or psql.
-    arguments
-        The program's arguments, which are passed on unchanged.
-    build
-        Use the build of this SPEC or name, as PAGELAB_BUILD does. It must come before PROGRAM.
+    Args:
+        program: The program, such as pg_ctl, postgres or psql.
+        arguments: The program's arguments, which are passed on unchanged.
+        build: Use the build of this SPEC or name, as PAGELAB_BUILD does. It must come before PROGRAM.
     """
     raise Refused("the program must come first", hint="For example: pagelab exec pg_ctl -D DIR status")

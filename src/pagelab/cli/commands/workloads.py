@@ -7,10 +7,8 @@ from pagelab.report import Table
 def workloads(name: str | None = None, /, *, json: JsonFlag = False) -> None:
     """List the built-in workloads, or print the file of one to copy and change.
 
-    Parameters
-    ----------
-    name
-        The workload to print.
+    Args:
+        name: The workload to print.
     """
     from pagelab.lab import SUITES, built_in_path, built_in_workloads
 

@@ -5,7 +5,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from pagelab.report.tables.table import Table, cell_text, printable
+from pagelab.report.tables.table import Styled, Table, printable
 
 
 def to_terminal(table: Table) -> rich.console.RenderableType:
@@ -14,9 +14,8 @@ def to_terminal(table: Table) -> rich.console.RenderableType:
         justify: rich.console.JustifyMethod = "right" if name in table.right_aligned else "left"
         grid.add_column(Text(printable(name)), justify=justify, overflow="fold")
     for row in table.rows:
-        grid.add_row(
-            *(Text(printable(cell_text(cell)), "" if isinstance(cell, str) else cell.style) for cell in row)
-        )
+        cells = (Styled(cell, "") if isinstance(cell, str) else cell for cell in row)
+        grid.add_row(*(Text(printable(text), style) for text, style in cells))
     title = [Text(printable(table.title, "\n"), "bold"), Text()] if table.title else []
     notes = [Text(printable(note, "\n")) for note in table.footnotes]
     return rich.console.Group(*title, grid, *([Text(), *notes] if notes else []))

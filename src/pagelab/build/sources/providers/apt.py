@@ -71,17 +71,15 @@ class DebianSources:
     def _source_lines(self) -> list[str]:
         release = platform.freedesktop_os_release()
         codename = release.get("UBUNTU_CODENAME") or release.get("VERSION_CODENAME", "")
-        own_suites = (codename, "stable", "testing", "unstable", "sid")
+        suites = (codename, "stable", "testing", "unstable", "sid")
         uris = self._run("apt-get", "update", "--print-uris").stdout
         configured = re.findall(r"(?m)^'(\S+)/dists/([^/]+)/InRelease'", uris)
-        archives = [
-            (uri, suite) for uri, suite in configured if suite.removesuffix("-security") in own_suites
-        ]
+        archives = [(uri, suite) for uri, suite in configured if suite.removesuffix("-security") in suites]
         archives += [(uri, suite) for uri, suite in configured if suite == f"{codename}-updates"]
         options = ""
         if release["ID"] == "debian" and _DEBIAN_KEYRING.exists():
             options = f"[signed-by={_DEBIAN_KEYRING}] "
-            mirrors = [uri for uri, suite in archives if suite in own_suites]
+            mirrors = [uri for uri, suite in archives if suite in suites]
             mirror = [uri for uri in mirrors if uri.endswith("/debian")][:1] or mirrors[:1]
             archives += [(uri, suite) for uri in mirror for suite in _DEBIAN_SUITES]
         return [f"deb-src {options}{uri} {suite} main\n" for uri, suite in dict.fromkeys(archives)]
