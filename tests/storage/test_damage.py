@@ -199,7 +199,7 @@ def test_a_fifo_does_not_hang(checked, harm):
 
 
 @pytest.mark.parametrize(
-    ("at", "value", "words"), [(12, 202700001, "unknown version"), (204, 4, "unusual build")]
+    ("at", "value", "words"), [(12, 202700001, "does not know"), (204, 4, "unusual build")]
 )
 def test_other_versions_and_builds(checked, harm, at, value, words):
     harm.keep(checked / "global/pg_control")
