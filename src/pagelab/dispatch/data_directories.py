@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 from pagelab.dispatch.arguments import Arguments, parse, split_words
 from pagelab.errors import Refused
-from pagelab.pgdata.config_files import read_settings
 from pagelab.pgdata.control import control_path, is_tar_backup
 
 _INFORMATION_OPTIONS = ("--help", "-?", "--version", "-V", "--describe-config")
@@ -27,6 +26,8 @@ def data_directory_behind(directory: str) -> str:
 
 def _server(arguments: Arguments) -> list[str | None]:
     """Find the server's data directory. -D names its configuration, which may put the data elsewhere."""
+    from pagelab.pgdata.config_files import read_settings  # Clients start faster without it.
+
     overrides = {}
     for name, value in arguments.options:
         if name == "c":
