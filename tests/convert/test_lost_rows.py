@@ -46,6 +46,7 @@ def sound(bindir, module_scratch):
         connection.execute(f"""
             create table inverted (like keyed); insert into inverted {ROWS};
             create index on inverted using gin (a);
+            create sequence blank; create sequence gone;
             create table counted as {ROWS}; analyze counted;
             create table toasted (v text); alter table toasted alter v set storage external;
             insert into toasted select repeat('x', 3000) from generate_series(1, 2000);
@@ -127,6 +128,17 @@ def test_a_zeroed_catalog_page_names_the_catalog(old, file_of, scratch, pagelab,
     found = inspect_cluster(open_cluster(old))
     errors = " ".join(one.error or "" for one in found.databases)
     assert catalog in errors or [one.name for one in found.relations if one.damage] == [catalog]
+
+
+def test_inspect_finds_the_lost_pages_of_sequences_and_b_trees_too(old, file_of, scratch):
+    zero(file_of("blank"), 0)
+    zero(file_of("repeated_v_idx"), 2)
+    for name in ("gone", "keyed_pkey"):
+        HARMS["emptied"](file_of(name))
+    os.truncate(file_of("partial_id_idx"), file_of("partial_id_idx").stat().st_size - PAGE)
+    damaged = ["blank", "gone", "keyed_pkey", "partial_id_idx", "repeated_v_idx"]
+    assert blockers_of(old, scratch / "new", block_size="4k") == [("damage", name) for name in damaged]
+    assert damaged_by_inspection(old)[0] == damaged
 
 
 def test_weak_evidence_can_be_accepted(old, file_of, scratch, bindir):

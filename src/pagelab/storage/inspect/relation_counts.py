@@ -8,20 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pagelab.geometry import Geometry
+from pagelab.geometry import PAGE_HEADER_BYTES, Geometry
 from pagelab.progress import Step, report_progress
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.forks import FORKS, INIT_FORK, MAIN_FORK, VISIBILITY_FORK, Extent, Fork, split
 from pagelab.storage.files.page_reader import Batch, HeapRules, PageReader
 from pagelab.storage.files.reader_threads import JOB_BYTES, run_jobs
 from pagelab.storage.format import faults
+from pagelab.storage.format.btree import META, SPECIAL_BYTES
 from pagelab.storage.format.faults import Damage, DamagedBlock, fault_kind
 from pagelab.storage.format.visibility_map import count_map_bits
 from pagelab.storage.inspect.vacuum_horizon import heap_rules
 from pagelab.storage.relations.index_entries import can_list_entries, entries_of_batch
 from pagelab.storage.relations.lost_rows import LinePointers, proves_loss
 from pagelab.storage.relations.relation import Database, Relation
-from pagelab.storage.visibility.heap_scan import COUNT_COLUMNS, Counts
+from pagelab.storage.visibility.heap_scan import COUNT_COLUMNS, LIVE_ROWS, Counts
 
 MOST_DAMAGE_LISTED = 20  # The limit applies to each relation.
 
@@ -38,6 +39,8 @@ class Tally:
     damage: list[Damage] = field(default_factory=list)
     line_pointers: LinePointers | None = None  # Only for a table of a cluster at rest.
     lost_rows: Damage | None = None  # Only for an index: the first loss that it shows in its table.
+    entries: int = 0  # Only for an index of a cluster at rest.
+    highest_link: int = 0  # Only for such a B-tree: the highest block that one of its pages links to.
 
     def note(self, damage: Damage) -> None:
         self.add(Tally(damaged_blocks=1, damage=[damage]))
@@ -45,6 +48,8 @@ class Tally:
     def add(self, part: "Tally") -> None:
         self.counts += part.counts
         self.lost_rows = self.lost_rows or part.lost_rows
+        self.entries += part.entries
+        self.highest_link = max(self.highest_link, part.highest_link)
         self.all_visible_blocks += part.all_visible_blocks
         self.all_frozen_blocks += part.all_frozen_blocks
         self.checksum_failures += part.checksum_failures
@@ -105,7 +110,32 @@ def tally_relations(directory: DataDirectory, relations: Sequence[Relation], thr
         if proves_loss(index)
     ]
     _note_lost_rows(PageReader(directory), tables.values(), checked_indexes)
+    for relation, its_forks, tally in zip(relations, forks, tallies, strict=True):
+        if (
+            directory.is_exact
+            and not tally.damage
+            and (reason := _lost_pages(relation, tally, table_of(relation)))
+        ):
+            tally.note(Damage(its_forks[MAIN_FORK].last_file, max(tally.blocks - 1, 0), reason))
     return tallies
+
+
+def _lost_pages(relation: Relation, tally: Tally, table: Tally | None) -> str:
+    """Say why a sequence or a B-tree must have lost a page, or return an empty string."""
+    if relation.kind == "sequence" and tally.counts[LIVE_ROWS] != 1:
+        return "The sequence does not have its one row."
+    if table and relation.access_method == "btree" and tally.highest_link >= tally.blocks:
+        return f"The file is truncated: the index needs block {tally.highest_link}."
+    if table and relation.has_every_row and tally.entries < (rows := table.counts[LIVE_ROWS]):
+        return f"The index has {tally.entries:,} entries, and its table has {rows:,} live rows."
+    return ""
+
+
+def _highest_link(batch: Batch) -> int:
+    words = batch.pages.view(np.uint32)
+    siblings = words[batch.faults == 0, -SPECIAL_BYTES // 4 :][:, :2]
+    _, _, root, *_ = META.unpack_from(batch.pages[0].data, PAGE_HEADER_BYTES)
+    return max(int(siblings.max(initial=0)), root if batch.extent.first_block == 0 else 0)
 
 
 def _note_lost_rows(
@@ -148,9 +178,12 @@ def _tally_extent(reader: PageReader, job: _Job, geometry: Geometry) -> Tally:
                 counts[first : first + len(batch.counts)] = batch.counts
             if job.line_pointers and job.heap:
                 job.line_pointers.add(batch)
-            elif job.line_pointers and not tally.lost_rows:
+            elif job.line_pointers:
                 tids = entries_of_batch(job.relation, batch).tids
-                tally.lost_rows = job.line_pointers.loss_shown_by(job.relation, tids)
+                tally.lost_rows = tally.lost_rows or job.line_pointers.loss_shown_by(job.relation, tids)
+                tally.entries += len(tids)
+                if job.relation.access_method == "btree":
+                    tally.highest_link = max(tally.highest_link, _highest_link(batch))
             if job.mapped_blocks is not None:
                 _tally_map(tally, batch, job.mapped_blocks, geometry)
     except DamagedBlock as error:

@@ -137,7 +137,7 @@ def weak_sign_of_loss(
     if pointers.blocks < table.recorded_blocks and table.persistence != "unlogged":
         return (
             f'It has {pointers.blocks:,} blocks in "{table.path}", but pg_class.relpages records '
-            f"{table.recorded_blocks:,}. The file may have been cut short."
+            f"{table.recorded_blocks:,}. The file may have been cut short, unless statistics were restored."
         )
     # VACUUM FULL and CLUSTER leave unclaimed values behind if a snapshot still needs deleted rows.
     was_rewritten = os.path.basename(str(table.path)) != str(table.oid)
