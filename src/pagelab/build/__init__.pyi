@@ -9,6 +9,7 @@ from .compile.recipe import make_recipe as make_recipe
 from .compile.relink import Relinking as Relinking
 from .compile.toolchain import FEATURES as FEATURES
 from .compile.toolchain import require_tools as require_tools
+from .dependents import usage_of as usage_of
 from .extensions.pgxs import Extension as Extension
 from .extensions.pgxs import compile_extension as compile_extension
 from .extensions.pgxs import extension_source as extension_source
@@ -37,4 +38,3 @@ from .spec import SETTING_NAME as SETTING_NAME
 from .spec import Spec as Spec
 from .spec import parse_spec as parse_spec
 from .spec import split_revision as split_revision
-from .usage import usage_of as usage_of

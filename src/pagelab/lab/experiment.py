@@ -7,9 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from pagelab.lab.analysis.add_profiles import add_profiles, announce_missing_perf
 from pagelab.lab.analysis.result_types import Run, SeriesStep
 from pagelab.lab.analysis.run_summary import summarise
-from pagelab.lab.analysis.suspects import add_profiles, announce_missing_perf
 from pagelab.lab.data.user_cluster import CONFIGURATION_NOTE
 from pagelab.lab.rounds.machine import RunMarker, describe_machine
 from pagelab.lab.rounds.measurement import Measurement, Plan

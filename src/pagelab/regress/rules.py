@@ -103,7 +103,7 @@ def is_another_order(mismatch: Mismatch) -> bool:
 
 
 def _message_kinds(output: StatementOutput) -> list[str]:
-    """Return how each message starts. Values may be reordered with their rows, but triggers may not."""
+    """Return each message's severity and first words, without the values that vary with row order."""
     return [match[0] for line in output.messages if (match := _MESSAGE_KIND.match(line))]
 
 

@@ -56,7 +56,7 @@ def convert(
     bindir
         An installed PostgreSQL to run the new cluster, in place of one that pagelab builds.
     spec
-        More about that build, as in configure=--with-ldap,extension=./pgvector.
+        Options for building the new cluster's server, as in configure=--with-ldap,extension=./pgvector.
     config_file
         The old postgresql.conf, if it is not found.
     tablespace

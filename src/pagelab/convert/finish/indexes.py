@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from pagelab.convert.finish import trials
-from pagelab.convert.finish.clients import Client, Clients
+from pagelab.convert.finish.client_settings import Client, Clients
 from pagelab.convert.finish.failures import blocker_for, require_lasting
 from pagelab.convert.finish.sessions import Sessions, sql_name
 from pagelab.convert.finish.user_code import run_as_client

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pagelab.convert.finish.clients import Client
+from pagelab.convert.finish.client_settings import Client
 from pagelab.convert.preflight.requirements import SESSION_PRELOADS, preloaded_files
 from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of, identifier, literal
 from pagelab.storage import Database, Relation, encode_name

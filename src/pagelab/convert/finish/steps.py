@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from pagelab.base.units import KB
 from pagelab.convert.finish import catalogs
-from pagelab.convert.finish.clients import Clients, without_owned
+from pagelab.convert.finish.client_settings import Clients, without_owned
 from pagelab.convert.finish.failures import FinishingFailed, blocker_for, require_lasting
 from pagelab.convert.finish.indexes import IndexWork
 from pagelab.convert.finish.sessions import Sessions

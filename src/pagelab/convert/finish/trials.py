@@ -112,7 +112,7 @@ def try_widest_rows(server: SingleUser, table: Relation, definition: Definition)
 
 
 def digest_of_keys(server: SingleUser, table: Relation, definition: Definition, most_rows: int) -> str:
-    """Sum up what the index would store for the table's first rows, in a form that no setting changes."""
+    """Return a checksum of the index's keys for the table's first rows. No output setting affects it."""
     digest = f"hashtext(encode(record_send(ROW({', '.join(definition.keys)})), 'hex'))"
     keys = f"SELECT CASE WHEN {definition.predicate} THEN {digest} END FROM ONLY {sql_name(server, table)}"
     query = f"SELECT coalesce(sum(key), 0) FROM ({keys} LIMIT {most_rows}) keys (key)"

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Callable
 from typing import TypeVar
 
-from pagelab.convert.finish.clients import Client
+from pagelab.convert.finish.client_settings import Client
 from pagelab.convert.finish.sessions import transaction
 from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of, identifier, literal
 from pagelab.storage import FIRST_USER_OID, Relation

@@ -80,6 +80,11 @@ class TableRewriter:
         return None
 
     def rewrite_index(self, index: Index, heap: RewrittenHeap) -> None:
+        """Carry an index over, or leave it to the new server.
+
+        To carry another kind of index, add a branch that writes its files and calls `_record`. All later
+        steps go by what is recorded here. `PagePass.tables_that_may_not_fit` finds long keys in advance.
+        """
         relation = index.relation
         with self._blaming(relation):
             if not index.is_maintained or relation.path in self.deferred:

@@ -5,7 +5,7 @@ from typing import Literal
 from pagelab.lab import Failure, Result, Run
 from pagelab.report.runs.counters import changed_counters
 from pagelab.report.runs.csv_rows import flat_table
-from pagelab.report.runs.load import load_table
+from pagelab.report.runs.pgbench_load import load_table
 from pagelab.report.runs.profiles import profile_tables
 from pagelab.report.runs.series_and_bisection import step_tables
 from pagelab.report.runs.sweeps import sweep_tables

@@ -175,7 +175,7 @@ class _Plotter:
         return self._chart(title, shown_as(first), {False: lambda measured: measured.value})
 
     def counters(self, cliffs: Iterable[Cliff]) -> Iterator[Chart]:
-        """Yield charts of the counters that explain a cliff, then of others that vary along the line."""
+        """Yield charts of the counters that explain a cliff, then of others that vary over the sweep."""
         every = [measured for side in self._sides.values() for measured in side.values()]
         explaining = [moved.name for cliff in cliffs for moved in cliff.counters[:1]]
         moving = [

@@ -5,7 +5,7 @@ import functools
 import jinja2
 
 from pagelab.base.units import format_seconds
-from pagelab.report.runs import load, profiles, wording
+from pagelab.report.runs import pgbench_load, profiles, wording
 from pagelab.report.runs.html import details, flames, steps, sweeps, verdicts
 from pagelab.report.tables.table import Styled, cell_text, printable
 
@@ -28,7 +28,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         finalize=_shown,
     )
-    helpers = (details, flames, load, profiles, steps, sweeps, verdicts, wording)
+    helpers = (details, flames, pgbench_load, profiles, steps, sweeps, verdicts, wording)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in helpers}
     environment.filters |= {"seconds": format_seconds, "text": cell_text, "tone": _tone}
     return environment
