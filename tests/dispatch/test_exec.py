@@ -193,7 +193,7 @@ def test_pg_ctl_answers_as_postgresql_does_when_no_server_runs(
 ):
     (scratch / "empty").mkdir()
     (scratch / "file").touch()
-    directories = [scratch / "missing", scratch / "empty", scratch / "file", cluster("4k")]
+    directories = [scratch / "missing", scratch / "empty", scratch / "file", "", cluster("4k")]
     if action != "promote":
         directories.append(cluster("4k", "damaged"))
         os.truncate(scratch / "damaged/global/pg_control", 100)
@@ -209,7 +209,7 @@ def test_pg_ctl_answers_as_postgresql_does_when_no_server_runs(
         ours = pagelab("exec", "pg_ctl", "-D", directory, action, status=theirs.returncode, cwd=scratch)
         assert (ours.stdout, ours.stderr) == (theirs.stdout, theirs.stderr)
         statuses.append(ours.returncode)
-    assert action != "status" or statuses == [4, 4, 1, 3, 3]
+    assert action != "status" or statuses == [4, 4, 1, 4, 3, 3]
 
 
 def test_a_refusal_is_not_mistaken_for_the_state_of_a_server(empty_home, scratch, pagelab):

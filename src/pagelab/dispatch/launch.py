@@ -80,7 +80,7 @@ def _launch(program: str, words: list[str], spec: str | None, find_build: Callab
         require_same_sizes(program, build, directories if len(directories) > 1 else [])
 
     path = _program_path(build, program)
-    account = _account_for(program, build, directories)
+    account = _account_for(program, words, build, directories)
     environment = account.environment(original_environment())
     if program == "pg_rewind" and directories and (source := parse(program, words).last("source-server")):
         require_same_sizes_as_server(build, source, directories[0], account, environment)
@@ -144,8 +144,10 @@ def _program_path(build: Build, program: str) -> str:
     return os.path.join(build.bindir, program)
 
 
-def _account_for(program: str, build: Build, directories: list[str]) -> Account:
-    if program not in _REFUSE_ROOT or (not directories and program != "initdb"):
+def _account_for(program: str, words: list[str], build: Build, directories: list[str]) -> Account:
+    # Even without a directory, pg_ctl must get far enough to say so, with its own exit status.
+    needs_cluster = program == "initdb" or (program == "pg_ctl" and action_of(words) not in ("", "kill"))
+    if program not in _REFUSE_ROOT or not (directories or needs_cluster):
         return current_account()
     if program == "pg_checksums" and os.stat(directories[0]).st_uid == 0:
         return current_account()  # A backup that root took and owns.
