@@ -12,6 +12,7 @@ from pagelab.base.units import MB, exact_size
 from pagelab.errors import Refused
 
 MAX_TEXT_BYTES = 4 * MB
+PZSTD_HINT = "A file from pzstd starts with a skippable frame and is not recognized; unpack it with zstd -d."
 
 _LZ4_MAGIC = b"\x04\x22\x4d\x18"  # pg_dump writes LZ4, which is the one format here that xopen lacks.
 
@@ -71,5 +72,5 @@ def _not_text(path: Path, what: str, line: int, byte: int) -> Refused:
     return Refused(
         f'{what} "{path}" is not UTF-8 text',
         detail=f"Line {line} has the byte 0x{byte:02x}.",
-        hint="Save the file as UTF-8.",
+        hint="Save the file as UTF-8." + (f" {PZSTD_HINT}" if line == 1 else ""),
     )

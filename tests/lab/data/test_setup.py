@@ -136,6 +136,44 @@ def test_pg_dumpall_loads_with_its_memberships(dump, load, options):
         assert_is_the_shop(connection)
 
 
+@pytest.mark.parametrize(
+    ("program", "options", "cut_before"),
+    [
+        ("pg_dump", ["--inserts"], b"INSERT INTO public.t VALUES (4"),
+        ("pg_dump", [], b"ALTER TABLE ONLY public.t\n    ADD CONSTRAINT"),
+        ("pg_dumpall", [], b'-- Database "shop" dump'),
+        ("pg_dumpall", [], b"CREATE INDEX"),
+    ],
+)
+def test_a_shortened_dump_is_refused_until_its_closing_comments_are_added(
+    dump, scratch, program, options, cut_before
+):
+    file = dump(*options, program=program)
+    kept = file.read_bytes().partition(cut_before)[0]
+    file.write_bytes(kept)
+    with pytest.raises(Refused, match="is incomplete") as refusal:
+        open_setup_file(file, scratch)
+    file.write_bytes(kept + "\n".join(refusal.value.detail.split('"')[1::2]).encode())
+    assert open_setup_file(file, scratch).is_dump
+
+
+@pytest.mark.parametrize("options", ["-Fc", "-Fd", "-Fc --inserts"])
+def test_a_role_that_only_the_rows_of_an_archive_name_is_created(origin, scratch, load, options):
+    with origin.connect() as connection:
+        connection.execute("CREATE TABLE IF NOT EXISTS rr AS SELECT 'alice'::regrole AS r")
+    file = scratch / "dump"
+    output_of(origin.bindir / "pg_dump", *options.split(), "-f", file, "-d", origin.conninfo())
+    with load(file) as connection:
+        assert value(connection, "SELECT r::text FROM rr") == "alice"
+
+
+def test_the_refusal_of_a_file_from_pzstd_names_the_cause(scratch):
+    (scratch / "setup").write_bytes(b"\x50\x2a\x4d\x18\4\0\0\0\x16\0\0\0\x28\xb5\x2f\xfd")
+    with pytest.raises(Refused) as refusal:
+        open_setup_file(scratch / "setup", scratch)
+    assert "pzstd starts with a skippable frame" in refusal.value.hint
+
+
 def test_a_dump_of_the_public_schema_loads(dump, load):
     with load(dump("--schema=public")) as connection:
         assert value(connection, "SELECT count(*) FROM t") == 7

@@ -12,7 +12,7 @@ from pagelab.lab.data.setup.file import SetupFile
 # Each report starts a line with the program's name. psql adds the file and the line that it has reached.
 _REPORT_START = re.compile(r"(?m)^(?:psql:(?:(.+?):(\d+):)?|pg_restore:) ")
 _IS_ERROR = re.compile(r"ERROR|FATAL|PANIC|error: |server closed the connection")
-_CLIENT_PREFIX = re.compile(r"error: (could not execute query: )?")
+_CLIENT_PREFIX = re.compile(r'error: (could not execute query: |COPY failed for table ".*?": (?=ERROR))?')
 _STATEMENT_PREFIX = "STATEMENT:  "
 _POSITION = re.compile(r"(?m)^LINE (\d+): ")
 _COPY_ROW = re.compile(r"(?m)^CONTEXT:  COPY .*?, line (\d+)")

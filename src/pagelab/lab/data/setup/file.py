@@ -11,7 +11,7 @@ from tempfile import mkdtemp
 from pagelab.base.files import digest_of, file_sha256
 from pagelab.errors import Refused
 from pagelab.text.sql_scanner import script_parts
-from pagelab.text.user_files import as_utf8, read_chunks
+from pagelab.text.user_files import PZSTD_HINT, as_utf8, read_chunks
 
 _ARCHIVE_MAGIC = b"PGDMP"
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
@@ -28,6 +28,7 @@ _MARK_OF_A_DUMP = re.compile(
     rb"(?m)^-- PostgreSQL database (cluster )?dump\r?$"
     rb"|^SELECT pg_catalog.set_config\('search_path', '', false"
 )
+_START_OR_END_OF_A_DUMP = re.compile(rb"(-- PostgreSQL database (?:cluster )?dump)( complete)?\s*")
 _CLIENT_ENCODING = re.compile(rb"(?m)^SET client_encoding = '(\w+)';")
 
 
@@ -67,7 +68,8 @@ def open_setup_file(path: Path, scratch: Path) -> SetupFile:
         raise Refused(
             f'setup file "{path}" is neither a script nor a dump',
             detail="It holds binary data, or UTF-16 text without a byte order mark.",
-            hint="Give a psql script or a dump. It may be compressed with gzip, bzip2, xz, zstd or lz4.",
+            hint="Give a psql script or a dump. It may be compressed with gzip, bzip2, xz, zstd or lz4. "
+            + PZSTD_HINT,
         )
     return _examine_script(path, readable)
 
@@ -88,6 +90,7 @@ def _examine_script(given: Path, readable: Path) -> SetupFile:
     is_dump, is_self_contained, encoding = False, True, None
     seen = {given.resolve()}
     ends_in_data = False
+    unfinished: list[str] = []  # The headers that await their closing comment. pg_dumpall nests them.
     for kind, lines in script_parts(readable):
         if kind == "data":
             ends_in_data = not lines or lines[-1].rstrip() != b"\\."
@@ -97,12 +100,22 @@ def _examine_script(given: Path, readable: Path) -> SetupFile:
         is_self_contained = is_self_contained and not _READS_ELSEWHERE.search(text)
         is_dump = is_dump or bool(_MARK_OF_A_DUMP.search(text))
         encoding = encoding or _CLIENT_ENCODING.search(text)
+        if comment := _START_OR_END_OF_A_DUMP.fullmatch(text):
+            unfinished = unfinished[:-1] if comment[2] else [*unfinished, comment[1].decode()]
     # psql would load the rows that are there, and report success.
     if is_dump and ends_in_data:
         raise Refused(
             f'the dump "{given}" is incomplete',
             detail="It ends in the middle of a table's rows.",
             hint="Copy it again, or check whether pg_dump failed.",
+        )
+    if unfinished:
+        closing = " and ".join(f'"{header} complete"' for header in reversed(unfinished))
+        raise Refused(
+            f'the dump "{given}" is incomplete',
+            detail=f"It lacks {closing}, so rows, indexes or constraints may be missing.",
+            hint="Copy it again, or check whether pg_dump failed. If you shortened it on purpose, "
+            "add each missing comment at its end, on a line of its own.",
         )
     return SetupFile(
         given,
