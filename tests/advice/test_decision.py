@@ -9,6 +9,7 @@ from pagelab.advice.decision import decide
 from pagelab.errors import Refused
 from pagelab.lab.analysis.result_types import Failure
 from pagelab.lab.analysis.statistics import estimate
+from pagelab.lab.load.answers import ROWS_DIFFER
 
 PRESENT = BlockSizes(8192, 8192)
 SIZES = {
@@ -91,6 +92,16 @@ def test_nothing_wins_while_a_workload_fails(candidates, failed_on, next_step):
     decision = decided(changes, [Failure("load", "", failed_on, "row is too big", "")])
     assert (decision.sizes, decision.what_would_decide) == (PRESENT, next_step)
     assert decision.reasons[1] == f"load failed on {failed_on}."
+
+
+def test_a_workload_that_could_not_be_compared_leaves_the_question_open():
+    differs = Failure("report", "", "4k", f"{ROWS_DIFFER}: report.sql:1 has other rows", "")
+    too_big = Failure("load", "", "4k", "row is too big", "")
+    assert decided({"4k": [(0, NOISY)]}, [differs]).what_would_decide == (
+        "make report give the same rows at every size or add --ignore-rows, and measure again"
+    )
+    assert decided({"4k": [(0, NOISY)]}, [differs, too_big]).what_would_decide == ""
+    assert decided({"4k": [(0.10, SURE)]}, [differs]).what_would_decide == ""
 
 
 def test_candidates_are_sizes_and_nothing_else():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pagelab.advice.candidates import BlockSizes
-from pagelab.lab import Result, Run
+from pagelab.lab import ROWS_DIFFER, Result, Run
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,9 @@ def _next_step(results: list[Result]) -> str:
 
 
 def _after_failures(run: Run, baseline: BlockSizes, results: dict[BlockSizes, list[Result]]) -> str:
-    """Suggest the next step. A failure rules out one candidate, but leaves the others unmeasured."""
-    failed_on = {failure.variant for failure in run.failures}
+    """Suggest the next step. A candidate is ruled out if it cannot run a workload, but not by other rows."""
+    uncompared = [failure for failure in run.failures if failure.cause.startswith(ROWS_DIFFER)]
+    failed_on = {failure.variant for failure in run.failures if failure not in uncompared}
     if baseline.label(baseline) in failed_on:
         return "fix the workload that fails, and measure again"
     left = [
@@ -74,7 +75,14 @@ def _after_failures(run: Run, baseline: BlockSizes, results: dict[BlockSizes, li
         for sizes, found in results.items()
         if sizes.label(baseline) not in failed_on and all(result.verdict != "slower" for result in found)
     ]
-    return "measure again with " + " ".join(f"--candidate {spec}" for spec in left) if left else ""
+    if not left:
+        return ""
+    step = "measure again"
+    if failed_on:
+        step += " with " + " ".join(f"--candidate {spec}" for spec in left)
+    if uncompared:
+        step = f"make {uncompared[0].label} give the same rows at every size or add --ignore-rows, and {step}"
+    return step
 
 
 def _mean_change(results: list[Result]) -> float:

@@ -7,6 +7,7 @@ from .analysis.result_types import Run as Run
 from .analysis.result_types import SeriesStep as SeriesStep
 from .analysis.statistics import Verdict as Verdict
 from .experiment import run_experiment as run_experiment
+from .load.answers import ROWS_DIFFER as ROWS_DIFFER
 from .meters.profiling.profile import Instruction as Instruction
 from .meters.profiling.profile import Profile as Profile
 from .meters.profiling.profile import Stacks as Stacks

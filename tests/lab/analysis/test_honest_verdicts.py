@@ -54,11 +54,12 @@ def test_failed_transactions_are_counted_and_shown(compare, sides):
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_side_does_not_win_by_failing_its_slow_transactions(compare, sides, order):
     # Only the second client does slow work, so one client alone sees no difference between the sides.
-    setup = f"""CREATE FUNCTION work(client int) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
-        IF client = 0 THEN RETURN; END IF;
+    setup = f"""CREATE SEQUENCE client; CREATE FUNCTION work() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+        BEGIN PERFORM currval('client'); EXCEPTION WHEN OTHERS THEN PERFORM nextval('client'); END;
+        IF currval('client') % 2 = 1 THEN RETURN; END IF;
         IF {IS_PATCHED} THEN RAISE serialization_failure; END IF;
         PERFORM pg_sleep(0.1); END $$"""
-    files = {"setup.psql": setup, "w.pgbench": "SELECT work(:client_id)"}
+    files = {"setup.psql": setup, "w.pgbench": "SELECT work()"}
     workloads = ["w.pgbench:clients=2,transactions=5"]
     run = compare(*sides[::order], files=files, setup="setup.psql", workloads=workloads)
     [result] = run.results

@@ -114,5 +114,12 @@ class Client(ABC):
         """Run one untimed operation on fresh data, and return its plan, counters and duration."""
 
     @abstractmethod
-    def answer(self, tables: Collection[str]) -> Answers:
-        """Run one reproducible operation. Digest its results, the tables it wrote to, and `tables`."""
+    def answer(self, tables: Collection[str], seed: float) -> Answers:
+        """Run one reproducible operation. Digest its results, the tables it wrote to, and `tables`.
+
+        `seed` is for the server's random(), and lies between 0 and 0.5.
+        """
+
+
+def seed_statement(seed: float) -> str:
+    return f"SELECT pg_catalog.setseed('{seed}'::pg_catalog.float8)"

@@ -82,16 +82,25 @@ class PgbenchClient(Client):
             database_settings=of_database,
         )
 
-    def answer(self, tables: Collection[str]) -> Answers:
-        """Use a single pgbench client, because only then does a seed give the same result every time."""
+    def answer(self, tables: Collection[str], seed: float) -> Answers:
+        """Run one pgbench client at a time, because only then does a seed give the same result every time."""
         session, sockets = Session(self), self.server.socket_directory
         server_socket = sockets / f".s.PGSQL.{session.connection.info.port}"
-        with session.connection, closing(Relay(server_socket, sockets / f".s.PGSQL.{_RELAY_PORT}")) as relay:
+        through_relay = make_conninfo(self._conninfo, port=_RELAY_PORT)
+        clients = self.workload.clients if any(":client_id" in script for script in self.workload.run) else 1
+        answers: Answers = {}
+        with session.connection:
             watch = TableWatch(session.connection)
             self.prepare()
-            through_relay = make_conninfo(self._conninfo, port=_RELAY_PORT)
-            self._run_pgbench(["--client=1"], _SURVEY_SEED, through_relay, relay.serving())
-            return relay.answers | session.answers(self.workload.check) | watch.answers(tables)
+            for client in range(clients):
+                # Each client has seeds of its own, or they would all insert the same random keys.
+                relay = Relay(server_socket, sockets / f".s.PGSQL.{_RELAY_PORT}", seed + client / clients / 2)
+                with closing(relay):
+                    options = ["--client=1", f"--define=client_id={client}"]
+                    self._run_pgbench(options, _SURVEY_SEED + client, through_relay, relay.serving())
+                whose = f" in client {client}" if clients > 1 else ""
+                answers |= {name + whose: answer for name, answer in relay.answers.items()}
+            return answers | session.answers(self.workload.check) | watch.answers(tables)
 
     @property
     def _conninfo(self) -> str:

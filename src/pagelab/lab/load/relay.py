@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pagelab.lab.load.answers import Answer, Answers, Column
+from pagelab.lab.load.client import seed_statement
 
 # From PostgreSQL's frontend/backend protocol, version 3.
 _QUERY, _READY_FOR_QUERY, _ROW_DESCRIPTION, _DATA_ROW, _COMMAND_COMPLETE = b"Q", b"Z", b"T", b"D", b"C"
@@ -20,13 +21,12 @@ _HEADER = struct.Struct("!cI")  # A message's type, and a length that includes t
 _FIELD = struct.Struct("!6xI8x")  # What follows a column's name. Only its type's OID is needed.
 _COUNT, _LENGTH = struct.Struct("!H"), struct.Struct("!i")
 
-_SEED_RANDOM = b"SELECT pg_catalog.setseed(0::pg_catalog.float8)\0"
 _CHUNK_BYTES = 1 << 16
 
 
 class Relay:
-    def __init__(self, server_socket: Path, own_socket: Path) -> None:
-        self._server_socket = server_socket
+    def __init__(self, server_socket: Path, own_socket: Path, seed: float) -> None:
+        self._server_socket, self._own_socket, self._seed = server_socket, own_socket, seed
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(own_socket))
         self._listener.listen()
@@ -34,6 +34,7 @@ class Relay:
 
     def close(self) -> None:
         self._listener.close()
+        self._own_socket.unlink()
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -68,7 +69,7 @@ class Relay:
         self.answers = {}
         columns: list[Column] = []
         with server.makefile("rb") as stream:
-            for kind, body in _with_seeded_random(_messages(stream), server):
+            for kind, body in _with_seeded_random(_messages(stream), server, self._seed):
                 if kind == _ROW_DESCRIPTION:
                     columns = list(_columns(body))
                 elif kind == _DATA_ROW:
@@ -95,12 +96,12 @@ def _forward(client: socket.socket, server: socket.socket) -> None:
 
 
 def _with_seeded_random(
-    messages: Iterator[tuple[bytes, bytes]], server: socket.socket
+    messages: Iterator[tuple[bytes, bytes]], server: socket.socket, seed: float
 ) -> Iterator[tuple[bytes, bytes]]:
     """Seed the server's random() before the client sends anything. pgbench's seed does not reach it."""
     for kind, body in messages:
         if kind == _READY_FOR_QUERY:
-            server.sendall(_message(_QUERY, _SEED_RANDOM))
+            server.sendall(_message(_QUERY, seed_statement(seed).encode() + b"\0"))
             break
         yield kind, body
     for kind, body in messages:

@@ -38,7 +38,7 @@ class ReplayClient(Client):
             seconds=seconds, writes=True, is_repeatable=False, counters={"wal_bytes": wal_bytes}
         )
 
-    def answer(self, tables: Collection[str]) -> Answers:
+    def answer(self, tables: Collection[str], seed: float) -> Answers:
         """Digest every table, because recovery keeps no statistics of which ones it wrote to."""
         self._replay()
         session = Session(self)

@@ -11,7 +11,7 @@ from psycopg.pq.abc import PGresult
 
 from pagelab.base.debug_log import log_statement
 from pagelab.lab.load.answers import Answers
-from pagelab.lab.load.client import Client, Operation, OperationFailed
+from pagelab.lab.load.client import Client, Operation, OperationFailed, seed_statement
 from pagelab.lab.load.session import Session, StatementFailed
 from pagelab.lab.load.tables import TableWatch
 from pagelab.lab.meters.counters import Counting, counts_in_messages, lsn_bytes, wal_position
@@ -36,7 +36,7 @@ class StatementClient(Client):
         # Only the backend is pinned. Parallel workers come from the postmaster, and may use every core.
         with suppress(PermissionError):
             os.sched_setaffinity(self.session.connection.info.backend_pid, {self.placement.core})
-        self.session.run(["SELECT pg_catalog.setseed(0::pg_catalog.float8)"])
+        self.session.run([seed_statement(0)])
 
     def prepare(self) -> None:
         self.session.run(self.workload.before)
@@ -87,9 +87,9 @@ class StatementClient(Client):
             database_settings=of_database,
         )
 
-    def answer(self, tables: Collection[str]) -> Answers:
+    def answer(self, tables: Collection[str], seed: float) -> Answers:
         watch = TableWatch(self.session.connection)
-        self.session.run(self.workload.before)
+        self.session.run([seed_statement(seed), *self.workload.before])
         answers = self.session.answers([*self.workload.run, *self.workload.check])
         # A function that measures itself may keep its figures in a table.
         return answers if self.workload.metric else answers | watch.answers(tables)

@@ -7,12 +7,18 @@ from dataclasses import replace
 
 from pagelab.lab.analysis.changes import is_repeated, notable_counters
 from pagelab.lab.data.datasets import Template
-from pagelab.lab.load.answers import Answers, compare_answers
+from pagelab.lab.load.answers import ROWS_DIFFER, Answers, compare_answers
 from pagelab.lab.rounds.server_group import Job, ServerGroup, WorkloadFailed, failures_of
 from pagelab.lab.runs.facts import Observation, Survey
 
 _MOST_RECOUNTS = 3
 _VARYING_PARTS_NAMED = 3
+_MOST_BASELINE_RUNS = 8
+_SEEDS_TO_CONFIRM = (0.1, 0.2)
+_ORDER_HINT = (
+    "Its tables may hold their rows in another order. That changes the result of string_agg() or LIMIT, and "
+    "which row gets which random() number in the setup. If so, add ORDER BY to that query or aggregate. "
+)
 
 
 def survey_job(
@@ -87,9 +93,9 @@ def _check_answers(servers: ServerGroup, job: Job, load_again: Callable[[], Temp
     """Fail unless every side returns and writes the same as the baseline, where its own runs agree."""
     tables: set[str] = set()  # Those that any side has written to.
 
-    def answer(position: int, on: Job = job) -> Answers:
+    def answer(position: int, on: Job = job, seed: float = 0) -> Answers:
         with servers.running(on, random.Random(0), writes=True, only=position) as [side], failures_of(side):
-            answers = side.client.answer(tables)
+            answers = side.client.answer(tables, seed)
         tables.update(name for name, each in answers.items() if each.is_table)
         return answers
 
@@ -97,20 +103,24 @@ def _check_answers(servers: ServerGroup, job: Job, load_again: Callable[[], Temp
     baseline, *others = [each if tables <= each.keys() else answer(at) for at, each in enumerate(sides)]
     baseline_runs = [baseline]
     varying: dict[str, None] = {}
-    # A difference may come from the clock: in the workload, or in the setup that made each side's data.
-    repeats = [
-        lambda: answer(0),
-        lambda: answer(0, replace(job, templates=[load_again(), *job.templates[1:]])),
-    ]
-    for variant, answers in zip(servers.variants[1:], others, strict=True):
+    for position, answers in enumerate(others, 1):
+        seeds = list(_SEEDS_TO_CONFIRM)
         while (found := compare_answers(baseline_runs, answers)).difference:
-            if not repeats:
+            # A difference may come from the clock, in the workload or in the setup. It may also come from
+            # random(), whose numbers reach other rows where the rows lie in another order. Other seeds come
+            # last, so that random values are still compared if the clock explains the difference.
+            if (runs := len(baseline_runs)) < _MOST_BASELINE_RUNS:
+                on = replace(job, templates=[load_again(), *job.templates[1:]]) if runs == 2 else job
+                baseline_runs.append(answer(0, on, seed=max(runs - 2, 0) / 100))
+            elif found.may_be_chance and seeds:
+                answers = answer(position, seed=seeds.pop())
+            else:
+                has_same_pages = job.templates[0].holds_the_same_as(job.templates[position])
                 raise WorkloadFailed(
-                    variant.label,
-                    f"its rows differ from the baseline's: {found.difference}. "
-                    "If that is expected, add --ignore-rows",
+                    servers.variants[position].label,
+                    f"{ROWS_DIFFER}: {found.difference}. {'' if has_same_pages else _ORDER_HINT}"
+                    "If the difference is expected, add --ignore-rows",
                 )
-            baseline_runs.append(repeats.pop(0)())
         varying |= dict.fromkeys(found.varying)
     if not varying or job.workload.builtin:  # pgbench's own scripts are known to record the time.
         return []
