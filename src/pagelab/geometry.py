@@ -23,9 +23,9 @@ MAP_COMMON_SHIFT = 5
 MAP_RECIPROCAL_SHIFT = 27 + 12
 # For member groups k = 30 and j is the divisor's length in bits, so the product stays under 2**62.
 _MEMBER_GROUP_BITS = 30
-_LOG_SEGMENT_SHIFT = 5  # 32 pages.
+_LOG_SEGMENT_SHIFT = 5  # An SLRU segment has 32 pages.
 
-_CHUNK_OVERHEAD_BYTES = ROW_HEADER_BYTES + 12  # A value's id, the chunk's number and its length.
+_CHUNK_OVERHEAD_BYTES = ROW_HEADER_BYTES + 12  # The 12 are chunk_id, chunk_seq and the length of chunk_data.
 _BTREE_SPECIAL_BYTES = 16
 _LONGEST_INDEX_TUPLE = INDEX_ENTRY_CAP_BYTES & -8
 _PIVOT_TID_BYTES = 8

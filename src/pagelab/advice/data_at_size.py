@@ -12,7 +12,7 @@ _TABLES = ("table", "materialized view")
 
 @dataclass(frozen=True)
 class DataAtSize:
-    """Byte counts are those after a conversion, which compacts the data even at its present block size."""
+    """The sizes of the data after a conversion, which compacts it even at its present block size."""
 
     block_size: int
     blockers: tuple[Finding, ...]
@@ -21,7 +21,7 @@ class DataAtSize:
     table_bytes: int  # This and the next two leave out the system catalogs.
     toast_bytes: int
     index_bytes: int
-    unpredicted_index_bytes: int  # Indexes that would be rebuilt, counted at their present size.
+    unpredicted_index_bytes: int  # Indexes that would be rebuilt count at their present size.
     btree_depth: int  # The depth of the deepest user index.
     moved_values: int
     inline_rows: int

@@ -36,7 +36,7 @@ class QueryMeasurement:
 
     directory: Path
     control: Control
-    options: dict[str, Any]  # The keys of a study.
+    options: dict[str, Any]
     memory: str | None
     writes: bool
 

@@ -31,7 +31,6 @@ class Ownership(NamedTuple):
             file.truncate()
 
     def make_directory(self, path: Path) -> None:
-        """Create a directory and any missing parents."""
         if not path.is_dir():
             self.make_directory(path.parent)
             path.mkdir(0o700)

@@ -46,7 +46,7 @@ class Spec:
     bindir: str = ""
     stock: str = ""
     extensions: tuple[str, ...] = ()
-    make: tuple[str, ...] = ()  # Variables for the extensions' makefiles.
+    make: tuple[str, ...] = ()  # These variables are passed to the extensions' makefiles.
     settings: dict[str, str] = field(default_factory=dict)
     name: str = ""
 

@@ -26,7 +26,7 @@ from pagelab.geometry import Geometry
 from pagelab.progress import Step, report_progress, reporting_to, silent
 
 _MOST_EXPANSION = 50  # Large objects lose their compression, and can grow this many times.
-_MAP_BLOCKS, _FILE_SLACK_BYTES = 5, 4096  # A relation's other forks take at least this much.
+_MAP_BLOCKS, _FILE_SLACK_BYTES = 5, 4096  # A relation's FSM and visibility map take at least this much.
 _SKELETON_BYTES = 8 * MB
 
 

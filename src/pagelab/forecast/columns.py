@@ -8,7 +8,7 @@ from pagelab.base.units import GB
 from pagelab.errors import Refused, did_you_mean
 from pagelab.forecast.limits import align, ceil_div
 
-MINIMAL_HEADER_BYTES = 15  # Before the null bitmap and the padding.
+MINIMAL_HEADER_BYTES = 15  # This excludes the null bitmap and the padding.
 MIN_TUPLE_BYTES = align(MINIMAL_HEADER_BYTES)
 MAX_TUPLE_BYTES = GB - 1
 MAX_COLUMNS = 1664
@@ -16,7 +16,7 @@ MAX_COLUMNS = 1664
 _LONGEST_SHORT_VALUE = 126  # Up to this size a value has a one-byte header and no padding.
 _LONG_HEADER_BYTES = 4
 _NUMERIC_GROUP_DIGITS, _NUMERIC_GROUP_BYTES, _NUMERIC_HEADER_BYTES = 4, 2, 2
-_NUMERIC_SHORT_SCALE, _NUMERIC_SHORT_GROUPS = 63, 64  # Beyond either, the header doubles.
+_NUMERIC_SHORT_SCALE, _NUMERIC_SHORT_GROUPS = 63, 64  # Beyond either limit, the header's size doubles.
 
 
 class Column(NamedTuple):

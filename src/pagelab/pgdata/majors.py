@@ -51,7 +51,7 @@ class Major(NamedTuple):
     # The layouts of the catalogs through which all others are found, as formats of the struct module.
     filenode_map_slots: int = 62
     pg_class_format: str = "<I64sI12xIIII8xIx?cc24x"
-    pg_class_relacl_column: int = 30  # Counted from 0.
+    pg_class_relacl_column: int = 30  # Columns are counted from 0.
     aclitem_alignment: int = 4
     pg_attribute_format: str = "<I64sI4xhh8xixcc6x?"
     database_locale_column: str = "daticulocale"

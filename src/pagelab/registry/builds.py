@@ -17,8 +17,6 @@ STOCK_LINEAGE = "stock"
 
 
 class Build(NamedTuple):
-    """One installed PostgreSQL."""
-
     directory: str
     key: str  # A digest of everything that affects the binaries.
     lineage: str  # A digest of the user's source, patches and flags. It is empty for a plain build.

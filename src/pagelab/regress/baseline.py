@@ -24,7 +24,7 @@ class BaselineEntry(Model):
     test: str
     statement: str
     diff: tuple[str, ...]
-    note: str = ""  # For the user to fill in.
+    note: str = ""  # The user may fill this in.
 
     @classmethod
     def of(cls, difference: Difference, block_size: int) -> "BaselineEntry":

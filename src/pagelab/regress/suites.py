@@ -48,14 +48,12 @@ _MODULE_VARIABLES = "MODULE_big MODULES EXTENSION REGRESS REGRESS_OPTS ISOLATION
 
 @dataclass(frozen=True)
 class Suite:
-    """One run of a test driver."""
-
     name: str
     directory: Path  # Holds sql/ or specs/, expected/, data/ and the schedule. It is only read.
     driver: Path
-    library: Path  # regress.so.
+    library: Path  # This is the path of regress.so.
     tests: tuple[str, ...]
-    options: tuple[str, ...]  # For the driver: the schedule, or the tests by name.
+    options: tuple[str, ...]  # These give the driver the schedule, or the tests by name.
     settings: dict[str, str]  # The settings that its server must be started with.
 
     @property

@@ -12,7 +12,7 @@ from pagelab.report.tables.table import Styled, Table, printable, to_json, to_ma
 Format = Literal["text", "markdown", "html", "json"]
 
 _MOST_RELATIONS = 8
-_MOST_FINDINGS = 5  # For each size.
+_MOST_FINDINGS = 5  # The limit applies to each block size.
 
 
 def format_advice(advice: Advice, format: Format = "text") -> str:

@@ -47,7 +47,6 @@ def database_table(inspection: "Inspection") -> Table:
 
 
 def relation_tables(inspection: "Inspection", *, with_system: bool) -> list[Table]:
-    """Return a table for each database that has relations to show."""
     shown = [
         report
         for report in inspection.relations

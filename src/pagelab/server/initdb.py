@@ -36,7 +36,7 @@ class Cluster:
     """A new cluster. `port` and `socket_directory` are known once it has been started."""
 
     directory: Path
-    build: Build  # The build that runs it.
+    build: Build
     owner: str
     superuser: str
     initdb_output: str

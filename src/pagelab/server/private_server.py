@@ -27,7 +27,7 @@ _PORT = 5432  # Only names the socket file; nothing listens on TCP.
 _POLL_SECONDS = 0.002
 _TIMEOUT_SECONDS = 600
 _LONGEST_SOCKET_PARENT = 50  # The whole path must fit in 107 bytes.
-_PRIVATE_RULES = Path("s", "hba.conf")  # Within the server's scratch directory.
+_PRIVATE_RULES = Path("s", "hba.conf")  # The path is relative to the server's scratch directory.
 _PRIVATE = {"listen_addresses": "", "port": _PORT, "logging_collector": "off", "log_destination": "stderr"}
 
 
@@ -105,7 +105,7 @@ class Server:
                 self.begin_stop(immediate=immediate)
                 self._wait_until_gone(timeout_seconds)
             finally:
-                self.begin_stop(immediate=True)  # In case the wait was interrupted.
+                self.begin_stop(immediate=True)  # The wait may have been interrupted.
                 self._process.wait()
                 self._final_log = self.log()
                 self._process = None

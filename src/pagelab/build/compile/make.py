@@ -42,8 +42,6 @@ def work_directory() -> Iterator[Path]:
 
 
 class BuildLog:
-    """Run the commands of one build, and log all that they print."""
-
     def __init__(self, name: str, subject: str, environment: dict[str, str]) -> None:
         self.path = Path(cache_directory(), "logs", f"{name}.log")
         hold(self.path)

@@ -34,7 +34,7 @@ def keep_objects(key: str, command: list[str], backend: Path) -> None:
     They are stripped of debug data, which makes relinking far faster.
     """
     if any(word.startswith("-flto") for word in command):
-        return  # Linking would be a second compilation.
+        return  # With link-time optimization, every relink would compile the server again.
     hold(objects_directory(key))
     with scratch_directory(objects_directory(key).parent) as scratch:
         kept = scratch / "objects"

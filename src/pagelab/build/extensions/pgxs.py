@@ -29,7 +29,7 @@ _RECORD_VERSION = 1
 class Extension(NamedTuple):
     name: str
     source: Source
-    variables: tuple[str, ...] = ()  # For make, each as NAME=VALUE.
+    variables: tuple[str, ...] = ()  # These are passed to make, each as NAME=VALUE.
     is_in_spec: bool = False  # An extension that the SPEC names is part of the build, and is never replaced.
 
     @property
@@ -113,7 +113,7 @@ def inherit_extensions(new: Build) -> None:
         if (older.format, older.lineage) == (new.format, new.lineage)
         for name in set(older.extensions) - set(new.extensions)
     ]
-    # In the order of their installation, since two directories may hold versions of one extension.
+    # Keep the order of installation, since two directories may hold versions of one extension.
     kept.sort(key=lambda directory: directory.stat().st_mtime_ns)
     latest = {directory.name: directory for directory in kept}
     for directory in sorted(latest.values(), key=kept.index):

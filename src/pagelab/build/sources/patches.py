@@ -127,7 +127,7 @@ def _read_file(file: Path) -> list[Patch]:
         (text, subject_of(text) or subject_of(mail))
         for mail in split_mails(read_user_bytes(file, "patch", MAX_PATCH_BYTES), f'patch "{file}"')
         for text in bodies_of(mail)
-        if re.search(_FILE_HEADER, text)  # Cover letters and replies have none.
+        if re.search(_FILE_HEADER, text)  # Cover letters and replies contain no diff.
     ]
     if len(diffs) == 1:
         return [Patch(file.name, *diffs[0])]

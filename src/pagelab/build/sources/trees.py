@@ -67,7 +67,6 @@ def directory_source(directory: Path) -> Source:
 
 
 def tree_version(tree: Path, description: str) -> str:
-    """Return the version of a source tree, such as 18.6 or 19devel."""
     configure = tree / "configure"
     text = configure.read_text(errors="replace") if configure.is_file() else ""
     match = re.search(r"(?m)^PACKAGE_VERSION='(\d+[\w.]*)'", text)

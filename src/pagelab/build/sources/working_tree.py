@@ -80,8 +80,8 @@ def _makefile_words(directory: Path) -> tuple[set[str], list[str]]:
     """Return the paths that a directory's makefiles mention, and the patterns of their wildcards."""
     files = [*(directory / name for name in _MAKEFILES), *directory.glob("*.mk")]
     text = "\n".join(os.fsdecode(path.read_bytes()) for path in files if path.is_file())
-    text = re.sub(r"(?m)#.*|^\t[@-]*(echo|rm) [^$\n]*", "", text)  # These name nothing that is read.
-    text = re.sub(r"\$[({]\w+[)}]/", "", text)  # Such as $(srcdir)/.
+    text = re.sub(r"(?m)#.*|^\t[@-]*(echo|rm) [^$\n]*", "", text)  # Drop comments, echo and rm.
+    text = re.sub(r"\$[({]\w+[)}]/", "", text)  # Drop prefixes such as $(srcdir)/.
     patterns = " ".join(re.findall(r"\$[({]wildcard\s([^)}]*)", text)).split()
     words = re.findall(r"[\w./+-]+", text)
     return set(map(os.path.normpath, words)), list(map(os.path.normpath, patterns))

@@ -29,7 +29,7 @@ def tables_to_alter(plan: Plan, schema: DatabaseSchema) -> Iterator[tuple[Relati
 
 
 def alter_table(server: SingleUser, table: Relation, options: list[str]) -> None:
-    """The server refuses to alter a partition that is half detached, so that mark is lifted meanwhile."""
+    """Reset a table's options. The server refuses during a pending detach, so hide that flag meanwhile."""
     with transaction(server, keeps=True):
         partition = f"WHERE inhrelid = {table.oid}"
         was_pending = server.run(

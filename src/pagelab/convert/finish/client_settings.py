@@ -18,7 +18,7 @@ _OWNED = re.compile(
 )
 _DEFAULT_SEARCH_PATH = '"$user", public'
 _OWN_SCHEMA = re.compile(r'"\$user"|\$user')
-_ALL = 0  # In place of a database or a role.
+_ALL = 0  # In pg_db_role_setting, OID 0 means every database or every role.
 # A write reaches a table from its parents, from views and rules on it, through a foreign key's action, and
 # through a SECURITY DEFINER function, which may also be a trigger.
 _WRITERS = """

@@ -5,11 +5,11 @@ from pagelab.errors import ServerFailed
 from pagelab.server import StatementFailed
 from pagelab.storage import Relation
 
-_OF_THE_MACHINE = ("53", "58000", "58030")  # Too little of a resource, or an error of the system or a disk.
+_OF_THE_MACHINE = ("53", "58000", "58030")  # These SQLSTATEs mean a lack of resources or an I/O failure.
 
 
 def require_lasting(error: ServerFailed, task: str) -> None:
-    """Raise a failure unless the error would come again on another run, which makes it a blocker."""
+    """Raise FinishingFailed unless the error comes from the cluster's contents, and so is a blocker."""
     if not isinstance(error, StatementFailed) or error.sqlstate.startswith(_OF_THE_MACHINE):
         hint = "There is no new cluster, and the old one is as it was."
         raise FinishingFailed(f"the new server could not {task}", detail=error.detail, hint=hint) from None

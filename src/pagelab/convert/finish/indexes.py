@@ -72,7 +72,7 @@ class IndexWork:
         return self.schema.relations[index.relation.table_oid or 0]
 
     def _choose_client(self, index: Index) -> Client | Finding:
-        """Roles with different settings may all write a table. Any will do if they compute the same keys."""
+        """Choose whose settings to build the index with. Any writer will do if all compute the same keys."""
         writers = self.writers_of(index)
         by_digest: dict[str, Client] = {}
         for client in writers if len(writers) > 1 else ():
@@ -110,7 +110,7 @@ class IndexWork:
         )
 
     def _needs_widest_rows(self, index: Index) -> bool:
-        """A B-tree's entries were measured when it was carried over."""
+        """Tell whether to try the widest rows. An index that was carried over has been measured already."""
         grows = self.plan.pages.geometry.block_size > self.plan.old.directory.geometry.block_size
         return (
             grows
@@ -154,7 +154,7 @@ class IndexWork:
                 )
             if index.is_valid or index.enforces_constraint:
                 return blocker
-            # It serves no query and enforces nothing, and may be invalid because of this very error.
+            # This index serves no query and enforces nothing. The same error may have made it invalid.
             detail = f"It is left empty, and writes no longer maintain it. {error.detail}"
             hint = "REINDEX it or drop it."
             self.log.warnings.append(finding_on(index.relation, "invalid-index", "is invalid", detail, hint))
@@ -166,7 +166,7 @@ class IndexWork:
 
 
 def _reindex(index: Index, server: SingleUser) -> None:
-    """REINDEX makes an index valid. One that was not stays so, and its table may hold duplicates."""
+    """Rebuild an index. An invalid one stays invalid and is not checked for duplicate keys."""
     flags = f"UPDATE pg_index SET {{}} WHERE indexrelid = {index.relation.oid}"
     if not index.is_valid:
         server.run(flags.format("indisunique = false"))

@@ -12,7 +12,7 @@ from pagelab.storage import Database, Relation, encode_name
 
 
 class Sessions(ExitStack):
-    """A session cannot forget a custom setting or a library, so another client gets another session."""
+    """Opens a new session for each client, since a session cannot forget a custom setting or a library."""
 
     def __init__(
         self, bindir: Path, directory: Path, database: Database, options: Mapping[str, object]
@@ -61,7 +61,7 @@ def transaction(server: SingleUser, *, keeps: bool) -> Iterator[None]:
 
 
 def sql_name(server: SingleUser, relation: Relation) -> str:
-    """Ask the server, since not every name survives a round trip through Python's codecs."""
+    """Return the quoted, qualified name. The server is asked, since Python's codecs alter some names."""
     [names] = server.run(
         f"SELECT {hex_of('nspname')}, {hex_of('relname')} FROM pg_class c"
         f" JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = {relation.oid}"

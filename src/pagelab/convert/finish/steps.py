@@ -37,7 +37,7 @@ def finish_cluster(plan: Plan, staging: Staging, log: RelationLog) -> Iterator[F
         "config_file": config_file,
         "shared_buffers": "32MB",
         "maintenance_work_mem": f"{min(plan.request.work_mem_bytes // KB, _MOST_SETTING_KB)}kB",
-        "track_commit_timestamp": has_commit_timestamps(control),  # A start without it deletes them.
+        "track_commit_timestamp": has_commit_timestamps(control),  # Off would delete the timestamps.
         **wal_room(control),
     }
 

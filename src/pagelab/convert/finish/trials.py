@@ -13,7 +13,7 @@ from pagelab.convert.finish.user_code import owner_of, run_as
 from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of
 from pagelab.storage import Relation
 
-_MADE_UP_ROWS = 400  # Enough to split a page.
+_MADE_UP_ROWS = 400  # This many rows are enough to split a page.
 _WIDEST_ROWS = 50
 _LONGEST_MADE_UP_TEXT = 8192
 _TABLE = "pg_temp.pagelab_trial"
@@ -48,14 +48,14 @@ _VALUES_OF_A_WIDTH = (
 
 
 class _Column(NamedTuple):
-    name: str  # These two are SQL.
+    name: str  # The name and the type are both written as SQL.
     type: str
     is_text: bool
     width: int  # Its type modifier, or -1 if it has none.
 
 
 class Definition(NamedTuple):
-    """An index without its name and its table's, so the indexes of a table's partitions are all equal."""
+    """An index definition without index or table names, so that it is equal for all partitions."""
 
     columns: tuple[_Column, ...]
     using: str  # CREATE INDEX from USING on, without the predicate.
@@ -87,7 +87,7 @@ def try_made_up_rows(server: SingleUser, table: Relation, definition: Definition
     names = ", ".join(column.name for column in definition.columns)
     owner = _create_table(server, table, names)
     if not _can_evaluate(server, owner, definition, rows := _made_up_rows(server, owner, definition.columns)):
-        # The expressions take only values of their own kind, so make up their results instead.
+        # The expressions reject the made-up values, so make up the expressions' results instead.
         keys, using = {}, definition.using
         for number, key in enumerate(definition.keys):
             is_column = key in (column.name for column in definition.columns)

@@ -50,7 +50,7 @@ _SOURCES = f"""
             JOIN calls ON lower(name) = word COLLATE "C")
     SELECT {hex_of("source")} FROM reached JOIN sources USING (oid)
 """.replace("\n", " ")
-# Whoever owns one of these in a schema of the search_path has code run when its name is used unqualified.
+# These objects run their owner's code when an unqualified name finds them on the search_path.
 _NAMED_CODE = """
     SELECT proname, proowner, pronamespace FROM pg_proc
     UNION SELECT oprname, oprowner, oprnamespace FROM pg_operator

@@ -55,7 +55,7 @@ def verify_database(work: IndexWork) -> None:
 
 
 def _verify_with_user_code(work: IndexWork, index: Index) -> None:
-    """A session can change its own settings, so keys that no role's settings reproduce prove no fault."""
+    """Run amcheck with each writer's settings. A mismatch proves no fault, as a session may have used SET."""
 
     def check(server: SingleUser, finds_rows: bool) -> None:
         server.run(f"{_CREATE_FUNCTIONS}; {_tree_check(index, finds_rows)}")
@@ -103,7 +103,7 @@ def _is_checkable(work: IndexWork, index: Index) -> bool:
 
 
 def _can_find_rows(index: Index) -> bool:
-    """amcheck can miss rows in a sound index whose equal char(n) keys differ in trailing blanks."""
+    """Tell whether heapallindexed is reliable. It can miss char(n) keys that differ in trailing blanks."""
     return BPCHAR not in index.key_types
 
 

@@ -22,7 +22,7 @@ def has_commit_timestamps(control: Control) -> bool:
 def copy_transaction_logs(
     old: Path, control: Control, new: Path, block_size: int, ownership: Ownership
 ) -> None:
-    """The server lets a commit timestamp expire with the transaction's status, so both logs are kept."""
+    """Copy pg_commit_ts, and also pg_xact, since a commit timestamp expires with its transaction's status."""
     next_xid, old_block_size = control.next_full_xid % _XIDS, control.format.block_size
     for name, oldest_xid, entry_bytes, xids_in_an_entry in (
         ("pg_commit_ts", control.oldest_commit_timestamp_xid, _TIMESTAMP_BYTES, 1),
@@ -53,7 +53,7 @@ def _segments(oldest_xid: int, next_xid: int, segment_xids: int) -> Iterator[int
 
 
 def _read_entries(log: Path, block_size: int, entry_bytes: int, first: int, count: int) -> bytes:
-    """Entries that the old log does not have come as zeros, which mean that nothing is known."""
+    """Read entries of the old log. Missing ones are returned as zeros, which mean that nothing is known."""
     page_entries = block_size // entry_bytes
     segment_entries, content = _SEGMENT_PAGES * page_entries, bytearray()
     for segment in range(first // segment_entries, (first + count - 1) // segment_entries + 1):

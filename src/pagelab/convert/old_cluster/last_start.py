@@ -28,7 +28,7 @@ _SWITCHES = {
 
 
 class LastStart(NamedTuple):
-    """A copy of a cluster still has the record of its original, and a base backup has none."""
+    """A server's recorded command line. A copied cluster has its original's, and a base backup has none."""
 
     program: Path
     directory: Path | None  # The argument of -D.
@@ -51,7 +51,7 @@ def last_start(old: Path) -> LastStart:
         ) from None
     given = dict(options)
     settings = dict(filter(None, (_setting(*option) for option in options)))
-    # What pg_upgrade and pagelab give their own servers, such as fsync = off, is not the cluster's.
+    # Ignore the temporary settings, such as fsync = off, with which pg_upgrade or pagelab started it.
     if _PG_UPGRADE_MODE in given or is_private_start(settings):
         settings = {name: value for name, value in settings.items() if name == "config_file"}
     return LastStart(Path(program), Path(given["-D"]) if "-D" in given else None, settings)

@@ -29,7 +29,7 @@ BPCHAR = 1042
 # Under a built-in operator class, equal values of these types have equal bytes: bool, bytea, "char", the
 # integers, oid, tid, money, date, time, both timestamps, uuid, pg_lsn and xid8.
 _BYTEWISE_TYPES = frozenset((16, 17, 18, 20, 21, 23, 26, 27, 790, 1082, 1083, 1114, 1184, 2950, 3220, 5069))
-_COLLATED_TYPES = frozenset((19, 25))  # So do name and text, if the collation is deterministic.
+_COLLATED_TYPES = frozenset((19, 25))  # For name and text, that needs a deterministic collation.
 _VECTOR_HEADER_BYTES = 20
 
 
@@ -78,7 +78,7 @@ class DatabaseSchema:
     rows: CatalogRows
     relations: dict[int, Relation]
     groups: list[TableGroup] = field(default_factory=list)
-    indexes: dict[int, Index] = field(default_factory=dict)  # By OID, with partitioned and shared ones.
+    indexes: dict[int, Index] = field(default_factory=dict)  # This includes partitioned and shared indexes.
     parents: dict[int, int] = field(default_factory=dict)  # The parent's OID for each partition.
     empty_tables: set[int] = field(default_factory=set)  # A partition is here only if all its siblings are.
 

@@ -17,7 +17,7 @@ from pagelab.geometry import Geometry
 from pagelab.storage import MOST_BLOCKS, Relation, thread_count
 from pagelab.storage.rewrite import Destination, OldTree, RewriteContext
 
-MOST_LIKELY_GROWTH = 3  # With room for this many times the old size, a real run does not count pages first.
+MOST_LIKELY_GROWTH = 3  # With free space of this many times the old size, pages are not counted first.
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class PagePass:
                         (group, edits.edit_for(group))
                     )
             for name, tasks in stages.items():
-                if name == "pg_class":  # It records its own size too, so that is measured first.
+                if name == "pg_class":  # pg_class holds its own size, so measure it before writing.
                     context = replace(
                         writer.context, destination=Destination(), tick=lambda _: workers.tick(0)
                     )

@@ -8,7 +8,7 @@ from pagelab.storage import Relation
 
 @dataclass
 class RelationLog:
-    """All threads add to it. Relations go by their old path, since every database lists the shared ones."""
+    """The sizes and findings of all threads, keyed by old path since databases share some relations."""
 
     sizes: dict[str | None, RelationSize] = field(default_factory=dict)
     blockers: list[Finding] = field(default_factory=list)

@@ -40,15 +40,15 @@ from pagelab.storage.rewrite import (
 )
 
 TABLE_BYTES = 16 * MB
-_TOTAL_BYTES = 256 * MB  # Of the tables whose indexes are rebuilt, and again of all others.
-_LOOKUP_BYTES = GB  # A table that an index's function names goes in whole up to this size.
+_TOTAL_BYTES = 256 * MB  # One such budget is for tables with rebuilt indexes, and one for the rest.
+_LOOKUP_BYTES = GB  # A table that an index's function names is copied whole up to this size.
 _WIDEST_ROWS = 16
 _SPREAD_PLACES = 64
 
 
 @dataclass
 class Sample:
-    """Tables go by their path. One that is in neither collection is left out, files and all."""
+    """The tables and blocks to rehearse on, by path. A table in neither collection gets no files."""
 
     survey: RelationLog
     whole: set[str | None] = field(default_factory=set)
@@ -59,7 +59,7 @@ class Sample:
 
 
 def choose_sample(old: OldCluster, survey: RelationLog, altered: Collection[str | None]) -> Sample:
-    """`altered` has the paths of the tables whose definitions the new server will change."""
+    """Choose the rows to rehearse on. `altered` has the paths of the tables that the server will alter."""
     sample, spare_bytes = Sample(survey), _TOTAL_BYTES
     blockers = {(one.database, one.schema, one.relation): one.kind for one in survey.blockers}
     indexed = [group for group in old.groups if _judged_indexes(group, survey)]

@@ -20,8 +20,8 @@ from pagelab.storage.rewrite import HEAP_BATCH_BYTES, RowEdit, one_by_one
 
 Task = tuple[TableGroup, RowEdit | None]
 
-_SMALL_SORT_BYTES = 8 * MB  # Each thread may have one of these beside the one large sort.
-_TABLES_IN_HAND_BYTES = 16 * GB  # A table's address map lives until its last index is done.
+_SMALL_SORT_BYTES = 8 * MB  # Each thread may sort a small table in this much, beside the one large sort.
+_TABLES_IN_HAND_BYTES = 16 * GB  # A table's TID map stays in memory until its last index is done.
 _SMALL_TABLES_IN_A_JOB = 16
 # The time for a tiny table is all Python's. Two threads would only pass the interpreter back and forth.
 _TINY_BYTES = 256 * KB

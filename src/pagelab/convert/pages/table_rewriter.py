@@ -38,7 +38,7 @@ from pagelab.storage.rewrite import (
     rewrite_tree,
 )
 
-_LONGEST_SHORT_VALUE = 130  # With a full header, the longest value that an index stores with a short one.
+_LONGEST_SHORT_VALUE = 130  # Up to this size, with a 4-byte header, an index gives a value a 1-byte header.
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class TableRewriter:
             self.log.last_value_ids.append(chunks.value_ids.last)
 
     def _look_for_lost_rows(self, group: TableGroup, pointers: LinePointers, toast: Chunks | None) -> None:
-        """Use the evidence that does not come from an index."""
+        """Look for signs of lost rows that need no index, such as TOAST values that no row points at."""
 
         def count_unclaimed() -> int:
             if not toast or not toast.has_unclaimed_chunks:
@@ -141,7 +141,7 @@ class TableRewriter:
             self._suspect_loss(group.table, sign)
 
     def _hold_against_table(self, index: Relation, pointers: LinePointers) -> None:
-        """Read an index that is not carried over, only for what it says about its table."""
+        """Read an index that is not carried over, to check that its entries lead to rows of its table."""
         has_entries = self.old.bytes_of(index) > self.context.source.geometry.block_size
         if index.is_ready and can_list_entries(index) and (has_entries or index.access_method != BTREE):
             damage = pointers.loss_shown_by_whole(index, self.context.buffers.reader)
@@ -234,7 +234,7 @@ class TableRewriter:
         )
 
     def _block(self, *blockers: Finding) -> None:
-        """A real run stops here, and a check goes on to find the others."""
+        """Record blockers. A conversion stops here, while a check goes on to find the others."""
         self.log.blockers += blockers
         if self.new is not None:
             self.context.source.require_unchanged()

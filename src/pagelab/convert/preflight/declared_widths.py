@@ -61,7 +61,7 @@ def declared_entry_bytes(columns: Sequence[Column]) -> int:
 def _packed(length: int, columns: Iterable[Column]) -> int:
     for column in columns:
         if column.type_oid in (BPCHAR, _VARCHAR):
-            length += max(column.modifier, 0)  # A header, and one byte for each character.
+            length += max(column.modifier, 0)  # The typmod counts a header and a byte per character.
         elif column.type_oid in (_BIT, _VARBIT):
             length += max(column.modifier, 0) // 8
         elif column.length > 0:

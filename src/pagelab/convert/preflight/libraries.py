@@ -14,7 +14,7 @@ from pagelab.pgdata.majors import major_version
 from pagelab.server import Server
 
 _PATH = "dynamic_library_path"
-_ALL = 0  # In place of a database or a role.
+_ALL = 0  # In pg_db_role_setting, OID 0 means every database or every role.
 _MISSING, _UNLOADABLE = "could not access", re.compile("could not (access|load)|incompatible library")
 _HINT = "Build it for the new server with `pagelab extension install`, or remove what needs it."
 
@@ -26,7 +26,7 @@ def library_blockers(
     load = functools.cache(functools.partial(_load, server))
 
     def check(user: str, database: str | None, file: str, paths: list[str]) -> Iterator[Finding]:
-        """It is enough that one role's path leads to the library, but none may lead to a wrong one."""
+        """Yield a blocker unless some role's path leads to the library, and none leads to an unusable one."""
         errors = [load(path, file) for path in paths]
         wrong = [error for error in errors if error and (all(errors) or not error.startswith(_MISSING))]
         if wrong:
@@ -61,7 +61,7 @@ def library_blockers(
 
 
 def _load(server: Server, search_path: str, file: str) -> str:
-    """A library that is there may still object, or end the session, because it was not preloaded."""
+    """Return the error of LOAD, or "". Errors that may only mean it was not preloaded are ignored."""
     try:
         with server.connect() as connection:
             connection.execute("SELECT set_config('dynamic_library_path', %s, false)", [search_path])

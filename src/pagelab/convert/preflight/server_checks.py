@@ -129,7 +129,7 @@ class ServerChecks:
             )
 
     def _version_of(self, locale: Locale) -> object:
-        """CREATE COLLATION would refuse a locale of another encoding, so borrow an existing row."""
+        """Return a locale's version, using an existing row since CREATE COLLATION checks the encoding."""
         column = major_version(self._new_server.install.major).collation_locale_column
         with self._connection.transaction(force_rollback=True):
             self._connection.execute(
@@ -141,7 +141,7 @@ class ServerChecks:
             return self._connection.execute(query).fetchall()[0][0]
 
     def _authentication(self, configuration: Configuration) -> Iterator[Finding]:
-        """pg_hba_file_rules parses the file afresh, so the server need not load the rules to judge them."""
+        """Yield a blocker for each pg_hba.conf method that the build lacks. The file is only parsed."""
         [[path]] = self._connection.execute("SHOW hba_file").fetchall()
         with open(path, "w", errors="surrogateescape") as file:
             file.write(configuration.rules_without_files)

@@ -60,7 +60,7 @@ def unfit_declarations(
         for relation in schema.relations.values():
             index, columns = schema.indexes.get(relation.oid), schema.rows.columns[relation.oid]
             if relation.is_system or relation.oid in schema.parents or relation.path in deferred:
-                continue  # A partitioned table speaks for its partitions.
+                continue  # Partitions are checked through their partitioned table.
             if index and index.is_maintained and relation.access_method == BTREE:
                 size, limit = declared_entry_bytes(columns), geometry.max_index_entry_bytes
                 was_fit = size <= before.max_index_entry_bytes

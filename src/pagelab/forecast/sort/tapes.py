@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pagelab.forecast.limits import ceil_div
 
 _RUN_END_BYTES = 4
-_TRAILING_LENGTH_BYTES = 4  # Lets a tape be read backward.
+_TRAILING_LENGTH_BYTES = 4  # This length word lets a tape be read backward.
 _BLOCK_TRAILER_BYTES = 16
 
 

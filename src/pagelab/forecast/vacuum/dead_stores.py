@@ -26,7 +26,7 @@ MIN_ARRAY_SETTING_KB, MIN_TREE_SETTING_KB = 1024, 64
 _TID_BYTES, _ARRAY_HEADER_BYTES = 6, 8
 _LARGEST_ARRAY_BYTES = GB - 1
 
-Needs = dict[range, int]  # For each band of settings in kB, the memory in kB that one pass needs there.
+Needs = dict[range, int]  # This maps each range of settings to the memory that one pass needs, in kB.
 
 
 class DeadPages(NamedTuple):
@@ -103,7 +103,7 @@ class TreeStore:
 
 
 class SharedTreeStore:
-    """The radix tree of a parallel VACUUM. Each band of settings gives its segments another size."""
+    """The radix tree of a parallel VACUUM. Its segment size differs for each range of settings."""
 
     def __init__(self, setting_kb: int) -> None:
         self._limit_bytes = setting_kb * KB

@@ -21,7 +21,7 @@ from pagelab.progress import Progress, Step, report_progress, reporting_to
 from pagelab.storage import announce_compilation
 
 _MAX_BLOCKS = (1 << 32) - 1
-_TRANSACTION_FIELDS_BYTES = 8  # What a row in a table has beyond a minimal tuple.
+_TRANSACTION_FIELDS_BYTES = 8  # A heap tuple is this much longer than a minimal tuple.
 
 
 def forecast_vacuum_of_rows(

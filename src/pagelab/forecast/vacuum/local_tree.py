@@ -39,7 +39,7 @@ _STATE = np.dtype(
         ("bytes", np.int64),
         ("bytes_before_last", np.int64),
         ("last_block", np.int64),
-        ("height", np.int64),  # Zero while the tree is empty.
+        ("height", np.int64),  # The height is zero while the tree is empty.
         ("children", np.int64, LEVELS),
         ("node_class", np.int64, LEVELS),
         ("free_nodes", np.int64, len(_NODE_CHILDREN)),
@@ -47,7 +47,7 @@ _STATE = np.dtype(
         ("next_leaf_block", np.int64),
     ]
 )
-_State = Any  # One record of _STATE.
+_State = Any
 
 
 def leaf_block_cap(limit_bytes: int) -> int:
@@ -128,7 +128,7 @@ def _start_pass(tree: _State) -> None:
 @inline
 def _add_key(tree: _State, block: int) -> None:
     is_first = tree["height"] == 0
-    while tree["height"] <= top_level(block):  # The first path, or new roots above the old one.
+    while tree["height"] <= top_level(block):  # Add the first path, or new roots above the old one.
         _start_node(tree, tree["height"])
         tree["height"] += 1
     if not is_first:

@@ -38,13 +38,13 @@ _STATE = np.dtype(
         ("superblocks", np.int64),
         ("superblocks_before_last", np.int64),
         ("last_block", np.int64),
-        ("height", np.int64),  # Zero while the tree is empty.
+        ("height", np.int64),  # The height is zero while the tree is empty.
         ("children", np.int64, LEVELS),
         ("node_class", np.int64, LEVELS),
         ("free_objects", np.int64, len(_SIZE_CLASSES)),
     ]
 )
-_State = Any  # One record of _STATE.
+_State = Any
 
 
 def segment_cap(limit_bytes: int) -> int:
@@ -137,7 +137,7 @@ def _start_pass(tree: _State) -> None:
 def _add_key(tree: _State, block: int) -> None:
     """Blocks come in rising order, so only the rightmost node of each level can still grow."""
     is_first = tree["height"] == 0
-    while tree["height"] <= top_level(block):  # The first path, or new roots above the old one.
+    while tree["height"] <= top_level(block):  # Add the first path, or new roots above the old one.
         _start_node(tree, tree["height"])
         tree["height"] += 1
     if not is_first:

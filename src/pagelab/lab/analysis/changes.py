@@ -21,7 +21,7 @@ def notable_counters(old: Figures, new: Figures) -> list[str]:
         name
         for name in old
         if name in new
-        and "." not in name  # Those are the parts of a counter, by resource manager.
+        and "." not in name  # A dotted name is one resource manager's part of a counter.
         and abs(new[name] - old[name])
         > _LEAST_CHANGE * sum(old.get(part, 0) for part in _WHOLES.get(name, [name]))
     ]

@@ -44,7 +44,7 @@ class Trace(NamedTuple):
 class _Line(NamedTuple):
     axis: str
     kind: Kind
-    traces: list[Trace]  # In the order of the axis.
+    traces: list[Trace]  # They are in the order of the axis.
 
 
 def find_cliffs(traces: list[Trace], axes: Sequence[Axis], margin_percent: float) -> tuple[Cliff, ...]:

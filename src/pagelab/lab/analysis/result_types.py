@@ -94,7 +94,7 @@ class Axis:
 @dataclass(frozen=True)
 class MovedCounter:
     name: str
-    baseline_before: float | None  # None if its release does not count this.
+    baseline_before: float | None  # It is None if the baseline's release lacks this counter.
     baseline_after: float | None
     variant_before: float
     variant_after: float
@@ -173,5 +173,5 @@ class Run:
     commits: tuple[Commit, ...] = ()
     culprits: tuple[Culprit, ...] = ()
     hosts: tuple[Host, ...] = ()
-    suspects: tuple[Suspect, ...] = ()  # Those of the profiled result that slowed most.
+    suspects: tuple[Suspect, ...] = ()  # These functions are from the profiled result that slowed most.
     comparisons: int = 0  # How many the intervals are corrected for. In a bisection that varies, so it is 0.

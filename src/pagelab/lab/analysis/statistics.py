@@ -16,8 +16,8 @@ Verdict = Literal["slower", "faster", "same", "unsure"]
 
 FALSE_ALARM_RATE = 0.05
 
-_TRIMMED_SHARE_OF_TURNS, _TRIMMED_SHARE_OF_ROUNDS = 0.25, 0.1  # At each end.
-_SMALLEST_GAP_IN_MARGINS = 0.25  # A change right on the margin would take for ever to place.
+_TRIMMED_SHARE_OF_TURNS, _TRIMMED_SHARE_OF_ROUNDS = 0.25, 0.1  # Each is cut from both ends.
+_SMALLEST_GAP_IN_MARGINS = 0.25  # A change exactly on the margin would need endless rounds to decide.
 
 
 class Ratios(NamedTuple):

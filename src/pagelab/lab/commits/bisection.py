@@ -34,7 +34,7 @@ from pagelab.lab.study.model import MAX_ROUNDS, BisectEnds, Study
 from pagelab.lab.study.workload_files import resolve_workloads
 from pagelab.progress import Notice, report_progress, steps_prefixed
 
-DEFAULT_BUDGET_SECONDS = 300  # For each comparison.
+DEFAULT_BUDGET_SECONDS = 300  # Each comparison gets this budget.
 _ROOM_FOR_A_BUILD_BYTES = 1 * GB
 _COMMIT_FAILURES = (BuildFailed, Refused, ServerFailed)
 

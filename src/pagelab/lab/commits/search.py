@@ -72,7 +72,7 @@ class Comparer(Protocol):
 
 class SearchResult(NamedTuple):
     confirmations: list[tuple[CommitRange, dict[str, Estimate]]]
-    undecided: list[tuple[CommitRange, Estimate]]  # Not cleared, yet not searched; one workload each.
+    undecided: list[tuple[CommitRange, Estimate]]  # These ranges may be slower, but were not searched.
 
 
 def search(whole: CommitRange, comparer: Comparer, rule: StoppingRule) -> SearchResult:

@@ -69,7 +69,7 @@ def flush_statistics(connection: Connection) -> None:
     if major_version(connection.info.server_version // 10_000).flushes_statistics_on_demand:
         own_query(connection, "SELECT pg_stat_force_next_flush()")
     else:
-        for _ in range(2):  # A session reports, and then the collector does, twice a second at most.
+        for _ in range(2):  # Wait for the session's report, then for the statistics collector's.
             time.sleep(_STATISTICS_DELAY_SECONDS)
             own_query(connection, "SELECT 1")
 

@@ -98,7 +98,7 @@ class Measurement:
         return survey
 
     def _check_length(self, label: str, turn_seconds: float, so_far: str) -> None:
-        least_seconds = 2 * turn_seconds * MIN_ROUNDS  # A warm-up and a timed turn.
+        least_seconds = 2 * turn_seconds * MIN_ROUNDS  # A round has at least a warm-up and a timed turn.
         if not self._study.rounds and least_seconds > self._budget_seconds:
             self.warn(
                 f"too long: {label}",
@@ -132,7 +132,7 @@ class Measurement:
         seconds = store.round_seconds()
         if self._study.rounds or len(seconds) < MIN_ROUNDS:
             return self._study.rounds or MIN_ROUNDS
-        if sum(seconds) >= self._budget_seconds:  # The machine has slowed down since.
+        if sum(seconds) >= self._budget_seconds:  # The machine is slower than when the rounds were planned.
             return len(seconds)
         return min(
             max(int(self._budget_seconds / statistics.median(seconds[:MIN_ROUNDS])), MIN_ROUNDS), MAX_ROUNDS

@@ -15,7 +15,7 @@ from pagelab.lab.runs.facts import Survey
 from pagelab.progress import Step, report_progress
 
 LEAST_PASSES, WANTED_PASSES = 3, 8
-PASS_SECONDS, PATIENCE_SECONDS = 0.3, 15  # Both are for each side.
+PASS_SECONDS, PATIENCE_SECONDS = 0.3, 15  # Both limits apply to each side.
 
 
 def record_profiles(servers: ServerGroup, job: Job, survey: Survey, positions: Sequence[int]) -> Recorded:

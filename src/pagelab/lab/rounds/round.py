@@ -60,7 +60,7 @@ class FinishedRound(NamedTuple):
     samples: dict[str, Round]
     failures: dict[str, WorkloadFailed]
     other_runs: list[int]  # The process ids of other runs that were measuring on the same machine.
-    host: str = ""  # Empty for this machine.
+    host: str = ""  # It is empty for this machine.
 
 
 class RoundRunner(Protocol):

@@ -38,7 +38,7 @@ class Job:
 
 class WorkloadFailed(Exception):
     def __init__(self, variant: str, cause: str, log: str = "") -> None:
-        super().__init__(variant, cause, log)  # All three, so that it can be pickled.
+        super().__init__(variant, cause, log)  # Pickling needs all three arguments passed on.
         self.variant, self.cause, self.log = variant, cause, log
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 RUN_VERSION = 1
 
-Counters = dict[str, int | float]  # A whole number stays one in the JSON output.
+Counters = dict[str, int | float]  # Integers stay integers in the JSON output.
 Settings = dict[str, str]
 
 
@@ -106,8 +106,8 @@ class Observation(Stored):
     is_repeatable: bool = stored_as("is_repeatable", True)
     plan: str = stored_as("plan", "")
     counters: Counters = stored_as("counters", {})
-    overridden_settings: list[str] = stored_as("overridden_settings", [])  # By a SET in the workload.
-    database_settings: Settings = stored_as("database_settings", {})  # From ALTER DATABASE or ALTER ROLE.
+    overridden_settings: list[str] = stored_as("overridden_settings", [])  # The workload SETs these.
+    database_settings: Settings = stored_as("database_settings", {})  # ALTER DATABASE or ROLE set these.
 
 
 class Survey(Stored):
@@ -150,15 +150,15 @@ class Facts(Stored):
     surveys: dict[str, Survey] = stored_as("surveys", {})
     turn_counts: dict[str, tuple[int, int]] = stored_as("paces", {})  # Warm-up turns, then timed turns.
     failures: dict[str, StoredFailure] = stored_as("failures", {})
-    warnings: dict[str, str] = stored_as("warnings", {})  # By topic.
+    warnings: dict[str, str] = stored_as("warnings", {})  # The key is the warning's topic.
     profile_warnings: list[str] = stored_as("profile_warnings", [])
     hosts: dict[str, dict[str, Any]] = stored_as("hosts", {})  # The environment, by host name.
     is_complete: bool = stored_as("is_complete", False)
     # Only a bisection and its steps have the rest.
     commits: list[StoredCommit] = stored_as("commits", [])
     has_steps: bool = stored_as("has_steps", False)
-    steps: dict[str, dict[str, str]] = stored_as("steps", {})  # Its purpose and its old and new commit.
-    skipped: dict[str, str] = stored_as("skipped", {})  # The reason, by commit.
+    steps: dict[str, dict[str, str]] = stored_as("steps", {})  # Each has a purpose and two commits.
+    skipped: dict[str, str] = stored_as("skipped", {})  # This maps a skipped commit to the reason.
     comparisons: int | None = stored_as("comparisons", None)  # How many a step's intervals are corrected for.
 
     def differing_input(self, new: "Facts") -> str | None:

@@ -7,7 +7,7 @@ TIME, METRIC = "time", "metric"  # The names of the two meters that a verdict ca
 
 
 class Sample(NamedTuple):
-    readings: dict[str, float]  # By the name of the meter.
+    readings: dict[str, float]  # The key is the meter's name.
     work: int = 1  # For pgbench, the number of transactions that succeeded.
     latencies: Sequence[float] = ()
 

@@ -75,8 +75,6 @@ Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 
 
 class BisectEnds(Model):
-    """The arguments of `pagelab bisect`."""
-
     repository: Text
     good: str
     bad: str

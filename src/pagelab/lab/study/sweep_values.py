@@ -21,7 +21,6 @@ class Quantity(NamedTuple):
     unit: Unit
 
     def __str__(self) -> str:
-        """Format the quantity as the value of a PostgreSQL setting."""
         if self.unit == "bytes":
             return exact_size(round(self.amount))
         if self.unit == "seconds":

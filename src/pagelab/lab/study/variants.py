@@ -82,7 +82,6 @@ def prepare_variants(specs: dict[str, Spec]) -> list[Variant]:
 
 
 def describe_variant(variant: Variant) -> dict[str, object]:
-    """Describe a variant's binary, for the stored run."""
     install, build = variant.install, variant.install.build
     return {
         "label": variant.label,

@@ -7,7 +7,7 @@ from pagelab.text.sql_scripts import Statement
 
 Kind = Literal["sql", "pgbench", "replay"]
 Generator = Literal["", "pgbench", "tpch"]
-Point = dict[str, str]  # The value of each sweep.
+Point = dict[str, str]  # This maps each sweep to one of its values.
 
 
 def label_of(name: str, case: str, point: Point | None = None) -> str:

@@ -31,7 +31,7 @@ def shortened(text: str, longest: int) -> str:
 
 
 def signed(percent: float) -> str:
-    percent = round(percent, 1) or 0.0  # No -0.0.
+    percent = round(percent, 1) or 0.0  # This turns -0.0 into 0.0.
     return f"{percent:+.1f}" if abs(percent) < 100 else f"{percent:+.0f}" if percent < 1e6 else "+inf"
 
 

@@ -47,7 +47,7 @@ _DATABASE_ROW = struct.Struct("<I64s4xI4xi8xI")  # oid, name, encoding, connecti
 _NAMED_ROW = struct.Struct("<I64s")
 _METHOD_ROW = struct.Struct("<I64sI")  # oid, name, handler
 _INDEX_ROW = struct.Struct("<II10x?x?")  # index, table, is valid, is ready
-_INDPRED_COLUMN = 20  # Counted from 0.
+_INDPRED_COLUMN = 20  # Columns are counted from 0.
 
 
 class _ClassRow(NamedTuple):
@@ -179,7 +179,7 @@ class Catalog:
         return parsed_rows(self._directory, str(path), parse)
 
     def _parse_class(self, row: bytes) -> _ClassRow:
-        relacl = self._major.pg_class_relacl_column  # reloptions follows it.
+        relacl = self._major.pg_class_relacl_column  # The reloptions column comes right after it.
         *columns, persistence, kind = self._class_row.unpack_from(row, row[T_HOFF])
         options = []
         if has_value(row, relacl + 1):

@@ -21,7 +21,7 @@ class Extent(NamedTuple):
     """Consecutive blocks in one file."""
 
     file: str
-    first_block: int  # Counted from the start of the fork.
+    first_block: int  # It is counted from the start of the fork.
     blocks: int
     first_in_file: int = 0
 
@@ -74,10 +74,7 @@ class ForkFinder:
         self._found: dict[tuple[str, bool], Fork] = {}
 
     def find(self, path: str, *, required: bool = True) -> Fork:
-        """Find the fork whose first segment is `path`.
-
-        The result is cached only if the cluster is at rest.
-        """
+        """Find the fork whose first segment is `path`. It is cached only for a cleanly shut down cluster."""
         if not self._is_at_rest or (path, required) not in self._found:
             self._found[path, required] = self._look_for(path, required)
         return self._found[path, required]

@@ -11,7 +11,7 @@ from pagelab.errors import Refused
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.page_reader import PageReader
 
-# Small enough for Ctrl-C and a progress bar, large enough that handing a job over costs nothing.
+# A job is small enough for Ctrl-C and the progress bar to respond, and large enough to hand over cheaply.
 JOB_BYTES = 16 << 20
 
 _Job = TypeVar("_Job")

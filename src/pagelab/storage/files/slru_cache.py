@@ -18,7 +18,7 @@ class SlruCache:
     def __init__(self, data_directory: Path, geometry: Geometry) -> None:
         self._data_directory = data_directory
         self._segment_bytes = 1 << geometry.log_segment_shift
-        self._used_bytes = self._segment_bytes  # So that no segment's place is 0.
+        self._used_bytes = self._segment_bytes  # Position 0 is reserved to mean "not read yet".
         self._lock = threading.Lock()
         keys = LOG_COUNT * _LONGEST_LOG_BYTES // self._segment_bytes
         self.logs = Logs(np.zeros(self._used_bytes, np.uint8), np.zeros(keys, np.int64))

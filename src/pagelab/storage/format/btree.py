@@ -8,7 +8,7 @@ from pagelab.storage.kernels.jit import inline
 from pagelab.storage.kernels.raw import Bytes, Integers, load_u16
 
 SPECIAL_BYTES = 16
-BTPO_PREV, BTPO_NEXT, BTPO_LEVEL, BTPO_FLAGS = 0, 4, 8, 12  # In the special area.
+BTPO_PREV, BTPO_NEXT, BTPO_LEVEL, BTPO_FLAGS = 0, 4, 8, 12  # These are offsets in the special area.
 BTP_LEAF, BTP_ROOT, BTP_DELETED, BTP_META, BTP_HALF_DEAD = 1, 2, 4, 8, 16
 NO_PAGE = 0
 HIGH_KEY = 1  # The first line pointer, on every page but the rightmost of its level.

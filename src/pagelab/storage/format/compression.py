@@ -21,7 +21,7 @@ def expand(method: int, source: Bytes, target: Bytes) -> bool:
 @inline
 def _expand_pglz(source: Bytes, target: Bytes) -> bool:
     at = done = 0
-    kinds = 1  # A bit for each of the next items, set for a match, under one bit that marks their end.
+    kinds = 1  # Each bit says whether an item is a match. The highest set bit marks the end of the bits.
     while at < len(source) and done < len(target):
         if kinds == 1:
             kinds, at = load_u8(source, at) | 0x100, at + 1

@@ -5,7 +5,7 @@ from pagelab.storage.kernels.raw import Bytes, load_u16, store_u16
 
 OFFSET_BITS = 16
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
-TID_BYTES = 6  # Its size on disk.
+TID_BYTES = 6  # A TID takes this much on disk.
 
 
 @inline

@@ -29,7 +29,7 @@ VA_RAWSIZE, VA_EXTINFO, VA_VALUEID, VA_TOASTRELID = 2, 6, 10, 14
 
 class Column(NamedTuple):
     number: int
-    name: bytes  # In the database's encoding.
+    name: bytes  # The name is in the database's encoding.
     type_oid: int
     modifier: int
     length: int

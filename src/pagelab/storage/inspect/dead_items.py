@@ -26,7 +26,7 @@ class DeadItems:
     offsets: NDArray[np.uint16]
     scanned_blocks: int
     live_rows: int
-    dead_rows: int  # As `inspect` counts them: also heap-only rows, and those that VACUUM must keep.
+    dead_rows: int  # As in `inspect`, this includes heap-only rows and those that VACUUM must keep.
 
 
 def scan_dead_items(

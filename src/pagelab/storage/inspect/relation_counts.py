@@ -29,18 +29,18 @@ MOST_DAMAGE_LISTED = 20  # The limit applies to each relation.
 
 @dataclass
 class Tally:
-    blocks: int = 0  # Of the main fork.
-    size_bytes: int = 0  # Of all forks.
+    blocks: int = 0  # This counts the main fork only.
+    size_bytes: int = 0  # This counts all forks.
     counts: Counts = field(default_factory=lambda: np.zeros(COUNT_COLUMNS, np.int64))
     all_visible_blocks: int = 0
     all_frozen_blocks: int = 0
     checksum_failures: int = 0
     damaged_blocks: int = 0
     damage: list[Damage] = field(default_factory=list)
-    line_pointers: LinePointers | None = None  # Only for a table of a cluster at rest.
-    lost_rows: Damage | None = None  # Only for an index: the first loss that it shows in its table.
-    entries: int = 0  # Only for an index of a cluster at rest.
-    highest_link: int = 0  # Only for such a B-tree: the highest block that one of its pages links to.
+    line_pointers: LinePointers | None = None  # Only tables get these, after a clean shutdown.
+    lost_rows: Damage | None = None  # An index notes here the first lost row that it reveals.
+    entries: int = 0  # Only indexes count these, after a clean shutdown.
+    highest_link: int = 0  # This is the highest block that a B-tree page links to, after a clean shutdown.
 
     def note(self, damage: Damage) -> None:
         self.add(Tally(damaged_blocks=1, damage=[damage]))
@@ -62,7 +62,7 @@ class _Job(NamedTuple):
     relation: Relation
     extent: Extent
     heap: HeapRules | None
-    mapped_blocks: int | None  # For a visibility map: the length of its heap.
+    mapped_blocks: int | None  # For a visibility map, this is the number of blocks in its heap.
     line_pointers: LinePointers | None  # A table fills these in, and its indexes are checked against them.
 
 

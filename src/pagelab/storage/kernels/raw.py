@@ -210,7 +210,6 @@ def leading_zeros(word: Integer) -> int:
 
 @instruction(types.int64, lambda builder, word: builder.bswap(word))
 def swap_bytes(word: Integer) -> int:
-    """Reverse the order of a word's eight bytes."""
     return int.from_bytes((int(word) & _WORD_MASK).to_bytes(8, "little"), "big", signed=True)
 
 

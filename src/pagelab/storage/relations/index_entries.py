@@ -42,8 +42,8 @@ _GIN_FLAGS, _GIN_DATA, _GIN_LEAF, _GIN_DELETED, _GIN_LIST, _GIN_COMPRESSED = 6, 
 
 _SPGIST_STATE_MASK, _SPGIST_LIVE, _SPGIST_HEAP_TID = 0x3, 0, 6
 _GIN_POSTING_TREE = 0xFFFF  # An entry with this count of TIDs points to a posting tree.
-_GIN_COMPRESSED_ENTRY = 1 << 31  # Added to the position of an entry's posting list.
-_GIN_FIRST_SEGMENT = PAGE_HEADER_BYTES + 8  # On a posting tree's leaf, after the page's right bound.
+_GIN_COMPRESSED_ENTRY = 1 << 31  # This bit is added to the position of a posting list.
+_GIN_FIRST_SEGMENT = PAGE_HEADER_BYTES + 8  # In a posting tree's leaf, it follows the page's right bound.
 _GIN_SEGMENT_HEADER_BYTES = 8  # The first TID, and the number of bytes of differences that follow.
 _GIN_OFFSET_BITS = 11
 _SHORTEST_ENTRY_BYTES = 8
@@ -51,7 +51,7 @@ _SHORTEST_ENTRY_BYTES = 8
 
 class IndexEntries(NamedTuple):
     tids: Integers
-    key_lengths: Integers  # For each TID; 0 in a GIN posting tree, whose key is elsewhere.
+    key_lengths: Integers  # There is one for each TID. It is 0 in a GIN posting tree, which has no keys.
 
 
 def can_list_entries(index: Relation) -> bool:

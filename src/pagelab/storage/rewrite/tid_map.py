@@ -18,15 +18,15 @@ from pagelab.storage.visibility.heap_scan import LIVE_ROWS, Counts
 
 RowCounts = NDArray[np.uint16]  # The number of rows on each new page.
 
-GONE = -1  # In place of the new TID of a row that is not live.
-KILLED = 1 << 48  # Added to an old TID whose index entry is marked as dead.
+GONE = -1  # This stands in for the new TID of a row that is not live.
+KILLED = 1 << 48  # This bit is added to an old TID whose index entry is marked as dead.
 
-_COUNT_SHIFT = 48  # A start has the old block's number of line pointers above the new TID.
+_COUNT_SHIFT = 48  # A block's start holds its first new TID, and above that its count of line pointers.
 _TID_MASK = (1 << _COUNT_SHIFT) - 1
 _START, _LEAF = range(2)
 _BLOCK_BYTES = 16
 _MASK_OFFSETS = 64  # With fewer line pointers, a block has a plain mask in place of its leaf.
-_USUAL_STEPS = 2  # From the new page of an old block's first row to that of any other.
+_USUAL_STEPS = 2  # A row is usually at most this many new pages after the first row of its old block.
 _PADDING = np.zeros(1, np.uint16)  # The start of a block without live rows may lie just past the end.
 _LOOK_AHEAD = 16
 _WORD_MASK = (1 << 64) - 1
@@ -34,7 +34,7 @@ _WORD_MASK = (1 << 64) - 1
 
 class TidMap(NamedTuple):
     blocks: Integers  # For each old block: its start, and in the same cache line its leaf of `gone`.
-    page_rows: RowCounts  # For each new block.
+    page_rows: RowCounts  # This is the number of rows on each new page.
     gone: Bytes  # A frozen TidStore of the line pointers that lead to no live row.
 
     @classmethod

@@ -10,7 +10,7 @@ from pagelab.storage.rewrite.toast.chunk_records import HEADER_BYTES, KEY
 from pagelab.storage.sort import ExternalSort, Records
 from pagelab.storage.sort.sorter import MIN_WORK_MEM_BYTES
 
-_RUNS = 64  # Enough for more than one merge pass.
+_RUNS = 64  # This many runs need more than one merge pass.
 
 
 def compile_remaining_kernels(source: DataDirectory, scratch: Path) -> None:

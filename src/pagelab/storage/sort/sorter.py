@@ -105,7 +105,6 @@ class ExternalSort:
         return self._read()
 
     def close(self) -> None:
-        """Give back the memory and the temporary file."""
         with self._lock:
             self._is_closed = True
             self._arena = self._staging = np.empty(0, np.uint8)

@@ -19,7 +19,7 @@ _FORM_BITS = 2
 
 _LIST_LENGTH = 4
 _LANE_BITS = 15
-_UNUSED_LANE = (1 << _LANE_BITS - 1) - 1  # Above every offset, so it is never counted in a rank.
+_UNUSED_LANE = (1 << _LANE_BITS - 1) - 1  # It exceeds every offset, so it is never counted in a rank.
 _LANE_ONES = sum(1 << _FORM_BITS + _LANE_BITS * index for index in range(_LIST_LENGTH))
 _LANE_TOPS = _LANE_ONES << _LANE_BITS - 1
 
@@ -126,7 +126,7 @@ def condense(tree: Bytes, bitmap: Integers, words: int, count: int, old: int) ->
     at = NOTHING if words == old_words else allocate(tree, words, WORD * words)
     if at != NOTHING:
         leaf = at << _POSITION_SHIFT | words << _FORM_BITS
-    elif words <= old_words:  # Also when it should shrink but cannot: removing must work in a full store.
+    elif words <= old_words:  # Keep the old bitmap, so that removing works even in a full store.
         leaf = old
     else:
         return NOTHING

@@ -45,7 +45,7 @@ class PrivateMemory:
                 hint="Give the store a limit, and work through the table in parts.",
             ) from None
         if size_bytes >= _HUGE_PAGES_FROM_BYTES:
-            with suppress(OSError):  # The kernel may have been built without them.
+            with suppress(OSError):  # The kernel may have been built without huge pages.
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
 
 

@@ -25,7 +25,7 @@ FROZEN_XID = 2
 FIRST_NORMAL_XID = 3
 
 _UINT32 = 0xFFFFFFFF
-_FIRST_UPDATING_STATUS = 4  # Lower ones only lock.
+_FIRST_UPDATING_STATUS = 4  # A multixact member with a lower status only locks the row.
 _MOST_MEMBERS = 1 << 20  # Twice the most sessions and prepared transactions that a server can have.
 
 
@@ -37,7 +37,7 @@ class History(NamedTuple):
     oldest_multi: int
     next_multi: int
     next_multi_offset: int
-    prepared_xids: NDArray[np.uint32]  # Sorted, with their subtransactions.
+    prepared_xids: NDArray[np.uint32]  # They are sorted, and include subtransactions.
 
 
 @inline

@@ -50,7 +50,7 @@ class DebianSources:
         package = f"postgresql-{version.partition('.')[0]}"
         wanted = f"{package}={self._package_versions[version]}"
         done = self._run_private("apt-get", "source", "--download-only", "--only-source", wanted)
-        tarballs = list(self._directory.glob(f"{package}_{version}.orig.tar.*[!c]"))  # Not the .asc.
+        tarballs = list(self._directory.glob(f"{package}_{version}.orig.tar.*[!c]"))  # [!c] skips .asc files.
         if done.returncode != 0 or not tarballs:
             raise PagelabError(f"cannot fetch {wanted}: {last_lines(done.stderr, 2)}")
         return tarballs[0]

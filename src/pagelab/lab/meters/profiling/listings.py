@@ -17,11 +17,11 @@ from pagelab.lab.meters.profiling.recorded import Listing, RecordedInstruction
 from pagelab.lab.meters.profiling.samples import function_of
 from pagelab.lab.meters.profiling.sources import Sources
 
-Hits = Counter[tuple[str, int]]  # Samples by symbol and offset.
+Hits = Counter[tuple[str, int]]  # This counts samples by symbol and offset.
 
 _HOTTEST = 4
 _LEAST_SHARE_OF_THE_HOTTEST = 0.1
-# x86, Arm, POWER, RISC-V and s390x; and the compiler's routines for numbers wider than the processor's.
+# This matches divisions on x86, Arm, POWER, RISC-V and s390x, and calls of the compiler's division routines.
 _DIVISION = re.compile(
     r"([ifsuv]?div|fidiv|x[sv]div|mod[su][wd])[\w.]*(\s|$)|(remu?w?|ds?l?gf?r|d[de]br?)\s|.*<__u?(div|mod)[dt]i3"
 )

@@ -13,7 +13,7 @@ from pagelab.lab.meters.profiling.recorded import KERNEL_MARK, Recorded, Recorde
 
 _SUSPECTS_EACH_WAY, _LISTINGS_EACH_WAY = 10, 3
 _QUANTILE = 0.975
-_TRIMMED_SHARE, _LEAST_PASSES_TO_TRIM = 0.25, 5  # At each end.
+_TRIMMED_SHARE, _LEAST_PASSES_TO_TRIM = 0.25, 5  # The share is cut from both ends.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Profile:
     variant_seconds: float
     noise_seconds: float
     warnings: tuple[str, ...]
-    suspects: tuple[Suspect, ...] = field(repr=False)  # The most grown first, the most shrunk last.
+    suspects: tuple[Suspect, ...] = field(repr=False)  # They are sorted by growth, largest first.
     baseline_stacks: Stacks = field(repr=False)
     variant_stacks: Stacks = field(repr=False)
 
@@ -176,7 +176,7 @@ def _extra_divisions(function: str, side: RecordedSide, other: RecordedSide) -> 
     listing, other_listing = side["listings"].get(function), other["listings"].get(function)
     if not listing or not other_listing:
         return []
-    # A patch moves lines, so they are matched by their text.
+    # A patch moves source lines, so divisions are matched by the text of their line.
     unmatched = Counter(found["source"] for found in other_listing["divisions"])
     if not other_listing["is_present"]:  # The other side may have inlined the function into another one.
         everywhere = (found for each in other["listings"].values() for found in each["divisions"])

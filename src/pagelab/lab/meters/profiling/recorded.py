@@ -25,11 +25,11 @@ class Listing(TypedDict):
 
 class RecordedSide(TypedDict):
     label: str
-    operations: list[int]  # One count for each pass.
-    samples: dict[str, list[int]]  # By function, in each pass.
-    modules: dict[str, str]  # By function.
+    operations: list[int]  # There is one count for each pass.
+    samples: dict[str, list[int]]  # For each function, this has its count of samples in each pass.
+    modules: dict[str, str]  # This maps each function to its program or library.
     stacks: dict[str, int]  # The number of samples, by folded stack.
-    listings: dict[str, Listing]  # By function, for the suspects whose code could be read.
+    listings: dict[str, Listing]  # It has each suspect function whose code could be read.
     warnings: list[str]
 
 
@@ -37,5 +37,5 @@ class Recorded(TypedDict):
     per: str  # "operation" or "transaction".
     sample_seconds: float
     stack_seconds: float
-    sides: dict[str, RecordedSide]  # By the variant's position.
+    sides: dict[str, RecordedSide]  # The key is the variant's position.
     warnings: list[str]

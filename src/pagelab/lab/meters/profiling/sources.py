@@ -63,7 +63,7 @@ def patched_file(recipe: Recipe, name: str) -> bytes:
             file.write_bytes(recipe.source.read(name))
         for patch in recipe.patches:
             if os.fsencode(name) in patch.text:
-                with suppress(PagelabError):  # Its other files are missing.
+                with suppress(PagelabError):  # The patch fails on its other files, which are absent.
                     apply_patch(patch, Path(tree), recipe.source.description)
         return file.read_bytes()
 

@@ -22,7 +22,7 @@ class RemoteVariant(NamedTuple):
     def of(cls, variant: Variant) -> "RemoteVariant":
         spec = variant.spec
         if not (spec.source or spec.bindir or spec.stock):
-            spec = replace(spec, pg=variant.install.version)  # That host may prefer another minor.
+            spec = replace(spec, pg=variant.install.version)  # The host might pick another minor release.
         return cls(spec, [patch for path in spec.patches for patch in read_patches(path)], traits_of(variant))
 
     def local_spec(self) -> Spec:

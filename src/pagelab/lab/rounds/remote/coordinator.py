@@ -55,9 +55,9 @@ class RemoteRoundRunner:
         self._names: dict[str, str] = {}  # The host name of each machine.
         self._host_of: dict[str, str] = {}  # The host of each worker, in the order in which they joined.
         self._left_out: dict[str, str] = {}  # The reason why each host was left out.
-        self._running: dict[str, _Attempt] = {}  # By host.
+        self._running: dict[str, _Attempt] = {}  # The key is the host.
         self._losses: Counter[str] = Counter()
-        self._failed_at: dict[str, float] = {}  # By host, while its answer is held back.
+        self._failed_at: dict[str, float] = {}  # This is when each host's held-back failure arrived.
         self._has_news = threading.Event()
 
     def run_round(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> FinishedRound:

@@ -12,7 +12,7 @@ from pagelab.lab.rounds.remote.key import KEY_HINT, key_path, require_dask, secu
 RESUME_HINT = "Finished rounds are kept. Resume with `pagelab run` on the run's directory."
 _ANSWER_SECONDS = 10
 
-Future = Any  # Dask's, which has no type annotations.
+Future = Any  # This stands for Dask's Future, which has no type annotations.
 
 
 class Scheduler:

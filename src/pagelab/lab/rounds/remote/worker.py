@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from pagelab import __version__
 from pagelab.base.processes import start_process
 
-_agents: dict[str, subprocess.Popen[bytes]] = {}  # By the token of their run.
+_agents: dict[str, subprocess.Popen[bytes]] = {}  # The key is the token of the agent's run.
 _dismissed: set[str] = set()
 _lock = threading.Lock()
 

@@ -47,7 +47,7 @@ def all_counters(result: Result, names: dict[str, str]) -> Table:
     for kind, (name, show) in (LOAD | COUNTERS).items():
         for key in sorted(key for key in old | new if key.partition(".")[0] == kind):
             if old.get(key) or new.get(key):
-                part = key.partition(".")[2]  # A resource manager, which is listed only where it wrote.
+                part = key.partition(".")[2]  # This names a resource manager, or is empty for a total.
                 cells = [show(side.get(key, 0)) if part or key in side else "-" for side in (old, new)]
                 rows.append([f"{name}: {part}" if part else name, *cells])
     columns = ["counter", names[result.baseline], names[result.variant]]
@@ -85,7 +85,7 @@ def _outline(plan: str) -> list[str]:
             break
         if piece not in ("", "(", ")", ", ", "; "):
             lines.append("  " * depth + piece)
-    return [plan] if depth else lines  # A table's name has a bracket in it.
+    return [plan] if depth else lines  # The brackets are unbalanced if a table's name has one.
 
 
 def builds(run: Run, names: dict[str, str]) -> tuple[Table, Table]:

@@ -11,7 +11,7 @@ from pagelab.base.units import format_seconds
 from pagelab.lab import KERNEL_MARK, Profile, Stacks
 from pagelab.report.runs.profiles import sampled_time, signed_seconds
 
-_MOST_FRAMES = 1000  # In one graph; the narrowest are left out.
+_MOST_FRAMES = 1000  # A graph with more frames leaves out the narrowest.
 _SHADES = 4
 _NOISE_IN_DEVIATIONS = 2.5
 
@@ -23,7 +23,7 @@ class Frame(NamedTuple):
     width: float
     look: str
     about: str
-    heat: float = 0  # From 0 to 1, in a differential graph.
+    heat: float = 0  # In a differential graph, it ranges from 0 to 1.
 
 
 class Graph(NamedTuple):

@@ -45,12 +45,12 @@ class Line(NamedTuple):
     axis: Axis
     x: Scale
     charts: list[Chart]
-    cliffs: list[tuple[int, float, float]]  # Its number in the run, and where it begins and ends.
+    cliffs: list[tuple[int, float, float]]  # Each has its number in the run, its start and its end.
 
 
 class Cell(NamedTuple):
     result: Result
-    heat: float  # From 0 to 1.
+    heat: float  # It ranges from 0 to 1.
     cliffs: list[int]  # The numbers of the cliffs that end at this cell.
 
 

@@ -33,7 +33,7 @@ class Row(NamedTuple):
 class Verdicts(NamedTuple):
     scale: Scale
     rows: list[Row]
-    notes: list[str]  # Numbered from 1.
+    notes: list[str]  # The notes are numbered from 1.
     general_notes: list[str]
 
 

@@ -83,7 +83,7 @@ def end_level(level: Level) -> bool:
     if not _place_held(level, _NO_KEY_FOLLOWS):
         return False
     page, special = level.page, len(level.page) - btree.SPECIAL_BYTES
-    lower = page_lower(page) - LINE_POINTER_BYTES  # It has no high key.
+    lower = page_lower(page) - LINE_POINTER_BYTES  # The rightmost page has no high key.
     raw.copy_bytes(
         page, PAGE_HEADER_BYTES, page, PAGE_HEADER_BYTES + LINE_POINTER_BYTES, lower - PAGE_HEADER_BYTES
     )

@@ -15,7 +15,7 @@ from pagelab.storage.kernels import raw
 from pagelab.storage.kernels.jit import inline
 from pagelab.storage.kernels.raw import Bytes, Integers
 
-UNPROVABLE, BYTEWISE = range(2)  # A key column's role: whether equal values always have equal bytes.
+UNPROVABLE, BYTEWISE = range(2)  # In a BYTEWISE key column, equal values always have equal bytes.
 UNREADABLE = -1
 
 

@@ -7,7 +7,7 @@ from pagelab.storage.format.page import start_page
 from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import Bytes, fill_bytes, load_u8, store_u8
 
-_FIRST_NODE = PAGE_HEADER_BYTES + 4  # After the hint of where to search next.
+_FIRST_NODE = PAGE_HEADER_BYTES + 4  # The nodes follow fp_next_slot.
 _MOST_BLOCKS = 1 << 32
 
 

@@ -24,7 +24,7 @@ from pagelab.storage.kernels.jit import inline, kernel
 from pagelab.storage.kernels.raw import Bytes, Integers
 from pagelab.storage.rewrite.toast.chunk_records import WHOLE_VALUE, put_record
 
-STAYS, MOVABLE, DROPPED = range(3)  # A column's role.
+STAYS, MOVABLE, DROPPED = range(3)  # These are the roles that a column can have.
 
 _MOVED = 1 << 62  # This bit marks the item of a value that moves out of line.
 

@@ -30,10 +30,10 @@ UNCLAIMED = 10  # The number of chunks that no row points at.
 STATE_LENGTH = 11
 NOTHING = -1
 
-# Why a call returned.
+# These are the reasons why the cutting kernels return.
 DONE, FULL, INCOMPLETE, DAMAGED, TOO_LONG = range(5)
 
-ROOM_FOR_A_RECORD = 64 << 10  # Enough for the rows that the largest old chunk is cut into.
+ROOM_FOR_A_RECORD = 64 << 10  # This holds the rows that the largest old chunk is cut into.
 SHORTEST_ROW_BYTES = 40
 
 _BYTES_START = ROW_HEADER_BYTES + CHUNK_KEY_BYTES + VARLENA_HEADER_BYTES

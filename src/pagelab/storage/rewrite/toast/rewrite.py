@@ -28,7 +28,7 @@ from pagelab.storage.rewrite.toast.chunk_records import CHUNK_KEY_BYTES, KEY, re
 from pagelab.storage.rewrite.toast.value_ids import ValueIds
 from pagelab.storage.sort import ExternalSort, Records
 
-_ENTRY_BYTES = 16  # A header, then the id and the number.
+_ENTRY_BYTES = 16  # An index entry has a header, the value's id and the chunk's number.
 
 
 class Chunks:
