@@ -100,7 +100,7 @@ def find_cluster(path: StrPath) -> Path:
 
 def checked_jobs(jobs: int | None) -> int | None:
     if jobs is not None and not 1 <= jobs <= _MOST_JOBS:
-        raise Refused(f"cannot convert with {jobs} jobs", hint=f"Ask for 1 to {_MOST_JOBS}.")
+        raise Refused(f"--jobs {jobs} is out of range", hint=f"Ask for 1 to {_MOST_JOBS}.")
     return jobs
 
 
@@ -146,7 +146,5 @@ def _accepted(words: Iterable[str]) -> frozenset[str]:
 def _work_mem(given: str | int) -> int:
     if (size := parse_size(given)) not in _WORK_MEM_BYTES:
         limits = f"{exact_size(_WORK_MEM_BYTES[0])} to {exact_size(_WORK_MEM_BYTES[-1])}"
-        raise Refused(
-            f"cannot convert in {exact_size(size)} of memory", hint=f"Allow {limits}, with the unit."
-        )
+        raise Refused(f"--work-mem {exact_size(size)} is out of range", hint=f"Give {limits}, with the unit.")
     return size

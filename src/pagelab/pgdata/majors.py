@@ -49,6 +49,8 @@ class Major(NamedTuple):
     added_options: tuple[str, ...] = ()
 
     # The layouts of the catalogs through which all others are found, as formats of the struct module.
+    # pg_class yields the fields of `_ClassRow` in storage/catalog/relation_files.py. pg_attribute yields
+    # attrelid, attname, atttypid, attlen, attnum, atttypmod, attalign, attstorage and attisdropped.
     filenode_map_slots: int = 62
     pg_class_format: str = "<I64sI12xIIII8xIx?cc24x"
     pg_class_relacl_column: int = 30  # Columns are counted from 0.

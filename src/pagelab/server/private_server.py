@@ -47,7 +47,7 @@ def setting_options(settings: Mapping[str, object]) -> list[str]:
 
 
 def is_private_start(settings: Mapping[str, str]) -> bool:
-    """Tell whether the settings of a recorded command line are those of a `Server`."""
+    """Tell whether these settings from postmaster.opts are those of pagelab's own throwaway server."""
     rules = Path(settings.get("hba_file", ""))
     return rules.match(str(_PRIVATE_RULES)) and settings.get("unix_socket_directories") == f'"{rules.parent}"'
 

@@ -82,8 +82,8 @@ class TableRewriter:
     def rewrite_index(self, index: Index, heap: RewrittenHeap) -> None:
         """Carry an index over, or leave it to the new server.
 
-        To carry another kind of index, add a branch that writes its files and calls `_record`. All later
-        steps go by what is recorded here. `PagePass.tables_that_may_not_fit` finds long keys in advance.
+        To carry another kind of index, add a branch that writes its files and calls `_record`; it is then not
+        rebuilt. The other tests for BTREE under convert/ only choose early checks, trials and amcheck.
         """
         relation = index.relation
         with self._blaming(relation):

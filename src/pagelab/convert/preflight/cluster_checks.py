@@ -21,6 +21,7 @@ def cluster_findings(old: OldCluster) -> list[Finding]:
 
 
 def disabled_subscriptions(old: OldCluster) -> Iterator[Finding]:
+    """Yield a warning for each enabled subscription. It blocks nothing, and so is not in `_CHECKS`."""
     names = {database.oid: database.name for database in old.databases}
     rows = old.schemas[0].rows.select("pg_subscription", "subdbid", "subname", "subenabled")
     for database_oid, raw_name, is_enabled in rows:

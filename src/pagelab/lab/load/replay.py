@@ -39,7 +39,7 @@ class ReplayClient(Client):
         )
 
     def answer(self, tables: Collection[str], seed: float) -> Answers:
-        """Digest every table, because recovery keeps no statistics of which ones it wrote to."""
+        """Replay the WAL and hash every table, since recovery does not record which ones it changed."""
         self._replay()
         session = Session(self)
         with session.connection:

@@ -1,7 +1,7 @@
 """The meters of a timed round. To add one, subclass `Meter` in a module beside this one and list it here.
 
-A meter's readings are stored with each sample. Only the reading of the clock, or of --metric, gets a verdict,
-in analysis/run_summary.py. Exact counts such as WAL bytes are taken off the clock, by counters.py.
+A meter's readings are stored with each sample. Reports show only that of the clock, or of --metric, by way
+of analysis/run_summary.py. Exact counts such as WAL bytes are taken off the clock, by counters.py.
 """
 
 from pagelab.lab.meters.clock import Clock

@@ -65,7 +65,7 @@ def _observe(servers: ServerGroup, job: Job) -> list[Observation]:
 
 
 def _recount(servers: ServerGroup, job: Job, observations: list[Observation]) -> list[list[dict[str, float]]]:
-    """Repeat the counts that differ: once to see whether they are exact, and more often for an interval."""
+    """Measure again the counters that differ between variants, to prove them exact or bound their noise."""
     counts = [[observation.counters for observation in observations]]
     names = {name for old in counts[0] for new in counts[0] for name in notable_counters(old, new)}
     while names and len(counts) <= _MOST_RECOUNTS:

@@ -111,7 +111,7 @@ def child_of(tree: Bytes, node: int, chunk: int) -> int:
 
 @inline
 def next_chunk(tree: Bytes, node: int, chunk: int) -> int:
-    """Return the first chunk from this one on that has a child, or CHUNKS."""
+    """Return the smallest key byte from `chunk` on that has a child in this node, or CHUNKS if none has."""
     kind, at = kind_of(node), start_of(node)
     while chunk < CHUNKS:
         if kind == NODE_256:

@@ -74,7 +74,7 @@ def _put(tree: Bytes, block: int, leaf: int) -> bool:
 
 @inline
 def _link_at(tree: Bytes, block: int, shift: int) -> int:
-    """Return the link to the node on the block's path that decides at `shift`, or else NOTHING."""
+    """Find the pointer to the node that branches on `block`'s byte at `shift`, or return NOTHING."""
     if root_for(tree, block) == NOTHING:
         return NOTHING
     link = ROOT
