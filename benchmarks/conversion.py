@@ -1,6 +1,6 @@
 """`pagelab convert` from 8k to 4k, beside copying and beside dump and restore. Every time includes a sync.
 
-    python benchmarks/conversion.py [speed] [growth] [small-tables] [--keep DIR]
+    python benchmarks/conversion.py [speed] [growth] [small-tables] [moved-values] [--keep DIR]
 
 `growth` compares scale 1 with --scale, 10 by default, and needs 4.5 GB of disk for each unit.
 """
@@ -27,6 +27,7 @@ from pagelab.server.private_server import Server, create_private_cluster
 
 REPEATS = 5
 SMALL_TABLES = 10_000
+TABLES_WITH_MOVED_VALUES = 6_000
 LOADING = SETTINGS | {"maintenance_work_mem": "1GB", "max_wal_size": "16GB"}
 # What someone in a hurry would restore with. fsync is off, and one sync follows.
 RESTORING = SETTINGS | {"maintenance_work_mem": "256MB", "max_wal_size": "16GB"}
@@ -169,11 +170,30 @@ def small_tables(place):
     publish(Table(columns, rows, columns, f"{SMALL_TABLES:,} tables, each with a key and a TOAST table"))
 
 
+def moved_values(place):
+    def fill(connection):
+        for number in range(TABLES_WITH_MOVED_VALUES):
+            connection.execute(
+                f"create table t{number} (t text) with (toast_tuple_target = 8160);"
+                f"insert into t{number} values (repeat('a', 5000))"
+            )
+
+    old = made_once(place / "moved-values", fill)
+    convert = [sys.executable, "-m", "pagelab", "convert", old, place / "new", "--block-size=4k"]
+    seconds, peak = timed(lambda: peak_bytes_of(*convert, "--work-mem=16MB"), place)
+    columns = ["size", "convert", "peak memory"]
+    rows = [[format_size(tree_bytes(old)), f"{seconds:.1f} s", format_size(peak)]]
+    publish(
+        Table(columns, rows, columns, f"{TABLES_WITH_MOVED_VALUES:,} tables whose one value moves to TOAST")
+    )
+
+
 if __name__ == "__main__":
     parts = {
         "speed": speed,
         "growth": lambda place: growth(place, arguments.scale),
         "small-tables": small_tables,
+        "moved-values": moved_values,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
