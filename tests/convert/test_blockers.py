@@ -188,7 +188,7 @@ def test_places_and_states_that_are_refused(old_with, scratch, bindir):
     refused("no block size", block_size="3k")
     refused('Did you mean "lost-slots"', accept=["lost-slot"])
     refused("with the unit", work_mem="256")
-    refused("0 jobs", jobs=0)
+    refused("--jobs 0 is out of range", jobs=0)
     refused("keeps the major", spec="pg=15")
     refused("Its block size is 8kB, not 4kB", bindir=bindir("8k"))
     refused('no tablespace "typo"', tablespaces={"typo": scratch / "x"})
