@@ -66,6 +66,8 @@ def test_definitions_that_cannot_work_at_the_new_size_block_even_without_rows(ol
            create table texts (v text);
            create index parsed on texts
            using brin (number(v) int4_bloom_ops (n_distinct_per_range = 5000))""",
+        """create table documents (j jsonb); create index picked on documents
+           using brin (((j ->> 'n')::int) int4_bloom_ops (n_distinct_per_range = 5000))""",
         "create table urls (u varchar(2000) unique, long varchar(4000) unique, short varchar(200) unique)",
         f"create table many ({columns})",
         "create table fine (v tsvector, r tstzrange, p point, j jsonb, t text, c cube)",
@@ -77,10 +79,15 @@ def test_definitions_that_cannot_work_at_the_new_size_block_even_without_rows(ol
         ("declared-widths", "urls_u_key"),
         ("too-wide", "bloom"),
         ("too-wide", "parsed"),
+        ("too-wide", "picked"),
         ("too-wide", "signed"),
     ]
     accepted = blockers_of(
-        old, scratch / "new", block_size="4k", accept="declared-widths", defer_indexes=["bloom", "parsed"]
+        old,
+        scratch / "new",
+        block_size="4k",
+        accept="declared-widths",
+        defer_indexes=["bloom", "parsed", "picked"],
     )
     assert accepted == [("too-wide", "signed")]
 

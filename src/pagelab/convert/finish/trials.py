@@ -154,13 +154,16 @@ def _create_table(server: SingleUser, table: Relation, select_list: str) -> int:
 
 
 def _can_evaluate(server: SingleUser, owner: int, definition: Definition, rows: str) -> bool:
-    return not _error_of(server, owner, f"SELECT count(ROW({', '.join(definition.keys)})) FROM ({rows}) r")
+    """Tell whether the rows give keys without nulls. If none does, the query divides by zero."""
+    query = f"SELECT 1 / count(*) FROM ({rows}) r WHERE num_nulls({', '.join(definition.keys)}) = 0"
+    return not _error_of(server, owner, query)
 
 
 def _fill_index(server: SingleUser, owner: int, definition: Definition, rows: str) -> None:
     run_as(server, owner, f"CREATE INDEX ON {_TABLE} {definition.using}")
     error = _error_of(server, owner, f"INSERT INTO {_TABLE} {rows}")
     if error and error.sqlstate != _INVALID_PARAMETER:  # From an INSERT, that error is about the value.
+        error.detail = re.sub(r'"pagelab_trial\w*"', "a trial copy of the index", error.detail)
         raise error
 
 
