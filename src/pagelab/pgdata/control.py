@@ -69,6 +69,10 @@ class Control(NamedTuple):
     checksum_version: int
     char_is_signed: bool = True  # On the machine that made the cluster. Older majors do not record it.
 
+    @property
+    def has_commit_timestamps(self) -> bool:
+        return self.oldest_commit_timestamp_xid != 0
+
 
 def control_path(data_directory: str | os.PathLike[str]) -> str:
     return os.path.join(data_directory, "global", "pg_control")

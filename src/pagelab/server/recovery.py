@@ -49,7 +49,7 @@ def needs_recovery(directory: Path) -> bool:
 def settings_for_copies(control: Control) -> str:
     origins = major_version(control.major).replication_origins_setting
     fixed = {"allow_in_place_tablespaces": "on", "wal_level": "replica", "max_prepared_transactions": _ROOM}
-    if control.oldest_commit_timestamp_xid:  # A start without this setting would delete them.
+    if control.has_commit_timestamps:  # A start without this setting would delete them.
         fixed["track_commit_timestamp"] = "on"
     return settings_text(fixed | {origins: _ROOM} | wal_room(control))
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pagelab.convert.old_cluster.relations import DatabaseSchema
+from pagelab.convert.old_cluster.relations import ALL, DatabaseSchema
 from pagelab.server import SingleUser, identifier
 
 # The conversion chooses these itself. They say where the server writes, whom it talks to, how much it may use
@@ -18,7 +18,6 @@ _OWNED = re.compile(
 )
 _DEFAULT_SEARCH_PATH = '"$user", public'
 _OWN_SCHEMA = re.compile(r'"\$user"|\$user')
-_ALL = 0  # In pg_db_role_setting, OID 0 means every database or every role.
 # A write reaches a table from its parents, from views and rules on it, through a foreign key's action, and
 # through a SECURITY DEFINER function, which may also be a trigger.
 _WRITERS = """
@@ -57,16 +56,16 @@ class Clients:
     """The roles that can log in to one database, with their settings."""
 
     def __init__(self, schema: DatabaseSchema, configured: Mapping[str, str]) -> None:
-        self._database, self._stored = schema.database.oid, schema.stored_settings
+        self._schema = schema
         self._names = {oid: _text(name) for oid, name in schema.rows.select("pg_authid", "oid", "rolname")}
-        self._schemas = {_text(name) for [name] in schema.rows.select("pg_namespace", "nspname")}
+        self._namespaces = {_text(name) for [name] in schema.rows.select("pg_namespace", "nspname")}
         self._configured = {"search_path": _DEFAULT_SEARCH_PATH} | {
             # The text search configuration is looked up through the client's search_path.
             name: configured[name]
             for name in ("search_path", "default_text_search_config")
             if name in configured
         }
-        self.anyone = self._of_role(_ALL)
+        self.anyone = self._of_role(ALL)
         self._special = {role for role in self._names if self._of_role(role) != self.anyone}
 
     def writers_of(self, server: SingleUser, table_oid: int) -> dict[Client, str]:
@@ -84,11 +83,9 @@ class Clients:
         return writers or {self.anyone: ""}
 
     def _of_role(self, role: int) -> Client:
-        settings = dict(self._configured)
-        for key in ((_ALL, _ALL), (self._database, _ALL), (_ALL, role), (self._database, role)):
-            settings |= self._stored.get(key, {})
+        settings = self._configured | self._schema.settings_of(role)
         name = self._names.get(role)
-        own_schema = identifier(name) if name and name in self._schemas else identifier("")
+        own_schema = identifier(name) if name and name in self._namespaces else identifier("")
         search_path = _OWN_SCHEMA.sub(lambda _: own_schema, settings.pop("search_path"))
         return Client(search_path, tuple(sorted(without_owned(settings).items())))
 

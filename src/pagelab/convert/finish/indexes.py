@@ -24,7 +24,6 @@ from pagelab.storage.rewrite import is_compressible, may_expand_too_far
 _Result = TypeVar("_Result")
 
 _COMPARED_ROWS = 10_000
-_LIMIT_EXCEEDED = "54"
 
 
 @dataclass
@@ -143,7 +142,7 @@ class IndexWork:
         try:
             self.as_client(client, index, functools.partial(_reindex, index), keeps=True)
         except StatementFailed as error:
-            if error.sqlstate.startswith(_LIMIT_EXCEEDED):
+            if error.sqlstate.startswith(trials.LIMIT_EXCEEDED):
                 blocker = self._too_wide(index, error)
             else:
                 hint = (

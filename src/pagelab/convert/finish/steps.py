@@ -10,7 +10,6 @@ from pagelab.convert.finish.failures import FinishingFailed, blocker_for, requir
 from pagelab.convert.finish.indexes import IndexWork
 from pagelab.convert.finish.sessions import Sessions
 from pagelab.convert.finish.verify import verify_database
-from pagelab.convert.new_cluster.commit_timestamps import has_commit_timestamps
 from pagelab.convert.new_cluster.staging import Staging
 from pagelab.convert.old_cluster.relations import DatabaseSchema
 from pagelab.convert.pages.relation_log import RelationLog
@@ -37,7 +36,7 @@ def finish_cluster(plan: Plan, staging: Staging, log: RelationLog) -> Iterator[F
         "config_file": config_file,
         "shared_buffers": "32MB",
         "maintenance_work_mem": f"{min(plan.request.work_mem_bytes // KB, _MOST_SETTING_KB)}kB",
-        "track_commit_timestamp": has_commit_timestamps(control),  # Off would delete the timestamps.
+        "track_commit_timestamp": control.has_commit_timestamps,  # Off would delete the timestamps.
         **wal_room(control),
     }
 

@@ -21,7 +21,7 @@ _NAME = r'(?:"(?:[^"]|"")*"|[^\s".]+)'
 _DEFINITION = re.compile(
     rf"CREATE (?:UNIQUE )?INDEX {_NAME} ON (?:ONLY )?{_NAME}\.{_NAME} (USING .*)", re.DOTALL
 )
-_LIMIT_EXCEEDED, _INTERNAL_ERROR, _INVALID_PARAMETER = "54", "XX000", "22023"
+LIMIT_EXCEEDED, _INTERNAL_ERROR, _INVALID_PARAMETER = "54", "XX000", "22023"
 
 # A made-up value is the first of these texts that its type can read. They cover the built-in types that have
 # more than a B-tree, contrib's, pgvector's and PostGIS's. Each row has its own number n.
@@ -121,7 +121,7 @@ def digest_of_keys(server: SingleUser, table: Relation, definition: Definition, 
 
 def shows_a_limit(error: StatementFailed) -> bool:
     """Tell whether an error of a trial can come from the block size."""
-    return error.sqlstate.startswith((_LIMIT_EXCEEDED, _INTERNAL_ERROR, _INVALID_PARAMETER))
+    return error.sqlstate.startswith((LIMIT_EXCEEDED, _INTERNAL_ERROR, _INVALID_PARAMETER))
 
 
 def _read_columns(server: SingleUser, condition: str) -> tuple[_Column, ...]:

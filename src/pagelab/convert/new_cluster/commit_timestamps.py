@@ -10,13 +10,9 @@ from pagelab.pgdata.control import Control
 from pagelab.storage import read_file
 
 _XIDS = 1 << 32
-_SEGMENT_PAGES = 32
+LOG_SEGMENT_PAGES = 32
 _TIMESTAMP_BYTES = 10  # The time and the replication origin.
 _STATUSES_IN_A_BYTE = 4
-
-
-def has_commit_timestamps(control: Control) -> bool:
-    return control.oldest_commit_timestamp_xid != 0
 
 
 def copy_transaction_logs(
@@ -29,20 +25,20 @@ def copy_transaction_logs(
         ("pg_xact", control.oldest_xid, 1, _STATUSES_IN_A_BYTE),
     ):
         page_entries = block_size // entry_bytes
-        segment_entries = _SEGMENT_PAGES * page_entries
+        segment_entries = LOG_SEGMENT_PAGES * page_entries
         for segment in _segments(oldest_xid, next_xid, segment_entries * xids_in_an_entry):
             first = segment * segment_entries
             entries = _read_entries(old / name, old_block_size, entry_bytes, first, segment_entries)
-            pages = np.zeros((_SEGMENT_PAGES, block_size), np.uint8)
+            pages = np.zeros((LOG_SEGMENT_PAGES, block_size), np.uint8)
             pages[:, : page_entries * entry_bytes] = np.frombuffer(entries, np.uint8).reshape(
-                _SEGMENT_PAGES, -1
+                LOG_SEGMENT_PAGES, -1
             )
             ownership.write(new / name / f"{segment:04X}", pages.tobytes())
 
 
 def logs_bytes(old: Path, control: Control) -> int:
     """Return the disk space that `copy_transaction_logs` needs."""
-    names = ("pg_commit_ts", "pg_xact") if has_commit_timestamps(control) else ()
+    names = ("pg_commit_ts", "pg_xact") if control.has_commit_timestamps else ()
     return sum(file.stat().st_size for name in names for file in (old / name).iterdir())
 
 
@@ -55,9 +51,9 @@ def _segments(oldest_xid: int, next_xid: int, segment_xids: int) -> Iterator[int
 def _read_entries(log: Path, block_size: int, entry_bytes: int, first: int, count: int) -> bytes:
     """Read entries of the old log. Missing ones are returned as zeros, which mean that nothing is known."""
     page_entries = block_size // entry_bytes
-    segment_entries, content = _SEGMENT_PAGES * page_entries, bytearray()
+    segment_entries, content = LOG_SEGMENT_PAGES * page_entries, bytearray()
     for segment in range(first // segment_entries, (first + count - 1) // segment_entries + 1):
-        size = _SEGMENT_PAGES * block_size
+        size = LOG_SEGMENT_PAGES * block_size
         stored = (read_file(log / f"{segment:04X}", size) or b"").ljust(size, b"\0")
         for start in range(0, size, block_size):
             content += stored[start : start + page_entries * entry_bytes]

@@ -8,7 +8,7 @@ from pagelab.base.accounts import server_account
 from pagelab.base.ownership import Ownership
 from pagelab.base.processes import run_program
 from pagelab.base.units import MB
-from pagelab.convert.new_cluster.commit_timestamps import copy_transaction_logs, has_commit_timestamps
+from pagelab.convert.new_cluster.commit_timestamps import LOG_SEGMENT_PAGES, copy_transaction_logs
 from pagelab.convert.new_cluster.staging import Staging
 from pagelab.convert.old_cluster.relations import OldCluster
 from pagelab.convert.pages.catalog_edits import horizons
@@ -22,7 +22,6 @@ _TIMELINE = 1
 # The old cluster may run on, or again after a rollback. Its WAL will never reach this far, so the two cannot
 # overwrite each other's files in an archive.
 _WAL_GAP_BYTES = 1 << 48
-_LOG_SEGMENT_PAGES = 32
 _TRANSACTIONS_IN_A_BYTE, _MULTIXACT_OFFSET_BYTES = 4, 4
 
 
@@ -56,7 +55,7 @@ def write_control(
     ownership.write(staging.path / "PG_VERSION", f"{old.major}\n".encode())
     ownership.write(Path(control_path(staging.path)), new_server.control_file)
     xid, multixact = horizons(old)
-    segment_bytes = _LOG_SEGMENT_PAGES * block_size
+    segment_bytes = LOG_SEGMENT_PAGES * block_size
     for log, byte in (
         ("pg_xact", xid // _TRANSACTIONS_IN_A_BYTE),
         ("pg_multixact/offsets", multixact * _MULTIXACT_OFFSET_BYTES),
@@ -75,7 +74,7 @@ def write_control(
         "wal-segsize": old.wal_segment_bytes // MB,
         "next-wal-file": wal_file,
     }
-    if has_commit_timestamps(old):
+    if old.has_commit_timestamps:
         copy_transaction_logs(source.path, old, staging.path, block_size, ownership)
         options["oldest-transaction-id"] = old.oldest_xid
         options["commit-timestamp-ids"] = (

@@ -25,6 +25,7 @@ from pagelab.storage.rewrite import Tree
 
 BTREE = "btree"
 BPCHAR = 1042
+ALL = 0  # In pg_db_role_setting, OID 0 means every database or every role.
 
 # Under a built-in operator class, equal values of these types have equal bytes: bool, bytea, "char", the
 # integers, oid, tid, money, date, time, both timestamps, uuid, pg_lsn and xid8.
@@ -91,6 +92,13 @@ class DatabaseSchema:
         """Return the settings of ALTER DATABASE and ALTER ROLE, by database and role. OID 0 means all."""
         stored = self.rows.select("pg_db_role_setting", "setdatabase", "setrole", "setconfig")
         return {(database, role): dict(_settings(config)) for database, role, config in stored}
+
+    def settings_of(self, role: int) -> dict[str, str]:
+        """Return the stored settings that a role gets in this database. The more specific ones win."""
+        database, settings = self.database.oid, dict[str, str]()
+        for key in ((ALL, ALL), (database, ALL), (ALL, role), (database, role)):
+            settings |= self.stored_settings.get(key, {})
+        return settings
 
 
 @dataclass(frozen=True)

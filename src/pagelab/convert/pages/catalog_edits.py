@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Iterator
 
-from pagelab.convert.new_cluster.commit_timestamps import has_commit_timestamps
 from pagelab.convert.old_cluster.relations import DatabaseSchema, TableGroup
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.pgdata.control import Control
@@ -26,7 +25,7 @@ class CatalogEdits:
         self._schema, self._ledger, self._block_size = schema, log, block_size
         xid, multixact = horizons(control)
         # VACUUM would discard all commit timestamps from before an advanced horizon.
-        self._horizons = None if has_commit_timestamps(control) else xid, multixact
+        self._horizons = None if control.has_commit_timestamps else xid, multixact
 
     def edit_for(self, group: TableGroup) -> RowEdit | None:
         edits = {"pg_class": self._classes, "pg_database": self._databases, "pg_index": self._indexes}

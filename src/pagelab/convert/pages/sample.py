@@ -112,12 +112,14 @@ def _chosen_blocks(old: OldCluster, group: TableGroup, indexes: list[Index], tab
     wanted = max(min(total * table_bytes // old.total_bytes(group), total), 1)
     places = min(wanted, _SPREAD_PLACES)
     chosen = {total * place // places + step for place in range(places) for step in range(wanted // places)}
-    measures = [(index, kind) for index in indexes for kind in (sizes.STORED_BYTES, sizes.EXPANDED_BYTES)]
-    widest = [_Largest() for _ in measures]
+    kinds = (sizes.STORED_BYTES, sizes.EXPANDED_BYTES)
+    widest_by_index = [{kind: _Largest() for kind in kinds} for _ in indexes]
     for batch in sizes.live_batches(directory, reader, group.table):
-        for largest, (index, kind) in zip(widest, measures, strict=True):
+        for index, by_kind in zip(indexes, widest_by_index, strict=True):
             found = sizes.value_sizes(batch, group.columns, index.table_columns)
-            largest.add(found[:, kind], found[:, sizes.BLOCK])
+            for kind, largest in by_kind.items():
+                largest.add(found[:, kind], found[:, sizes.BLOCK])
+    widest = [largest for by_kind in widest_by_index for largest in by_kind.values()]
     for index in indexes:
         widest.append(longest := _Largest())
         for entries in (

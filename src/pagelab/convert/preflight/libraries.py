@@ -7,14 +7,13 @@ from collections.abc import Iterator, Mapping
 import psycopg
 from psycopg import sql
 
-from pagelab.convert.old_cluster.relations import OldCluster
+from pagelab.convert.old_cluster.relations import ALL, OldCluster
 from pagelab.convert.preflight import requirements
 from pagelab.convert.results import Finding, sentence
 from pagelab.pgdata.majors import major_version
 from pagelab.server import Server
 
 _PATH = "dynamic_library_path"
-_ALL = 0  # In pg_db_role_setting, OID 0 means every database or every role.
 _MISSING, _UNLOADABLE = "could not access", re.compile("could not (access|load)|incompatible library")
 _HINT = "Build it for the new server with `pagelab extension install`, or remove what needs it."
 
@@ -38,9 +37,9 @@ def library_blockers(
             yield from check(f"{setting} names", None, file, [configured])
     for schema in old.schemas:
         name, oid = schema.database.name, schema.database.oid
-        own = {key: one for key, one in stored.items() if key[0] in (_ALL, oid)}
-        usual = (own.get((_ALL, _ALL), {}) | own.get((oid, _ALL), {})).get(_PATH, configured)
-        paths = [usual, *(one[_PATH] for (_, role), one in own.items() if role != _ALL and _PATH in one)]
+        own = {key: one for key, one in stored.items() if key[0] in (ALL, oid)}
+        usual = schema.settings_of(ALL).get(_PATH, configured)
+        paths = [usual, *(one[_PATH] for (_, role), one in own.items() if role != ALL and _PATH in one)]
         functions = [
             (f'functions in database "{name}" need', one.file) for one in requirements.libraries(schema)
         ]
