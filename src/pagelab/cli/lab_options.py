@@ -32,6 +32,7 @@ class MeasuringOptions:
         database: The database that the workloads run in, if your cluster has several.
         base: A SPEC that every variant starts from, such as extension=./my_extension.
         set: NAME=VALUE, a setting for every variant. Repeatable.
+        steady: Measure servers as they run in production, with checkpoints, autovacuum and ageing data.
         rounds: Measure exactly this many rounds.
         budget: About how long to measure. Default: 2min; 25s for settings alone; more for sweeps and series.
         margin: The smallest change that matters; 2% by default.
@@ -42,6 +43,7 @@ class MeasuringOptions:
     database: str | None = None
     base: str | None = None
     set: list[str] | None = None
+    steady: bool = False
     rounds: int | None = None
     budget: str | None = None
     margin: str | None = None
@@ -61,7 +63,9 @@ class _WorkloadOptions:
         workloads: A workload or suite from `pagelab workloads`, or your own file. Repeatable. Default: quick.
         setup: A psql script or a dump that loads the data for your own workloads.
         from_cluster: A stopped cluster or base backup for your own workloads. Only copies of it are used.
+        measure: What gets a verdict: time, cpu, instructions, wal or memory. Repeatable. Default: time.
         metric: Compare this column of your workload's result instead of its time.
+        memory: Each server's cache, such as 256MB or 10% of the data. The kernel's cache is bypassed.
         scale: The amount of data: a multiple of the default, or the scale factor of pgbench and TPC-H.
         seed: The random seed. An earlier run's seed repeats its link orders and its order of measurements.
     """
@@ -69,7 +73,9 @@ class _WorkloadOptions:
     workloads: Annotated[list[str] | None, Parameter(name="--workload")] = None
     setup: Path | None = None
     from_cluster: Path | None = None
+    measure: list[str] | None = None
     metric: str | None = None
+    memory: str | None = None
     scale: float | None = None
     seed: int | None = None
 

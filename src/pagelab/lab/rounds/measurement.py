@@ -55,7 +55,9 @@ class Measurement:
                 self._fail(label, finished.failures[label])
                 del tasks[label]
             self.note_other_runs(finished.other_runs, finished.host)
-            self._store.add_round(finished.number, finished.seconds, finished.samples, finished.host)
+            self._store.add_round(
+                finished.number, finished.seconds, finished.samples, finished.host, finished.records
+            )
         self._facts.is_complete = True
         self._store.save_facts()
 

@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from pagelab.lab.meters.selection import meters_for
@@ -11,7 +11,7 @@ from pagelab.lab.rounds.machine import RunMarker
 from pagelab.lab.rounds.server_group import Job, ServerGroup, WorkloadFailed
 from pagelab.lab.rounds.turns import take_turns
 from pagelab.lab.runs.facts import Survey
-from pagelab.lab.runs.samples import Round
+from pagelab.lab.runs.samples import Record, Round
 
 _WANTED_ROUNDS = 12
 _START_AND_STOP_SECONDS = 0.15  # This estimate sets the length of rounds, and not their number.
@@ -61,6 +61,7 @@ class FinishedRound(NamedTuple):
     failures: dict[str, WorkloadFailed]
     other_runs: list[int]  # The process ids of other runs that were measuring on the same machine.
     host: str = ""  # It is empty for this machine.
+    records: Mapping[str, list[Record]] = {}  # For each workload that keeps them, one for each variant.
 
 
 class RoundRunner(Protocol):

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-RUN_VERSION = 1
+RUN_VERSION = 2
 
 Counters = dict[str, int | float]  # Integers stay integers in the JSON output.
 Settings = dict[str, str]
@@ -58,6 +58,7 @@ class StoredWorkload(Stored):
     direct_io: bool = stored_as("direct_io")
     expect_plan: str = stored_as("expect_plan")
     metric: str = stored_as("metric")
+    measures: list[str] = stored_as("measures", [])
     settings: Settings = stored_as("settings")
     sort_rows: int = stored_as("sort_rows", 0)
     sort_tuple_bytes: int = stored_as("sort_tuple_bytes", 0)

@@ -1,9 +1,10 @@
 """What the meters read from one operation."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 TIME, METRIC = "time", "metric"  # The names of the two meters that a verdict can rest on.
+CPU, INSTRUCTIONS, WAL, MEMORY = "cpu", "instructions", "wal", "memory"
 
 
 class Sample(NamedTuple):
@@ -18,3 +19,4 @@ class Sample(NamedTuple):
 
 
 Round = list[list[Sample]]  # For each variant, its samples in the order of the turns.
+Record = dict[str, Any]  # What a load keeps about one side of a whole round. It is stored as JSON.

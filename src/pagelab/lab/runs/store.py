@@ -5,7 +5,7 @@ import datetime
 import json
 import secrets
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,7 +16,7 @@ from pagelab.base.scratch import locked
 from pagelab.errors import Corrupt, Refused
 from pagelab.lab.meters.profiling.recorded import Recorded
 from pagelab.lab.runs.facts import RUN_VERSION, Facts
-from pagelab.lab.runs.samples import METRIC, TIME, Round, Sample
+from pagelab.lab.runs.samples import METRIC, TIME, Record, Round, Sample
 
 FILE_NAME = "run.sqlite"
 
@@ -41,6 +41,10 @@ _OPTIONAL_TABLES = """
         turn INTEGER NOT NULL, meter TEXT NOT NULL, value REAL NOT NULL,
         PRIMARY KEY (workload, round, variant, turn, meter)
     ) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS records (
+        round INTEGER NOT NULL REFERENCES rounds, workload TEXT NOT NULL, variant INTEGER NOT NULL,
+        json TEXT NOT NULL, PRIMARY KEY (workload, round, variant)
+    );
 """
 _PROFILE = "profile of "  # With a workload's label after it, this names a row of `facts`.
 
@@ -63,7 +67,8 @@ class RunStore:
         """Start over with `facts` if nothing has been measured. Otherwise require the same inputs."""
         if not self.has_begun():
             self._connection.executescript(
-                "BEGIN; DELETE FROM hosts; DELETE FROM rounds; DELETE FROM facts; COMMIT"
+                "BEGIN; DELETE FROM hosts; DELETE FROM records; DELETE FROM rounds; DELETE FROM facts;"
+                f"PRAGMA user_version = {RUN_VERSION}; COMMIT"
             )
             self.facts, self._saved = facts, {}
             self.save_facts()
@@ -81,7 +86,14 @@ class RunStore:
             hint="Choose another --out. `pagelab report` still shows that run.",
         )
 
-    def add_round(self, number: int, seconds: float, by_workload: dict[str, Round], host: str = "") -> None:
+    def add_round(
+        self,
+        number: int,
+        seconds: float,
+        by_workload: dict[str, Round],
+        host: str = "",
+        records: Mapping[str, list[Record]] | None = None,
+    ) -> None:
         """Store a round in one transaction. The primary key rejects a round that is already there."""
         samples, readings = [], []
         for workload, sides in by_workload.items():
@@ -95,6 +107,11 @@ class RunStore:
             self._connection.execute("INSERT INTO rounds VALUES (?, ?)", [number, seconds])
             self._connection.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)", samples)
             self._connection.executemany("INSERT INTO readings VALUES (?, ?, ?, ?, ?, ?)", readings)
+            for workload, by_variant in (records or {}).items():
+                rows = [
+                    (number, workload, variant, json.dumps(each)) for variant, each in enumerate(by_variant)
+                ]
+                self._connection.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", rows)
             if host:
                 self._connection.execute("INSERT INTO hosts VALUES (?, ?)", [number, host])
 
@@ -105,12 +122,20 @@ class RunStore:
         for number, _, variant, _, value, work, latencies in self._select(query, workload):
             sample = Sample({judged: value}, work, array.array("f", latencies))
             rounds.setdefault(number, {}).setdefault(variant, []).append(sample)
-        if self._select("SELECT 1 FROM sqlite_master WHERE name = 'readings'"):
+        if self._has_table("readings"):
             query = "SELECT * FROM readings WHERE workload = ?"
             for number, _, variant, turn, meter, value in self._select(query, workload):
                 if number in rounds:  # A run that is still going may have added a round meanwhile.
                     rounds[number][variant][turn].readings[meter] = value
         return [list(sides.values()) for sides in rounds.values()]
+
+    def records_of(self, workload: str) -> list[list[Record]]:
+        """Return each round's records by variant, in the order of `rounds_of`. Format 1 has none."""
+        rounds: dict[int, list[Record]] = {}
+        query = "SELECT round, json FROM records WHERE workload = ? ORDER BY round, variant"
+        for number, text in self._select(query, workload) if self._has_table("records") else ():
+            rounds.setdefault(number, []).append(json.loads(text))
+        return list(rounds.values())
 
     def round_seconds(self) -> list[float]:
         return [seconds for (seconds,) in self._select("SELECT seconds FROM rounds ORDER BY round")]
@@ -133,6 +158,9 @@ class RunStore:
 
     def _judged_meter(self, workload: str) -> str:
         return METRIC if self.facts.workloads[workload].metric else TIME
+
+    def _has_table(self, name: str) -> bool:
+        return bool(self._select("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     def _select(self, query: str, *parameters: object) -> list[Any]:
         return self._connection.execute(query, parameters).fetchall()

@@ -4,19 +4,22 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from pagelab.base.units import parse_percent, parse_seconds
 from pagelab.build import SETTING_NAME
 from pagelab.errors import Refused
+from pagelab.lab.study.cache_size import cache_bytes
 from pagelab.lab.study.sweep_values import MAX_AXES, MAX_POINTS, expand
 from pagelab.text.toml_files import Model, Value, read_toml, setting_text, validate
 
 STUDY_VERSION = 1
 MIN_ROUNDS, MAX_ROUNDS = 3, 100_000
 MAX_VARIANTS = 26
+
+MeasureName = Literal["time", "cpu", "instructions", "wal", "memory"]
 
 
 def _as_text(value: object) -> object:
@@ -93,7 +96,10 @@ class Study(Model):
     setup: Text = ""
     from_cluster: Text = ""
     database: str = ""
+    measure: Annotated[tuple[MeasureName, ...], BeforeValidator(_as_texts)] = ()
     metric: str = ""
+    steady: bool = False
+    memory: str = ""
     scale: Annotated[float, Field(gt=0, le=100_000)] | None = None
     rounds: Annotated[int, Field(ge=MIN_ROUNDS, le=MAX_ROUNDS)] | None = None
     budget: Seconds | None = None
@@ -124,6 +130,8 @@ def make_study(fields: dict[str, Any], subject: str = "this comparison") -> Stud
         )
     if study.rounds and study.budget:
         raise Refused("rounds and budget both say how long to measure", hint="Give one of them.")
+    if study.memory:
+        cache_bytes(study.memory, data_bytes=0)
     _check_size_of_sweep(study)
     return study
 

@@ -44,6 +44,7 @@ class Workload:
     direct_io: bool = False
     expect_plan: str = ""
     metric: str = ""
+    measures: tuple[str, ...] = ()  # Those that --measure names.
     settings: dict[str, str] = field(default_factory=dict)
     sort_rows: int = 0  # This and the next describe the input of the workload's sort, for the forecast.
     sort_tuple_bytes: int = 0

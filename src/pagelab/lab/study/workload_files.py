@@ -235,6 +235,7 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
         direct_io=values.get("direct_io") is True,
         expect_plan=filled(file.expect_plan),
         metric=filled(file.metric) or (study.metric if file.kind == "sql" and uses_users_data else ""),
+        measures=tuple(dict.fromkeys(study.measure)),
         settings={setting: filled(value) for setting, value in file.settings.items()},
         sort_rows=count("sort_rows"),
         sort_tuple_bytes=count("sort_tuple_bytes"),
