@@ -104,7 +104,7 @@ class IndexWork:
         if relation.access_method != BTREE:
             return True
         return (
-            may_expand_too_far(index.tree.columns, old, new)
+            may_expand_too_far(index.definition.columns, old, new)
             and relation.table_oid in self.schema.empty_tables
         )
 
@@ -114,7 +114,7 @@ class IndexWork:
         return (
             grows
             and self.log.is_rebuilt(index.relation)
-            and sum(map(is_compressible, index.tree.columns)) > 1
+            and sum(map(is_compressible, index.definition.columns)) > 1
         )
 
     def _try(self, client: Client, index: Index) -> Finding | None:
@@ -171,4 +171,4 @@ def _reindex(index: Index, server: SingleUser) -> None:
         server.run(flags.format("indisunique = false"))
     server.run(f"REINDEX INDEX {sql_name(server, index.relation)}")
     if not index.is_valid:
-        server.run(flags.format(f"indisvalid = false, indisunique = {index.tree.is_unique}"))
+        server.run(flags.format(f"indisvalid = false, indisunique = {index.definition.is_unique}"))

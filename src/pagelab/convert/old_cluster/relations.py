@@ -21,7 +21,7 @@ from pagelab.storage import (
     Relation,
     varlena,
 )
-from pagelab.storage.rewrite import Tree
+from pagelab.storage.rewrite import IndexDefinition
 
 BTREE = "btree"
 BPCHAR = 1042
@@ -36,12 +36,15 @@ _VECTOR_HEADER_BYTES = 20
 
 @dataclass(frozen=True)
 class Index:
-    tree: Tree  # Its description of the keys applies only to a B-tree.
-    is_valid: bool
+    definition: IndexDefinition
     enforces_constraint: bool  # It is unique, or serves an exclusion constraint.
     runs_user_code: bool  # It has an expression, a predicate or an operator class that is not built in.
     key_types: tuple[int, ...]  # The input types of its operator classes.
     table_columns: Collection[int]  # The numbers of the table's columns that its entries may depend on.
+
+    @property
+    def is_valid(self) -> bool:
+        return self.definition.is_valid
 
     @property
     def is_maintained(self) -> bool:
@@ -50,7 +53,7 @@ class Index:
 
     @property
     def relation(self) -> Relation:
-        return self.tree.relation
+        return self.definition.relation
 
 
 @dataclass
@@ -194,8 +197,7 @@ def _read_indexes(schema: DatabaseSchema) -> Iterator[Index]:
         types, bytewise = keys_of(classes, collations)
         key_columns = memoryview(keys[_VECTOR_HEADER_BYTES:]).cast("h").tolist()
         yield Index(
-            Tree(relation, rows.columns[oid], bytewise, bool(is_unique)),
-            is_valid=bool(is_valid),
+            IndexDefinition(relation, rows.columns[oid], bytewise, bool(is_unique), bool(is_valid)),
             enforces_constraint=bool(is_unique or excludes),
             runs_user_code=any(expressions) or max(_oids(classes)) >= FIRST_USER_OID,
             key_types=types,

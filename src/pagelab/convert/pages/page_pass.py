@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pagelab.convert.old_cluster.relations import BTREE, OldCluster, TableGroup
+from pagelab.convert.old_cluster.relations import Index, OldCluster, TableGroup
 from pagelab.convert.pages.catalog_edits import EDITED_LAST, CatalogEdits
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.pages.sample import Sample, SampleRewriter
@@ -14,8 +14,8 @@ from pagelab.convert.pages.worker_pool import WorkerPool
 from pagelab.convert.preflight.declared_widths import may_have_unfit_entries, may_have_unfit_rows
 from pagelab.errors import Corrupt
 from pagelab.geometry import Geometry
-from pagelab.storage import MOST_BLOCKS, Relation, thread_count
-from pagelab.storage.rewrite import Destination, OldTree, RewriteContext
+from pagelab.storage import MOST_BLOCKS, thread_count
+from pagelab.storage.rewrite import CARRIED_KINDS, Destination, RewriteContext
 
 MOST_LIKELY_GROWTH = 3  # With free space of this many times the old size, pages are not counted first.
 
@@ -80,15 +80,17 @@ class PagePass:
             if may_have_unfit_rows(group, self.geometry) or self._may_overflow(group)
         }
         indexes = [
-            (group, index.relation)
+            (group, index)
             for group in groups
             for index in group.indexes
             if index.is_maintained
             and index.relation.path not in self.deferred
-            and index.relation.access_method == BTREE
+            and index.relation.access_method in CARRIED_KINDS
             and may_have_unfit_entries(index, self.geometry)
         ]
-        with self._workers("Checking keys", sum(self.old.bytes_of(index) for _, index in indexes)) as workers:
+        with self._workers(
+            "Checking keys", sum(self.old.bytes_of(index.relation) for _, index in indexes)
+        ) as workers:
             context = self._rewriter(workers, Destination(), None).context
             jobs = (functools.partial(_has_long_key, context, index) for _, index in indexes)
             doubtful |= {
@@ -111,8 +113,9 @@ class PagePass:
         return TableRewriter(self.old, context, new, RelationLog(), self.accepted, self.deferred)
 
 
-def _has_long_key(context: RewriteContext, index: Relation) -> bool:
+def _has_long_key(context: RewriteContext, index: Index) -> bool:
+    may_not_fit = CARRIED_KINDS[index.relation.access_method].may_not_fit
     try:
-        return OldTree(context, index).longest_key() > context.geometry.max_index_entry_bytes
+        return may_not_fit is not None and may_not_fit(context, index.definition)
     except Corrupt:
         return True  # Measuring the index will say what is wrong, if the tree leads to that page at all.

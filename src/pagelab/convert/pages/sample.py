@@ -37,6 +37,7 @@ from pagelab.storage.rewrite import (
     RewrittenHeap,
     RowEdit,
     Runner,
+    btree_builder,
 )
 
 TABLE_BYTES = 16 * MB
@@ -175,8 +176,9 @@ class SampleRewriter(TableRewriter):
             if self.sample.survey.is_rebuilt(index.relation):
                 self._leave_to_server(index, "")
             elif table.is_system and index.relation.access_method == BTREE:
+                path = self._path(index.relation)
                 self._record_size(
-                    index, index.tree.builder(context, self._path(index.relation), True).finish()
+                    index, btree_builder(context, index.definition, path, all_equal_image=True).finish()
                 )
             else:
                 self._write_placeholder(index)

@@ -23,22 +23,19 @@ from pagelab.storage import (
     weak_sign_of_loss,
 )
 from pagelab.storage.rewrite import (
+    CARRIED_KINDS,
     Chunks,
     HeapRewrite,
-    OldTree,
+    IndexSize,
     RewriteContext,
     RewrittenHeap,
-    RewrittenTree,
+    RewrittenIndex,
     RowEdit,
     Runner,
     TooLarge,
-    TreeSize,
-    is_compressible,
+    btree_builder,
     rewrite_sequence,
-    rewrite_tree,
 )
-
-_LONGEST_SHORT_VALUE = 130  # Up to this size, with a 4-byte header, an index gives a value a 1-byte header.
 
 
 @dataclass(frozen=True)
@@ -80,24 +77,18 @@ class TableRewriter:
         return None
 
     def rewrite_index(self, index: Index, heap: RewrittenHeap) -> None:
-        """Carry an index over, or leave it to the new server.
-
-        To carry another kind of index, add a branch that writes its files and calls `_record`; it is then not
-        rebuilt. The other tests for BTREE under convert/ only choose early checks, trials and amcheck.
-        """
+        """Carry an index over, or leave it to the new server."""
         relation = index.relation
         with self._blaming(relation):
             if not index.is_maintained or relation.path in self.deferred:
                 self._leave_empty(index)
-            elif relation.access_method != BTREE:
-                self._leave_to_server(index, f"It is a {relation.access_method} index.")
-            elif not (old := OldTree(self.context, relation)).orders_by_address:
-                self._leave_to_server(index, "It was built before PostgreSQL 12.")
-            else:
-                self._record_tree(
-                    index, rewrite_tree(self.context, index.tree, old, self._path(relation), heap)
+            elif kind := CARRIED_KINDS.get(relation.access_method):
+                self._record_index(
+                    index, kind.rewrite(self.context, index.definition, self._path(relation), heap)
                 )
                 return
+            else:
+                self._leave_to_server(index, f"It is a {relation.access_method} index.")
             self._hold_against_table(relation, heap.line_pointers)
             self.context.tick(self.old.bytes_of(relation))
 
@@ -115,7 +106,8 @@ class TableRewriter:
     def _write_chunks(self, group: TableGroup, chunks: Chunks) -> None:
         maintained = [index for index in group.indexes if index.is_maintained]
         builders = [
-            index.tree.builder(self.context, self._path(index.relation), True) for index in maintained
+            btree_builder(self.context, index.definition, self._path(index.relation), all_equal_image=True)
+            for index in maintained
         ]
         self._record(group.table, *chunks.write(self._path(group.table), builders))
         for index, builder in zip(maintained, builders, strict=True):
@@ -170,24 +162,12 @@ class TableRewriter:
                 finding_on(table, "feature", "has values in lz4, which the new build lacks", hint=hint)
             )
 
-    def _record_tree(self, index: Index, tree: RewrittenTree) -> None:
-        geometry = self.context.geometry
-        self._record_size(index, tree.size)
-        if tree.unfit:
-            self._block(unfit_entries(index, tree.unfit, geometry))
-        elif tree.unfit_if_inserted:
-            self._block(unfit_entries(index, tree.unfit_if_inserted, geometry, once_expanded=True))
-        elif not tree.is_complete:
-            self._leave_to_server(index, "Some entries fit only if the server can compress them.")
-        elif (
-            index.is_valid
-            and geometry.index_compression_bytes < min(_LONGEST_SHORT_VALUE, tree.longest_key)
-            and geometry.block_size < self.context.source.geometry.block_size
-            and any(map(is_compressible, index.tree.columns))
-        ):
-            self._leave_to_server(
-                index, "At this size the server compresses short keys, and amcheck expects that."
-            )
+    def _record_index(self, index: Index, rewritten: RewrittenIndex) -> None:
+        self._record_size(index, rewritten.size)
+        if rewritten.unfit or rewritten.unfit_if_inserted:
+            self._block(unfit_entries(index, rewritten, self.context.geometry))
+        elif rewritten.why_rebuilt:
+            self._leave_to_server(index, rewritten.why_rebuilt)
 
     def _leave_to_server(self, index: Index, why: str) -> None:
         self._write_placeholder(index)
@@ -211,12 +191,12 @@ class TableRewriter:
         self.log.unready.add(relation.path)
         destination.remove(path)
         if relation.access_method == BTREE:
-            return index.tree.builder(self.context, path, False).finish().blocks
+            return btree_builder(self.context, index.definition, path, all_equal_image=False).finish().blocks
         for fork in ["", INIT_FORK] if relation.persistence == "unlogged" else [""]:
             destination.write(path + fork, 0, self.context.buffers.new_pages[:0])
         return 0
 
-    def _record_size(self, index: Index, size: TreeSize) -> None:
+    def _record_size(self, index: Index, size: IndexSize) -> None:
         self._record(index.relation, size.blocks, size.entries, depth=size.depth)
 
     def _record(self, relation: Relation, blocks: int, rows: int, **more: Any) -> None:

@@ -33,7 +33,7 @@ def may_have_unfit_rows(group: TableGroup, geometry: Geometry) -> bool:
 
 def may_have_unfit_entries(index: Index, geometry: Geometry) -> bool:
     return (
-        _LONGEST_HEADER_BYTES + _longest(index.tree.columns) + _MOST_PADDING_BYTES
+        _LONGEST_HEADER_BYTES + _longest(index.definition.columns) + _MOST_PADDING_BYTES
         > geometry.max_index_entry_bytes
     )
 

@@ -9,7 +9,7 @@ from pagelab.convert.request import DECLARED_WIDTHS
 from pagelab.convert.results import Finding, finding_on
 from pagelab.geometry import Geometry
 from pagelab.storage import Relation
-from pagelab.storage.rewrite import HeapFindings, Unfit, is_compressible
+from pagelab.storage.rewrite import HeapFindings, RewrittenIndex, Unfit, is_compressible
 
 TOO_WIDE = "too-wide"
 
@@ -42,8 +42,10 @@ def unfit_rows(
     yield finding_on(table, TOO_WIDE, does_not_fit(geometry), detail, hint)
 
 
-def unfit_entries(index: Index, unfit: Unfit, geometry: Geometry, *, once_expanded: bool = False) -> Finding:
-    detail = _measured("The entry for row", unfit, geometry.max_index_entry_bytes)
+def unfit_entries(index: Index, rewritten: RewrittenIndex, geometry: Geometry) -> Finding:
+    unfit, once_expanded = rewritten.unfit or rewritten.unfit_if_inserted, not rewritten.unfit
+    assert unfit
+    detail = _measured("The entry for row", unfit, rewritten.most_entry_bytes)
     if once_expanded:
         detail += " Larger blocks no longer compress these keys, so the same row could not be inserted again."
     size = "smaller" if once_expanded else "larger"

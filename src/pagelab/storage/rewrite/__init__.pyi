@@ -1,10 +1,9 @@
 from .btree.entry_limits import is_compressible as is_compressible
 from .btree.entry_limits import may_expand_too_far as may_expand_too_far
-from .btree.new_tree import TreeSize as TreeSize
-from .btree.old_tree import OldTree as OldTree
-from .btree.rewrite import RewrittenTree as RewrittenTree
-from .btree.rewrite import Tree as Tree
-from .btree.rewrite import rewrite_tree as rewrite_tree
+from .btree.rewrite import btree_builder as btree_builder
+from .carried_index import IndexDefinition as IndexDefinition
+from .carried_index import IndexSize as IndexSize
+from .carried_index import RewrittenIndex as RewrittenIndex
 from .context import HEAP_BATCH_BYTES as HEAP_BATCH_BYTES
 from .context import RewriteContext as RewriteContext
 from .context import Runner as Runner
@@ -19,6 +18,7 @@ from .heap.wide_rows import DROPPED as DROPPED
 from .heap.wide_rows import MOVABLE as MOVABLE
 from .heap.wide_rows import STAYS as STAYS
 from .heap.wide_rows import role_of as role_of
+from .indexes import CARRIED_KINDS as CARRIED_KINDS
 from .results import HeapFindings as HeapFindings
 from .results import RewrittenHeap as RewrittenHeap
 from .results import Unfit as Unfit

@@ -1,7 +1,6 @@
 """Builds a B-tree bottom-up from entries that come in order."""
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,19 +18,12 @@ from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.btree import new_level as state
 from pagelab.storage.rewrite.btree.new_level import Level, add_entries, end_level, open_page
 from pagelab.storage.rewrite.btree.pivots import UNREADABLE
+from pagelab.storage.rewrite.carried_index import REINDEX_HINT, IndexSize
 from pagelab.storage.rewrite.context import WRITE_BYTES, RewriteContext
 from pagelab.storage.rewrite.destination import require_addressable
 
-REINDEX_HINT = "REINDEX the index in the old cluster."
-
 _LEAF_FILLFACTOR, _INNER_FILLFACTOR = 90, 70
 _POSTING_SHARE = 10  # A posting list takes at most a tenth of a page.
-
-
-class TreeSize(NamedTuple):
-    blocks: int
-    entries: int
-    depth: int
 
 
 class TreeBuilder:
@@ -61,7 +53,7 @@ class TreeBuilder:
             self._entries += live
             self._add_to(0, data, keys, tids)
 
-    def finish(self) -> TreeSize:
+    def finish(self) -> IndexSize:
         root, height = NO_PAGE, 0
         while height < len(self._levels):
             level = self._levels[height]
@@ -80,7 +72,7 @@ class TreeBuilder:
         )
         if self._index.persistence == "unlogged":
             self._write_metapage(self._path + INIT_FORK, NO_PAGE, 0)
-        return TreeSize(self._next_block, self._entries, height)
+        return IndexSize(self._next_block, self._entries, height)
 
     def _add_to(self, height: int, data: Bytes, keys: Integers, tids: Integers) -> None:
         if height == len(self._levels):
