@@ -40,9 +40,8 @@ class ScriptPart(NamedTuple):
     lines: list[bytes]
 
 
-def tokens(text: str) -> Iterator[Token]:
+def tokens(text: str, position: int = 0) -> Iterator[Token]:
     """Yield all but spaces and comments. If a quote or comment is never closed, its opening comes last."""
-    position = 0
     while match := _TOKEN.match(text, position):
         kind, token, end = match.lastgroup or "", match[0], match.end()
         if kind == "comment":

@@ -5,6 +5,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pagelab.errors import Refused
+from pagelab.text.sql_copy import (
+    DataFile,
+    InlineData,
+    copies_from_client,
+    data_file,
+    data_path,
+    is_copy_command,
+    lift_inline_data,
+    no_data,
+    parse_copy_command,
+)
 from pagelab.text.sql_scanner import StatementReader, Token, tokens
 
 # These psql commands change only how psql shows things, or a variable that has been filled in already.
@@ -36,6 +47,8 @@ class Statement(str):
 
     origin = Origin("")
     line = 1
+    data: InlineData | DataFile | None = None  # What a COPY FROM STDIN sends.
+    output = ""  # The file that a \copy writes to.
 
     def place(self, position: int = 0) -> str:
         """Name the file and line of the character at this position."""
@@ -49,14 +62,23 @@ def located(text: str, origin: Origin, line: int = 1) -> Statement:
 
 
 def split_statements(text: str, subject: str, origin: Origin | None = None) -> list[Statement]:
+    text, inline_data = lift_inline_data(text, subject)
     text = _as_psql_sends_it(text, subject)
     reader, spans, start, end = StatementReader(), [], 0, 0
     for token in _checked_tokens(text, subject):
+        if is_copy_command(token):
+            if reader.words:
+                raise Refused(
+                    f"{subject} has a \\copy within a statement, in line {line_at(text, token.position)}",
+                    hint="End the statement before it with a semicolon.",
+                )
+            spans.append((token.position, token.position + len(token.text)))
+            continue
         if token.kind == "command" and not _HARMLESS_COMMAND.match(token.text):
             command, line = token.text.split()[0], line_at(text, token.position)
             raise Refused(
                 f"{subject} has the psql command {command} in line {line}",
-                hint="A workload is plain SQL or a pgbench script. psql's commands belong in --setup.",
+                hint="A workload is SQL or a pgbench script. Other psql commands belong in --setup.",
             )
         has_begun = bool(reader.words)
         if reader.add(token) or token.kind == "command":
@@ -68,18 +90,46 @@ def split_statements(text: str, subject: str, origin: Origin | None = None) -> l
     for first, last in spans + ([(start, end)] if reader.words else []):
         line, counted = line + text.count("\n", counted, first), first
         statements.append(located(text[first:last], origin or Origin(subject), line))
-    return statements
+    return list(_with_copy_data(statements, iter(inline_data), subject))
+
+
+def _with_copy_data(
+    statements: list[Statement], inline_data: Iterator[InlineData], subject: str
+) -> Iterator[Statement]:
+    """Turn each \\copy into SQL, and give each COPY its data.
+
+    The digest of the data goes into a comment. So whatever a statement's text identifies, such as a stored
+    run or loaded data, changes when the data does.
+    """
+    written: set[str] = set()
+    for statement in statements:
+        sql, path, place = str(statement), None, f"line {statement.line} of {subject}"
+        if statement.startswith("\\"):
+            sql, _, name = parse_copy_command(statement, place)
+            path = data_path(name, statement.origin.file) if name else None
+        data: InlineData | DataFile | None = None
+        if copies_from_client(sql):
+            if path:
+                data = DataFile(str(path), "") if str(path) in written else data_file(path, place)
+            elif not (data := next(inline_data, None)):
+                raise no_data(place)
+            sql += f" /* data {data.sha256} */" if data.sha256 else ""
+        copy = located(sql, statement.origin, statement.line)
+        copy.data, copy.output = data, str(path) if path and not data else ""
+        written.add(copy.output)
+        yield copy
 
 
 def is_pgbench_script(text: str, subject: str) -> bool:
     """Return whether the text has pgbench's syntax. Both have \\set, so any psql syntax rules pgbench out."""
-    is_possible, is_psql = False, False
+    text, inline_data = lift_inline_data(text, subject)
+    is_possible, is_psql = False, bool(inline_data)
     for kind, token, position in _checked_tokens(text, subject):
         if kind == "command":
             if _ONLY_PGBENCH.match(token):
                 return True
             is_possible |= bool(_EITHER_PROGRAM.match(token))
-            is_psql |= _is_only_psqls(token)
+            is_psql |= _is_only_psqls(token) or is_copy_command(Token(kind, token, position))
         elif token == ":" and (reference := _VARIABLE.match(text, position)):
             is_possible |= reference["name"] in _PGBENCH_VARIABLES
             is_psql |= bool(reference["quote"])

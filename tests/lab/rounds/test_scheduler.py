@@ -262,3 +262,18 @@ def test_a_port_where_nothing_listens_is_refused(compare, lab):
         with pytest.raises(Refused, match="no Dask scheduler answers"):
             compare(scheduler=f"tcp://127.0.0.1:{ours.getsockname()[1]}", out="run")
     assert not (lab / "run").exists()
+
+
+def test_a_file_that_a_workload_copies_is_sent_to_the_host(cluster, lab, installed):
+    (lab / "rows.txt").write_text("1\n" * 5 + f"{'0' * 9_000_000}7\n")
+    cluster.worker("far")
+    with (lab / "rows.txt").open() as rows:
+        # This path leads to the file only in this process, so the host lacks it.
+        (lab / "load.sql").write_text(
+            "CREATE TEMP TABLE IF NOT EXISTS t (n text); TRUNCATE t;\n"
+            f"\\copy t from /proc/self/fd/{rows.fileno()}\nSELECT sum(right(n, 1)::int) AS total FROM t"
+        )
+        options = {"workloads": "load.sql", "metric": "total", "rounds": 3, "scheduler": cluster.address}
+        run = library.compare(installed, installed, **options)
+    assert [(host.name, host.rounds) for host in run.hosts] == [("far", 3)]
+    assert run.results[0].on_variant.value == 12

@@ -2,6 +2,7 @@
 
 import select
 import time
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ from pagelab.base.debug_log import log_statement
 from pagelab.base.units import format_seconds
 from pagelab.lab.load.answers import Answer, Answers, Column
 from pagelab.lab.load.client import Client, OperationFailed
+from pagelab.lab.load.copy_data import CopyFiles
 from pagelab.lab.load.sql_errors import located_error
 from pagelab.text.sql_scripts import Statement
 
@@ -31,7 +33,12 @@ class Session:
         self._pgconn = self.connection.pgconn
         self._readable = select.poll()
         self._readable.register(self._pgconn.socket, select.POLLIN)
+        self._writable = select.poll()
+        self._writable.register(self._pgconn.socket, select.POLLIN | select.POLLOUT)
         self._copy_rows_go_to: Answer | None = None
+        self._files = CopyFiles()
+        weakref.finalize(self, self._files.close)
+        self.copied_rows = self.copied_bytes = 0  # What COPY has moved over this connection, both ways.
 
     def run(self, statements: Iterable[str]) -> list[PGresult]:
         return [self._log_and_run(statement) for statement in statements]
@@ -68,30 +75,37 @@ class Session:
     def _run_one(self, statement: str) -> PGresult:
         pgconn, started = self._pgconn, time.monotonic()
         pgconn.send_query(statement.encode())
-        while pgconn.flush():
-            select.select([], [pgconn.socket], [], 1)
-        results = []
+        self._flush(started)
+        results, has_copied = [], False
         while True:
             while pgconn.is_busy():
                 self._wait(started)
             if (result := pgconn.get_result()) is None:
                 break
             if result.status == ExecStatus.COPY_OUT:
-                self._drain_copy(started)
+                self._receive_copy(statement, started)
+                has_copied = True
             elif result.status == ExecStatus.COPY_IN:
-                raise OperationFailed(
-                    "COPY FROM STDIN cannot be timed; put it in the setup file, or copy from a file"
-                )
+                self._send_copy(statement, started)
+                has_copied = True
             else:
                 results.append(result)
         for result in results:
             if result.status == ExecStatus.FATAL_ERROR:
                 raise StatementFailed(located_error(statement, Diagnostic(result)))
+        if has_copied:
+            self.copied_rows += results[-1].command_tuples or 0
         return results[-1]
 
-    def _wait(self, started: float) -> None:
+    def _flush(self, started: float) -> None:
+        while self._pgconn.flush():
+            self._wait(started, to_write=True)
+
+    def _wait(self, started: float, *, to_write: bool = False) -> None:
         limit = self._placement.timeout_seconds
-        is_readable = self._readable.poll(min(_WAKE_MILLISECONDS, limit * 1000))
+        is_ready = (self._writable if to_write else self._readable).poll(
+            min(_WAKE_MILLISECONDS, limit * 1000)
+        )
         waited = time.monotonic() - started
         if waited > limit:
             with suppress(psycopg.Error):
@@ -100,14 +114,33 @@ class Session:
             raise OperationFailed(
                 f"a statement ran past the time limit of {format_seconds(limit)} (--timeout)"
             )
-        if is_readable:
+        if is_ready:
             self._pgconn.consume_input()
         else:
             self._placement.on_waiting(waited)
 
-    def _drain_copy(self, started: float) -> None:
-        while (row := self._pgconn.get_copy_data(1))[0] >= 0:
-            if row[0] == 0:
+    def _send_copy(self, statement: str, started: float) -> None:
+        for chunk in self._files.chunks(statement):
+            while not self._pgconn.put_copy_data(chunk):
+                self._wait(started, to_write=True)
+            self._flush(started)  # Otherwise libpq would collect the whole file in its buffer.
+            self.copied_bytes += len(chunk)
+        while not self._pgconn.put_copy_end():
+            self._wait(started, to_write=True)
+        self._flush(started)
+
+    def _receive_copy(self, statement: str, started: float) -> None:
+        path = statement.output if isinstance(statement, Statement) else ""
+        file = self._files.open_output(path) if path else None
+        while True:
+            size, row = self._pgconn.get_copy_data(1)
+            if size < 0:
+                return
+            if size == 0:
                 self._wait(started)
-            elif self._copy_rows_go_to is not None:
-                self._copy_rows_go_to.add_copied_line(bytes(row[1]))
+                continue
+            self.copied_bytes += size
+            if file:
+                file.write(row)
+            if self._copy_rows_go_to is not None:
+                self._copy_rows_go_to.add_copied_line(bytes(row))

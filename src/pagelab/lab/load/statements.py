@@ -56,6 +56,7 @@ class StatementClient(Client):
         session.connection.add_notice_handler(lambda notice: messages.append(notice.message_primary or ""))
         counting = Counting(session.connection, self.placement.tools, self.placement.directory)
         session.run(["SET trace_sort = on", "SET client_min_messages = log"])
+        session.copied_rows = session.copied_bytes = 0
         started = time.perf_counter()
         results = session.run(workload.run)
         seconds = preparation_seconds + time.perf_counter() - started
@@ -64,6 +65,8 @@ class StatementClient(Client):
         if workload.metric:
             metric_value(workload.metric, results)
         counters = counts_in_messages(messages, counting.major)
+        if session.copied_bytes:
+            counters |= {"copy_rows": session.copied_rows, "copy_bytes": session.copied_bytes}
         session.run(["RESET trace_sort", "RESET client_min_messages"])
         counters |= counting.finish()
         overridden, of_database = self.later_settings(session.connection)

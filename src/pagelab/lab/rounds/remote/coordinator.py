@@ -19,6 +19,7 @@ from pagelab.base.units import format_seconds
 from pagelab.errors import PagelabError
 from pagelab.lab.rounds.preparation import Workspace
 from pagelab.lab.rounds.remote.assignment import Answer, Assignment, RemoteTask, RemoteVariant
+from pagelab.lab.rounds.remote.data_files import send_data_files
 from pagelab.lab.rounds.remote.scheduler import RESUME_HINT, Future, Scheduler
 from pagelab.lab.rounds.remote.worker import HostIdentity, dismiss, identify_host, relay
 from pagelab.lab.rounds.round import FinishedRound, OnProgress, Task
@@ -56,6 +57,7 @@ class RemoteRoundRunner:
         self._host_of: dict[str, str] = {}  # The host of each worker, in the order in which they joined.
         self._left_out: dict[str, str] = {}  # The reason why each host was left out.
         self._running: dict[str, _Attempt] = {}  # The key is the host.
+        self._supplied: set[str] = set()  # The workers that have the files of the workloads.
         self._losses: Counter[str] = Counter()
         self._failed_at: dict[str, float] = {}  # This is when each host's held-back failure arrived.
         self._has_news = threading.Event()
@@ -69,7 +71,7 @@ class RemoteRoundRunner:
             if finished := self._collect(workers):
                 return finished
             hosts = self._hosts(workers)
-            self._hand_out(hosts, numbers, list(tasks))
+            self._hand_out(self._with_files(hosts, tasks), numbers, list(tasks))
             if hosts:
                 alone_since = time.monotonic()
                 on_progress(0, len(hosts))
@@ -120,6 +122,18 @@ class RemoteRoundRunner:
         host = self._host_of[worker] = self._names[identity.machine]
         if identity.version != __version__:
             self._leave_out(host, f"it has pagelab {identity.version}, and this is {__version__}")
+
+    def _with_files(self, hosts: dict[str, str], tasks: dict[str, Task]) -> dict[str, str]:
+        """Send the files that the workloads read to each new host, and return the hosts that have them."""
+        workloads = [task.job.workload for task in tasks.values()]
+        for host, worker in hosts.items():
+            if worker not in self._supplied:
+                if problem := send_data_files(self._scheduler, worker, self._token, workloads):
+                    if worker in self._scheduler.workers():  # Otherwise the host's next worker gets them.
+                        self._leave_out(host, problem)
+                else:
+                    self._supplied.add(worker)
+        return {host: worker for host, worker in hosts.items() if worker in self._supplied}
 
     def _hand_out(self, hosts: dict[str, str], numbers: list[int], labels: list[str]) -> None:
         taken = {attempt.number for attempt in self._running.values()}
