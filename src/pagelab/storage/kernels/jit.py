@@ -33,6 +33,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _KERNEL_SOURCES = ("geometry.py", "storage/**/*.py", "forecast/vacuum/*.py")
+# The kernels that read WAL have a cache of their own, so that editing them does not outdate the others.
+_WAL_PACKAGE = "pagelab.forecast.wal."
+_WAL_SOURCES = ("geometry.py", "storage/kernels/*.py", "storage/format/*.py", "forecast/wal/kernels/*.py")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _listeners: list[tuple[Progress, threading.Thread]] = []
@@ -84,25 +87,27 @@ def _reason_to_compile() -> str:
     return f"Compiling the storage engine. Every run will do so, because {reason}"
 
 
-def kernel_directory() -> Path:
-    return Path(cache_directory(), "kernels", _SOURCES_HASH)
+def kernel_directory(kernel_name: str = "") -> Path:
+    sources_hash = _WAL_SOURCES_HASH if kernel_name.startswith(_WAL_PACKAGE) else _SOURCES_HASH
+    return Path(cache_directory(), "kernels", sources_hash)
 
 
-def _hash_sources() -> str:
-    """Hash the sources of all kernels.
+def _hash_sources(patterns: tuple[str, ...]) -> str:
+    """Hash the sources of a set of kernels.
 
-    They inline code from other files, so any edit must outdate them all.
+    They inline code from other files, so any edit must outdate the whole set.
     """
     digest = hashlib.sha256(repr((sys.version, numba.__version__, llvmlite.__version__)).encode())
     digest.update(np.__version__.encode())
     package = Path(__file__).parents[2]
-    for path in sorted(path for pattern in _KERNEL_SOURCES for path in package.glob(pattern)):
+    for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:16]
 
 
 # Taken at import, so that it describes the code that runs even if an upgrade replaces the files later.
-_SOURCES_HASH = _hash_sources()
+_SOURCES_HASH = _hash_sources(_KERNEL_SOURCES)
+_WAL_SOURCES_HASH = _hash_sources(_WAL_SOURCES)
 
 
 def _is_writable(directory: Path) -> bool:
@@ -124,7 +129,7 @@ class _MachineCodeCache:
 
     @property
     def cache_path(self) -> str:
-        return str(kernel_directory())
+        return str(kernel_directory(self._name))
 
     def load_overload(self, signature: object, context: Any) -> Any:
         rtsys.initialize(context)  # Cached code needs only this. Loading the compiler is far slower.
@@ -149,4 +154,5 @@ class _MachineCodeCache:
 
     def _path(self, signature: object, codegen: Any) -> Path:
         variant = repr((signature, codegen.magic_tuple(), numba.config.BOUNDSCHECK))
-        return kernel_directory() / f"{self._name}-{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
+        digest = hashlib.sha256(variant.encode()).hexdigest()[:16]
+        return kernel_directory(self._name) / f"{self._name}-{digest}"
