@@ -196,8 +196,9 @@ def _read_indexes(schema: DatabaseSchema) -> Iterator[Index]:
             continue
         types, bytewise = keys_of(classes, collations)
         key_columns = memoryview(keys[_VECTOR_HEADER_BYTES:]).cast("h").tolist()
+        properties = bool(is_unique), bool(is_valid), bool(expressions[-1])
         yield Index(
-            IndexDefinition(relation, rows.columns[oid], bytewise, bool(is_unique), bool(is_valid)),
+            IndexDefinition(relation, rows.columns[oid], bytewise, *properties),
             enforces_constraint=bool(is_unique or excludes),
             runs_user_code=any(expressions) or max(_oids(classes)) >= FIRST_USER_OID,
             key_types=types,

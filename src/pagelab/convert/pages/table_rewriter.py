@@ -83,9 +83,10 @@ class TableRewriter:
             if not index.is_maintained or relation.path in self.deferred:
                 self._leave_empty(index)
             elif kind := CARRIED_KINDS.get(relation.access_method):
-                self._record_index(
-                    index, kind.rewrite(self.context, index.definition, self._path(relation), heap)
-                )
+                rewritten = kind.rewrite(self.context, index.definition, self._path(relation), heap)
+                if rewritten.possible_loss:
+                    self._suspect_loss(heap.line_pointers.table, rewritten.possible_loss.reason)
+                self._record_index(index, rewritten)
                 return
             else:
                 self._leave_to_server(index, f"It is a {relation.access_method} index.")
@@ -137,7 +138,7 @@ class TableRewriter:
         has_entries = self.old.bytes_of(index) > self.context.source.geometry.block_size
         if index.is_ready and can_list_entries(index) and (has_entries or index.access_method != BTREE):
             damage = pointers.loss_shown_by_whole(index, self.context.buffers.reader)
-            if proves_loss(index):
+            if proves_loss(damage):
                 pointers.require_whole(damage)
             elif damage:
                 self._suspect_loss(pointers.table, damage.reason)

@@ -30,6 +30,12 @@ FOREIGN_POINTER = 20
 BAD_CHUNK = 21
 BAD_TREE_PAGE = 22
 BAD_INDEX_ENTRY = 23
+BAD_GIN_PAGE = 30
+BAD_POSTING_LIST = 31
+LINK_OUT_OF_INDEX = 32
+SECOND_LINK = 33
+CHILD_WITHOUT_SIBLING = 34
+UNREADABLE_PAGE = 35
 
 _REASONS = {
     BAD_CHECKSUM: "The checksum does not match: the page's contents give {subject}.",
@@ -54,6 +60,12 @@ _REASONS = {
     BAD_CHUNK: "A row is not a valid chunk of a TOAST value or a large object.",
     BAD_TREE_PAGE: "A link leads to this page, but it is not a B-tree page of level {subject}.",
     BAD_INDEX_ENTRY: "Entry {offset} has an impossible length or form.",
+    BAD_GIN_PAGE: "A link leads to this page, but it is not the kind of GIN page that belongs there.",
+    BAD_POSTING_LIST: "The page's TIDs cannot be decoded, or are out of order.",
+    LINK_OUT_OF_INDEX: "A link leads to this block, which the index does not have.",
+    SECOND_LINK: "More than one link leads to this page.",
+    CHILD_WITHOUT_SIBLING: "Its parent leads to the page, but no sibling does.",
+    UNREADABLE_PAGE: "Reading failed.",
 }
 
 _KIND_BITS, _OFFSET_BITS = 8, 16

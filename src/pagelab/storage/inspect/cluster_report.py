@@ -225,8 +225,8 @@ def _weak_signs_of_loss(
             continue
         signs = [
             counts.lost_rows.reason
-            for index, counts in indexes[table]
-            if counts.lost_rows and not proves_loss(index)
+            for _, counts in indexes[table]
+            if counts.lost_rows and not proves_loss(counts.lost_rows)
         ]
         table_indexes = (index for index, _ in indexes[table])
         sign = weak_sign_of_loss(

@@ -20,7 +20,7 @@ from pagelab.storage.format.faults import Damage, DamagedBlock, fault_kind
 from pagelab.storage.format.visibility_map import count_map_bits
 from pagelab.storage.inspect.vacuum_horizon import heap_rules
 from pagelab.storage.relations.index_entries import can_list_entries, entries_of_batch
-from pagelab.storage.relations.lost_rows import LinePointers, proves_loss
+from pagelab.storage.relations.lost_rows import LinePointers, proves_loss, stronger_evidence
 from pagelab.storage.relations.relation import Database, Relation
 from pagelab.storage.visibility.heap_scan import COUNT_COLUMNS, LIVE_ROWS, Counts
 
@@ -38,7 +38,7 @@ class Tally:
     damaged_blocks: int = 0
     damage: list[Damage] = field(default_factory=list)
     line_pointers: LinePointers | None = None  # Only tables get these, after a clean shutdown.
-    lost_rows: Damage | None = None  # An index notes here the first lost row that it reveals.
+    lost_rows: Damage | None = None  # An index notes here a lost row that it reveals.
     entries: int = 0  # Only indexes count these, after a clean shutdown.
     highest_link: int = 0  # This is the highest block that a B-tree page links to, after a clean shutdown.
 
@@ -47,7 +47,7 @@ class Tally:
 
     def add(self, part: "Tally") -> None:
         self.counts += part.counts
-        self.lost_rows = self.lost_rows or part.lost_rows
+        self.lost_rows = stronger_evidence(self.lost_rows, part.lost_rows)
         self.entries += part.entries
         self.highest_link = max(self.highest_link, part.highest_link)
         self.all_visible_blocks += part.all_visible_blocks
@@ -107,7 +107,7 @@ def tally_relations(directory: DataDirectory, relations: Sequence[Relation], thr
     checked_indexes = [
         (table_of(index), tally)
         for index, tally in zip(relations, tallies, strict=True)
-        if proves_loss(index)
+        if proves_loss(tally.lost_rows)
     ]
     _note_lost_rows(PageReader(directory), tables.values(), checked_indexes)
     for relation, its_forks, tally in zip(relations, forks, tallies, strict=True):
@@ -180,7 +180,8 @@ def _tally_extent(reader: PageReader, job: _Job, geometry: Geometry) -> Tally:
                 job.line_pointers.add(batch)
             elif job.line_pointers:
                 tids = entries_of_batch(job.relation, batch).tids
-                tally.lost_rows = tally.lost_rows or job.line_pointers.loss_shown_by(job.relation, tids)
+                shown = job.line_pointers.loss_shown_by(job.relation, tids)
+                tally.lost_rows = stronger_evidence(tally.lost_rows, shown)
                 tally.entries += len(tids)
                 if job.relation.access_method == "btree":
                     tally.highest_link = max(tally.highest_link, _highest_link(batch))

@@ -4,6 +4,7 @@ A file that was cut short, or a page that became zeros, looks sound by itself: V
 table grows by pages of zeros. Indexes and the visibility map prove a loss. Other signs only suggest one.
 """
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -48,6 +49,15 @@ class RowsLost(DamagedBlock):
         self.args = (self.message,)
 
 
+class SuspectedLoss(Damage):
+    """A GIN entry leads to no line pointer, but it may only be one that VACUUM missed.
+
+    A VACUUM that makes several passes over the indexes empties the pending list only in the first. So it can
+    free the line pointer of a row that was inserted and rolled back meanwhile, and leave its entries behind.
+    A crash can also leave entries on pages that no link leads to.
+    """
+
+
 class LinePointers:
     """The line pointers that a table has. Any thread may add pages; ask only after all have been added."""
 
@@ -79,19 +89,26 @@ class LinePointers:
                 self._unused.add(unused[:count])
 
     def loss_shown_by(self, index: Relation, tids: Integers) -> Damage | None:
-        """Describe the first of these index entries that leads to no line pointer, if there is one."""
+        """Describe one of these index entries that leads to no line pointer, if there is one."""
         position = _first_beyond(tids, self._counts)
         if position < 0 and self._unused is not None:
             position = next(iter(np.flatnonzero(self._unused.contains(tids)).tolist()), -1)
         if position < 0:
             return None
-        block, offset = divmod(int(tids[position]), 1 << OFFSET_BITS)
-        return self._loss(block, f'Index "{index.name}" has an entry for row ({block},{offset})')
+        if index.access_method != "gin":
+            return self._loss_of_row(index, int(tids[position]))
+        # VACUUM never zeroes a page, so entries that it missed cannot explain one amid pages that are in use.
+        if len(proofs := tids[np.isin(tids >> OFFSET_BITS, self._inner_zero_blocks)]):
+            return self._loss_of_row(index, int(proofs[0]))
+        return SuspectedLoss(**vars(self._loss_of_row(index, int(tids[position]))))
 
     def loss_shown_by_whole(self, index: Relation, reader: PageReader) -> Damage | None:
-        """Read all of the index, and describe its first entry that leads to no line pointer."""
-        batches = read_entries(self._directory, reader, index)
-        return next(filter(None, (self.loss_shown_by(index, entries.tids) for entries in batches)), None)
+        """Read all of the index, and describe an entry that leads to no line pointer."""
+        found = None
+        for entries in read_entries(self._directory, reader, index):
+            if proves_loss(found := stronger_evidence(found, self.loss_shown_by(index, entries.tids))):
+                break
+        return found
 
     def loss_shown_by_visibility_map(self, reader: PageReader) -> Damage | None:
         """Describe the first all-visible block that is missing or all zeros. The server never leaves one."""
@@ -109,6 +126,16 @@ class LinePointers:
         if damage:
             raise RowsLost(self.table, damage)
 
+    @functools.cached_property
+    def _inner_zero_blocks(self) -> Integers:
+        """Leave out the zero pages at the end, which the table may have regrown after a truncation."""
+        blocks = self.zero_blocks
+        return blocks[blocks != np.arange(self.blocks - len(blocks), self.blocks)]
+
+    def _loss_of_row(self, index: Relation, tid: int) -> Damage:
+        block, offset = divmod(tid, 1 << OFFSET_BITS)
+        return self._loss(block, f'Index "{index.name}" has an entry for row ({block},{offset})')
+
     def _loss(self, block: int, evidence: str) -> Damage:
         if (extent := self._fork.extent_of(block)) is None:
             reason = f"{evidence}, but the table ends after {self.blocks:,} blocks: its file was truncated."
@@ -118,9 +145,12 @@ class LinePointers:
         return Damage(extent.file, block, f"{evidence}, but the page has no such row.")
 
 
-def proves_loss(index: Relation) -> bool:
-    """Tell whether a dangling entry proves a loss. In GIN, a crash can leave one that VACUUM never sees."""
-    return index.access_method != "gin"
+def proves_loss(evidence: Damage | None) -> bool:
+    return evidence is not None and not isinstance(evidence, SuspectedLoss)
+
+
+def stronger_evidence(first: Damage | None, second: Damage | None) -> Damage | None:
+    return second if first is None or (proves_loss(second) and not proves_loss(first)) else first
 
 
 def weak_sign_of_loss(

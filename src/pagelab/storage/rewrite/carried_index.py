@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pagelab.errors import Corrupt
+from pagelab.storage.format.faults import Damage
 from pagelab.storage.format.tid import OFFSET_BITS
 from pagelab.storage.format.tuple_values import Column
 from pagelab.storage.kernels.raw import Integers
@@ -20,6 +21,7 @@ class IndexDefinition(NamedTuple):
     bytewise_keys: Sequence[bool]  # For each key column: do equal values always have equal bytes?
     is_unique: bool
     is_valid: bool
+    is_partial: bool
 
 
 class IndexSize(NamedTuple):
@@ -34,6 +36,7 @@ class RewrittenIndex(NamedTuple):
     unfit: Unfit | None = None  # The entries left out that would not fit after a REINDEX either.
     unfit_if_inserted: Unfit | None = None  # These fit only because a smaller block size had compressed them.
     why_rebuilt: str | None = None  # If it is given, the new server builds the index after all.
+    possible_loss: Damage | None = None  # An entry suggests that the table lost a row, but does not prove it.
 
 
 class Renumbering:

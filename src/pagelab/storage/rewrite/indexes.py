@@ -6,6 +6,8 @@ from typing import NamedTuple
 from pagelab.storage.rewrite.btree.rewrite import btree_may_not_fit, rewrite_btree
 from pagelab.storage.rewrite.carried_index import IndexDefinition, RewrittenIndex
 from pagelab.storage.rewrite.context import RewriteContext
+from pagelab.storage.rewrite.gin.entry_limits import gin_may_not_fit
+from pagelab.storage.rewrite.gin.rewrite import rewrite_gin
 from pagelab.storage.rewrite.results import RewrittenHeap
 
 
@@ -18,4 +20,5 @@ class CarriedKind(NamedTuple):
 
 CARRIED_KINDS: dict[str | None, CarriedKind] = {
     "btree": CarriedKind(rewrite_btree, btree_may_not_fit),
+    "gin": CarriedKind(rewrite_gin, gin_may_not_fit),
 }

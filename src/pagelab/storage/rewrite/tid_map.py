@@ -110,7 +110,7 @@ def renumber(tids: Integers, blocks: Integers, page_rows: RowCounts, gone: Bytes
         if index + 2 * _LOOK_AHEAD < len(tids):
             _fetch_ahead(tids, index, blocks, page_rows)
         old = tids[index]
-        new = tids[index] = _new_tid(old & _TID_MASK, blocks, page_rows, gone)
+        new = tids[index] = new_tid(old & _TID_MASK, blocks, page_rows, gone)
         count, digest = count + (new != GONE), digest + choose(new != GONE, _digest_of(new), 0)
         if (old >= KILLED) & (new != GONE):
             wrongly_killed = old & _TID_MASK
@@ -132,7 +132,7 @@ def _block_of(word: int) -> int:
 
 
 @inline
-def _new_tid(tid: int, blocks: Integers, page_rows: RowCounts, gone: Bytes) -> int:
+def new_tid(tid: int, blocks: Integers, page_rows: RowCounts, gone: Bytes) -> int:
     block, offset = tid >> OFFSET_BITS, tid & OFFSET_MASK
     if block >= len(blocks):
         return GONE

@@ -6,6 +6,7 @@ import numpy as np
 
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.rewrite.btree.entry_limits import longest_key_on
+from pagelab.storage.rewrite.gin.entry_limits import longest_gin_key_on
 from pagelab.storage.rewrite.toast.chunk_records import HEADER_BYTES, KEY
 from pagelab.storage.sort import ExternalSort, Records
 from pagelab.storage.sort.sorter import MIN_WORK_MEM_BYTES
@@ -15,7 +16,9 @@ _RUNS = 64  # This many runs need more than one merge pass.
 
 def compile_remaining_kernels(source: DataDirectory, scratch: Path) -> None:
     """Compile the kernels that a trial conversion does not reach, such as those of a multi-pass merge."""
-    longest_key_on(np.zeros((1, source.geometry.block_size), np.uint8))
+    pages = np.zeros((1, source.geometry.block_size), np.uint8)
+    longest_key_on(pages)
+    longest_gin_key_on(pages)
     data = np.zeros(_RUNS * MIN_WORK_MEM_BYTES // 2, np.uint8)
     with ExternalSort(KEY, MIN_WORK_MEM_BYTES, directory=scratch) as sort:
         sort.add(Records(data, np.arange(0, len(data) + 1, HEADER_BYTES)))

@@ -1,0 +1,1 @@
+"""Carries a GIN index over to another block size."""
