@@ -54,6 +54,10 @@ def dump(server):
     """All databases and roles, with each table's rows sorted."""
     text = client(server, "pg_dumpall", "--no-sync")
     text = re.sub(rb"(?m)^\\(un)?restrict .*\n|^-- Dumped .*\n| LOCATION '.*'(?=;$)", b"", text)
+    # BRIN's ranges are scaled with the block size.
+    text = re.sub(
+        rb" WITH \(pages_per_range='\d+'\)|pages_per_range='\d+', |, pages_per_range='\d+'", b"", text
+    )
     lines, rows = [], None
     for line in text.split(b"\n"):
         if rows is None:

@@ -67,6 +67,13 @@ def test_a_row_agrees_with_the_server(bindir, scratch, number, spec):
         assert {"i": 4, "d": 8}[alignment] == row.aclitem_alignment
         settings = values("SELECT name FROM pg_settings")
         assert row.replication_origins_setting in settings
+        assert (
+            ("event_triggers" in settings)
+            == ("dathasloginevt" in columns("pg_database"))
+            == row.has_login_triggers
+        )
+        connection.execute("CREATE EXTENSION amcheck")
+        assert ("gin_index_check" in values("SELECT proname FROM pg_proc")) == row.checks_gin_indexes
         assert values("SELECT current_setting('debug_io_direct', true) IS NOT NULL") == [row.has_direct_io]
         assert (
             "pg_stat_force_next_flush" in values("SELECT proname FROM pg_proc")

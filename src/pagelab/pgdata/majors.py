@@ -66,6 +66,8 @@ class Major(NamedTuple):
     has_checksums_by_default: bool = False
     records_char_signedness: bool = False
     counts_wal_io: bool = False
+    has_login_triggers: bool = False  # The setting event_triggers came with them.
+    checks_gin_indexes: bool = False
     searches_path_for_libdir: bool = False  # '$libdir/name' is looked for on dynamic_library_path.
     replication_origins_setting: str = "max_replication_slots"
 
@@ -113,6 +115,7 @@ _17 = _16._replace(
     ),
     database_locale_column="datlocale",
     collation_locale_column="colllocale",
+    has_login_triggers=True,
     sorts_in_bump_context=True,
     keeps_dead_tids_in_tree=True,
     tid_tree_has_iteration_context=True,
@@ -135,6 +138,7 @@ _18 = _17._replace(
     has_checksums_by_default=True,
     records_char_signedness=True,
     counts_wal_io=True,
+    checks_gin_indexes=True,
     searches_path_for_libdir=True,
     replication_origins_setting="max_active_replication_origins",
     tid_tree_has_iteration_context=False,

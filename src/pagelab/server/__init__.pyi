@@ -12,6 +12,8 @@ from .recovery import check_copyable as check_copyable
 from .recovery import needs_recovery as needs_recovery
 from .recovery import recover_copy as recover_copy
 from .recovery import settings_for_copies as settings_for_copies
+from .single_user import SESSION_SETTINGS as SESSION_SETTINGS
+from .single_user import Session as Session
 from .single_user import SingleUser as SingleUser
 from .single_user import StatementFailed as StatementFailed
 from .single_user import from_hex as from_hex
@@ -19,3 +21,4 @@ from .single_user import hex_of as hex_of
 from .single_user import identifier as identifier
 from .single_user import literal as literal
 from .single_user import wal_room as wal_room
+from .socket_session import SocketSession as SocketSession

@@ -17,7 +17,7 @@ _ENVIRONMENT_LOCK = threading.Lock()
 
 def connect(conninfo: str, options: str) -> psycopg.Connection[tuple[Any, ...]]:
     """Connect in autocommit mode."""
-    with _hidden_libpq_variables():
+    with hidden_libpq_variables():
         return psycopg.connect(
             conninfo,
             options=options,
@@ -44,7 +44,7 @@ class _LoggingCursor(psycopg.Cursor[Any]):
 
 
 @contextmanager
-def _hidden_libpq_variables() -> Iterator[None]:
+def hidden_libpq_variables() -> Iterator[None]:
     """Hide the PG* variables from libpq, since no option overrides PGSERVICE. `os.environ` is unchanged."""
     with _ENVIRONMENT_LOCK:
         hidden = {name: value for name, value in os.environ.items() if name.startswith("PG")}

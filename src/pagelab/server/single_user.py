@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 from pagelab.base.accounts import server_account
 from pagelab.base.debug_log import log_statement
@@ -31,7 +31,7 @@ _END_OF_ROW = b"\t----\n"
 _VALUE = re.compile(rb'(?m)^\t *\d+: \S+ = "(.*)"\t\(typeid')
 # The server indents the further lines of a message, so a user's text cannot pass for the start of one.
 _MESSAGE = re.compile(r"(?m)^(\w{5}) ([A-Z]+):  (.*(?:\n\t.*)*)")
-_OWN_SETTINGS = {
+SESSION_SETTINGS = {
     "allow_in_place_tablespaces": "on",
     "fsync": "off",
     "lc_messages": "C",
@@ -50,11 +50,17 @@ class StatementFailed(ServerFailed):
         self.sqlstate, self.is_fatal = sqlstate, is_fatal
 
 
+class Session(Protocol):
+    """A single-user server, or a session that behaves like one."""
+
+    def run(self, statement: str) -> list[list[str]]: ...
+
+
 class SingleUser:
     """Runs for the length of a `with` block. Nothing is synced to disk."""
 
     def __init__(self, bindir: Path, directory: Path, database: str, settings: Mapping[str, object]) -> None:
-        options = setting_options({**settings, **_OWN_SETTINGS})
+        options = setting_options({**settings, **SESSION_SETTINGS})
         self._command: list[str | Path] = [bindir / "postgres", "--single", "-D", directory.absolute()]
         self._command += [*options, "--", database]
         self._account = server_account(directory)
@@ -117,7 +123,7 @@ class SingleUser:
         for position, (sqlstate, severity, text) in enumerate(messages):
             if severity in ("ERROR", "FATAL"):
                 details = [more for _, label, more in messages[position : position + 2] if label == "DETAIL"]
-                detail = " ".join([text[:1].upper() + text[1:] + ".", *details]).replace("\n\t", " ")
+                detail = error_sentences(*(part.replace("\n\t", "\n") for part in (text, *details)))
                 raise StatementFailed(sqlstate, detail, is_fatal=has_ended)
         if has_ended:
             detail = last_lines(log, 6) or f"It ended with status {self._process.wait()} and no message."
@@ -129,6 +135,11 @@ class SingleUser:
             self._process.communicate()
         self._process.wait()
         self._log.close()
+
+
+def error_sentences(message: str, detail: str = "") -> str:
+    """Join the server's message and its detail in one line."""
+    return f"{message[:1].upper()}{message[1:]}. {detail}".strip().replace("\n", " ")
 
 
 def wal_room(control: Control) -> dict[str, str]:

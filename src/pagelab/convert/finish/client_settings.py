@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from pagelab.convert.old_cluster.relations import ALL, DatabaseSchema
-from pagelab.server import SingleUser, identifier
+from pagelab.server import Session, identifier
+from pagelab.storage import Database
 
 # The conversion chooses these itself. They say where the server writes, whom it talks to, how much it may use
 # and how long it may take, and none of them changes the value of an expression.
@@ -14,6 +15,7 @@ _OWNED = re.compile(
     r"(archive|autovacuum|checkpoint|debug|huge|ignore|log|primary|recovery|ssl|sync|syslog|trace|wal)\w*"
     r"|(default_)?transaction_\w+|\w+_(buffers|timeout|auth_delay)|\w*work_mem|m(in|ax)_wal_\w+|temp_\w+"
     r"|client_(encoding|min_messages)|default_table\w+|exit_on_error|io_method|lc_messages|restore_command|role"
+    r"|bonjour|db_user_namespace|event_triggers|\w*reserved_connections"
     r"|session_authorization|summarize_wal|track_commit_timestamp|zero_damaged_pages"
 )
 _DEFAULT_SEARCH_PATH = '"$user", public'
@@ -42,8 +44,9 @@ _WRITERS = """
 
 
 class Client(NamedTuple):
-    """What a session sets on top of the configuration files."""
+    """A session's database, and what it sets on top of the configuration files."""
 
+    database: Database
     search_path: str
     settings: tuple[tuple[str, str], ...]
 
@@ -68,7 +71,7 @@ class Clients:
         self.anyone = self._of_role(ALL)
         self._special = {role for role in self._names if self._of_role(role) != self.anyone}
 
-    def writers_of(self, server: SingleUser, table_oid: int) -> dict[Client, str]:
+    def writers_of(self, server: Session, table_oid: int) -> dict[Client, str]:
         """Return each kind of client that may have written the table's rows, with the name of one such role.
 
         Every superuser may write, so one counts only if it owns the table or has settings of its own.
@@ -87,7 +90,7 @@ class Clients:
         name = self._names.get(role)
         own_schema = identifier(name) if name and name in self._namespaces else identifier("")
         search_path = _OWN_SCHEMA.sub(lambda _: own_schema, settings.pop("search_path"))
-        return Client(search_path, tuple(sorted(without_owned(settings).items())))
+        return Client(self._schema.database, search_path, tuple(sorted(without_owned(settings).items())))
 
 
 def _text(name: bytes) -> str:

@@ -3,27 +3,31 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from pagelab.convert.finish import trials
 from pagelab.convert.finish.client_settings import Client, Clients
 from pagelab.convert.finish.failures import blocker_for, require_lasting
+from pagelab.convert.finish.jobs import Job
 from pagelab.convert.finish.sessions import Sessions, sql_name
-from pagelab.convert.finish.user_code import run_as_client
+from pagelab.convert.finish.user_code import called_functions, run_as_client
 from pagelab.convert.old_cluster.relations import BTREE, DatabaseSchema, Index
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.plan import Plan
 from pagelab.convert.preflight.too_wide import TOO_WIDE, deferral_hint, does_not_fit
 from pagelab.convert.results import Finding, described, finding_on
 from pagelab.progress import Step, report_progress
-from pagelab.server import SingleUser, StatementFailed
+from pagelab.server import Session, StatementFailed
 from pagelab.storage import Relation
 from pagelab.storage.rewrite import is_compressible, may_expand_too_far
 
 _Result = TypeVar("_Result")
 
 _COMPARED_ROWS = 10_000
+_INDEX_WEIGHT = (
+    10  # For the order of the rebuilds: a byte of index takes far longer to build than one to scan.
+)
 
 
 @dataclass
@@ -35,8 +39,8 @@ class IndexWork:
     clients: Clients
     _passed: set[trials.Definition] = field(default_factory=set)
 
-    def run(self) -> Iterator[Finding]:
-        """Yield a blocker for each index that fails. The quick steps come first, for all indexes."""
+    def prepare(self, rebuilds: list[Job]) -> Iterator[Finding]:
+        """Yield a blocker for each index that fails its trials, and add a job for each one to be rebuilt."""
         chosen: list[tuple[Client, Index]] = []
         for index in self.schema.indexes.values():
             if self.log.is_rebuilt(index.relation):
@@ -48,13 +52,14 @@ class IndexWork:
             elif self._needs_made_up_rows(index):
                 chosen.append((self.clients.anyone, index))
         chosen.sort(key=lambda pair: (pair[0] != self.clients.anyone, pair[0]))
-        for client, index in list(chosen):
-            if blocker := self._try(client, index):
-                chosen.remove((client, index))
-                yield blocker
         for client, index in chosen:
-            if self.log.is_rebuilt(index.relation) and (blocker := self._rebuild(client, index)):
+            if blocker := self._try(client, index):
                 yield blocker
+            elif self.log.is_rebuilt(index.relation):
+                rebuilds.append(self._rebuilding_job(client, index))
+
+    def calls_users_functions(self, index: Index) -> bool:
+        return bool(called_functions(self.sessions.current(self.clients.anyone), index.relation))
 
     def writers_of(self, index: Index) -> dict[Client, str]:
         if not index.runs_user_code:
@@ -62,7 +67,7 @@ class IndexWork:
         return self.clients.writers_of(self.sessions.current(self.clients.anyone), self._table(index).oid)
 
     def as_client(
-        self, client: Client, index: Index, work: Callable[[SingleUser], _Result], *, keeps: bool = False
+        self, client: Client, index: Index, work: Callable[[Session], _Result], *, keeps: bool = False
     ) -> _Result:
         server = self.sessions.of(client)
         return run_as_client(server, client, index.relation, lambda: work(server), keeps=keeps)
@@ -90,7 +95,7 @@ class IndexWork:
             f"Give its functions a SET clause, or give those roles the same settings.{deferral_hint(index)}",
         )
 
-    def _digest(self, index: Index, server: SingleUser) -> str:
+    def _digest(self, index: Index, server: Session) -> str:
         definition = trials.read_definition(server, index.relation)
         return trials.digest_of_keys(server, self._table(index), definition, _COMPARED_ROWS)
 
@@ -137,8 +142,18 @@ class IndexWork:
             require_lasting(error, f"try {described(index.relation)}")
         return None
 
+    def _rebuilding_job(self, client: Client, index: Index) -> Job:
+        relation, bytes_of = index.relation, self.plan.old.bytes_of
+        return Job(
+            f"Rebuilding {described(relation)}",
+            client,
+            bytes_of(self._table(index)) + _INDEX_WEIGHT * bytes_of(relation),
+            self.calls_users_functions(index),
+            lambda sessions: replace(self, sessions=sessions)._rebuild(client, index),
+            rebuilt=relation,
+        )
+
     def _rebuild(self, client: Client, index: Index) -> Finding | None:
-        report_progress(Step(f"Rebuilding {described(index.relation)}"))
         try:
             self.as_client(client, index, functools.partial(_reindex, index), keeps=True)
         except StatementFailed as error:
@@ -164,7 +179,7 @@ class IndexWork:
         return blocker_for(error, index.relation, TOO_WIDE, does_not_fit(self.plan.pages.geometry), hint)
 
 
-def _reindex(index: Index, server: SingleUser) -> None:
+def _reindex(index: Index, server: Session) -> None:
     """Rebuild an index. An invalid one stays invalid and is not checked for duplicate keys."""
     flags = f"UPDATE pg_index SET {{}} WHERE indexrelid = {index.relation.oid}"
     if not index.is_valid:

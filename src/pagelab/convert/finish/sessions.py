@@ -1,41 +1,44 @@
-"""Keeps one single-user server open on a database, with the settings of the client that is asked for."""
+"""Keeps one session of the new server open, in the database and with the settings that are asked for."""
 
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from pagelab.convert.finish.client_settings import Client
 from pagelab.convert.preflight.requirements import SESSION_PRELOADS, preloaded_files
-from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of, identifier, literal
-from pagelab.storage import Database, Relation, encode_name
+from pagelab.server import Session, StatementFailed, from_hex, hex_of, identifier, literal
+from pagelab.storage import Database, Relation
 
 
 class Sessions(ExitStack):
     """Opens a new session for each client, since a session cannot forget a custom setting or a library."""
 
-    def __init__(
-        self, bindir: Path, directory: Path, database: Database, options: Mapping[str, object]
-    ) -> None:
+    def __init__(self, connect: Callable[[Database], AbstractContextManager[Session]]) -> None:
         super().__init__()
-        self._arguments = bindir, directory, os.fsdecode(encode_name(database.name)), options
-        self._current: tuple[Client, SingleUser] | None = None
+        self._connect = connect
+        self.client: Client | None = None
 
-    def of(self, client: Client) -> SingleUser:
-        if self._current is None or self._current[0] != client:
-            self._current = None
+    def of(self, client: Client) -> Session:
+        if self.client != client:
+            self.client = None
             self.close()
-            self._current = client, self.enter_context(SingleUser(*self._arguments))
-            _log_in(self._current[1], client)
-        return self._current[1]
+            self._session = self.enter_context(self._connect(client.database))
+            _log_in(self._session, client)
+            self.client = client
+        return self._session
 
-    def current(self, otherwise: Client) -> SingleUser:
-        """Return whichever session is open, for a query that no setting affects."""
-        return self._current[1] if self._current else self.of(otherwise)
+    def current(self, otherwise: Client) -> Session:
+        """Return whichever session is open in the client's database, for a query that no setting affects."""
+        is_open = self.client and self.client.database == otherwise.database
+        return self._session if is_open else self.of(otherwise)
+
+    def abandon(self, error: BaseException) -> None:
+        """Let go of a session that has failed, without waiting for a clean end."""
+        self.client = None
+        self.__exit__(type(error), error, error.__traceback__)
 
 
-def _log_in(server: SingleUser, client: Client) -> None:
-    """Do what the server does at a login, which single-user mode leaves out."""
+def _log_in(server: Session, client: Client) -> None:
+    """Do what the server does at a login, which pagelab's own sessions go without."""
     for name, value in client.settings:
         with suppress(StatementFailed):  # A login, too, goes on without a setting that has become invalid.
             server.run(
@@ -49,7 +52,7 @@ def _log_in(server: SingleUser, client: Client) -> None:
 
 
 @contextmanager
-def transaction(server: SingleUser, *, keeps: bool) -> Iterator[None]:
+def transaction(server: Session, *, keeps: bool) -> Iterator[None]:
     server.run("BEGIN")
     try:
         yield
@@ -60,7 +63,7 @@ def transaction(server: SingleUser, *, keeps: bool) -> Iterator[None]:
     server.run("COMMIT" if keeps else "ROLLBACK")
 
 
-def sql_name(server: SingleUser, relation: Relation) -> str:
+def sql_name(server: Session, relation: Relation) -> str:
     """Return the quoted, qualified name. The server is asked, since Python's codecs alter some names."""
     [names] = server.run(
         f"SELECT {hex_of('nspname')}, {hex_of('relname')} FROM pg_class c"

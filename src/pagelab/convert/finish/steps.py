@@ -1,85 +1,93 @@
-"""The new server's steps, in order. It works alone, in single-user mode, on one database after another."""
+"""The new server's steps, in order: the quick ones in each database, then the rebuilds, then the checks."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from pagelab.base.units import KB
 from pagelab.convert.finish import catalogs
-from pagelab.convert.finish.client_settings import Clients, without_owned
-from pagelab.convert.finish.failures import FinishingFailed, blocker_for, require_lasting
+from pagelab.convert.finish.client_settings import Clients
+from pagelab.convert.finish.failures import FinishingFailed, blocker_for, blocker_in, failure_to
 from pagelab.convert.finish.indexes import IndexWork
-from pagelab.convert.finish.sessions import Sessions
-from pagelab.convert.finish.verify import verify_database
+from pagelab.convert.finish.jobs import Job
+from pagelab.convert.finish.servers import Servers, worker_count
+from pagelab.convert.finish.verify import verification_jobs
 from pagelab.convert.new_cluster.staging import Staging
-from pagelab.convert.old_cluster.relations import DatabaseSchema
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.plan import Plan
 from pagelab.convert.results import Finding
 from pagelab.errors import ServerFailed
-from pagelab.pgdata.config_files import settings_text
 from pagelab.progress import Step, report_progress
-from pagelab.server import StatementFailed, wal_room
-
-_Steps = Callable[[IndexWork], Iterable[Finding]]
-
-_MOST_SETTING_KB = 2**31 - 1
-_WITHOUT_STANDBYS = {"wal_level": "minimal", "max_wal_senders": 0}  # Rebuilds then write no WAL.
-_RECORDED_IN_CONTROL = ("wal_level", "max_wal_senders", "wal_log_hints")
+from pagelab.server import StatementFailed
+from pagelab.storage import Database
 
 
-def finish_cluster(plan: Plan, staging: Staging, log: RelationLog) -> Iterator[Finding]:
+@dataclass
+class Finishing:
+    """The jobs that the quick steps have left, and where the time went."""
+
+    rebuilds: list[Job] = field(default_factory=list)
+    checks: list[Job] = field(default_factory=list)
+    failed: set[Database] = field(default_factory=set)
+    seconds_in_jobs: float = 0  # From the start of the first job to the end of the last.
+
+
+def finish_cluster(
+    plan: Plan, staging: Staging, log: RelationLog, finishing: Finishing | None = None
+) -> Iterator[Finding]:
     """Yield a blocker for each step that fails. Even with nothing to do, the server opens each database."""
-    configured, control = plan.configuration.settings_in(staging.path), plan.old.directory.control
-    config_file = staging.path / "finishing.conf"  # A setting may hold a secret, so none is an argument.
-    staging.ownership.write(config_file, os.fsencode(settings_text(without_owned(configured))))
-    options: dict[str, object] = {
-        "config_file": config_file,
-        "shared_buffers": "32MB",
-        "maintenance_work_mem": f"{min(plan.request.work_mem_bytes // KB, _MOST_SETTING_KB)}kB",
-        "track_commit_timestamp": control.has_commit_timestamps,  # Off would delete the timestamps.
-        **wal_room(control),
-    }
-
-    def in_database(schema: DatabaseSchema, wal: Mapping[str, object], steps: _Steps) -> Iterator[Finding]:
-        name, bindir = schema.database.name, plan.new_server.install.bindir
-        try:
-            with Sessions(bindir, staging.path, schema.database, {**options, **wal}) as sessions:
-                yield from steps(IndexWork(plan, schema, log, sessions, Clients(schema, configured)))
-        except FinishingFailed:
-            raise
-        except ServerFailed as error:
-            require_lasting(error, f'finish database "{name}"')
-            hint = "Mend the cause on the old server, or in the new build."
-            yield Finding(
-                "database", f'the new server cannot work in database "{name}"', error.detail, hint, name
-            )
-
+    configured, finishing = plan.configuration.settings_in(staging.path), finishing or Finishing()
+    servers = Servers(plan, staging, configured)
     for schema in plan.old.schemas:
         report_progress(Step(f'Finishing database "{schema.database.name}"'))
-        yield from in_database(schema, _WITHOUT_STANDBYS, _finish_database)
-    # The last start leaves its WAL settings in pg_control, where a standby made from a cold copy reads them.
-    as_configured = {name: configured[name] for name in _RECORDED_IN_CONTROL if name in configured}
-    yield from in_database(plan.old.schemas[0], as_configured, _finish_shared_catalogs)
-    config_file.unlink()
+        try:
+            with servers.alone() as sessions:
+                work = IndexWork(plan, schema, log, sessions, Clients(schema, configured))
+                yield from _quick_steps(work, finishing)
+        except ServerFailed as error:
+            finishing.failed.add(schema.database)
+            yield blocker_in(schema.database, error)
+    try:
+        yield from _long_steps(plan, servers, finishing)
+    except FinishingFailed:
+        raise
+    except ServerFailed as error:
+        raise failure_to("rebuild or verify", error) from None
+    servers.clean_up()
 
 
-def _finish_database(work: IndexWork) -> Iterator[Finding]:
-    server = work.sessions.of(work.clients.anyone)
-    catalogs.adjust_function_settings(server, work.schema, work.plan.units)
-    for table, options in catalogs.tables_to_alter(work.plan, work.schema):
+def _quick_steps(work: IndexWork, finishing: Finishing) -> Iterator[Finding]:
+    plan, schema, server = work.plan, work.schema, work.sessions.of(work.clients.anyone)
+    if schema is plan.old.schemas[0]:
+        catalogs.adjust_shared_catalogs(server, schema, plan.units)
+    catalogs.adjust_function_settings(server, schema, plan.units)
+    catalogs.scale_brin_ranges(server, plan, schema)
+    for table, options in catalogs.tables_to_alter(plan, schema):
         try:
             catalogs.alter_table(server, table, options)
         except StatementFailed as error:
             hint = "Mend its definition on the old server."
             yield blocker_for(error, table, "definition", "cannot be adapted to the new block size", hint)
-    has_failed = False
-    for blocker in work.run():
-        has_failed = True
+    rebuilds: list[Job] = []
+    blockers = 0
+    for blocker in work.prepare(rebuilds):
+        blockers += 1
         yield blocker
-    if work.plan.request.verify and not has_failed:
-        verify_database(work)
+    if plan.request.verify and not blockers:
+        finishing.checks += verification_jobs(work)
+    finishing.rebuilds += rebuilds
 
 
-def _finish_shared_catalogs(work: IndexWork) -> list[Finding]:
-    catalogs.adjust_shared_catalogs(work.sessions.of(work.clients.anyone), work.schema, work.plan.units)
-    return []
+def _long_steps(plan: Plan, servers: Servers, finishing: Finishing) -> Iterator[Finding]:
+    rebuilds, checks = (
+        [job for job in jobs if job.client.database not in finishing.failed]
+        for jobs in (finishing.rebuilds, finishing.checks)
+    )
+    if not (databases := {job.client.database for job in [*rebuilds, *checks]}):
+        return
+    with servers.running_jobs(worker_count(plan, max(len(rebuilds), len(checks))), databases) as run:
+        started, blocked = time.monotonic(), set()
+        for blocker in run(rebuilds):
+            blocked.add(blocker.database)
+            yield blocker
+        yield from run([job for job in checks if job.client.database.name not in blocked])
+        finishing.seconds_in_jobs = time.monotonic() - started

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pagelab.convert.finish.sessions import sql_name
 from pagelab.convert.finish.user_code import owner_of, run_as
-from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of
+from pagelab.server import Session, StatementFailed, from_hex, hex_of
 from pagelab.storage import Relation
 
 _MADE_UP_ROWS = 400  # This many rows are enough to split a page.
@@ -63,7 +63,7 @@ class Definition(NamedTuple):
     predicate: str
 
 
-def read_definition(server: SingleUser, index: Relation) -> Definition:
+def read_definition(server: Session, index: Relation) -> Definition:
     of_index = f"FROM pg_index WHERE indexrelid = {index.oid}"
     texts = ("pg_get_indexdef(indexrelid)", "coalesce(pg_get_expr(indpred, indrelid), '')")
     statement, predicate = map(from_hex, server.run(f"SELECT {', '.join(map(hex_of, texts))} {of_index}")[0])
@@ -82,7 +82,7 @@ def read_definition(server: SingleUser, index: Relation) -> Definition:
     )
 
 
-def try_made_up_rows(server: SingleUser, table: Relation, definition: Definition) -> None:
+def try_made_up_rows(server: Session, table: Relation, definition: Definition) -> None:
     """Raise the server's error if the index cannot hold values of its columns' declared widths."""
     names = ", ".join(column.name for column in definition.columns)
     owner = _create_table(server, table, names)
@@ -100,7 +100,7 @@ def try_made_up_rows(server: SingleUser, table: Relation, definition: Definition
     _fill_index(server, owner, definition, rows)
 
 
-def try_widest_rows(server: SingleUser, table: Relation, definition: Definition) -> None:
+def try_widest_rows(server: Session, table: Relation, definition: Definition) -> None:
     """Raise the server's error if the table's widest rows could not be inserted again."""
     names = ", ".join(column.name for column in definition.columns)
     widest = (
@@ -111,7 +111,7 @@ def try_widest_rows(server: SingleUser, table: Relation, definition: Definition)
     _fill_index(server, owner, definition, f"SELECT (whole::{_TABLE}).* FROM ({widest}) widest")
 
 
-def digest_of_keys(server: SingleUser, table: Relation, definition: Definition, most_rows: int) -> str:
+def digest_of_keys(server: Session, table: Relation, definition: Definition, most_rows: int) -> str:
     """Return a checksum of the index's keys for the table's first rows. No output setting affects it."""
     digest = f"hashtext(encode(record_send(ROW({', '.join(definition.keys)})), 'hex'))"
     keys = f"SELECT CASE WHEN {definition.predicate} THEN {digest} END FROM ONLY {sql_name(server, table)}"
@@ -124,7 +124,7 @@ def shows_a_limit(error: StatementFailed) -> bool:
     return error.sqlstate.startswith((LIMIT_EXCEEDED, _INTERNAL_ERROR, _INVALID_PARAMETER))
 
 
-def _read_columns(server: SingleUser, condition: str) -> tuple[_Column, ...]:
+def _read_columns(server: Session, condition: str) -> tuple[_Column, ...]:
     rows = server.run(
         f"SELECT {hex_of('quote_ident(attname)')}, {hex_of('format_type(atttypid, atttypmod)')},"
         " typcategory = 'S', greatest(atttypmod, typtypmod) FROM pg_attribute"
@@ -135,7 +135,7 @@ def _read_columns(server: SingleUser, condition: str) -> tuple[_Column, ...]:
     )
 
 
-def _create_table(server: SingleUser, table: Relation, select_list: str) -> int:
+def _create_table(server: Session, table: Relation, select_list: str) -> int:
     """Create the empty temporary table, and return its owner, who is the owner of `table`."""
     owner = owner_of(server, table)
     # The owner may lack the TEMPORARY privilege, which everyone has by default.
@@ -153,13 +153,13 @@ def _create_table(server: SingleUser, table: Relation, select_list: str) -> int:
     return owner
 
 
-def _can_evaluate(server: SingleUser, owner: int, definition: Definition, rows: str) -> bool:
+def _can_evaluate(server: Session, owner: int, definition: Definition, rows: str) -> bool:
     """Tell whether the rows give keys without nulls. If none does, the query divides by zero."""
     query = f"SELECT 1 / count(*) FROM ({rows}) r WHERE num_nulls({', '.join(definition.keys)}) = 0"
     return not _error_of(server, owner, query)
 
 
-def _fill_index(server: SingleUser, owner: int, definition: Definition, rows: str) -> None:
+def _fill_index(server: Session, owner: int, definition: Definition, rows: str) -> None:
     run_as(server, owner, f"CREATE INDEX ON {_TABLE} {definition.using}")
     error = _error_of(server, owner, f"INSERT INTO {_TABLE} {rows}")
     if error and error.sqlstate != _INVALID_PARAMETER:  # From an INSERT, that error is about the value.
@@ -167,12 +167,12 @@ def _fill_index(server: SingleUser, owner: int, definition: Definition, rows: st
         raise error
 
 
-def _made_up_rows(server: SingleUser, owner: int, columns: tuple[_Column, ...]) -> str:
+def _made_up_rows(server: Session, owner: int, columns: tuple[_Column, ...]) -> str:
     values = ", ".join(f"{_made_up_value(server, owner, column)} AS {column.name}" for column in columns)
     return f"SELECT {values} FROM generate_series(1, {_MADE_UP_ROWS}) n"
 
 
-def _made_up_value(server: SingleUser, owner: int, column: _Column) -> str:
+def _made_up_value(server: Session, owner: int, column: _Column) -> str:
     if column.is_text:
         filler = min(max(column.width, 0), _LONGEST_MADE_UP_TEXT) // 2
         choices = [f"format('%s word%1$s %s', n, repeat('ab', {filler}))"]
@@ -186,7 +186,7 @@ def _made_up_value(server: SingleUser, owner: int, column: _Column) -> str:
     return f"NULL::{column.type}"
 
 
-def _error_of(server: SingleUser, role: int, statement: str) -> StatementFailed | None:
+def _error_of(server: Session, role: int, statement: str) -> StatementFailed | None:
     server.run("SAVEPOINT trial")
     try:
         run_as(server, role, statement)

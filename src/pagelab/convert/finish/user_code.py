@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from pagelab.convert.finish.client_settings import Client
 from pagelab.convert.finish.sessions import transaction
-from pagelab.server import SingleUser, StatementFailed, from_hex, hex_of, identifier, literal
+from pagelab.server import Session, StatementFailed, from_hex, hex_of, identifier, literal
 from pagelab.storage import FIRST_USER_OID, Relation
 
 _Result = TypeVar("_Result")
@@ -61,14 +61,14 @@ _INSUFFICIENT_PRIVILEGE = "42501"
 
 
 def run_as_client(
-    server: SingleUser, client: Client, index: Relation, work: Callable[[], _Result], *, keeps: bool
+    server: Session, client: Client, index: Relation, work: Callable[[], _Result], *, keeps: bool
 ) -> _Result:
     """Call `work` in a transaction in which the index's functions see the client's search_path.
 
     The server runs those functions as the table's owner. If that path may lead them to another role's code,
     they run as a role without privileges instead.
     """
-    if not (functions := server.run(_CALLED_FUNCTIONS.format(index.oid))):
+    if not (functions := called_functions(server, index)):
         with transaction(server, keeps=keeps):
             return work()
     owner, schemas = owner_of(server, index), _schemas_on(server, client.search_path)
@@ -93,7 +93,12 @@ def run_as_client(
         raise
 
 
-def run_as(server: SingleUser, role: int, statement: str, *, returns: str = "void") -> list[list[str]]:
+def called_functions(server: Session, index: Relation) -> list[list[str]]:
+    """Return the OID, the owner and prosecdef of each user-defined function that the index calls."""
+    return server.run(_CALLED_FUNCTIONS.format(index.oid))
+
+
+def run_as(server: Session, role: int, statement: str, *, returns: str = "void") -> list[list[str]]:
     """Run a statement with a role's privileges, in a transaction that the caller will roll back.
 
     Code that the statement calls could undo a SET ROLE, but it cannot leave a SECURITY DEFINER function.
@@ -108,11 +113,11 @@ def run_as(server: SingleUser, role: int, statement: str, *, returns: str = "voi
     )
 
 
-def owner_of(server: SingleUser, relation: Relation) -> int:
+def owner_of(server: Session, relation: Relation) -> int:
     return int(server.run(f"SELECT relowner FROM pg_class WHERE oid = {relation.oid}")[0][0])
 
 
-def _schemas_on(server: SingleUser, search_path: str) -> str:
+def _schemas_on(server: Session, search_path: str) -> str:
     """Return the OIDs of the schemas on a search_path as an SQL array."""
     rows = server.run(
         "SELECT oid FROM pg_namespace WHERE nspname IN (SELECT unnest(CASE WHEN"
@@ -122,9 +127,7 @@ def _schemas_on(server: SingleUser, search_path: str) -> str:
     return f"ARRAY[{', '.join(oid for [oid] in rows)}]::oid[]"
 
 
-def _foreign_code(
-    server: SingleUser, schemas: str, owner: int, function_owners: list[str], source: str
-) -> str:
+def _foreign_code(server: Session, schemas: str, owner: int, function_owners: list[str], source: str) -> str:
     """Name an object on the search_path that `source` may use and whose owner lacks the table owner's rights.
 
     A role that owns one of the index's functions does not count, since every ANALYZE runs its code already.
@@ -139,7 +142,7 @@ def _foreign_code(
     return next((name for name in names if name in words or not re.fullmatch(r"\w+", name, re.ASCII)), "")
 
 
-def _lend_search_path(server: SingleUser, oids: str, search_path: str) -> list[str]:
+def _lend_search_path(server: Session, oids: str, search_path: str) -> list[str]:
     """Give the functions a SET clause, and return the statements that take it away again."""
     server.run(
         f"UPDATE pg_proc SET proconfig = array_append(proconfig, {literal(f'search_path={search_path}')})"
@@ -148,7 +151,7 @@ def _lend_search_path(server: SingleUser, oids: str, search_path: str) -> list[s
     return [f"UPDATE pg_proc SET proconfig = nullif(trim_array(proconfig, 1), '{{}}') WHERE oid IN ({oids})"]
 
 
-def _drop_privileges(server: SingleUser, functions: list[list[str]], schemas: str, owner: int) -> list[str]:
+def _drop_privileges(server: Session, functions: list[list[str]], schemas: str, owner: int) -> list[str]:
     """Make the functions run as a new role without privileges, and return the statements that undo that."""
     role, undo = f"pagelab_{secrets.token_hex(8)}", []
     server.run(f"CREATE ROLE {role}")

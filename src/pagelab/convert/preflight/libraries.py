@@ -15,6 +15,7 @@ from pagelab.server import Server
 
 _PATH = "dynamic_library_path"
 _MISSING, _UNLOADABLE = "could not access", re.compile("could not (access|load)|incompatible library")
+_FOR_VERIFY = [("--verify needs", f"$libdir/{name}") for name in ("amcheck", "pgstattuple")]
 _HINT = "Build it for the new server with `pagelab extension install`, or remove what needs it."
 
 
@@ -43,7 +44,7 @@ def library_blockers(
         functions = [
             (f'functions in database "{name}" need', one.file) for one in requirements.libraries(schema)
         ]
-        for user, file in [*functions, ("--verify needs", "$libdir/amcheck")] if verifies else functions:
+        for user, file in [*functions, *_FOR_VERIFY] if verifies else functions:
             is_searched = (
                 major_version(old.directory.control.major).searches_path_for_libdir and file.count("/") == 1
             )
