@@ -109,7 +109,10 @@ class PagePass:
         return WorkerPool(thread_count(self.jobs), label, total_bytes, self.old.directory.require_unchanged)
 
     def _rewriter(self, workers: WorkerPool, destination: Destination, new: Path | None) -> TableRewriter:
-        context = RewriteContext(self.old.directory, self.geometry, destination, workers.tick, self.seeks_lz4)
+        sort_bytes = self.work_mem_bytes // thread_count(self.jobs)
+        context = RewriteContext(
+            self.old.directory, self.geometry, destination, workers.tick, self.seeks_lz4, sort_bytes
+        )
         return TableRewriter(self.old, context, new, RelationLog(), self.accepted, self.deferred)
 
 

@@ -1,7 +1,7 @@
 """Decompresses values in pglz and lz4. Damaged input never leads to an access out of bounds."""
 
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import Bytes, copy_bytes, load_u8, load_u16, store_u8
+from pagelab.storage.kernels.raw import Bytes, copy_bytes, load_i64, load_u8, load_u16, store_u8, store_u64
 
 PGLZ, LZ4 = 0, 1
 SIZE_BITS = 30  # A compressed value's header has the raw size in these bits, and the method above.
@@ -74,9 +74,13 @@ def _lz4_length(source: Bytes, at: int, length: int) -> tuple[int, int]:
 
 @inline
 def _repeat(target: Bytes, at: int, distance: int, length: int) -> bool:
-    """Copy a match from earlier output, a byte at a time because it may overlap its own output."""
+    """Copy a match from earlier output. It may overlap its own output, so no step exceeds the distance."""
     if not 0 < distance <= at or at + length > len(target):
         return False
+    if distance >= 8 and at + length + 8 <= len(target):
+        for position in range(at, at + length, 8):
+            store_u64(target, position, load_i64(target, position - distance))
+        return True
     for position in range(at, at + length):
         store_u8(target, position, load_u8(target, position - distance))
     return True

@@ -30,12 +30,14 @@ FOREIGN_POINTER = 20
 BAD_CHUNK = 21
 BAD_TREE_PAGE = 22
 BAD_INDEX_ENTRY = 23
-BAD_GIN_PAGE = 30
-BAD_POSTING_LIST = 31
-LINK_OUT_OF_INDEX = 32
-SECOND_LINK = 33
-CHILD_WITHOUT_SIBLING = 34
-UNREADABLE_PAGE = 35
+BAD_GIN_PAGE = 24
+BAD_POSTING_LIST = 25
+LINK_OUT_OF_INDEX = 26
+SECOND_LINK = 27
+CHILD_WITHOUT_SIBLING = 28
+UNREADABLE_PAGE = 29
+UNKNOWN_BUCKET = 30
+MISPLACED_HASH_CODE = 31
 
 _REASONS = {
     BAD_CHECKSUM: "The checksum does not match: the page's contents give {subject}.",
@@ -66,6 +68,8 @@ _REASONS = {
     SECOND_LINK: "More than one link leads to this page.",
     CHILD_WITHOUT_SIBLING: "Its parent leads to the page, but no sibling does.",
     UNREADABLE_PAGE: "Reading failed.",
+    UNKNOWN_BUCKET: "The page belongs to bucket {subject}, which the index does not have.",
+    MISPLACED_HASH_CODE: "The hash code of entry {offset} is out of order, or not one of bucket {subject}.",
 }
 
 _KIND_BITS, _OFFSET_BITS = 8, 16

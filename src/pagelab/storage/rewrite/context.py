@@ -55,6 +55,7 @@ class RewriteContext:
     destination: Destination
     tick: Callable[[float], None]  # Receives the number of old bytes just done. It may raise to cancel.
     seeks_lz4: bool = False
+    index_sort_bytes: int = 0  # Each thread may sort the entries of an index in this much memory.
     _per_thread: threading.local = field(default_factory=threading.local)
 
     @property

@@ -8,6 +8,7 @@ from pagelab.storage.rewrite.carried_index import IndexDefinition, RewrittenInde
 from pagelab.storage.rewrite.context import RewriteContext
 from pagelab.storage.rewrite.gin.entry_limits import gin_may_not_fit
 from pagelab.storage.rewrite.gin.rewrite import rewrite_gin
+from pagelab.storage.rewrite.hash.rewrite import rewrite_hash
 from pagelab.storage.rewrite.results import RewrittenHeap
 
 
@@ -21,4 +22,5 @@ class CarriedKind(NamedTuple):
 CARRIED_KINDS: dict[str | None, CarriedKind] = {
     "btree": CarriedKind(rewrite_btree, btree_may_not_fit),
     "gin": CarriedKind(rewrite_gin, gin_may_not_fit),
+    "hash": CarriedKind(rewrite_hash, None),
 }

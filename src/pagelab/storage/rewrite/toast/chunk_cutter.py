@@ -1,11 +1,9 @@
-"""Cuts sorted pieces of values into rows with chunks of the new size.
+"""Cuts sorted pieces of TOAST values into rows with chunks of the new size.
 
-A TOAST value must be whole, and is kept only if a row points at it. A large object may have holes, which read
-as zeros, and its length is the end of its last chunk, even an empty one.
+A value must be whole, and is kept only if a row points at it.
 """
 
 from pagelab.geometry import ROW_HEADER_BYTES
-from pagelab.storage.format.compression import expand
 from pagelab.storage.format.heap_tuple import HEAP_HASVARWIDTH, T_HOFF, T_INFOMASK, T_INFOMASK2, T_XMIN
 from pagelab.storage.format.items import item
 from pagelab.storage.format.page import aligned
@@ -37,7 +35,7 @@ ROOM_FOR_A_RECORD = 64 << 10  # This holds the rows that the largest old chunk i
 SHORTEST_ROW_BYTES = 40
 
 _BYTES_START = ROW_HEADER_BYTES + CHUNK_KEY_BYTES + VARLENA_HEADER_BYTES
-LAST_CHUNK_NUMBER = 2**31 - 1
+_COMPRESSED_VALUE = 2  # This bit is in the length word of a value that is compressed in line.
 
 
 @kernel
@@ -49,7 +47,7 @@ def cut_toast(
         if state[USED] + ROOM_FOR_A_RECORD > len(data):
             return FULL, index
         at = bounds[index]
-        value, number, size = _header(records, at)
+        value, number, size = header_of(records, at)
         if value != state[VALUE]:
             if state[RECEIVED] != state[EXPECTED]:
                 return INCOMPLETE, index
@@ -74,46 +72,8 @@ def cut_toast(
     return DONE, len(bounds) - 1
 
 
-@kernel
-def cut_large_objects(
-    records: Bytes,
-    bounds: Integers,
-    state: Integers,
-    chunk: Bytes,
-    data: Bytes,
-    rows: Integers,
-    old_chunk: Bytes,
-) -> tuple[int, int]:
-    """Work as `cut_toast` does.
-
-    `old_chunk` has the old chunk size, and is scratch space for decompression.
-    """
-    for index in range(len(bounds) - 1):
-        if state[USED] + ROOM_FOR_A_RECORD > len(data):
-            return FULL, index
-        at = bounds[index]
-        value, number, size = _header(records, at)
-        payload, note = (
-            records[at + chunk_records.HEADER_BYTES : bounds[index + 1]],
-            raw.load_u32(records, at + chunk_records.NOTE),
-        )
-        is_repeated = value == state[VALUE] and number < state[NEXT_NUMBER]
-        state[VALUE], state[NEXT_NUMBER] = value, number + 1
-        if note != UNCOMPRESSED and len(payload):
-            if not expand(note - 1, payload, old_chunk[:size]):
-                return DAMAGED, index
-            payload = old_chunk[:size]
-        position = (number - FIRST_CHUNK) * len(old_chunk)
-        if is_repeated:
-            return DAMAGED, index
-        if position + size >= LAST_CHUNK_NUMBER * len(chunk):
-            return TOO_LONG, index
-        _put(state, position, payload, size, chunk, data, rows)
-    return DONE, len(bounds) - 1
-
-
 @inline
-def _header(records: Bytes, at: int) -> tuple[int, int, int]:
+def header_of(records: Bytes, at: int) -> tuple[int, int, int]:
     return (
         raw.load_u32(records, at + chunk_records.VALUE_ID),
         raw.load_u32(records, at + chunk_records.NUMBER),
@@ -133,7 +93,6 @@ def _put(
             end_chunk(state, chunk, data, rows)
             state[CHUNK_VALUE], state[CHUNK_NUMBER], state[FILLED] = state[VALUE], number, 0
         taken = min(size - done, len(chunk) - within)
-        raw.fill_bytes(chunk, state[FILLED], within - state[FILLED], 0)
         if len(payload):
             raw.copy_bytes(chunk, within, payload, done, taken)
         state[FILLED], done = within + taken, done + taken
@@ -143,9 +102,15 @@ def _put(
 
 @kernel
 def end_chunk(state: Integers, chunk: Bytes, data: Bytes, rows: Integers) -> None:
-    if state[CHUNK_VALUE] == NOTHING:
-        return
-    row, length = state[USED], _BYTES_START + state[FILLED]
+    if state[CHUNK_VALUE] != NOTHING:
+        add_row(state, chunk[: state[FILLED]], False, data, rows)
+
+
+@inline
+def add_row(state: Integers, content: Bytes, is_compressed: bool, data: Bytes, rows: Integers) -> None:
+    """End the chunk being filled with a row that holds `content`."""
+    row, length = state[USED], _BYTES_START + len(content)
+    length_word = len(content) + VARLENA_HEADER_BYTES << 2 | (_COMPRESSED_VALUE if is_compressed else 0)
     raw.fill_bytes(data, row, ROW_HEADER_BYTES, 0)
     raw.store_u32(data, row + T_XMIN, FROZEN_XID)
     raw.store_u16(data, row + T_INFOMASK2, CHUNK_COLUMNS)
@@ -153,8 +118,8 @@ def end_chunk(state: Integers, chunk: Bytes, data: Bytes, rows: Integers) -> Non
     raw.store_u8(data, row + T_HOFF, ROW_HEADER_BYTES)
     raw.store_u32(data, row + ROW_HEADER_BYTES, state[CHUNK_VALUE])
     raw.store_u32(data, row + ROW_HEADER_BYTES + 4, state[CHUNK_NUMBER])
-    raw.store_u32(data, row + ROW_HEADER_BYTES + CHUNK_KEY_BYTES, state[FILLED] + VARLENA_HEADER_BYTES << 2)
-    raw.copy_bytes(data, row + _BYTES_START, chunk, 0, state[FILLED])
+    raw.store_u32(data, row + ROW_HEADER_BYTES + CHUNK_KEY_BYTES, length_word)
+    raw.copy_bytes(data, row + _BYTES_START, content, 0, len(content))
     rows[state[ROWS]] = item(row, length)
     state[ROWS] += 1
     state[USED] += aligned(length)

@@ -9,7 +9,7 @@ import numpy as np
 from pagelab.errors import Corrupt
 from pagelab.geometry import ROW_HEADER_BYTES
 from pagelab.storage.files.forks import Extent
-from pagelab.storage.format import faults
+from pagelab.storage.format import faults, pglz_writer
 from pagelab.storage.format.btree import T_INFO
 from pagelab.storage.format.faults import RESTORE_HINT, fault
 from pagelab.storage.format.items import LENGTH_BITS, LENGTH_MASK
@@ -24,11 +24,13 @@ from pagelab.storage.rewrite.heap.new_pages import list_tids
 from pagelab.storage.rewrite.heap.old_heap import read_live_rows
 from pagelab.storage.rewrite.results import HeapSize
 from pagelab.storage.rewrite.toast import chunk_cutter as cutter
-from pagelab.storage.rewrite.toast.chunk_records import CHUNK_KEY_BYTES, KEY, record_chunks
+from pagelab.storage.rewrite.toast import large_objects
+from pagelab.storage.rewrite.toast.chunk_records import CHUNK_KEY_BYTES, HEADER_BYTES, KEY, record_chunks
 from pagelab.storage.rewrite.toast.value_ids import ValueIds
 from pagelab.storage.sort import ExternalSort, Records
 
 _ENTRY_BYTES = 16  # An index entry has a header, the value's id and the chunk's number.
+_PIECES_BYTES = 512 << 10
 
 
 class Chunks:
@@ -95,62 +97,92 @@ class Chunks:
             live = live._replace(rows=live.rows[np.isin(values, only_values)])
         records = np.empty(int((live.rows & LENGTH_MASK).sum()), np.uint8)
         bounds = np.empty(len(live.rows) + 1, np.int64)
-        keeps_payload = self._context.destination.keeps_pages
+        keeps_payload = self._context.destination.keeps_pages or not self._is_toast
         damaged = record_chunks(live.data, live.rows, self._old_bytes, keeps_payload, records, bounds)
         if damaged >= 0:
             live.fail(damaged, fault(faults.BAD_CHUNK, 0))
-        self.add(Records(records, bounds))
+        if self._is_toast:
+            self.add(Records(records, bounds))
+        else:
+            self._add_pieces(records, bounds)
         self._context.tick(len(live.data) / 2)
         return len(live.data)
+
+    def _add_pieces(self, chunks: Bytes, chunk_bounds: Integers) -> None:
+        """Add chunks of large objects to the sort, as pieces that each lie within one new chunk."""
+        workspace = (
+            np.empty(self._old_bytes, np.uint8),
+            np.empty(pglz_writer.most_stream_bytes(self._old_bytes), np.uint8),
+            np.empty(pglz_writer.SCRATCH_BYTES, np.uint8),
+        )
+        pieces = np.empty(_PIECES_BYTES, np.uint8)
+        bounds = np.empty(_PIECES_BYTES // HEADER_BYTES + 1, np.int64)
+        keeps_payload = self._context.destination.keeps_pages
+        while len(chunk_bounds) > 1:
+            outcome, taken, count = large_objects.make_pieces(
+                chunks, chunk_bounds, self._new_bytes, keeps_payload, workspace, pieces, bounds
+            )
+            chunk_bounds = chunk_bounds[taken:]
+            if outcome not in (cutter.DONE, cutter.FULL):
+                raise self._large_object_failure(outcome, cutter.header_of(chunks, int(chunk_bounds[0]))[0])
+            self.add(Records(pieces, bounds[: count + 1]))
+            self._context.tick(0)
 
     def _new_rows(self, progress_bytes: float) -> Iterator[tuple[Bytes, Integers]]:
         if self._sort is None:
             return
-        state = np.zeros(cutter.STATE_LENGTH, np.int64)
+        state = np.zeros(large_objects.STATE_LENGTH, np.int64)
         state[[cutter.VALUE, cutter.CHUNK_VALUE]] = cutter.NOTHING
         data, chunk = np.empty(HEAP_BATCH_BYTES, np.uint8), np.empty(self._new_bytes, np.uint8)
         rows = np.empty(len(data) // cutter.SHORTEST_ROW_BYTES, np.int64)
-        old_chunk, total = np.empty(self._old_bytes, np.uint8), self._sort.summary.records
+        stream = np.empty(pglz_writer.most_stream_bytes(self._new_bytes), np.uint8)
+        piece_bytes, total = min(self._old_bytes, self._new_bytes), self._sort.summary.records
         for batch in self._sort.batches():
             bounds = batch.bounds
             while len(bounds) > 1:
                 if self._is_toast:
                     outcome, taken = cutter.cut_toast(batch.data, bounds, state, chunk, data, rows)
                 else:
-                    outcome, taken = cutter.cut_large_objects(
-                        batch.data, bounds, state, chunk, data, rows, old_chunk
+                    outcome, taken = large_objects.join_pieces(
+                        batch.data, bounds, state, chunk, data, rows, stream, piece_bytes
                     )
                 if outcome == cutter.FULL:
                     yield data, rows[: state[cutter.ROWS]]
                     state[[cutter.ROWS, cutter.USED]] = 0
+                elif outcome == cutter.INCOMPLETE:
+                    raise _incomplete(state)
                 elif outcome != cutter.DONE:
-                    raise self._failure(outcome, state)
+                    raise self._large_object_failure(outcome, int(state[cutter.VALUE]))
                 bounds = bounds[taken:]
             self._context.tick(progress_bytes * len(batch) / total)
         if state[cutter.RECEIVED] != state[cutter.EXPECTED]:
-            raise self._failure(cutter.INCOMPLETE, state)
+            raise _incomplete(state)
         self.has_unclaimed_chunks = bool(state[cutter.UNCLAIMED])
-        cutter.end_chunk(state, chunk, data, rows)
+        if self._is_toast:
+            cutter.end_chunk(state, chunk, data, rows)
+        else:
+            large_objects.end_chunk(state, chunk, data, rows, stream)
         yield data, rows[: state[cutter.ROWS]]
 
-    def _failure(self, outcome: int, state: Integers) -> Corrupt | TooLarge:
-        value = state[cutter.VALUE]
+    def _large_object_failure(self, outcome: int, value: int) -> Corrupt | TooLarge:
         if outcome == cutter.TOO_LONG:
-            end = cutter.LAST_CHUNK_NUMBER * self._new_bytes
+            end = large_objects.LAST_CHUNK_NUMBER * self._new_bytes
             return TooLarge(
                 f"large object {value} is too long",
                 detail=f"At this block size it must end before byte {end:,}.",
                 hint="Truncate or unlink it, or choose a larger block size.",
             )
-        if outcome == cutter.DAMAGED:
-            detail = "A chunk is duplicated, or cannot be decompressed."
-            return Corrupt(f"large object {value} is damaged", detail=detail, hint=RESTORE_HINT)
-        return Corrupt(
-            f"TOAST value {value} is incomplete",
-            detail=f"A row in block {state[cutter.POINTER_BLOCK]} points at {state[cutter.EXPECTED]:,} "
-            f"bytes; the chunks that follow in order have {state[cutter.RECEIVED]:,}.",
-            hint="The server cannot read that value either. Restore it, or delete or update the row.",
-        )
+        detail = "A chunk is duplicated, or cannot be decompressed."
+        return Corrupt(f"large object {value} is damaged", detail=detail, hint=RESTORE_HINT)
+
+
+def _incomplete(state: Integers) -> Corrupt:
+    return Corrupt(
+        f"TOAST value {state[cutter.VALUE]} is incomplete",
+        detail=f"A row in block {state[cutter.POINTER_BLOCK]} points at {state[cutter.EXPECTED]:,} "
+        f"bytes; the chunks that follow in order have {state[cutter.RECEIVED]:,}.",
+        hint="The server cannot read that value either. Restore it, or delete or update the row.",
+    )
 
 
 def _index_entries(data: Bytes, rows: Integers) -> tuple[Bytes, Integers]:
