@@ -114,9 +114,8 @@ def _force(connection, table, index):
         "update pg_index set indisvalid = false where indrelid = %s::regclass and indexrelid <> %s::regclass"
     )
     connection.execute(others, [table, index])
-    connection.execute(
-        f"alter table {table} reset (fillfactor)"
-    )  # This refreshes the table's list of indexes.
+    # This refreshes the table's list of indexes.
+    connection.execute(f"alter table {table} reset (fillfactor)")
 
 
 def assert_amcheck_passes(connection, indexes=INDEXES):

@@ -142,7 +142,8 @@ def test_the_largest_index_of_any_database_goes_first(old_with, scratch, bindir)
 def test_functions_that_read_each_others_tables_do_not_deadlock(old_with, scratch, bindir):
     function = """create function from_{0}(n int) returns point immutable language plpgsql as $$begin
         if n = 7777 and current_setting('block_size') = '4096' then perform pg_sleep(0.2); end if;
-        return point(n, (select count(*) from public.{0})); exception when others then return '(0,0)'; end$$"""
+        return point(n, (select count(*) from public.{0}));
+        exception when others then return '(0,0)'; end$$"""
     old = old_with(
         "create table a as select 7777 n; create table b as table a",
         *map(function.format, "ab"),

@@ -38,7 +38,8 @@ create index without_entries on t using hash (id) where id < 0;
 create table empty (id int); create index of_empty on empty using hash (id);
 create table booked (id int, constraint excluding exclude using hash (id with =));
 insert into booked select generate_series(1, 500);
-create unlogged table loose as select generate_series(1, 3000) id; create index unlogged on loose using hash (id);
+create unlogged table loose as select generate_series(1, 3000) id;
+create index unlogged on loose using hash (id);
 delete from t where few = 2 and id > 2000
 """
 UNVACUUMED = """

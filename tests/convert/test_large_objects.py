@@ -19,8 +19,10 @@ create function prose(rows int) returns bytea language sql as $$
         n, n * 7919 % 100003, (array['Oslo', 'Lima', 'Kyoto'])[1 + n % 3], n % 2 = 0), E'\n')::bytea
     from generate_series(1, rows) n $$;
 select lo_from_bytea(9001, prose(12000)), lo_from_bytea(9002, noise(200000)), lo_from_bytea(9003, '');
-select lo_from_bytea(9004, string_agg(noise(n * 160) || prose(n % 5 * 20 + 1), '')) from generate_series(1, 40) n;
-select lo_create(9005), lo_put(9005, 70001, 'far'), lo_put(9005, 5, prose(3)), lo_put(9005, 9000, noise(3200));
+select lo_from_bytea(9004, string_agg(noise(n * 160) || prose(n % 5 * 20 + 1), ''))
+from generate_series(1, 40) n;
+select lo_create(9005), lo_put(9005, 70001, 'far'), lo_put(9005, 5, prose(3)),
+    lo_put(9005, 9000, noise(3200));
 select lo_from_bytea(9006, 'short'), lo_truncate(lo_open(9006, 131072), 10240);
 select lo_from_bytea(9007, decode(repeat('00', 300000), 'hex'));
 select lo_from_bytea(10000 + n, prose(n)) from generate_series(1, 150) n;
@@ -41,7 +43,7 @@ ROUTES = [
 
 
 def loaded(bindir, directory):
-    """Make the objects. Return their size and contents, and the contents after writes that are rolled back."""
+    """Make the objects. Return their size and contents, and the contents after some trial writes."""
     create_private_cluster(bindir, directory, ["--wal-segsize=1"])
     with serve(bindir, directory) as server, server.connect() as connection:
         connection.execute(OBJECTS)

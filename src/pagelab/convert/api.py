@@ -1,4 +1,4 @@
-"""The public functions. Each starts the new server's initdb first, so that it runs while Numba is loaded."""
+"""The public functions. Each starts on the new server's empty cluster first, while Numba is being loaded."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -32,13 +32,14 @@ def check_conversion(
 ) -> Check:
     """Read every page, and rehearse the new server's steps on a sample, without writing `new`.
 
-    Raise `Blocked` if the catalogs are too damaged to be read. Without `new`, the disk space is not checked.
+    Raise `Blocked` if the catalogs are too damaged to be read. Without `new`, the disk space is not checked,
+    and the downtime is estimated for the disk of the temporary directory.
     """
-    request = make_request(old, new, options)
+    started, request = time.monotonic(), make_request(old, new, options)
     with reporting_to(progress), _opened(request) as (source, wait_for_server):
         from pagelab.convert import phases
 
-        return phases.check(request, source, wait_for_server)
+        return phases.check(request, source, wait_for_server, started)
 
 
 def survey_sizes(

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pagelab.base.accounts import server_account
-from pagelab.base.units import MB
 from pagelab.convert.config.search import installed_bindir
-from pagelab.convert.finish import finish_cluster, tables_to_alter
+from pagelab.convert.downtime import Timings, estimate_downtime
+from pagelab.convert.finish import Finishing, finish_cluster, tables_to_alter
 from pagelab.convert.new_cluster import skeleton
 from pagelab.convert.new_cluster.destination import published_at_end, scratch_cluster
 from pagelab.convert.new_cluster.other_files import copy_other_files, left_behind
@@ -24,13 +24,9 @@ from pagelab.convert.preflight.new_server import NewServer
 from pagelab.convert.request import ACCEPTABLE, DEFAULT_WORK_MEM_BYTES, Request
 from pagelab.convert.results import Blocked, Check, Conversion, Finding, Survey, in_order, split_accepted
 from pagelab.geometry import Geometry
-from pagelab.storage import DamagedCatalog, announce_compilation
+from pagelab.storage import DamagedCatalog, announce_compilation, seconds_spent_compiling
 from pagelab.storage.rewrite import Files, compile_remaining_kernels
 
-# A check does not write to the new cluster's disk, so its estimate of the downtime assumes these speeds.
-WRITE_BYTES_PER_SECOND = 400 * MB
-REBUILD_BYTES_PER_SECOND = 10 * MB
-_FIXED_SECONDS = 2
 # With one of these blockers a rehearsal would only fail for the same reason again, in less clear words.
 _STOP_THE_SERVER = (
     "feature",
@@ -52,7 +48,10 @@ def convert(
         plan.look_for_blockers()
         if plan.blockers:
             raise Blocked(plan.blockers)
-        with published_at_end(plan, request.new) as staging, closing(_fill(staging, plan, log)) as blockers:
+        with (
+            published_at_end(plan, request.new) as staging,
+            closing(_fill(staging, plan, log, Finishing())) as blockers,
+        ):
             if blocker := next(blockers, None):
                 raise Blocked([blocker])
     install = plan.new_server.install
@@ -76,14 +75,17 @@ def convert(
     )
 
 
-def check(request: Request, source: Path, wait_for_server: Callable[[], NewServer]) -> Check:
+def check(request: Request, source: Path, wait_for_server: Callable[[], NewServer], started: float) -> Check:
     with _reading_pages():
         plan = make_plan(request, source, wait_for_server)
-        started = time.monotonic()
-        log = plan.measure_all_pages()
-        downtime = _FIXED_SECONDS + time.monotonic() - started + _seconds_to_write(log)
+        planned, compiling = time.monotonic(), seconds_spent_compiling()
+        log, rehearsal, sample_log = plan.measure_all_pages(), Finishing(), RelationLog()
+        # A conversion finds the kernels compiled.
+        page_seconds = time.monotonic() - planned - (seconds_spent_compiling() - compiling)
         if not any(blocker.kind in _STOP_THE_SERVER for blocker in plan.blockers):
-            plan.blockers += _rehearse(plan, log)
+            plan.blockers += _rehearse(plan, log, sample_log, rehearsal)
+        timings = Timings(planned - started - compiling, page_seconds, log, rehearsal, sample_log)
+        downtime = estimate_downtime(plan, timings)
     fields = _survey_fields(plan.pages, log, plan.blockers, plan.warnings)
     return Check(**fields, downtime_seconds=downtime, left_behind=left_behind(request.old))
 
@@ -101,7 +103,7 @@ def survey(original: Path, source: Path, block_sizes: Iterable[int], jobs: int |
 
 
 def _fill(
-    staging: Staging, plan: Plan, log: RelationLog, sample: Sample | None = None
+    staging: Staging, plan: Plan, log: RelationLog, finishing: Finishing, sample: Sample | None = None
 ) -> Generator[Finding, None, None]:
     """Write the new cluster, and yield a blocker for each step that the new server cannot do in it."""
     request, old, new_server = plan.request, plan.old, plan.new_server
@@ -116,18 +118,18 @@ def _fill(
         other_files = [path for path in plan.other_files if not sample or path.lstat().st_size <= TABLE_BYTES]
         copy_other_files(other_files, request.old, staging.path, staging.ownership)
         skeleton.write_configuration(staging, plan.configuration.carried_files)
-        yield from finish_cluster(plan, staging, log)
+        yield from finish_cluster(plan, staging, log, finishing)
     skeleton.write_configuration(staging, plan.configuration.files)
 
 
-def _rehearse(plan: Plan, measured: RelationLog) -> list[Finding]:
+def _rehearse(plan: Plan, measured: RelationLog, log: RelationLog, finishing: Finishing) -> list[Finding]:
     """Convert the catalogs and a sample of the rows into a scratch cluster, and list what fails there."""
     altered = {table.path for schema in plan.old.schemas for table, _ in tables_to_alter(plan, schema)}
     sample = choose_sample(plan.old, measured, altered)
     with scratch_cluster(plan) as staging:
         compile_remaining_kernels(plan.old.directory, staging.path)
         try:
-            return list(_fill(staging, plan, RelationLog(), sample))
+            return list(_fill(staging, plan, log, finishing, sample))
         except Blocked as blocked:  # The catalogs themselves cannot be converted.
             return list(blocked.blockers)
 
@@ -140,13 +142,6 @@ def _reading_pages() -> Iterator[None]:
     except DamagedCatalog as error:
         place = error.database, "pg_catalog", error.catalog
         raise Blocked([Finding("damage", error.message, error.detail, error.hint, *place)]) from None
-
-
-def _seconds_to_write(log: RelationLog) -> float:
-    return sum(
-        size.new_bytes / (REBUILD_BYTES_PER_SECOND if size.is_rebuilt else WRITE_BYTES_PER_SECOND)
-        for size in log.sizes.values()
-    )
 
 
 def _survey_fields(

@@ -25,7 +25,7 @@ from pagelab.convert.results import Finding, split_accepted
 from pagelab.geometry import Geometry
 from pagelab.progress import Step, report_progress, reporting_to, silent
 
-_MOST_EXPANSION = 50  # Large objects lose their compression, and can grow this many times.
+_MOST_EXPANSION = 50  # Smaller chunks of a large object compress less, and can take this many times more.
 _MAP_BLOCKS, _FILE_SLACK_BYTES = 5, 4096  # A relation's FSM and visibility map take at least this much.
 _SKELETON_BYTES = 8 * MB
 
@@ -52,14 +52,17 @@ class Plan:
 
     def look_for_blockers(self) -> None:
         """Find what would not fit the new pages or the disk, reading only where that can happen."""
+        if self.may_lack_space():
+            self.measure_all_pages()
+        elif suspects := self.pages.tables_that_may_not_fit():
+            self.blockers += self.pages.measure(suspects).blockers
+
+    def may_lack_space(self) -> bool:
         sizes = {path: MOST_LIKELY_GROWTH * size for path, size in self.old.sizes.items()}
         for group in self.old.groups:
             if group.is_catalog("pg_largeobject"):
                 sizes[str(group.table.path)] *= _MOST_EXPANSION
-        if any(shortages(self._disk_space(sizes))):
-            self.measure_all_pages()
-        elif suspects := self.pages.tables_that_may_not_fit():
-            self.blockers += self.pages.measure(suspects).blockers
+        return any(shortages(self._disk_space(sizes)))
 
     def _disk_space(self, sizes: dict[str, int]) -> Iterator[tuple[Path | None, int]]:
         """Yield amounts of disk space, each with the directory where it is needed."""

@@ -20,6 +20,7 @@ STATES = (
 
 _CONTENT_BYTES = 512  # The rest of the file is padding.
 _VERSIONS_OFFSET = 8
+_NONCE_BYTES = 32
 # Every version stores this number to check the floating-point format, and the block sizes right after it. It
 # and the CRC are found by searching, so the sizes can be read even if a later version moves the fields.
 _FLOAT_PROBE = struct.pack("=d", 1234567.0)
@@ -110,6 +111,22 @@ def read_control(data_directory: str | os.PathLike[str]) -> Control:
         raise _damaged(path, f"It records the unknown state {fields['state']}.")
     fields["state"] = STATES[fields["state"]]
     return Control(format=found, major=major, **fields)
+
+
+def with_new_identity(data_directory: str | os.PathLike[str]) -> bytes:
+    """Return a cluster's pg_control with a new system identifier and a new authentication nonce."""
+    from pagelab.pgdata.majors import major_version
+
+    layout = major_version(read_control(data_directory).major).control_fields
+    with open(control_path(data_directory), "rb") as file:
+        content = bytearray(file.read())
+    seconds, microseconds = divmod(time.time_ns() // 1000, 1_000_000)
+    struct.pack_into("=Q", content, 0, seconds << 32 | microseconds << 12 | os.getpid() & 0xFFF)
+    nonce_at = max(at + struct.calcsize(code) for code, at in layout.values())  # Only the CRC follows it.
+    content[nonce_at : nonce_at + _NONCE_BYTES] = os.urandom(_NONCE_BYTES)
+    crc_at = -(-(nonce_at + _NONCE_BYTES) // 4) * 4
+    struct.pack_into("=I", content, crc_at, crc32c(bytes(content[:crc_at])))
+    return bytes(content)
 
 
 def released_major(found: ClusterFormat) -> int | None:

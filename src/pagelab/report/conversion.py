@@ -14,10 +14,11 @@ from pagelab.report.tables.table import Table
 from pagelab.server import start_command
 
 _MOST_OF_A_KIND = 20
-_TABLES, _CHUNKS, _TREES, _REBUILT, _SEQUENCES, _CATALOGS = _GROUPS = (
+_TABLES, _CHUNKS, _TREES, _OTHER_INDEXES, _REBUILT, _SEQUENCES, _CATALOGS = _GROUPS = (
     "tables",
     "TOAST and large objects",
     "B-trees",
+    "GIN and hash indexes",
     "rebuilt indexes",
     "sequences",
     "catalogs",
@@ -51,7 +52,8 @@ def _group_of(relation: RelationSize) -> str:
     if relation.is_system:
         return _CHUNKS if relation.name == "pg_largeobject" and relation.rows else _CATALOGS
     if relation.kind == "index":
-        return _REBUILT if relation.is_rebuilt else _TREES
+        carried = _OTHER_INDEXES if relation.access_method in ("gin", "hash") else _TREES
+        return _REBUILT if relation.is_rebuilt else carried
     return {"toast table": _CHUNKS, "sequence": _SEQUENCES}.get(relation.kind, _TABLES)
 
 

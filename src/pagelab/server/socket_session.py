@@ -17,7 +17,7 @@ from pagelab.server.single_user import StatementFailed, error_sentences
 
 
 class SocketSession:
-    """Stays connected for the length of a `with` block. It passes bytes, since names may be in any encoding."""
+    """Stays connected for the length of a `with` block. It passes bytes, as names have any encoding."""
 
     def __init__(self, server: Server, role: str, database: str) -> None:
         self._server = server

@@ -37,6 +37,7 @@ from .inspect.page_report import inspect_block as inspect_block
 from .kernels.jit import announce_compilation as announce_compilation
 from .kernels.jit import inline as inline
 from .kernels.jit import kernel as kernel
+from .kernels.jit import seconds_spent_compiling as seconds_spent_compiling
 from .kernels.raw import Bytes as Bytes
 from .kernels.raw import Integers as Integers
 from .relations import value_sizes as value_sizes

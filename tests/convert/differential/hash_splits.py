@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from judging import one
 
+from differential.clusters import OWNER, SUPERUSER
+from differential.model import Piece, Question, Write
 from pagelab.base.accounts import server_account
 from pagelab.base.processes import run_program
 
@@ -57,7 +59,7 @@ class Split(NamedTuple):
 
 
 def split_a_bucket(connection, table):
-    """Make a table of (id, k) and the index TABLE_k, and split a bucket. The caller then crashes the server."""
+    """Make a table of (id, k) and the index TABLE_k, and split a bucket. The caller must then crash."""
     connection.execute("create extension if not exists pageinspect")
     connection.execute(f"create table {table} (id int, k int) with (autovacuum_enabled = off)")
     connection.execute(f"analyze {table}; create index {table}_k on {table} using hash (k)")
@@ -95,3 +97,22 @@ def require_stage(connection, table, stage):
     copies = f"select count(*) > count(distinct ctid) from ({pages}) pages, hash_page_items(page)"
     found = tuple(one(connection, flags)), one(connection, copies)
     assert found == (STAGES[stage].flags, STAGES[stage].has_copies), f"{stage} was not reached: {found}"
+
+
+def interrupted_split(rng):
+    """Return a piece that must be the last before a crash."""
+    stage, splits = rng.choice(list(STAGES)), []
+
+    def split(server):
+        with server.connect(SUPERUSER) as connection:
+            connection.execute(f"alter default privileges grant all on tables to {OWNER}")
+            splits.append(split_a_bucket(connection, "halved"))
+
+    keys = (COMMON_KEY, 0, *range(10002, 10100, 5))
+    questions = [Question(f"select id from halved where k = {key}", "halved_k") for key in keys]
+    write = Write("insert into halved select -n, 10000 + n from generate_series(1, 2000) n")
+
+    def cut(bindir, directory):
+        splits[-1].cut(bindir, directory, stage)
+
+    return Piece("halved", [split], [*questions, write, *questions], {"hash split"}, after_crash=cut)

@@ -69,6 +69,7 @@ class Piece:
     traits: set[str] = field(default_factory=set)
     wide_index: str | None = None  # It may be refused if a fresh cluster of the new size cannot hold it.
     unbuildable_index: str | None = None  # It may be refused, because REINDEX cannot reproduce it.
+    after_crash: Callable | None = None  # It takes the bindir and the crashed cluster's directory.
 
 
 def contents(table):

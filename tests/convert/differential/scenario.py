@@ -4,7 +4,7 @@ import random
 import re
 from dataclasses import dataclass, replace
 
-from differential import damage, risky, specials
+from differential import damage, hash_splits, risky, specials
 from differential.clusters import SUPERUSER, copy_template, running
 from differential.settings import SHADOWING_PATH, Settings, random_settings
 from differential.tables import random_table
@@ -23,10 +23,15 @@ class Scenario:
     crashes: bool
     verifies: bool
     ends_with_private_server: bool  # pagelab's own `Server` is the last to run the old cluster.
+    has_standby: bool  # The new cluster goes on to a VACUUM, a crash and a standby.
 
     @property
     def traits(self):
-        return set().union(*(piece.traits for piece in self.pieces), [self.twist] * bool(self.twist))
+        return set().union(
+            *(piece.traits for piece in self.pieces),
+            [self.twist] * bool(self.twist),
+            ["standby"] * self.has_standby,
+        )
 
 
 def make_scenario(seed, block_size):
@@ -54,8 +59,13 @@ def make_scenario(seed, block_size):
         pieces.append(rng.choice(risky.WIDE_INDEXES)(stream("wide index"), block_size))
     elif twist == "search_path":
         pieces.append(risky.search_path_index(stream("search_path")))
+    if crashes and twist is None:
+        pieces.append(hash_splits.interrupted_split(stream("hash split")))
+    has_standby = stream("standby").random() < 0.4
     has_command_line = settings.has_strict_rules or "command line" in pieces[0].traits
-    return Scenario(seed, settings, pieces, twist, crashes, verifies, is_private and not has_command_line)
+    return Scenario(
+        seed, settings, pieces, twist, crashes, verifies, is_private and not has_command_line, has_standby
+    )
 
 
 def for_replay(scenario, block_size):
@@ -85,6 +95,9 @@ def live_through(scenario, size, directory):
                 harm = choose(random.Random(f"{scenario.seed}/harm"), connection)
         if scenario.crashes:
             server.crash()
+    for piece in scenario.pieces:
+        if piece.after_crash:
+            piece.after_crash(size.bindir, directory)
     if scenario.ends_with_private_server:
         with Server(size.bindir, directory):
             pass

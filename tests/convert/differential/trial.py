@@ -2,12 +2,14 @@
 
 import tempfile
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import psycopg
 
 import pagelab
+from differential.aftermath import CHECKED_WAL, ask_indexes, ask_standby, vacuum_and_crash
 from differential.clusters import NotStarted, make_template, private_address, running
 from differential.damage import Evidence, Loss
 from differential.examination import examine, require_equal, require_sound, summarize
@@ -94,6 +96,8 @@ def _try_conversion(scenario, old_size, new_size, scratch):
 def _try_stand_in(scenario, old_size, new_size, scratch, stand_in):
     """No pages are lost here, because neither stand-in could refuse that."""
     old, new = scratch / "old", scratch / "new"
+    # The rows of an interrupted split follow from the block size, so a replay would have others.
+    scenario = replace(scenario, pieces=[piece for piece in scenario.pieces if not piece.after_crash])
     harm = live_through(scenario, old_size, old)
     if stand_in == "copy":
         new_size = old_size
@@ -109,14 +113,34 @@ def _try_stand_in(scenario, old_size, new_size, scratch, stand_in):
 
 
 def _compare(scenario, old_size, witness, new_size, new, new_options):
-    options = [*scenario.settings.command_line(witness), *private_address(witness)]
+    options, pieces = [*scenario.settings.command_line(witness), *private_address(witness)], scenario.pieces
     with running(old_size.bindir, witness, options) as server:
-        wanted = examine(server, scenario.pieces)
+        wanted = examine(server, pieces)
+        if scenario.has_standby:
+            vacuum_and_crash(server)
     require_sound(wanted)
+    wanted_later = None
+    if scenario.has_standby:
+        with running(old_size.bindir, witness, options) as server:
+            wanted_later = ask_indexes(server, pieces)
     try:
-        with running(new_size.bindir, new, [*new_options, *private_address(new)]) as server:
-            found = examine(server, scenario.pieces)
+        _require_answers(
+            new_size.bindir, new, [*new_options, *private_address(new)], pieces, wanted, wanted_later
+        )
     except (NotStarted, psycopg.OperationalError) as error:
         raise Failure((Fault.FAILED_AFTER_CHECK, f"the new server does not work: {error}")) from error
-    require_equal(wanted, found)
     return summarize(wanted)
+
+
+def _require_answers(bindir, new, options, pieces, wanted, wanted_after_crash):
+    if wanted_after_crash is None:
+        with running(bindir, new, options) as server:
+            require_equal(wanted, examine(server, pieces))
+        return
+    standby, options = copy_cluster(new, new.with_name("standby")), [*options, *CHECKED_WAL]
+    with running(bindir, new, options) as server:
+        require_equal(wanted, examine(server, pieces))
+        end = vacuum_and_crash(server)
+    require_equal(wanted_after_crash, ask_standby(bindir, standby, new, end, options, pieces))
+    with running(bindir, new, options) as server:
+        require_equal(wanted_after_crash, ask_indexes(server, pieces))

@@ -52,7 +52,7 @@ def convert(
     check
         Rehearse on a sample instead of writing NEW; list every blocker, the sizes and the expected downtime.
     verify
-        Have the new server run amcheck on all tables and B-trees.
+        Have the new server count each table's rows, and run amcheck on all that it can check.
     bindir
         An installed PostgreSQL to run the new cluster, in place of one that pagelab builds.
     spec
@@ -71,9 +71,9 @@ def convert(
     data_checksums
         Turn checksums on. They stay on if they were.
     jobs
-        Threads; by default one for each core, up to 8.
+        Threads, and sessions that rebuild or verify; by default one for each core, up to 8.
     work_mem
-        For sorting TOAST chunks and rebuilding indexes; 256MB by default.
+        For sorting TOAST chunks and hash codes, and for rebuilding indexes; 256MB by default.
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # This skips the slow garbage collection at exit.

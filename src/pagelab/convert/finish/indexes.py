@@ -25,9 +25,7 @@ from pagelab.storage.rewrite import is_compressible, may_expand_too_far
 _Result = TypeVar("_Result")
 
 _COMPARED_ROWS = 10_000
-_INDEX_WEIGHT = (
-    10  # For the order of the rebuilds: a byte of index takes far longer to build than one to scan.
-)
+_INDEX_WEIGHT = 10  # A byte of index takes far longer to build than a byte of table to scan.
 
 
 @dataclass
@@ -106,6 +104,8 @@ class IndexWork:
         )
         if is_left_out or old == new or relation.access_method == "hash":
             return False
+        if relation.access_method == "gin":  # Its entries were measured, if it has any.
+            return new.block_size < old.block_size and relation.table_oid in self.schema.empty_tables
         if relation.access_method != BTREE:
             return True
         return (
@@ -150,7 +150,7 @@ class IndexWork:
             bytes_of(self._table(index)) + _INDEX_WEIGHT * bytes_of(relation),
             self.calls_users_functions(index),
             lambda sessions: replace(self, sessions=sessions)._rebuild(client, index),
-            rebuilt=relation,
+            table=self._table(index),
         )
 
     def _rebuild(self, client: Client, index: Index) -> Finding | None:

@@ -26,7 +26,7 @@ class Job:
     # while they run. Two such jobs in one database could deadlock, so they take turns.
     calls_users_functions: bool
     work: Callable[[Sessions], Finding | None]
-    rebuilt: Relation | None = None
+    table: Relation | None = None  # The table that a rebuild reads.
     seconds: float = 0
 
     def run(self, sessions: Sessions) -> Finding | None:

@@ -4,7 +4,7 @@ Single-user mode gives that by itself, and needs no login. Several jobs at once 
 held to the same: its socket is private, its settings allow no background job, and the catalogs are changed
 for as long as it runs, so that a login works as in single-user mode and no event trigger fires.
 
-Binary-upgrade mode would not do. It leaves event triggers on, and REINDEX and ALTER TABLE work otherwise in it.
+Binary-upgrade mode would not do: it leaves event triggers on, and changes how REINDEX works.
 """
 
 import functools
@@ -66,9 +66,8 @@ class Servers:
 
     def __init__(self, plan: Plan, staging: Staging, configured: Mapping[str, str]) -> None:
         self._plan, self._directory, self._bindir = plan, staging.path, plan.new_server.install.bindir
-        self._config_file = (
-            staging.path / "finishing.conf"
-        )  # A setting may hold a secret, so none is an argument.
+        # A setting may hold a secret, so none is an argument.
+        self._config_file = staging.path / "finishing.conf"
         staging.ownership.write(self._config_file, os.fsencode(settings_text(without_owned(configured))))
         # The last start leaves these in pg_control, where a standby made from a cold copy reads them.
         self._own_wal = {name: configured[name] for name in _RECORDED_IN_CONTROL if name in configured}
@@ -88,7 +87,7 @@ class Servers:
         if workers == 1:
             with Sessions(functools.partial(self._single_user, _WITHOUT_STANDBYS)) as sessions:
                 yield functools.partial(run_in_turn, sessions)
-            undo = []
+            undo: list[str] = []
         else:
             with self._single_user(self._own_wal, last) as session:
                 superuser, undo = _allow_logins(session, databases)
@@ -145,7 +144,7 @@ class Servers:
 
 
 def _allow_logins(session: Session, databases: Collection[Database]) -> tuple[str, list[str]]:
-    """Let the first superuser log in as in single-user mode. Return its name, and the statements that undo it.
+    """Let the first superuser log in as in single-user mode. Return its name, and SQL that undoes it.
 
     Connection limits do not apply to a superuser.
     """

@@ -28,14 +28,12 @@ class Finishing:
     rebuilds: list[Job] = field(default_factory=list)
     checks: list[Job] = field(default_factory=list)
     failed: set[Database] = field(default_factory=set)
-    seconds_in_jobs: float = 0  # From the start of the first job to the end of the last.
+    seconds_outside_jobs: float = 0
 
 
-def finish_cluster(
-    plan: Plan, staging: Staging, log: RelationLog, finishing: Finishing | None = None
-) -> Iterator[Finding]:
+def finish_cluster(plan: Plan, staging: Staging, log: RelationLog, finishing: Finishing) -> Iterator[Finding]:
     """Yield a blocker for each step that fails. Even with nothing to do, the server opens each database."""
-    configured, finishing = plan.configuration.settings_in(staging.path), finishing or Finishing()
+    configured, started = plan.configuration.settings_in(staging.path), time.monotonic()
     servers = Servers(plan, staging, configured)
     for schema in plan.old.schemas:
         report_progress(Step(f'Finishing database "{schema.database.name}"'))
@@ -53,6 +51,7 @@ def finish_cluster(
     except ServerFailed as error:
         raise failure_to("rebuild or verify", error) from None
     servers.clean_up()
+    finishing.seconds_outside_jobs += time.monotonic() - started
 
 
 def _quick_steps(work: IndexWork, finishing: Finishing) -> Iterator[Finding]:
@@ -90,4 +89,4 @@ def _long_steps(plan: Plan, servers: Servers, finishing: Finishing) -> Iterator[
             blocked.add(blocker.database)
             yield blocker
         yield from run([job for job in checks if job.client.database.name not in blocked])
-        finishing.seconds_in_jobs = time.monotonic() - started
+        finishing.seconds_outside_jobs -= time.monotonic() - started

@@ -50,7 +50,7 @@ class _Check(NamedTuple):
 def verification_jobs(work: IndexWork) -> Iterator[Job]:
     """Yield jobs that raise an error at the first fault. The log lists what cannot be checked in full."""
     checks = []
-    for group in (one for group in work.schema.groups for one in _with_toast(group)):
+    for group in (one for owner in work.schema.groups for one in _with_toast(owner)):
         if group.table.path not in work.log.sizes:
             continue
         table_bytes = work.log.sizes[group.table.path].new_bytes

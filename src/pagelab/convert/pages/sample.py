@@ -149,6 +149,9 @@ class _Largest:
 class SampleRewriter(TableRewriter):
     sample: Sample
 
+    def _is_ordinary(self, group: TableGroup) -> bool:
+        return group.table.path in self.sample.whole and super()._is_ordinary(group)
+
     def rewrite_table(
         self, group: TableGroup, runner: Runner, work_mem_bytes: int, edit: RowEdit | None
     ) -> RewrittenHeap | None:

@@ -1,5 +1,6 @@
 """Rewrites one table with its TOAST table and indexes, and records what came of each relation."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -32,6 +33,8 @@ from pagelab.storage.rewrite import (
     RewrittenIndex,
     RowEdit,
     Runner,
+    SmallBatch,
+    SmallHeap,
     TooLarge,
     btree_builder,
     rewrite_sequence,
@@ -75,6 +78,34 @@ class TableRewriter:
                 self._look_for_lost_rows(group, heap.line_pointers, toast)
                 return heap
         return None
+
+    def rewrite_small_tables(self, groups: list[TableGroup]) -> list[TableGroup]:
+        """Rewrite many small tables at once, with their indexes. Return those that need the general way."""
+        left, waiting = list[TableGroup](), deque(groups)
+        while waiting:
+            batch, added = SmallBatch(self.context, str(self.new)), list[TableGroup]()
+            while waiting and not batch.is_full:
+                group = waiting.popleft()
+                is_added = self._is_ordinary(group) and batch.add(_heaps_of(group))
+                (added if is_added else left).append(group)
+            for group, sizes in zip(added, batch.rewrite(), strict=True):
+                if sizes is None:
+                    left.append(group)
+                    continue
+                for relation, size in sizes:
+                    self._record(relation, size.blocks, size.entries, depth=size.depth)
+                self.context.tick(self.old.total_bytes(group))
+        return left
+
+    def _is_ordinary(self, group: TableGroup) -> bool:
+        return (
+            group.table.is_heap
+            and group.table.kind != "sequence"
+            and not self.context.seeks_lz4
+            and not group.is_catalog("pg_largeobject")
+            and not (group.toast and self.old.bytes_of(group.toast.table))
+            and not any(index.relation.path in self.deferred for index in group.indexes)
+        )
 
     def rewrite_index(self, index: Index, heap: RewrittenHeap) -> None:
         """Carry an index over, or leave it to the new server."""
@@ -233,6 +264,11 @@ class TableRewriter:
             self._block(
                 finding_on(relation, TOO_WIDE, f"does not fit: {error.message}", error.detail, error.hint)
             )
+
+
+def _heaps_of(group: TableGroup) -> list[SmallHeap]:
+    heaps = [group, group.toast] if group.toast else [group]
+    return [SmallHeap(one.table, [index.definition for index in one.indexes]) for one in heaps]
 
 
 def damage_in(relation: Relation, error: Corrupt) -> Finding:

@@ -13,12 +13,12 @@ from pagelab.base.accounts import server_account
 from pagelab.base.scratch import scratch_directory
 from pagelab.base.units import exact_size
 from pagelab.build import Install, ensure_install
+from pagelab.convert.preflight.empty_cluster import make_empty_cluster
 from pagelab.convert.request import Request
 from pagelab.errors import Refused
-from pagelab.pgdata.control import Control, control_path, read_control
+from pagelab.pgdata.control import Control, read_control, with_new_identity
 from pagelab.pgdata.majors import major_version
 from pagelab.registry.builds import list_builds
-from pagelab.server import create_private_cluster
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,13 @@ class NewServer:
     install: Install
     empty_cluster: Path
     control: Control
-    control_file: bytes  # The empty cluster's pg_control, before any server ran.
-    directories: list[
-        Path
-    ]  # The directories that initdb makes, as relative paths and without the databases'.
+    control_file: bytes  # The empty cluster's pg_control, with an identity of its own.
+    directories: list[Path]  # Those that initdb makes, as relative paths and without the databases'.
 
 
 @contextmanager
 def preparing_new_server(request: Request) -> Iterator[Callable[[], NewServer]]:
-    """Start initdb in the background, and yield a function that waits for the result."""
+    """Make the empty cluster in the background, and yield a function that waits for the result."""
     install = ensure_install(request.spec)
     if install.build is None:
         kept = (build for build in list_builds() if Path(build.bindir).resolve() == install.bindir)
@@ -52,16 +50,14 @@ def preparing_new_server(request: Request) -> Iterator[Callable[[], NewServer]]:
         checksums = ["--no-data-checksums"]
     with scratch_directory(Path(tempfile.gettempdir())) as scratch, ThreadPoolExecutor(1) as pool:
         empty = scratch / "empty"
-        made = pool.submit(create_private_cluster, install.bindir, empty, ["--wal-segsize=1", *checksums])
+        made = pool.submit(make_empty_cluster, install.bindir, empty, ["--wal-segsize=1", *checksums])
 
         @functools.cache
         def new_server() -> NewServer:
             made.result()
             inside = [Path(directory).relative_to(empty) for directory, _, _ in os.walk(empty)]
             directories = [directory for directory in inside if directory.parent != Path("base")]
-            found = NewServer(
-                install, empty, read_control(empty), Path(control_path(empty)).read_bytes(), directories
-            )
+            found = NewServer(install, empty, read_control(empty), with_new_identity(empty), directories)
             _require_match(request, found)
             return found
 

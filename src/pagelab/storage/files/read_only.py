@@ -1,4 +1,4 @@
-"""Opens a cluster's files, always read-only. No other module of the engine opens them."""
+"""Opens a cluster's files, always read-only. Only `small_files` opens them too, with the same flags."""
 
 import os
 import stat
@@ -8,6 +8,8 @@ from pathlib import Path
 
 from pagelab.errors import PagelabError, from_os_error, unreadable
 from pagelab.storage.format.faults import damaged_file
+
+READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC  # A FIFO must not make us wait.
 
 
 @contextmanager
@@ -23,7 +25,7 @@ def worded_errors() -> Iterator[None]:
 def open_read_only(path: str | Path) -> int | None:
     """Return a file descriptor, or None if there is no such file."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not make us wait.
+        descriptor = os.open(path, READ_FLAGS)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError:

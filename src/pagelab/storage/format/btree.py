@@ -1,7 +1,5 @@
 """The layout of B-tree pages and index tuples, in version 4."""
 
-import struct
-
 from pagelab.storage.format.items import item_length, item_position
 from pagelab.storage.format.tuple_values import NO_BITMAP, locate_values
 from pagelab.storage.kernels.jit import inline
@@ -13,8 +11,9 @@ BTP_LEAF, BTP_ROOT, BTP_DELETED, BTP_META, BTP_HALF_DEAD = 1, 2, 4, 8, 16
 NO_PAGE = 0
 HIGH_KEY = 1  # The first line pointer, on every page but the rightmost of its level.
 
-# magic, version, root, its level, fast root, its level, deleted pages, an unused count, allequalimage
-META = struct.Struct("<7I4xd?7x")
+# These are offsets in the metapage, and then the end of its content.
+BTM_MAGIC, BTM_VERSION, BTM_ROOT, BTM_LEVEL, BTM_FASTROOT, BTM_FASTLEVEL = range(24, 48, 4)
+BTM_LAST_CLEANUP_NUM_HEAP_TUPLES, BTM_ALLEQUALIMAGE, META_END = 56, 64, 72
 MAGIC, VERSION = 0x053162, 4
 
 T_OFFSET, T_INFO = 4, 6

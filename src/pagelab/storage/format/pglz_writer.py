@@ -49,7 +49,7 @@ def _control_bytes(items: int) -> int:
 
 @inline
 def _append_item(stream: Bytes, tail: Tail, is_match: int, content: int, size: int) -> Tail:
-    """Append the first `size` bytes of the little-endian `content`. This may write a few bytes beyond them."""
+    """Append the first `size` bytes of the little-endian `content`. A few more may be overwritten."""
     length, items, control = tail
     if items & _ITEMS_PER_CONTROL - 1 == 0:
         store_u8(stream, length, 0)
@@ -116,7 +116,7 @@ def append_stream(stream: Bytes, tail: Tail, source: Bytes, items: int) -> Tail:
 
 @inline
 def tail_after(tail: Tail, length: int, items: int) -> Tail:
-    """Return the length and items that `append_stream` would give, for a stream whose bytes are not at hand."""
+    """Return the length and items that `append_stream` would give, without the stream's bytes."""
     saved = _control_bytes(tail[1]) + _control_bytes(items) - _control_bytes(tail[1] + items)
     return tail[0] + length - saved, tail[1] + items, tail[2]
 
@@ -146,7 +146,7 @@ def compress(source: Bytes, stream: Bytes, scratch: Buffer) -> Tail:
 
 @inline
 def _remember(source: Bytes, at: int, scratch: Buffer) -> int:
-    """Put a position at the head of the chain for its first three bytes, and return the one that was there."""
+    """Put a position at the head of the chain for its first three bytes, and return the former head."""
     head = 2 * (((load_u32(source, at) & 0xFFFFFF) * _HASH_FACTOR & 0xFFFFFFFF) >> 32 - _HASH_BITS)
     earlier = load_u16(scratch, head)
     store_u16(scratch, _CHAINS + 2 * at, earlier)

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pagelab.geometry import PAGE_HEADER_BYTES, Geometry
+from pagelab.geometry import Geometry
 from pagelab.progress import Step, report_progress
 from pagelab.storage.files.data_directory import DataDirectory
 from pagelab.storage.files.forks import FORKS, INIT_FORK, MAIN_FORK, VISIBILITY_FORK, Extent, Fork, split
 from pagelab.storage.files.page_reader import Batch, HeapRules, PageReader
 from pagelab.storage.files.reader_threads import JOB_BYTES, run_jobs
 from pagelab.storage.format import faults
-from pagelab.storage.format.btree import META, SPECIAL_BYTES
+from pagelab.storage.format.btree import BTM_ROOT, SPECIAL_BYTES
 from pagelab.storage.format.faults import Damage, DamagedBlock, fault_kind
 from pagelab.storage.format.visibility_map import count_map_bits
 from pagelab.storage.inspect.vacuum_horizon import heap_rules
@@ -134,7 +134,7 @@ def _lost_pages(relation: Relation, tally: Tally, table: Tally | None) -> str:
 def _highest_link(batch: Batch) -> int:
     words = batch.pages.view(np.uint32)
     siblings = words[batch.faults == 0, -SPECIAL_BYTES // 4 :][:, :2]
-    _, _, root, *_ = META.unpack_from(batch.pages[0].data, PAGE_HEADER_BYTES)
+    root = int(words[0, BTM_ROOT // 4])
     return max(int(siblings.max(initial=0)), root if batch.extent.first_block == 0 else 0)
 
 

@@ -11,6 +11,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,17 +20,19 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 import numpy as np
+from numba import types
 from numba.core.compiler import CompileResult
 from numba.core.registry import CPUDispatcher
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
-from numba.extending import register_jitable
+from numba.extending import overload, register_jitable
 
 from pagelab.base.files import make_public_directory
 from pagelab.base.home import cache_directory
 from pagelab.progress import Notice, Progress, Step, current_listener, silent
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Constant = TypeVar("_Constant", int, bool)
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _KERNEL_SOURCES = ("geometry.py", "storage/**/*.py", "forecast/vacuum/*.py")
@@ -40,6 +43,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _listeners: list[tuple[Progress, threading.Thread]] = []
 _announced = threading.Event()
+_compilations: list[float] = []  # The seconds of each, without those of the kernels that it calls.
 
 
 def kernel(function: _Function) -> _Function:
@@ -57,6 +61,17 @@ def inline(function: _Function) -> _Function:
     return cast(_Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
+def variable(constant: _Constant) -> _Constant:
+    """Hide a constant's value from Numba, which compiles a kernel anew for each constant that it is given."""
+    return constant
+
+
+@overload(variable, inline="always")  # type: ignore[untyped-decorator]
+def _variable_in_a_kernel(constant: Any) -> Callable[[Any], Any]:
+    plain = types.unliteral(constant)
+    return lambda constant: plain(constant)
+
+
 @contextmanager
 def announce_compilation(progress: Progress | None = None) -> Iterator[None]:
     """Report compilation during the block: a notice once, and a step for each kernel of this thread."""
@@ -66,6 +81,11 @@ def announce_compilation(progress: Progress | None = None) -> Iterator[None]:
         yield
     finally:
         _listeners.remove(listener)
+
+
+def seconds_spent_compiling() -> float:
+    """Return the time for which this process has compiled kernels. Only one thread compiles at a time."""
+    return sum(_compilations)
 
 
 def _announce(name: str) -> None:
@@ -126,6 +146,7 @@ class _MachineCodeCache:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self._started = 0.0
 
     @property
     def cache_path(self) -> str:
@@ -139,9 +160,11 @@ class _MachineCodeCache:
             if hashlib.sha256(payload).digest() == digest:
                 return CompileResult._rebuild(context, *pickle.loads(payload))
         _announce(self._name)
+        self._started = time.monotonic() - seconds_spent_compiling()
         return None
 
     def save_overload(self, signature: object, compiled: Any) -> None:
+        _compilations.append(time.monotonic() - seconds_spent_compiling() - self._started)
         if compiled.library.has_dynamic_globals:  # Their addresses are valid in this process only.
             return
         path = self._path(signature, compiled.codegen)

@@ -117,7 +117,7 @@ class LinePointers:
         for batch in (batch for extent in fork.extents for batch in reader.batches(extent)):
             batch.pages[batch.faults != NO_FAULT] = 0  # That is how the server reads a damaged map page.
             first_block = batch.extent.first_block * blocks_per_page
-            block = _first_marked_and_missing(batch.pages, first_block, self._counts)
+            block = first_marked_and_missing(batch.pages, first_block, self._counts)
             if block >= 0:
                 return self._loss(block, f"The visibility map marks block {block} as all-visible")
         return None
@@ -130,7 +130,7 @@ class LinePointers:
     def _inner_zero_blocks(self) -> Integers:
         """Leave out the zero pages at the end, which the table may have regrown after a truncation."""
         blocks = self.zero_blocks
-        return blocks[blocks != np.arange(self.blocks - len(blocks), self.blocks)]
+        return np.extract(blocks != np.arange(self.blocks - len(blocks), self.blocks), blocks)
 
     def _loss_of_row(self, index: Relation, tid: int) -> Damage:
         block, offset = divmod(tid, 1 << OFFSET_BITS)
@@ -206,7 +206,7 @@ def _first_beyond(tids: Integers, counts: NDArray[np.int16]) -> int:
 
 
 @kernel
-def _first_marked_and_missing(map_pages: Bytes, first_block: int, counts: NDArray[np.int16]) -> int:
+def first_marked_and_missing(map_pages: Bytes, first_block: int, counts: NDArray[np.int16]) -> int:
     """Return the first block that has a bit in the map but is beyond the table's end or all zeros, or -1."""
     block = first_block
     for number in range(len(map_pages)):

@@ -11,6 +11,7 @@ from .context import one_by_one as one_by_one
 from .destination import Destination as Destination
 from .destination import Files as Files
 from .destination import TooLarge as TooLarge
+from .destination import start_writeback as start_writeback
 from .heap.rewrite import HeapRewrite as HeapRewrite
 from .heap.rewrite import RowEdit as RowEdit
 from .heap.sequence import rewrite_sequence as rewrite_sequence
@@ -22,6 +23,9 @@ from .indexes import CARRIED_KINDS as CARRIED_KINDS
 from .results import HeapFindings as HeapFindings
 from .results import RewrittenHeap as RewrittenHeap
 from .results import Unfit as Unfit
+from .small.batch import SmallBatch as SmallBatch
+from .small.batch import SmallHeap as SmallHeap
+from .small.workspace import SMALL_BYTES as SMALL_BYTES
 from .toast.chunk_records import VALUE_ID as VALUE_ID
 from .toast.rewrite import Chunks as Chunks
 from .warm_up import compile_remaining_kernels as compile_remaining_kernels

@@ -15,6 +15,7 @@ from pagelab.storage.format.tid import TID_BYTES
 from pagelab.storage.format.tuple_values import MOST_COLUMNS
 from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.destination import Destination
+from pagelab.storage.rewrite.small.workspace import Workspace
 
 # Each batch of a heap starts a new page, which wastes half a page: 0.4% at the largest size.
 HEAP_BATCH_BYTES = 4 << 20
@@ -45,6 +46,7 @@ class Buffers:
         self.values = np.empty(MOST_COLUMNS, np.int64)
         self.new_pages = np.empty((WRITE_BYTES // new.block_size, new.block_size), np.uint8)
         self.tree_pages = np.empty((TREE_BATCH_BYTES // old.block_size, old.block_size), np.uint8)
+        self.small = Workspace.allocate(old, new)
         self.keys, self.tids = np.empty((2, TREE_BATCH_BYTES // TID_BYTES), np.int64)
 
 

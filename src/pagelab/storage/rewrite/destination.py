@@ -13,8 +13,9 @@ from pagelab.errors import Refused
 from pagelab.geometry import Geometry
 from pagelab.pgdata.control import ClusterFormat
 from pagelab.storage.files import forks
+from pagelab.storage.files.small_files import FIRST_PAGE, PAGE_COUNT, packed_paths, write_files
 from pagelab.storage.format.checksum import PD_CHECKSUM, page_checksum
-from pagelab.storage.kernels.jit import kernel
+from pagelab.storage.kernels.jit import kernel, variable
 from pagelab.storage.kernels.raw import Bytes, Integers, store_u16
 
 _START_WRITEBACK = 2
@@ -43,6 +44,9 @@ class Destination:
 
     def write(self, path: str, first_block: int, pages: Bytes) -> None:
         """Write pages from any thread, in any order. An empty array only creates the file."""
+
+    def write_whole(self, paths: list[str], spans: Integers, pages: Bytes) -> None:
+        """Write many small forks. Each row of `spans` has a fork's first page in `pages`, and its length."""
 
     def remove(self, path: str) -> None:
         """Remove all segments of a fork."""
@@ -80,6 +84,15 @@ class Files(Destination):
             if not len(pages):
                 return
 
+    def write_whole(self, paths: list[str], spans: Integers, pages: Bytes) -> None:
+        written, ownership = 0, self._ownership
+        if paths and spans[:, PAGE_COUNT].max() <= self._segment_blocks:
+            if self._has_checksums:
+                _set_checksums_in_spans(pages, spans, self._geometry)
+            written = write_files(packed_paths(paths), spans, pages, ownership, ownership.file_mode)
+        for path, (first, count) in zip(paths[written:], spans[written:].tolist(), strict=True):
+            self.write(path, 0, pages[first : first + count])
+
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(path)
@@ -94,16 +107,20 @@ class Files(Destination):
             while done < len(content):
                 done += os.pwrite(descriptor, content[done:], position + done)
             if done >= _EARLY_WRITEBACK_BYTES:
-                self._flusher.submit(_start_writeback, file, position, done)
+                self._flusher.submit(_write_back, file, position, done)
         except OSError as error:
             raise OSError(error.errno, error.strerror, file) from None
         finally:
             os.close(descriptor)
 
 
-def _start_writeback(file: str, position: int, length: int) -> None:
+def start_writeback(descriptor: int, position: int, length: int) -> None:
+    _sync_file_range(descriptor, position, length, _START_WRITEBACK)
+
+
+def _write_back(file: str, position: int, length: int) -> None:
     with open(file, "rb", buffering=0) as opened:
-        _sync_file_range(opened.fileno(), position, length, _START_WRITEBACK)
+        start_writeback(opened.fileno(), position, length)
 
 
 def runs_of(blocks: Integers) -> list[tuple[int, int]]:
@@ -118,3 +135,10 @@ def runs_of(blocks: Integers) -> list[tuple[int, int]]:
 def _set_checksums(pages: Bytes, first_block: int, geometry: Geometry) -> None:
     for index in range(len(pages)):
         store_u16(pages[index], PD_CHECKSUM, page_checksum(pages[index], first_block + index, geometry))
+
+
+@kernel
+def _set_checksums_in_spans(pages: Bytes, spans: Integers, geometry: Geometry) -> None:
+    for file in range(len(spans)):
+        first = spans[file, FIRST_PAGE]
+        _set_checksums(pages[first : first + spans[file, PAGE_COUNT]], variable(0), geometry)

@@ -57,7 +57,7 @@ class TidDigest(NamedTuple):
 
 
 @inline
-def _digest_of(tid: int) -> int:
+def digest_of(tid: int) -> int:
     return tid * tid  # A plain sum would let a missing row and a doubled one cancel more often.
 
 
@@ -66,7 +66,7 @@ def digest_pages(page_rows: RowCounts, first_block: int) -> int:
     digest = 0
     for index in range(len(page_rows)):
         for offset in range(1, np.int64(page_rows[index]) + 1):
-            digest += _digest_of(first_block + index << OFFSET_BITS | offset)
+            digest += digest_of(first_block + index << OFFSET_BITS | offset)
     return digest
 
 
@@ -111,7 +111,7 @@ def renumber(tids: Integers, blocks: Integers, page_rows: RowCounts, gone: Bytes
             _fetch_ahead(tids, index, blocks, page_rows)
         old = tids[index]
         new = tids[index] = new_tid(old & _TID_MASK, blocks, page_rows, gone)
-        count, digest = count + (new != GONE), digest + choose(new != GONE, _digest_of(new), 0)
+        count, digest = count + (new != GONE), digest + choose(new != GONE, digest_of(new), 0)
         if (old >= KILLED) & (new != GONE):
             wrongly_killed = old & _TID_MASK
     return count, digest, wrongly_killed

@@ -12,6 +12,7 @@ from pagelab.storage.format import btree
 from pagelab.storage.format.btree import CONTENT_FLAGS, ENTRY_HEADER_BYTES, HIGH_KEY, NO_PAGE, PIVOT_TID_BYTES
 from pagelab.storage.format.items import item, item_length, item_position
 from pagelab.storage.format.page import (
+    ALIGNMENT,
     PD_LOWER,
     PD_UPPER,
     aligned,
@@ -37,6 +38,8 @@ STATE_LENGTH = 9
 
 _NO_KEY_FOLLOWS = 0
 _FEW_WORDS = 3
+_INNER_FILLFACTOR = 70
+_POSTING_SHARE = 10  # A posting list takes at most a tenth of a page.
 
 
 class Level(NamedTuple):
@@ -51,6 +54,19 @@ class Level(NamedTuple):
     pivots: Bytes
     pivot_keys: Integers
     pivot_links: Integers
+
+
+@kernel
+def start_level(
+    state: Integers, page: Bytes, height: int, block: int, leaf_fillfactor: int, merges: bool
+) -> None:
+    """Set a level's state, and open its first page, which is to go in `block`."""
+    raw.fill_bytes(state, 0, 8 * STATE_LENGTH, 0)
+    state[LEVEL], state[BLOCK], state[NEXT_FREE_BLOCK] = height, block, block + 1
+    state[FREE_TARGET] = len(page) * (100 - (_INNER_FILLFACTOR if height else leaf_fillfactor)) // 100
+    if merges and not height:
+        state[POSTING_CAP] = (len(page) // _POSTING_SHARE & -ALIGNMENT) - LINE_POINTER_BYTES
+    _open_page(page, height, NO_PAGE)
 
 
 @kernel
@@ -96,13 +112,12 @@ def end_level(level: Level) -> bool:
     return True
 
 
-@kernel
-def open_page(page: Bytes, level: int, left_sibling: int) -> None:
+@inline
+def _open_page(page: Bytes, level: int, left_sibling: int) -> None:
     special = len(page) - btree.SPECIAL_BYTES
     start_page(page, btree.SPECIAL_BYTES)
-    raw.store_u16(
-        page, PD_LOWER, PAGE_HEADER_BYTES + LINE_POINTER_BYTES
-    )  # Reserve the high key's line pointer.
+    # The first line pointer is kept for the high key.
+    raw.store_u16(page, PD_LOWER, PAGE_HEADER_BYTES + LINE_POINTER_BYTES)
     raw.store_u32(page, special + btree.BTPO_PREV, left_sibling)
     raw.store_u32(page, special + btree.BTPO_LEVEL, level)
     raw.store_u16(page, special + btree.BTPO_FLAGS, 0 if level else btree.BTP_LEAF)
@@ -193,7 +208,7 @@ def _close_page(level: Level) -> bool:
     level.blocks[closed] = state[BLOCK]
     level.pivot_keys[closed] = item(state[PIVOT_END], length)
     level.pivot_links[closed] = sibling << OFFSET_BITS | load_tid(pivot, 0) & OFFSET_MASK
-    open_page(page, state[LEVEL], state[BLOCK])
+    _open_page(page, state[LEVEL], state[BLOCK])
     state[BLOCK], state[NEXT_FREE_BLOCK] = sibling, sibling + 1
     state[CLOSED], state[PIVOT_END] = closed + 1, state[PIVOT_END] + length
     return True

@@ -1,29 +1,26 @@
 """Builds a B-tree bottom-up from entries that come in order."""
 
-import functools
-
 import numpy as np
 
 from pagelab.errors import Corrupt
-from pagelab.geometry import LINE_POINTER_BYTES, PAGE_HEADER_BYTES
 from pagelab.storage.files.forks import INIT_FORK
 from pagelab.storage.format import btree
 from pagelab.storage.format.btree import ENTRY_HEADER_BYTES, NO_PAGE
 from pagelab.storage.format.items import item
-from pagelab.storage.format.page import ALIGNMENT, PD_LOWER, start_page
+from pagelab.storage.format.page import PD_LOWER, start_page
 from pagelab.storage.format.tid import OFFSET_BITS
 from pagelab.storage.kernels.jit import kernel
-from pagelab.storage.kernels.raw import Bytes, Integers, copy_bytes, store_u16
+from pagelab.storage.kernels.raw import Bytes, Integers, store_u8, store_u16, store_u32, store_u64
 from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.btree import new_level as state
-from pagelab.storage.rewrite.btree.new_level import Level, add_entries, end_level, open_page
+from pagelab.storage.rewrite.btree.new_level import Level, add_entries, end_level, start_level
 from pagelab.storage.rewrite.btree.pivots import UNREADABLE
 from pagelab.storage.rewrite.carried_index import REINDEX_HINT, IndexSize
 from pagelab.storage.rewrite.context import WRITE_BYTES, RewriteContext
 from pagelab.storage.rewrite.destination import require_addressable
 
-_LEAF_FILLFACTOR, _INNER_FILLFACTOR = 90, 70
-_POSTING_SHARE = 10  # A posting list takes at most a tenth of a page.
+_LEAF_FILLFACTOR = 90
+_MINUS_ONE_AS_DOUBLE = int(np.float64(-1).view(np.int64))
 
 
 class TreeBuilder:
@@ -41,7 +38,7 @@ class TreeBuilder:
     ) -> None:
         self._context, self._index, self._path, self._layout = context, index, path, key_layout
         self._all_equal_image = all_equal_image
-        self._merges = all_equal_image and not is_unique and index.switch_option("deduplicate_items", True)
+        self._merges = all_equal_image and may_merge_entries(index, is_unique=is_unique)
         self._levels: list[Level] = []
         self._next_block = 1
         self._entries = 0
@@ -104,43 +101,43 @@ class TreeBuilder:
 
     def _new_level(self, height: int) -> Level:
         size = self._context.geometry.block_size
-        fillfactor = (
-            _INNER_FILLFACTOR if height else self._index.number_option("fillfactor", _LEAF_FILLFACTOR)
-        )
-        fields = np.zeros(state.STATE_LENGTH, np.int64)
-        fields[state.LEVEL], fields[state.BLOCK] = height, self._next_block
-        fields[state.FREE_TARGET] = size * (100 - fillfactor) // 100
-        if self._merges and not height:
-            fields[state.POSTING_CAP] = (size // _POSTING_SHARE & -ALIGNMENT) - LINE_POINTER_BYTES
+        fields = np.empty(state.STATE_LENGTH, np.int64)
+        page, held = np.empty((2, size), np.uint8)
+        start_level(fields, page, height, self._next_block, leaf_fillfactor(self._index), self._merges)
         self._next_block += 1
         capacity = 1 if height else WRITE_BYTES // size
-        page, held = np.empty((2, size), np.uint8)
-        open_page(page, height, NO_PAGE)
         pages, pivots = np.empty((2, capacity, size), np.uint8)
         blocks, keys, links = np.empty((3, capacity), np.int64)
         values = np.empty(2 * len(self._layout), np.int64)
         return Level(fields, page, held, self._layout, values, pages, blocks, pivots.reshape(-1), keys, links)
 
     def _write_metapage(self, path: str, root: int, level: int, *following: Bytes) -> None:
-        content = btree.META.pack(
-            btree.MAGIC, btree.VERSION, root, level, root, level, 0, -1.0, self._all_equal_image
-        )
-        pages = [_metapage(content, self._context.geometry.block_size), *following]
-        self._context.destination.write(path, 0, np.array(pages))
+        pages = np.array([np.empty(self._context.geometry.block_size, np.uint8), *following])
+        fill_metapage(pages[0], root, level, self._all_equal_image)
+        self._context.destination.write(path, 0, pages)
 
 
-@functools.lru_cache
-def _metapage(content: bytes, block_size: int) -> Bytes:
-    page = np.empty(block_size, np.uint8)
-    _fill_metapage(page, np.frombuffer(content, np.uint8))
-    return page
+def leaf_fillfactor(index: Relation) -> int:
+    return index.number_option("fillfactor", _LEAF_FILLFACTOR)
+
+
+def may_merge_entries(index: Relation, *, is_unique: bool) -> bool:
+    """Tell whether equal keys may share a posting list, provided that the index has `allequalimage`."""
+    return not is_unique and index.switch_option("deduplicate_items", True)
 
 
 @kernel
-def _fill_metapage(page: Bytes, content: Bytes) -> None:
+def fill_metapage(page: Bytes, root: int, level: int, all_equal_image: bool) -> None:
     start_page(page, btree.SPECIAL_BYTES)
-    copy_bytes(page, PAGE_HEADER_BYTES, content, 0, len(content))
-    store_u16(page, PD_LOWER, PAGE_HEADER_BYTES + len(content))
+    store_u32(page, btree.BTM_MAGIC, btree.MAGIC)
+    store_u32(page, btree.BTM_VERSION, btree.VERSION)
+    store_u32(page, btree.BTM_ROOT, root)
+    store_u32(page, btree.BTM_LEVEL, level)
+    store_u32(page, btree.BTM_FASTROOT, root)
+    store_u32(page, btree.BTM_FASTLEVEL, level)
+    store_u64(page, btree.BTM_LAST_CLEANUP_NUM_HEAP_TUPLES, _MINUS_ONE_AS_DOUBLE)
+    store_u8(page, btree.BTM_ALLEQUALIMAGE, all_equal_image)
+    store_u16(page, PD_LOWER, btree.META_END)
     store_u16(page, len(page) - btree.SPECIAL_BYTES + btree.BTPO_FLAGS, btree.BTP_META)
 
 

@@ -12,14 +12,14 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from pagelab.geometry import PAGE_HEADER_BYTES
 from pagelab.storage.files.forks import Extent
 from pagelab.storage.files.page_reader import read_ahead, read_blocks
 from pagelab.storage.files.read_only import open_read_only
-from pagelab.storage.format.btree import MAGIC, META, NO_PAGE, VERSION
+from pagelab.storage.format import btree
+from pagelab.storage.format.btree import MAGIC, NO_PAGE, VERSION
 from pagelab.storage.format.faults import NO_FAULT, Damage, DamagedBlock, fault_reason, fault_subject
 from pagelab.storage.format.tid import OFFSET_BITS
-from pagelab.storage.kernels.raw import Bytes, Integers
+from pagelab.storage.kernels.raw import Bytes, Integers, load_u32
 from pagelab.storage.relations.relation import Relation
 from pagelab.storage.rewrite.btree.entry_limits import longest_key_on
 from pagelab.storage.rewrite.btree.old_pages import take_entries
@@ -49,13 +49,12 @@ class OldTree:
         if not self._extents:
             self._fail(0, "The index has no metapage.")
         [batch] = context.buffers.reader.sound_batches(self._extents[0].part(0, 1))
-        magic, version, self._root, self._top, *_, all_equal_image = META.unpack_from(
-            batch.pages[0].data, PAGE_HEADER_BYTES
-        )
+        fields = (btree.BTM_MAGIC, btree.BTM_VERSION, btree.BTM_ROOT, btree.BTM_LEVEL)
+        magic, version, self._root, self._top = (load_u32(batch.pages[0], at) for at in fields)
         if magic != MAGIC or version > VERSION or self._top > _MOST_LEVELS:
             self._fail(0, "It is not the metapage of a B-tree.")
         self.orders_by_address: bool = version == VERSION
-        self.all_equal_image: bool = all_equal_image
+        self.all_equal_image = bool(batch.pages[0, btree.BTM_ALLEQUALIMAGE])
         self.size_bytes = self._fork.blocks * self._block_size
         self._visited = 0
 

@@ -27,10 +27,14 @@ _LONGEST_SHORT_VALUE = 130  # Up to this size, with a 4-byte header, an index gi
 def btree_builder(
     context: RewriteContext, index: IndexDefinition, path: str, *, all_equal_image: bool
 ) -> TreeBuilder:
-    layout = _key_layout(tuple(index.columns[: len(index.bytewise_keys)]), tuple(index.bytewise_keys))
+    layout = key_layout(index)
     return TreeBuilder(
         context, index.relation, path, layout, is_unique=index.is_unique, all_equal_image=all_equal_image
     )
+
+
+def key_layout(index: IndexDefinition) -> Integers:
+    return _key_layout(tuple(index.columns[: len(index.bytewise_keys)]), tuple(index.bytewise_keys))
 
 
 @functools.lru_cache
@@ -74,15 +78,15 @@ def rewrite_btree(
     why_rebuilt = None
     if size.entries != renumbering.live_entries:
         why_rebuilt = "Some entries fit only if the server can compress them."
-    elif _compresses_short_keys(context, index, longest):
+    elif longest > context.geometry.index_compression_bytes and compresses_short_keys(context, index):
         why_rebuilt = "At this size the server compresses short keys, and amcheck expects that."
     return RewrittenIndex(size, most_bytes, unfit, expanded, why_rebuilt)
 
 
-def _compresses_short_keys(context: RewriteContext, index: IndexDefinition, longest_key: int) -> bool:
+def compresses_short_keys(context: RewriteContext, index: IndexDefinition) -> bool:
     return (
         index.is_valid
-        and context.geometry.index_compression_bytes < min(_LONGEST_SHORT_VALUE, longest_key)
+        and context.geometry.index_compression_bytes < _LONGEST_SHORT_VALUE
         and context.geometry.block_size < context.source.geometry.block_size
         and any(map(is_compressible, index.columns))
     )

@@ -26,7 +26,7 @@ from pagelab.storage.format.page import (
     start_page,
 )
 from pagelab.storage.format.tid import OFFSET_BITS, load_tid, store_tid, tid_word
-from pagelab.storage.kernels.jit import inline, kernel
+from pagelab.storage.kernels.jit import inline, kernel, variable
 from pagelab.storage.kernels.raw import Bytes, Integers, copy_bytes, load_u16, store_u16, store_u64
 from pagelab.storage.rewrite.gin.new_file import NewFile, new_block, put_page
 
@@ -82,17 +82,17 @@ def add_entry(page: Bytes, data: Bytes, key: int, length: int, tid_field: int) -
 @kernel
 def close_leaf(file: NewFile, tree: NewTree) -> None:
     """Finish the open leaf, and open its right sibling."""
-    _make_room_above(file, tree, np.int64(0))
-    _close_page(file, tree, np.int64(0), np.bool_(False))
+    _make_room_above(file, tree, variable(0))
+    _close_page(file, tree, variable(0), variable(False))
 
 
 @kernel
 def finish_tree(file: NewFile, tree: NewTree) -> int:
     """Finish the rightmost page of each level, and return the root's block."""
-    state, level = tree.state, np.int64(0)
+    state, level = tree.state, variable(0)
     while level + 1 < state[HEIGHT]:
         _make_room_above(file, tree, level)
-        _close_page(file, tree, level, np.bool_(True))
+        _close_page(file, tree, level, variable(True))
         level += 1
     root = new_block(file) if state[_KIND] == GIN_DATA else gin.ROOT_BLOCK
     _finish_page(file, tree, level, root, NO_PAGE)
@@ -106,7 +106,7 @@ def _make_room_above(file: NewFile, tree: NewTree, level: int) -> None:
     while top + 1 < tree.state[HEIGHT] and not has_room(tree, top + 1, _downlink_length(tree, top)):
         top += 1
     for full in range(top, level, -1):
-        _close_page(file, tree, full, np.bool_(False))
+        _close_page(file, tree, full, variable(False))
 
 
 @kernel

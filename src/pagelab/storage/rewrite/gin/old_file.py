@@ -4,17 +4,15 @@ An index can have a posting tree for every few pages, and each is found only fro
 Returning to Python for each would cost more than the work on its TIDs. So Python only opens the files.
 """
 
-import os
-from typing import Any, NamedTuple
-
-from numba import types
+from typing import NamedTuple
 
 from pagelab.geometry import Geometry
 from pagelab.storage.format import faults, gin
 from pagelab.storage.format.faults import NO_FAULT, fault
 from pagelab.storage.format.page import page_fault, page_special
 from pagelab.storage.kernels.jit import inline, kernel
-from pagelab.storage.kernels.raw import I32, I64, Buffer, Bytes, Integers, call_function, instruction
+from pagelab.storage.kernels.raw import Bytes, Integers
+from pagelab.storage.kernels.system_calls import read_at, will_need
 
 # The fields of a file's state. BLOCK is the block that was last asked for, and so the place of a fault.
 BLOCKS, SEGMENT_BLOCKS, HAS_CHECKSUMS, BLOCK, PAGES_READ, ADVICE_START, ADVICE_END = range(7)
@@ -35,25 +33,6 @@ class OldFile(NamedTuple):
     visited: Bytes  # One bit for each block. Only one link may lead to each.
 
 
-def _emit_read(builder: Any, descriptor: Any, page: Any, count: Any, position: Any) -> Any:
-    return call_function(builder, "pread", I64, [builder.trunc(descriptor, I32), page, count, position])
-
-
-@instruction(types.int64, _emit_read)
-def _read_at(descriptor: int, page: Buffer, count: int, position: int) -> int:
-    return os.preadv(descriptor, [page[:count].data], position)
-
-
-def _emit_advice(builder: Any, descriptor: Any, position: Any, count: Any) -> None:
-    operands = [builder.trunc(descriptor, I32), position, count, I32(os.POSIX_FADV_WILLNEED)]
-    call_function(builder, "posix_fadvise", I32, operands)
-
-
-@instruction(types.none, _emit_advice)
-def _will_need(descriptor: int, position: int, count: int) -> None:
-    os.posix_fadvise(descriptor, position, count, os.POSIX_FADV_WILLNEED)
-
-
 @kernel
 def read_page(file: OldFile, block: int, page: Bytes) -> int:
     """Read and check a page that a link leads to. Return NO_FAULT, a fault or SEGMENT_WANTED."""
@@ -68,7 +47,7 @@ def read_page(file: OldFile, block: int, page: Bytes) -> int:
         return fault(faults.SECOND_LINK, 0)
     file.visited[block >> 3] |= 1 << (block & 7)
     state[PAGES_READ] += 1
-    if _read_at(descriptor, page, len(page), position) != len(page):
+    if read_at(descriptor, page, len(page), position) != len(page):
         return fault(faults.UNREADABLE_PAGE, 0)
     result = page_fault(page, block, file.geometry, state[HAS_CHECKSUMS] != 0)
     if result == NO_FAULT and page_special(page) != len(page) - gin.SPECIAL_BYTES:
@@ -95,7 +74,7 @@ def start_read_ahead(file: OldFile) -> None:
     if state[ADVICE_END] > state[ADVICE_START]:
         descriptor, position = _place_of(file, state[ADVICE_START])
         if descriptor != NO_SEGMENT:
-            _will_need(
+            will_need(
                 descriptor, position, state[ADVICE_END] - state[ADVICE_START] << file.geometry.block_shift
             )
     state[ADVICE_START] = state[ADVICE_END]

@@ -102,13 +102,14 @@ class OldIndex:
         return fields
 
     def _batches(self, take: Callable[[], int]) -> Iterator[Entries]:
-        walk, result = self._walk, None
-        while result != AT_END:
+        walk, is_at_end = self._walk, False
+        while not is_at_end:
             walk.state[: old_entries.HAS_LZ4] = 0
             while (result := take()) == SEGMENT_WANTED:
                 self._open_wanted_segment()
             if result < 0:
                 self._report(result)
+            is_at_end = result == AT_END
             keys, tids, _, longest_key, _, goes_on = walk.state[: old_entries.IN_POSTING_TREE + 1].tolist()
             for_each_key = walk.keys[:keys], walk.ends[:keys], walk.compressible_bytes[:keys]
             yield Entries(walk.data, *for_each_key, walk.packed_tids[:tids], longest_key, bool(goes_on))

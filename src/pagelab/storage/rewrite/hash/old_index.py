@@ -1,4 +1,4 @@
-"""Reads an old hash index in file order. Its chains are checked afterwards, from the links seen on the way."""
+"""Reads an old hash index in file order. Its chains are checked afterwards, from the links that were seen."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
@@ -54,7 +54,7 @@ class OldHashIndex:
         self.is_populating: Bytes = np.zeros(meta.maxbucket + 1, np.uint8)
 
     def entries(self) -> Iterator[Entries]:
-        """Yield the entries that scans would see, if `is_populating` is right, and then bring it up to date."""
+        """Yield the entries that scans would see, if `is_populating` is right, and then correct it."""
         buffers, block_size = self._context.buffers, self._context.source.geometry.block_size
         links = np.empty((self._fork.blocks, old_pages.LINK_COLUMNS), np.uint32)
         for extent in split(self._context.batches_of(self._index), TREE_BATCH_BYTES // block_size):

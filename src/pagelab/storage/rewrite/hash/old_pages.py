@@ -132,8 +132,8 @@ def check_chains(links: Links, spares: Integers, is_populating: Bytes) -> tuple[
             if page_type == LH_BUCKET_PAGE:
                 is_populating[bucket] = flags & LH_BUCKET_BEING_POPULATED != 0
             links[block, FLAGS] = 0  # A chain that loops then fails on its second visit.
-            block, page_type = np.int64(links[block, NEXT_BLOCK]), LH_OVERFLOW_PAGE
+            block, page_type = int(np.int64(links[block, NEXT_BLOCK])), LH_OVERFLOW_PAGE
     for block in range(len(links)):
         if links[block, FLAGS] & _UNREACHED_ENTRIES:
-            return UNREACHED, block, np.int64(links[block, BUCKET])
+            return UNREACHED, block, int(np.int64(links[block, BUCKET]))
     return SOUND, 0, 0

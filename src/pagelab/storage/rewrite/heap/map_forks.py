@@ -13,12 +13,12 @@ _MOST_BLOCKS = 1 << 32
 
 def visibility_pages(blocks: int, geometry: Geometry) -> Bytes:
     pages = np.empty((-(-blocks // geometry.map_blocks_per_page), geometry.block_size), np.uint8)
-    _mark_frozen(pages, blocks, geometry.map_blocks_per_page)
+    mark_frozen(pages, blocks, geometry.map_blocks_per_page)
     return pages
 
 
 @kernel
-def _mark_frozen(pages: Bytes, blocks: int, blocks_per_page: int) -> None:
+def mark_frozen(pages: Bytes, blocks: int, blocks_per_page: int) -> None:
     for index in range(len(pages)):
         page, covered = pages[index], min(blocks - index * blocks_per_page, blocks_per_page)
         start_page(page, 0)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pagelab.geometry import Geometry
 from pagelab.storage.files.forks import FREE_SPACE_FORK, INIT_FORK, VISIBILITY_FORK
 from pagelab.storage.kernels.raw import Bytes, Integers
 from pagelab.storage.relations.relation import Relation
@@ -16,8 +17,7 @@ class NewHeap:
     def __init__(self, context: RewriteContext, relation: Relation, path: str) -> None:
         self._context, self._path = context, path
         self._is_unlogged = relation.persistence == "unlogged"
-        fillfactor = relation.number_option("fillfactor", 100)
-        self._reserved_bytes = context.geometry.block_size * (100 - fillfactor) // 100
+        self._reserved_bytes = reserved_bytes(relation, context.geometry)
         self._categories: dict[int, Bytes] = {}
 
     def plan(self, rows: Integers) -> RowCounts:
@@ -43,8 +43,18 @@ class NewHeap:
         if self._categories:
             categories = np.concatenate([part for _, part in sorted(self._categories.items())])
             write(self._path + VISIBILITY_FORK, 0, visibility_pages(len(categories), geometry))
-            write(self._path + FREE_SPACE_FORK, 0, free_space_pages(categories, geometry))
+            write_free_space_map(self._context, self._path, categories)
         else:
             write(self._path, 0, no_pages)
         if self._is_unlogged:  # The server resets the table to its init fork after a crash.
             write(self._path + INIT_FORK, 0, no_pages)
+
+
+def reserved_bytes(table: Relation, geometry: Geometry) -> int:
+    """Return the room that the table's fillfactor leaves on each page."""
+    return geometry.block_size * (100 - table.number_option("fillfactor", 100)) // 100
+
+
+def write_free_space_map(context: RewriteContext, path: str, categories: Bytes) -> None:
+    if len(categories) > 1:  # Without a map the server tries the last page, so a single page needs none.
+        context.destination.write(path + FREE_SPACE_FORK, 0, free_space_pages(categories, context.geometry))

@@ -4,7 +4,7 @@ Each chunk of a large object is compressed by itself. Before the sort, on all th
 *pieces* that lie within one old chunk and one new one. After it, the pieces of a new chunk are joined
 without compressing anything again. So the new size follows from the pieces' headers alone.
 
-A large object may have holes, which read as zeros. Its length is the end of its last chunk, even an empty one.
+A large object may have holes, which read as zeros. It ends with its last chunk, even an empty one.
 """
 
 from pagelab.storage.format import pglz_writer as pglz
