@@ -17,7 +17,7 @@ SHAPES = {
     "emptied": "create table {0} (id int primary key); insert into {0} values (1), (2); delete from {0}",
     "tall": """create table {0} as select lpad(n::text, 64, 'ab') || string_agg(md5(n || '.' || m), '') k
         from generate_series(1, 180) n, generate_series(1, 5) m group by n;
-        create index on {0} (k) with (fillfactor = 10)""",
+        create index {0}_k on {0} (k); alter index {0}_k set (fillfactor = 10)""",
     "repeated": "create table {0} as select n % 2 k from generate_series(1, 3000) n; create index on {0} (k)",
 }
 DECLINED = {

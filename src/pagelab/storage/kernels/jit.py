@@ -20,12 +20,11 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 import numpy as np
-from numba import types
 from numba.core.compiler import CompileResult
 from numba.core.registry import CPUDispatcher
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
-from numba.extending import overload, register_jitable
+from numba.extending import register_jitable
 
 from pagelab.base.files import make_public_directory
 from pagelab.base.home import cache_directory
@@ -61,15 +60,10 @@ def inline(function: _Function) -> _Function:
     return cast(_Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
+@inline
 def variable(constant: _Constant) -> _Constant:
     """Hide a constant's value from Numba, which compiles a kernel anew for each constant that it is given."""
     return constant
-
-
-@overload(variable, inline="always")  # type: ignore[untyped-decorator]
-def _variable_in_a_kernel(constant: Any) -> Callable[[Any], Any]:
-    plain = types.unliteral(constant)
-    return lambda constant: plain(constant)
 
 
 @contextmanager

@@ -35,7 +35,7 @@ from pagelab.storage.relations.relation import Relation
 from pagelab.storage.tidstore import TidStore
 
 # These values stand in for a page's number of line pointers.
-_ALL_ZEROS = -1
+ALL_ZEROS = -1
 _UNREADABLE = 0x7FFF  # The page is reported as damaged already, so any TID may lead to it.
 
 
@@ -75,7 +75,7 @@ class LinePointers:
 
     @property
     def zero_blocks(self) -> Integers:
-        return np.flatnonzero(self._counts == _ALL_ZEROS)
+        return np.flatnonzero(self._counts == ALL_ZEROS)
 
     def add(self, batch: Batch) -> None:
         first_block = batch.extent.first_block
@@ -140,7 +140,7 @@ class LinePointers:
         if (extent := self._fork.extent_of(block)) is None:
             reason = f"{evidence}, but the table ends after {self.blocks:,} blocks: its file was truncated."
             return Damage(self._fork.last_file, block, reason)
-        if self._counts[block] == _ALL_ZEROS:
+        if self._counts[block] == ALL_ZEROS:
             return Damage(extent.file, block, f"{evidence}, but the page is all zeros.")
         return Damage(extent.file, block, f"{evidence}, but the page has no such row.")
 
@@ -186,7 +186,7 @@ def _count_line_pointers(
         page = pages[number]
         if page_faults[number] != NO_FAULT:
             continue
-        counts[number] = _ALL_ZEROS if is_new(page) else line_pointer_count(page)
+        counts[number] = ALL_ZEROS if is_new(page) else line_pointer_count(page)
         if load_u16(page, PD_FLAGS) & PD_HAS_FREE_LINES:
             for offset in range(1, line_pointer_count(page) + 1):
                 if lp_flags(line_pointer(page, offset)) == LP_UNUSED:
@@ -212,7 +212,7 @@ def first_marked_and_missing(map_pages: Bytes, first_block: int, counts: NDArray
     for number in range(len(map_pages)):
         for marks in map_pages[number, PAGE_HEADER_BYTES:]:
             for within in range(4 if marks else 0):
-                is_missing = block + within >= len(counts) or counts[block + within] == _ALL_ZEROS
+                is_missing = block + within >= len(counts) or counts[block + within] == ALL_ZEROS
                 if is_missing and marks >> 2 * within & 3:
                     return block + within
             block += 4

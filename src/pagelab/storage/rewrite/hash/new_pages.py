@@ -56,7 +56,7 @@ def fill_pages(
     taken, buckets, block_size = 0, len(bucket_sizes), primaries.shape[1]
     spares_per_bitmap = 8 * layout.bitmap_bytes(block_size)
     if state[SPARES] == 0:
-        _fill_bitmap(_next_spare(state, spares))
+        _fill_bitmap(spares[_next_spare(state)])
     while state[BUCKET] < buckets:
         if state[WAITING_PRIMARIES] == len(primaries) or state[WAITING_SPARES] + 2 > len(spares):
             return taken, True
@@ -72,9 +72,9 @@ def fill_pages(
             state[WAITING_PRIMARIES] += 1
         else:
             if state[SPARES] % spares_per_bitmap == 0:
-                _fill_bitmap(_next_spare(state, spares))
+                _fill_bitmap(spares[_next_spare(state)])
             block, previous = 1 + buckets + state[SPARES], state[PREVIOUS_BLOCK]
-            page, page_type = _next_spare(state, spares), layout.LH_OVERFLOW_PAGE
+            page, page_type = spares[_next_spare(state)], layout.LH_OVERFLOW_PAGE
         if count < left:
             following = 1 + buckets + state[SPARES] + (state[SPARES] % spares_per_bitmap == 0)
             state[PLACED_IN_BUCKET], state[PREVIOUS_BLOCK] = state[PLACED_IN_BUCKET] + count, block
@@ -95,11 +95,11 @@ def fill_metapage(page: Bytes, content: Bytes) -> None:
 
 
 @inline
-def _next_spare(state: Integers, spares: Bytes) -> Bytes:
+def _next_spare(state: Integers) -> int:
     state[SPARES] += 1
     state[WAITING_SPARES] += 1
-    page: Bytes = spares[state[WAITING_SPARES] - 1]
-    return page
+    place: int = state[WAITING_SPARES] - 1
+    return place
 
 
 @inline

@@ -24,7 +24,7 @@ from pagelab.storage.rewrite.small.workspace import BATCH_BYTES, DECLINED, SMALL
 from pagelab.storage.visibility.slru import Logs
 from pagelab.storage.visibility.transaction_status import History
 
-_UNUSED_FOR_A_TABLE = (0,) * 5
+_UNUSED_FOR_A_TABLE = (0,) * 4
 _RESULTS = (0,) * 4
 
 
@@ -60,8 +60,9 @@ class SmallBatch:
             place = self._place(heap), heap.blocks, marks.blocks
             self._place(marks)
             self._relations.append(table)
-            reserved = reserved_bytes(table, self._context.geometry)
-            self._described.append((False, *place, reserved, *_UNUSED_FOR_A_TABLE, *_RESULTS))
+            geometry = self._context.geometry
+            rules = reserved_bytes(table, geometry), geometry.toast_threshold_bytes
+            self._described.append((False, *place, *rules, *_UNUSED_FOR_A_TABLE, *_RESULTS))
             for index in indexes:
                 self._add_index(index)
         self._family_ends.append(len(self._relations))
@@ -117,9 +118,9 @@ class SmallBatch:
         fork, layout = self._fork(relation), key_layout(index)
         is_compressed = compresses_short_keys(self._context, index)
         rules = (
+            geometry.index_compression_bytes if is_compressed else geometry.max_index_entry_bytes,
             leaf_fillfactor(relation),
             may_merge_entries(relation, is_unique=index.is_unique),
-            geometry.index_compression_bytes if is_compressed else geometry.max_index_entry_bytes,
         )
         self._relations.append(relation)
         self._described.append(

@@ -7,7 +7,7 @@ from pagelab.storage.format.page import LP_UNUSED, check_pages, is_new, line_poi
 from pagelab.storage.format.tid import OFFSET_BITS
 from pagelab.storage.kernels.jit import inline, kernel, variable
 from pagelab.storage.kernels.raw import Bytes, Integers
-from pagelab.storage.relations.lost_rows import first_marked_and_missing
+from pagelab.storage.relations.lost_rows import ALL_ZEROS, first_marked_and_missing
 from pagelab.storage.rewrite.heap.live_rows import list_live_rows
 from pagelab.storage.rewrite.heap.map_forks import mark_frozen
 from pagelab.storage.rewrite.heap.new_pages import fill_pages, plan_pages
@@ -40,17 +40,19 @@ def rewrite_small_heap(
         space.counts,
     )
     map_pages = space.old_pages[first + blocks : first + blocks + table[column.OLD_MAP_BLOCKS]]
-    if first_marked_and_missing(map_pages, zero, space.no_zero_pages[:blocks]) >= 0:
+    for block in range(blocks):
+        space.zero_marks[block] = ALL_ZEROS if is_new(pages[block]) else 0
+    if first_marked_and_missing(map_pages, zero, space.zero_marks[:blocks]) >= 0:
         return DECLINED
     check_pages(pages, zero, old, has_checksums, faults)
     horizon, is_retry = variable(INVALID_XID), variable(False)
     scan_pages(pages, zero, horizon, history, logs, old, states[:blocks], counts, faults, is_retry)
-    if not are_sound(pages, faults):
+    if _has_fault(faults[:blocks]):
         return DECLINED
     row_count, gone_count, longest, infomasks = list_live_rows(
         pages, zero, states, counts, history, logs, old, space.rows, space.gone, space.pointer_counts, faults
     )
-    if not are_sound(pages, faults) or longest > new.toast_threshold_bytes or infomasks & HEAP_HASEXTERNAL:
+    if _has_fault(faults[:blocks]) or longest > table[column.LONGEST_ITEM] or infomasks & HEAP_HASEXTERNAL:
         return DECLINED
     rows, new_first = space.rows[:row_count], table[column.NEW_FIRST]
     page_rows = space.page_rows[: plan_pages(rows, table[column.RESERVED_BYTES], new, space.page_rows)]
@@ -75,11 +77,11 @@ def rewrite_small_heap(
 
 
 @inline
-def are_sound(pages: Bytes, faults: Integers) -> bool:
-    is_sound = True
-    for block in range(len(pages)):
-        is_sound &= faults[block] == NO_FAULT and not is_new(pages[block])
-    return is_sound
+def _has_fault(faults: Integers) -> bool:
+    found = NO_FAULT
+    for block in range(len(faults)):
+        found |= faults[block]
+    return found != NO_FAULT
 
 
 @inline

@@ -38,7 +38,7 @@ def rewrite_small_tree(
     if not is_usual or page_fault(meta, 0, old, has_checksums) != NO_FAULT:
         return DECLINED
     count = _read_leaves(space, pages, old, has_checksums)
-    if count == DECLINED or longest_key(space.keys[:count]) > index[column.LONGEST_KEY]:
+    if count == DECLINED or longest_key(space.keys[:count]) > index[column.LONGEST_ITEM]:
         return DECLINED
     if not _renumber(space, space.tids[:count], table):
         return DECLINED

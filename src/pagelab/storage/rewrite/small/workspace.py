@@ -19,8 +19,8 @@ _MOST_LEAVES = 512
 
 # A batch is described by an array with a row for each relation, in which indexes follow their table. The
 # caller fills these columns. A table's visibility map follows it in the old pages, and in the new ones.
-IS_INDEX, OLD_FIRST, OLD_BLOCKS, OLD_MAP_BLOCKS, RESERVED_BYTES = range(5)
-FILLFACTOR, MAY_MERGE, LONGEST_KEY, FIRST_KEY_COLUMN, KEY_COLUMNS = range(5, 10)
+IS_INDEX, OLD_FIRST, OLD_BLOCKS, OLD_MAP_BLOCKS, RESERVED_BYTES, LONGEST_ITEM = range(6)
+FILLFACTOR, MAY_MERGE, FIRST_KEY_COLUMN, KEY_COLUMNS = range(6, 10)
 # The kernels fill these.
 NEW_FIRST, NEW_BLOCKS, ROWS, DEPTH = range(10, 14)
 DECLINED = -1  # This stands in for NEW_BLOCKS.
@@ -35,7 +35,7 @@ class Workspace(NamedTuple):
     states: Bytes
     counts: Integers
     pointer_counts: Integers
-    no_zero_pages: NDArray[np.int16]
+    zero_marks: NDArray[np.int16]  # ALL_ZEROS for each page that is.
     rows: Integers
     gone: Integers
     page_rows: NDArray[np.uint16]
@@ -63,7 +63,7 @@ class Workspace(NamedTuple):
             states=np.empty((blocks, offsets), np.uint8),
             counts=np.empty((blocks, COUNT_COLUMNS), np.int64),
             pointer_counts=np.empty(blocks, np.int64),
-            no_zero_pages=np.zeros(blocks, np.int16),
+            zero_marks=np.empty(blocks, np.int16),
             rows=np.empty(blocks * offsets, np.int64),
             gone=np.empty(blocks * offsets + 1, np.int64),
             page_rows=np.empty(blocks * offsets, np.uint16),
