@@ -138,7 +138,7 @@ class Server:
         )
 
     def log(self) -> str:
-        return self._log_path.read_text(errors="replace") if self._process else self._final_log
+        return self.log_path.read_text(errors="replace") if self._process else self._final_log
 
     def launch(self) -> None:
         """Start the server without waiting, so that several can start at once. Call `start` afterwards."""
@@ -149,14 +149,14 @@ class Server:
         scratch = self._resources.enter_context(scratch_directory(Path(temporary if usable else "/tmp")))
         self.socket_directory = scratch / _PRIVATE_RULES.parent
         self.socket_directory.mkdir(mode=0o700)
-        self._log_path = self.socket_directory / "log"
+        self.log_path = self.socket_directory / "log"
         rules = scratch / _PRIVATE_RULES
         rules.write_text("local all all trust\nlocal replication all trust\n")
         self.account.give(rules)
         self.account.give(self.socket_directory)
         private = _PRIVATE | {"unix_socket_directories": f'"{self.socket_directory}"', "hba_file": rules}
         own_address = {"PGHOST": str(self.socket_directory), "PGPORT": str(_PORT)}
-        with self._log_path.open("ab") as log:
+        with self.log_path.open("ab") as log:
             self._process = start_process(
                 [self.bindir / "postgres", "-D", self.directory, *setting_options(self.settings | private)],
                 stdout=log,

@@ -5,7 +5,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import filterfalse
@@ -34,6 +34,7 @@ _NO_EFFECT_ON_DATA = re.compile(
     r"enable_\w+|\w+_cost|\w+_buffers|\w+_flush_after|effective_\w+|io_\w+|jit\w*|log_\w+|min_parallel_\w+|track_\w+"
     r"|debug_io_direct|fsync|full_page_writes|hash_mem_multiplier|huge_pages|max_parallel_workers_per_gather"
     r"|statement_timeout|synchronous_commit|wal_compression|work_mem"
+    r"|autovacuum_naptime|bgwriter_\w+|checkpoint_\w+|lc_messages|max_wal_size|wal_writer_delay"
 )
 
 
@@ -53,15 +54,23 @@ class Template:
         )
 
     @cached_property
+    def data_bytes(self) -> int:
+        """Return the size of the user's tables and indexes."""
+        return sum(path.stat().st_size for path in self._relation_segments())
+
+    def _relation_segments(self) -> Iterator[Path]:
+        for name in self.contents.relation_files:
+            first = self.directory / name
+            yield from [first, *sorted(first.parent.glob(f"{first.name}.*"))]
+
+    @cached_property
     def _page_digest(self) -> int:
         block_size = read_format(self.directory).block_size
         digest = 0
-        for name in self.contents.relation_files:
-            first = self.directory / name
-            for path in [first, *sorted(first.parent.glob(f"{first.name}.*"))]:
-                with path.open("rb") as file:
-                    while page := file.read(block_size):
-                        digest = zlib.crc32(page[_LSN_AND_CHECKSUM_BYTES:], digest)
+        for path in self._relation_segments():
+            with path.open("rb") as file:
+                while page := file.read(block_size):
+                    digest = zlib.crc32(page[_LSN_AND_CHECKSUM_BYTES:], digest)
         return digest
 
 

@@ -15,6 +15,7 @@ from psycopg.pq.abc import PGresult
 from pagelab.errors import ServerFailed
 from pagelab.lab.data.bookkeeping import own_query
 from pagelab.lab.load.answers import Answers
+from pagelab.lab.load.running_load import RunningLoad
 from pagelab.lab.runs.facts import Observation
 from pagelab.lab.study.workload import Workload
 from pagelab.server import Connection, Server
@@ -105,6 +106,14 @@ class Client(ABC):
     @abstractmethod
     def run(self, seed: int) -> Operation:
         """Run one operation while the meters measure it. Equal seeds must give equal work."""
+
+    def start_load(self, seed: int) -> RunningLoad:
+        """Start clients that run until they are told to finish. A workload that `is_sliced` needs this."""
+        raise NotImplementedError
+
+    def run_transactions(self, count: int, seed: int) -> None:
+        """Let each client run this many transactions at full speed, untimed. --steady needs this."""
+        raise NotImplementedError
 
     def clean_up(self) -> None:
         """Do what must follow each operation, after the meters are read."""

@@ -1,7 +1,7 @@
 """Prepare a machine to run rounds: make scratch space, check the settings and load the data."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from pagelab.lab.data.cluster_settings import settings_of_cluster
 from pagelab.lab.data.datasets import Template, Templates
 from pagelab.lab.data.user_cluster import check_fits
 from pagelab.lab.rounds.server_group import Job, WorkloadFailed
+from pagelab.lab.study.cache_size import cache_bytes
 from pagelab.lab.study.settings import Tuner, Tuning
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Workload
@@ -45,8 +46,17 @@ class Workspace:
         tunings = {}
         for done, workload in enumerate(workloads):
             report_progress(Step("Checking the settings", done, len(workloads)))
-            tunings[workload.label] = tuner.tune(workload)
+            tunings[workload.label] = tuner.tune(workload, self._cache_bytes(workload, variants[0], tuner))
         return tunings
+
+    def _cache_bytes(self, workload: Workload, baseline: Variant, tuner: Tuner) -> int:
+        """Return the size that --memory stands for. A share is one of the baseline's data, on every side."""
+        data_bytes = 0
+        if "%" in workload.memory:
+            settings = tuner.tune(workload).given[0]
+            with suppress(ServerFailed):  # `load` fails in the same way, and the run reports that.
+                data_bytes = self._templates.loaded(workload.dataset, baseline, settings).data_bytes
+        return cache_bytes(workload.memory, data_bytes) if workload.memory else 0
 
     def load(self, variants: list[Variant], workload: Workload, settings: list[dict[str, str]]) -> Job:
         loaded = []

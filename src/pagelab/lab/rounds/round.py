@@ -7,6 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from pagelab.lab.meters.selection import meters_for
+from pagelab.lab.rounds.loads.ageing import AgedJob, age_data
+from pagelab.lab.rounds.loads.load_round import LoadRound
+from pagelab.lab.rounds.loads.pace import choose_slice_counts, pace_of
+from pagelab.lab.rounds.loads.warm_caches import warm_caches
 from pagelab.lab.rounds.machine import RunMarker
 from pagelab.lab.rounds.server_group import Job, ServerGroup, WorkloadFailed
 from pagelab.lab.rounds.turns import take_turns
@@ -26,7 +30,7 @@ OnProgress = Callable[[float, int], None]  # It gets the share of a round that i
 
 
 class TurnCounts(NamedTuple):
-    """The number of turns in a round. In a turn, each side runs one operation."""
+    """The number of turns in a round. In a turn, each side runs one operation, or one slice of a load."""
 
     warm_up_turns: int
     timed_turns: int
@@ -36,8 +40,11 @@ class TurnCounts(NamedTuple):
 
 
 def choose_turn_counts(
-    survey: Survey, workload_count: int, budget_seconds: float, *, layouts_differ: bool
+    job: Job, survey: Survey, workload_count: int, budget_seconds: float, *, layouts_differ: bool
 ) -> TurnCounts:
+    if job.workload.is_sliced:
+        share = budget_seconds / workload_count
+        return TurnCounts(*choose_slice_counts(job, survey, share, layouts_differ=layouts_differ))
     if not survey.is_repeatable:
         return TurnCounts(0, 1)
     warm_up_turns = 2 if survey.turn_seconds < _SHORT_TURN_SECONDS else 1
@@ -72,24 +79,50 @@ class RoundRunner(Protocol):
 class LocalRoundRunner:
     def __init__(self, servers: ServerGroup, seed: int, marker: RunMarker) -> None:
         self._servers, self._seed, self._marker = servers, seed, marker
+        self._aged: dict[str, AgedJob] = {}
 
     def run_round(self, numbers: list[int], tasks: dict[str, Task], on_progress: OnProgress) -> FinishedRound:
         number, started = numbers[0], time.monotonic()
         # Each round has its own seed, so it is the same whenever and wherever it runs.
         rng = random.Random(f"{self._seed} {number}")
         self._servers.relink(rng)
-        samples, failures = {}, {}
+        samples, records, failures = {}, {}, {}
         for done, label in enumerate(rng.sample(list(tasks), len(tasks))):
-            on_progress(done / len(tasks), 1)
+
+            def show(share: float, done: int = done) -> None:
+                on_progress((done + share) / len(tasks), 1)
+
+            show(0)
             try:
-                samples[label] = _measure(self._servers, tasks[label], number, rng)
+                if tasks[label].job.workload.is_sliced:
+                    samples[label], records[label] = self._measure_load(tasks[label], number, rng, show)
+                else:
+                    samples[label] = self._measure_operations(tasks[label], number, rng)
             except WorkloadFailed as failure:
                 failures[label] = failure
-        return FinishedRound(number, time.monotonic() - started, samples, failures, self._marker.others())
+        seconds = time.monotonic() - started
+        return FinishedRound(number, seconds, samples, failures, self._marker.others(), records=records)
 
+    def _measure_operations(self, task: Task, number: int, rng: random.Random) -> Round:
+        job, survey, turns = task
+        rotation = number if survey.can_rotate else 0
+        with self._servers.running(job, rng, writes=survey.writes, rotation=rotation) as sides:
+            if job.workload.memory and job.workload.kind != "replay":
+                warm_caches(sides)
+            meters = meters_for(job.workload)
+            return take_turns(sides, meters, rng, turns.warm_up_turns, range(turns.timed_turns))
 
-def _measure(servers: ServerGroup, task: Task, number: int, rng: random.Random) -> Round:
-    job, survey, turns = task
-    rotation = number if survey.can_rotate else 0
-    with servers.running(job, rng, writes=survey.writes, rotation=rotation) as sides:
-        return take_turns(sides, meters_for(job.workload), rng, turns.warm_up_turns, range(turns.timed_turns))
+    def _measure_load(
+        self, task: Task, number: int, rng: random.Random, show: Callable[[float], None]
+    ) -> tuple[Round, list[Record]]:
+        job, survey, turns = task
+        pace, label = pace_of(job, survey, turns), job.workload.label
+        if pace.ageing_seconds and label not in self._aged:
+            self._aged[label] = age_data(self._servers, job, survey, pace.ageing_seconds)
+        job, warnings = self._aged.get(label, AgedJob(job, []))
+        rotation = number if survey.can_rotate else 0
+        # Under --steady, autovacuum may change the data even if the load does not.
+        writes = survey.writes or job.workload.steady
+        with self._servers.running(job, rng, writes=writes, rotation=rotation) as sides:
+            load = LoadRound(sides, survey, pace, meters_for(job.workload), rng, show)
+            return load.run(self._servers.scratch, warnings)

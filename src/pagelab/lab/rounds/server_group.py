@@ -4,6 +4,7 @@ import os
 import random
 import re
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class ServerGroup:
     def __init__(self, variants: list[Variant], scratch: Path, timeout_seconds: float) -> None:
         self.variants = variants
         self.on_waiting: Callable[[float], None] = lambda _: None
-        self._scratch = scratch
+        self.scratch = scratch
         self._timeout_seconds = timeout_seconds
         self._bindirs = [variant.install.bindir for variant in variants]
         self._unchanged_copies: set[Path] = set()
@@ -61,7 +62,7 @@ class ServerGroup:
             build = variant.install.build
             if variant.can_relink and build and build.key not in running:
                 seed = seeds.setdefault(build.objects, rng.getrandbits(64))
-                target = self._scratch / f"layout-{len(running)}"
+                target = self.scratch / f"layout-{len(running)}"
                 running[build.key] = Relinking(
                     build.objects, Path(build.directory), target, seed, own_linker=own_linker
                 )
@@ -83,7 +84,7 @@ class ServerGroup:
             self._side(job, position, (position + rotation) % count, core, writes) for position in positions
         ]
         if only is None:
-            sync_filesystem(self._scratch)  # Otherwise the kernel would write the copies during a timed turn.
+            sync_filesystem(self.scratch)  # Otherwise the kernel would write the copies during a timed turn.
         with ExitStack() as stack:
             for side in sides:
                 stack.callback(side.server.stop, immediate=True)
@@ -105,9 +106,16 @@ class ServerGroup:
                     side.server.stop()
                     self._unchanged_copies.add(side.placement.directory)
 
+    def keep_copy(self, side: Side) -> Path:
+        """Set aside the data of a side that has stopped cleanly, and return its new directory."""
+        kept = self.scratch / f"kept-{uuid.uuid4().hex}" / "cluster"
+        kept.parent.mkdir()
+        self._unchanged_copies.remove(side.placement.directory)
+        return side.placement.directory.rename(kept)
+
     def _side(self, job: Job, position: int, slot: int, core: int, writes: bool) -> Side:
         variant, template = self.variants[position], job.templates[slot]
-        copy = self._scratch / f"{template.directory.parent.name}-{slot}"
+        copy = self.scratch / f"{template.directory.parent.name}-{slot}"
         if writes or copy not in self._unchanged_copies:
             restore_copy(template.directory, copy, server_account())
         self._unchanged_copies.discard(copy)

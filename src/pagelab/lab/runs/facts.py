@@ -64,6 +64,15 @@ class StoredWorkload(Stored):
     sort_tuple_bytes: int = stored_as("sort_tuple_bytes", 0)
     point: dict[str, str] = stored_as("point", {})
     is_forecast_point: bool = stored_as("is_forecast_point", False)
+    steady: bool = stored_as("steady", False)
+    memory: str = stored_as("memory", "")
+    is_sliced: bool = stored_as("is_sliced", False)
+    weights: list[int] = stored_as("weights", [])
+    protocol: str = stored_as("protocol", "")
+    connect: bool = stored_as("connect", False)
+    rate: float = stored_as("rate", 0)
+    max_tries: int = stored_as("max_tries", 1)
+    variables: dict[str, str] = stored_as("variables", {})
 
 
 class StoredTuning(Stored):
@@ -105,6 +114,7 @@ class Observation(Stored):
     seconds: float = stored_as("seconds")  # This includes its `before` statements.
     writes: bool = stored_as("writes")
     is_repeatable: bool = stored_as("is_repeatable", True)
+    latency_seconds: float = stored_as("latency_seconds", 0)  # A client's time for each transaction.
     plan: str = stored_as("plan", "")
     counters: Counters = stored_as("counters", {})
     overridden_settings: list[str] = stored_as("overridden_settings", [])  # The workload SETs these.

@@ -12,6 +12,7 @@ from pagelab.base.units import KB, MB, exact_size, format_size, parse_size
 from pagelab.errors import Refused, ServerFailed, did_you_mean
 from pagelab.lab.data.cluster_settings import server_settings_of
 from pagelab.lab.rounds.machine import available_memory_bytes, supports_direct_io
+from pagelab.lab.study import steady_settings
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Workload
 from pagelab.pgdata.block_settings import nearest_allowed_bytes
@@ -36,6 +37,7 @@ _RESERVED = re.compile(
     r"config_file|data_directory|external_pid_file|hba_file|ident_file|listen_addresses|port|log_destination"
     r"|log_line_prefix|logging_collector|unix_socket_\w+"
 )
+_CACHE_SETTINGS = ("shared_buffers", "effective_cache_size")
 SMALLEST_DIRECT_IO_BLOCK = 4 * KB
 
 
@@ -80,7 +82,11 @@ class Tuner:
     def setting_names(self) -> list[str]:
         return list(dict.fromkeys(name for known in self._known for name in known))
 
-    def tune(self, workload: Workload) -> Tuning:
+    def tune(self, workload: Workload, cache_bytes: int = 0) -> Tuning:
+        """Work out the settings for a workload. `cache_bytes` is the size that --memory stands for."""
+        of_lab = self._of_lab(workload)
+        cache_names = [name for name in _CACHE_SETTINGS if cache_bytes and name not in workload.point]
+        cache = dict.fromkeys(cache_names, exact_size(cache_bytes))
         direct, warnings = self._direct_io() if workload.direct_io else ({}, [])
         of_cluster = server_settings_of(Path(workload.dataset.cluster)) if workload.dataset.cluster else {}
         given = []
@@ -95,7 +101,7 @@ class Tuner:
             of_workload = {name: value for name, value in workload.settings.items() if name not in lacking}
             _check_names(of_workload, known, f'workload "{workload.label}"')
             inherited = {name: value for name, value in of_cluster.items() if name in known}
-            given.append(QUIET | inherited | of_workload | direct | variant.spec.settings)
+            given.append(of_lab | inherited | of_workload | cache | direct | variant.spec.settings)
         self._check_memory(given)
         shown = [self._read_settings(position, settings) for position, settings in enumerate(given)]
         asked = [dict(settings) for settings in given]
@@ -111,7 +117,31 @@ class Tuner:
             if unknown := [name for name in settings if name not in found]:
                 _check_library_settings(unknown, [name for each in shown for name in each], variant)
                 warnings.append(f'No loaded library of "{variant.label}" defines {", ".join(unknown)}.')
-        return Tuning(given, [_effective(found) for found in shown], warnings)
+        effective = [_effective(found) for found in shown]
+        if workload.steady:
+            given = [self._for_turns(workload, *side) for side in zip(given, shown, strict=True)]
+        if workload.steady and not self._is_spacing_given(workload):
+            timeout = f"{steady_settings.default_checkpoint_timeout(workload, len(given))}s"
+            given = [settings | {"checkpoint_timeout": timeout} for settings in given]
+        return Tuning(given, effective, warnings)
+
+    def _of_lab(self, workload: Workload) -> dict[str, str]:
+        if not workload.steady:
+            return QUIET
+        return steady_settings.steady_defaults(QUIET, is_spacing_given=self._is_spacing_given(workload))
+
+    def _is_spacing_given(self, workload: Workload) -> bool:
+        asked = [workload.settings, *(variant.spec.settings for variant in self._variants)]
+        return any(name in settings for settings in asked for name in steady_settings.SPACING)
+
+    def _for_turns(self, workload: Workload, given: dict[str, str], shown: dict[str, Setting]) -> dict[str, str]:
+        """Stretch the timers of a steady server, since it runs for only its share of the time."""
+        stretch = steady_settings.stretch_of(workload, len(self._variants))
+        timers = {
+            name: f"{min(int(shown[name].value) * stretch, int(shown[name].most))}{shown[name].unit}"
+            for name in steady_settings.TIMERS
+        }
+        return given | timers | steady_settings.REQUIRED
 
     def _read_settings(self, position: int, settings: dict[str, str]) -> dict[str, Setting]:
         variant = self._variants[position]

@@ -35,7 +35,7 @@ class Workload:
     case: str
     kind: Kind
     dataset: Dataset
-    run: tuple[Statement, ...] = ()  # Statements; for pgbench, one script.
+    run: tuple[Statement, ...] = ()  # Statements; for pgbench, whole scripts.
     before: tuple[Statement, ...] = ()
     check: tuple[Statement, ...] = ()
     builtin: str = ""
@@ -50,6 +50,16 @@ class Workload:
     sort_tuple_bytes: int = 0
     point: Point = field(default_factory=dict)
     is_forecast_point: bool = False
+    steady: bool = False
+    memory: str = ""  # The value of --memory.
+    # The rest is for pgbench.
+    is_sliced: bool = False  # Its clients run throughout a round. Otherwise they run in bursts.
+    weights: tuple[int, ...] = ()  # A mix has one for each script.
+    protocol: str = ""
+    connect: bool = False
+    rate: float = 0  # Transactions a second, or 0 for as many as the server can do.
+    max_tries: int = 1
+    variables: dict[str, str] = field(default_factory=dict)
 
     @property
     def label(self) -> str:

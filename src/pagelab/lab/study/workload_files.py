@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pagelab.errors import Refused, did_you_mean
 from pagelab.lab.study.model import Settings, Study, Texts
+from pagelab.lab.study.pgbench_options import OPTIONS, WeightedScript, pgbench_fields, variables_in, weighted_script
 from pagelab.lab.study.tpch import query_texts
 from pagelab.lab.study.workload import Dataset, Generator, Kind, Workload, label_of
 from pagelab.text.sql_scripts import Origin, Statement, is_pgbench_script, line_at, located, split_statements
@@ -16,7 +17,7 @@ from pagelab.text.user_files import read_user_text
 
 BUILT_IN = Path(__file__).with_name("workloads")
 WORKLOAD_VERSION = 1
-DEFAULT_SUITE = "quick"
+DEFAULT_SUITE, DEFAULT_STEADY_WORKLOAD = "quick", "pgbench-write"
 SUITES = {
     "quick": (
         "index-only-scan",
@@ -35,7 +36,7 @@ _SQL_KEY = re.compile(
     r"""(?m)^[ \t]*(?P<name>setup|before|run|check)[ \t]*=[ \t]*(?P<long_string>['"]{3}\n?)?"""
 )
 _USUAL_TRANSACTIONS = 200
-_SCRIPT_PARAMETERS: dict[str, Value] = {"scale": 1, "clients": 1, "transactions": _USUAL_TRANSACTIONS}
+_YES, _NO = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
 
 
 class WorkloadFile(Model):
@@ -70,6 +71,7 @@ class WorkloadCase:
     overridden: Collection[str]  # The parameters that the user gave with its name.
     study: Study
     origins: dict[str, Origin]  # The position in the file of each key that holds SQL.
+    mix: tuple[tuple[Statement, int], ...] = ()  # The scripts of a mix, with their weights.
 
     @property
     def label(self) -> str:
@@ -107,8 +109,15 @@ def resolve_workloads(study: Study) -> list[Workload]:
 
 
 def choose_workloads(study: Study) -> list[WorkloadCase]:
-    references = [each for named in study.workloads or [DEFAULT_SUITE] for each in SUITES.get(named, [named])]
-    choices = [choice for reference in dict.fromkeys(references) for choice in _resolve(reference, study)]
+    asked = study.workloads or [DEFAULT_STEADY_WORKLOAD if study.steady else DEFAULT_SUITE]
+    references = dict.fromkeys(each for named in asked for each in SUITES.get(named, [named]))
+    weighted = {reference: script for reference in references if (script := weighted_script(reference))}
+    choices: list[WorkloadCase] = []
+    for reference in references:
+        if reference not in weighted:
+            choices += _resolve(reference, study)
+        elif reference == next(iter(weighted)):
+            choices.append(_resolve_mix(list(weighted.values()), study))
     _check_options_are_used([choice.workload({}) for choice in choices], study)
     seen: Counter[str] = Counter()
     for position, choice in enumerate(choices):
@@ -127,10 +136,35 @@ def _resolve(reference: str, study: Study) -> list[WorkloadCase]:
         file, origins = _read(path)
     else:
         file, origins = _as_workload_file(path, study), {"run": Origin(name)}
-    subject = f'workload "{name}"'
-    parts = [[side.strip() for side in part.split("=", 1)] for part in choices.split(",") if part.strip()]
-    overrides = {part[0]: part[1] for part in parts if len(part) == 2}
-    defaults: dict[str, Value] = {"scale": 1, **file.parameters}
+    return _cases(file, path.stem, f'workload "{name}"', choices, study, origins)
+
+
+def _resolve_mix(scripts: list[WeightedScript], study: Study) -> WorkloadCase:
+    """Make one workload of all the scripts that have a weight. The parameters of each apply to all."""
+    mix = []
+    for name, weight, _ in scripts:
+        path = Path(name)
+        if path.suffix.lower() == ".toml" or (not path.exists() and "." not in name):
+            raise Refused(
+                f'"{name}" has a weight, but is not a pgbench script',
+                hint="A mix is made of script files: --workload read.pgbench@9 --workload write.pgbench@1",
+            )
+        if not (text := read_user_text(path, "workload file")).strip():
+            raise Refused(f'workload "{name}" has no statement to run', hint="Put the SQL to be timed in it.")
+        mix.append((located(text, Origin(name)), weight))
+    name = "+".join(f"{Path(script.name).stem}@{script.weight}" for script in scripts)
+    file = _pgbench_file([text for text, _ in mix], study)
+    choices = ",".join(script.choices for script in scripts)
+    [case] = _cases(file, name, f'the mix "{name}"', choices, study, {})
+    return replace(case, mix=tuple(mix))
+
+
+def _cases(
+    file: WorkloadFile, name: str, subject: str, choices: str, study: Study, origins: dict[str, Origin]
+) -> list[WorkloadCase]:
+    """Apply `choices`, which name cases and give values to parameters."""
+    defaults: dict[str, Value] = {"scale": 1, **(OPTIONS if file.kind == "pgbench" else {}), **file.parameters}
+    named, overrides = _parse_choices(choices, defaults, file.cases, subject)
     given: dict[str, Value] = {"scale": study.scale} if study.scale else {}
     given |= {key: _typed(key, text, defaults, subject) for key, text in overrides.items()}
 
@@ -140,15 +174,32 @@ def _resolve(reference: str, study: Study) -> list[WorkloadCase]:
         cases = {case: {"query": text} for case, text in queries.items()}
         file = file.model_copy(update={"run": "{{query}}"})
     chosen = []
-    for case in [part[0] for part in parts if len(part) == 1] or file.default_cases or list(cases):
+    for case in named or file.default_cases or list(cases):
         if case not in cases:
             known = f"It has {', '.join(cases)}." if "" not in cases else "It has none."
             raise Refused(f'{subject} has no case "{case}"', hint=known)
         parameters = [f"{key}={text}" for key, text in overrides.items() if key != "queries"]
         label = ",".join(filter(None, [case, *parameters]))
         values = defaults | cases[case] | given
-        chosen.append(WorkloadCase(file, path.stem, label, values, list(overrides), study, origins))
+        chosen.append(WorkloadCase(file, name, label, values, list(overrides), study, origins))
     return chosen
+
+
+def _parse_choices(
+    choices: str, defaults: dict[str, Value], cases: Collection[str], subject: str
+) -> tuple[list[str], dict[str, str]]:
+    """Return the cases that are named, and the values of parameters. A switch needs no value."""
+    named: list[str] = []
+    overrides: dict[str, str] = {}
+    for part in filter(str.strip, choices.split(",")):
+        key, has_value, text = (each.strip() for each in part.partition("="))
+        if not has_value and (key in cases or not isinstance(defaults.get(key), bool)):
+            named.append(key)
+            continue
+        key, text = key if key in defaults else key.replace("-", "_"), text if has_value else "on"
+        if overrides.setdefault(key, text) != text:
+            raise Refused(f"{subject} has both {key}={overrides[key]} and {key}={text}", hint="Give one.")
+    return named, overrides
 
 
 def _read(path: Path) -> tuple[WorkloadFile, dict[str, Origin]]:
@@ -165,9 +216,15 @@ def _as_workload_file(path: Path, study: Study) -> WorkloadFile:
     text = read_user_text(path, "workload file")
     if path.suffix.lower() != ".pgbench" and not is_pgbench_script(text, f'"{path}"'):
         return WorkloadFile(run=text)
+    return _pgbench_file([text], study)
+
+
+def _pgbench_file(scripts: list[str], study: Study) -> WorkloadFile:
+    text = "\n".join(scripts)
     needs_tables = "pgbench_" in text and not (study.setup or study.from_cluster)
     data: Generator = "pgbench" if needs_tables else ""
-    return WorkloadFile(kind="pgbench", data=data, run=text, parameters=_SCRIPT_PARAMETERS)
+    variables: dict[str, Value] = {name: "" for name in variables_in(scripts) if name not in OPTIONS}
+    return WorkloadFile(kind="pgbench", data=data, run=text, parameters=variables)
 
 
 def _typed(key: str, text: str, defaults: dict[str, Value], subject: str) -> Value:
@@ -175,7 +232,9 @@ def _typed(key: str, text: str, defaults: dict[str, Value], subject: str) -> Val
         hint = did_you_mean(key, list(defaults)) + f"It has {', '.join(defaults)}."
         raise Refused(f'{subject} has no parameter "{key}"', hint=hint)
     if isinstance(defaults[key], bool):
-        return text.lower() in ("on", "true", "yes", "1")
+        if text.lower() not in _YES + _NO:
+            raise Refused(f'{key} of {subject} must be on or off, not "{text}"', hint="Correct it.")
+        return text.lower() in _YES
     if isinstance(defaults[key], str):
         return text
     if not re.fullmatch(r"\d[\d_]{0,17}(\.\d+)?", text):
@@ -206,7 +265,7 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
             raise Refused(f'{key} of {subject} is "{text}"', hint=hint)
         return int(text)
 
-    run = statements("run")
+    run = tuple(script for script, _ in choice.mix) or statements("run")
     if not run and not (file.kind == "pgbench" and file.builtin):
         raise Refused(f"{subject} has no statement to run", hint="Put the SQL to be timed in it.")
     dataset = Dataset(
@@ -221,7 +280,7 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
         setup_file = study.setup and str(Path(study.setup).absolute())
         cluster = study.from_cluster and str(Path(study.from_cluster).absolute())
         dataset = replace(dataset, setup_file=setup_file, cluster=cluster, database=study.database)
-    return Workload(
+    workload = Workload(
         name=name,
         case=case,
         kind=file.kind,
@@ -232,13 +291,39 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
         builtin=file.builtin,
         clients=max(round(_positive("clients", values, subject, default=1)), 1),
         transactions=max(round(_positive("transactions", values, subject, default=_USUAL_TRANSACTIONS)), 1),
-        direct_io=values.get("direct_io") is True,
+        direct_io=values.get("direct_io") is True or bool(study.memory),
         expect_plan=filled(file.expect_plan),
         metric=filled(file.metric) or (study.metric if file.kind == "sql" and uses_users_data else ""),
         measures=tuple(dict.fromkeys(study.measure)),
         settings={setting: filled(value) for setting, value in file.settings.items()},
         sort_rows=count("sort_rows"),
         sort_tuple_bytes=count("sort_tuple_bytes"),
+        steady=study.steady,
+        memory=study.memory,
+    )
+    if file.kind == "pgbench":
+        workload = replace(
+            workload,
+            is_sliced=not workload.before,  # Its `before` must run again after each `transactions`.
+            weights=tuple(weight for _, weight in choice.mix),
+            **pgbench_fields(values, run, subject),
+        )
+    _check_is_continuous(workload, subject)
+    return workload
+
+
+def _check_is_continuous(workload: Workload, subject: str) -> None:
+    if workload.is_sliced or not (workload.steady or workload.rate):
+        return
+    need = "--steady" if workload.steady else "rate"
+    if workload.kind == "pgbench":
+        raise Refused(
+            f"{need} needs a load that can run without a break, and {subject} has `before` statements",
+            hint="Move them to `setup`, or into the script.",
+        )
+    raise Refused(
+        f"{need} needs a concurrent load, and {subject} is a single operation",
+        hint="Use pgbench-read, pgbench-write, or a script of your own with the suffix .pgbench.",
     )
 
 

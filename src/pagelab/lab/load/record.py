@@ -1,0 +1,30 @@
+"""What is stored about one side of a load's round, besides the samples of its slices."""
+
+from pydantic import BaseModel
+
+
+class Timeline(BaseModel):
+    """A side's whole round in equal steps. All times are on its own clock, which stands while it waits."""
+
+    step_seconds: float
+    transactions_per_second: list[float]
+    median_latency_seconds: list[float | None]  # A step in which no transaction ended has None.
+    longest_latency_seconds: list[float | None]
+    measured: tuple[float, float]  # When the warm-up ended, and when the last whole cycle did.
+    checkpoints: list[tuple[float, float]]  # The start and the end of each.
+
+
+class LoadRecord(BaseModel):
+    """The field names are part of run format 2. A new field needs a default."""
+
+    seconds: float
+    failed: int
+    retried: int
+    # A histogram of the transactions that succeeded. The latencies ascend, with three significant digits.
+    latency_microseconds: list[int]
+    latency_counts: list[int]
+    totals: dict[str, float] = {}  # What the server did during the measured seconds.
+    read_bytes: float = 0  # For each transaction, warm-up included, from outside shared_buffers.
+    timeline: Timeline | None = None
+    checkpoint_kind: str = ""  # Under --steady, "spread" or "immediate" if the load writes.
+    warnings: list[str] = []

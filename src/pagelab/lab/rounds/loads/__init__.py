@@ -1,0 +1,1 @@
+"""The rounds of a concurrent load: long-lived clients, sides that take turns in slices, and steady state."""
