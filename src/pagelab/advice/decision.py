@@ -40,20 +40,22 @@ def decide(run: Run, baseline: BlockSizes, candidates: Sequence[BlockSizes]) -> 
     chosen = min(
         close, key=lambda sizes: (abs(math.log2(sizes.block_size / baseline.block_size)), gains[sizes])
     )
-    summary = f"{chosen.label(baseline)} takes {-gains[chosen]:.1f}% less time than {baseline_label}"
+    is_timed = all(result.quantity == "time" for result in results[chosen])
+    gain = f"takes {-gains[chosen]:.1f}% less time" if is_timed else f"does {-gains[chosen]:.1f}% better"
+    summary = f"{chosen.label(baseline)} {gain} than {baseline_label}"
     summary += ", as a geometric mean of the workloads." if len(results[chosen]) > 1 else "."
     return Decision(chosen, (summary, *reasons))
 
 
 def _wins(results: list[Result], margin: float) -> bool:
-    may_be_slower = any(each.high_percent > margin or each.fails_more == each.variant for each in results)
-    return any(result.verdict == "faster" for result in results) and not may_be_slower
+    may_be_slower = any(each.worsening.high > margin or each.fails_more == each.variant for each in results)
+    return any(result.tone == "faster" for result in results) and not may_be_slower
 
 
 def _is_undecided(results: list[Result], margin: float) -> bool:
     """Return whether more measurements could still make this candidate win."""
-    verdicts = {result.verdict for result in results}
-    may_gain = any(result.low_percent < -margin for result in results)
+    verdicts = {result.tone for result in results}
+    may_gain = any(result.worsening.low < -margin for result in results)
     return verdicts == {"unsure"} or (may_gain and "slower" not in verdicts)
 
 
@@ -73,7 +75,7 @@ def _after_failures(run: Run, baseline: BlockSizes, results: dict[BlockSizes, li
     left = [
         sizes.spec
         for sizes, found in results.items()
-        if sizes.label(baseline) not in failed_on and all(result.verdict != "slower" for result in found)
+        if sizes.label(baseline) not in failed_on and all(result.tone != "slower" for result in found)
     ]
     if not left:
         return ""
@@ -86,13 +88,17 @@ def _after_failures(run: Run, baseline: BlockSizes, results: dict[BlockSizes, li
 
 
 def _mean_change(results: list[Result]) -> float:
-    return 100 * (statistics.geometric_mean(1 + result.change_percent / 100 for result in results) - 1)
+    """Return the geometric mean of the changes, in which a gain is negative."""
+    ratios = [
+        (1 + result.change_percent / 100) ** (-1 if result.quantity == "score" else 1) for result in results
+    ]
+    return 100 * (statistics.geometric_mean(ratios) - 1) if all(ratios) else -100
 
 
 def _evidence(label: str, results: list[Result]) -> str:
     figures = "; ".join(
-        f"{each.label} {each.change_percent:+.1f}% ({each.low_percent:+.1f} to {each.high_percent:+.1f}, "
-        f"{each.verdict})"
+        f"{each.measured_label} {each.change_percent:+.1f}% "
+        f"({each.low_percent:+.1f} to {each.high_percent:+.1f}, {each.verdict})"
         for each in results
     )
     return f"{label}: {figures}."

@@ -64,7 +64,7 @@ class _WorkloadOptions:
         setup: A psql script or a dump that loads the data for your own workloads.
         from_cluster: A stopped cluster or base backup for your own workloads. Only copies of it are used.
         measure: What gets a verdict: time, cpu, instructions, wal or memory. Repeatable. Default: time.
-        metric: Compare this column of your workload's result instead of its time.
+        metric: Judge this column of your workload's result; COLUMN:higher if more is better. Repeatable.
         memory: Each server's cache, such as 256MB or 10% of the data. The kernel's cache is bypassed.
         scale: The amount of data: a multiple of the default, or the scale factor of pgbench and TPC-H.
         seed: The random seed. An earlier run's seed repeats its link orders and its order of measurements.
@@ -74,7 +74,7 @@ class _WorkloadOptions:
     setup: Path | None = None
     from_cluster: Path | None = None
     measure: list[str] | None = None
-    metric: str | None = None
+    metric: list[str] | None = None
     memory: str | None = None
     scale: float | None = None
     seed: int | None = None
@@ -95,7 +95,7 @@ class RunOptions:
         profile: Afterwards, profile the workloads that changed with perf, and rank the functions.
         scheduler: The address of a Dask scheduler, whose workers then run the measurements.
         out: The run's directory; by default a new one in ./pagelab-runs. An unfinished run there is resumed.
-        fail_on_slower: Exit with status 3 if any verdict is slower.
+        fail_on_slower: Exit with status 3 if any verdict is slower, larger or worse.
     """
 
     profile: bool = False
@@ -117,7 +117,7 @@ class RunOptions:
         show_notice(f"\nThe run is in {finished.directory}")
         if self.picture:
             save_picture(finished, self.picture)
-        if self.fail_on_slower and any(result.verdict == "slower" for result in finished.results):
+        if self.fail_on_slower and any(result.tone == "slower" for result in finished.results):
             return _SLOWER_EXIT_STATUS
         return PagelabError.exit_status if finished.failures else 0
 

@@ -1,3 +1,4 @@
+from .analysis.result_types import RISE_AND_FALL as RISE_AND_FALL
 from .analysis.result_types import Axis as Axis
 from .analysis.result_types import Cliff as Cliff
 from .analysis.result_types import Failure as Failure
@@ -5,6 +6,7 @@ from .analysis.result_types import Measured as Measured
 from .analysis.result_types import Result as Result
 from .analysis.result_types import Run as Run
 from .analysis.result_types import SeriesStep as SeriesStep
+from .analysis.result_types import with_measure as with_measure
 from .analysis.statistics import Verdict as Verdict
 from .experiment import run_experiment as run_experiment
 from .load.answers import ROWS_DIFFER as ROWS_DIFFER

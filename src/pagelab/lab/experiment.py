@@ -21,6 +21,7 @@ from pagelab.lab.rounds.server_group import ServerGroup
 from pagelab.lab.runs.facts import Facts, StoredAxis, StoredSeriesStep, StoredTuning, StoredWorkload
 from pagelab.lab.runs.store import RunStore, open_run
 from pagelab.lab.study.model import Study
+from pagelab.lab.study.primary import check_selectors
 from pagelab.lab.study.settings import Tuning
 from pagelab.lab.study.sweeps import Sweep, forecast_counters
 from pagelab.lab.study.variants import (
@@ -54,6 +55,7 @@ def set_up(study: Study, workspace: Workspace, only: Collection[str] = ()) -> Ex
     cluster = check_copyable(Path(study.from_cluster)) if study.from_cluster else None
     specs, series = with_series(parse_variants(study, cluster), study)
     sweep.check_variants(specs)
+    check_selectors(study.primary, sweep.workloads, list(specs)[1:])
     if study.profile:
         announce_missing_perf()
     variants = prepare_variants(specs)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from pagelab.lab.analysis.statistics import Ratios
+from pagelab.lab.analysis.statistics import estimate
 from pagelab.lab.commits.search import FIRST_ROUNDS, CommitRange, StoppingRule, UnusableCommit, search
 
 RULE = StoppingRule(FIRST_ROUNDS, margin_percent=2, budget_seconds=math.inf)
@@ -23,15 +23,21 @@ class History:
         if middle in self.broken:
             raise UnusableCommit
         assert not {stretch.old, stretch.new} & set(self.broken)
-        ratios, seconds = {label: Ratios([], False) for label in stretch.workloads}, []
-        while more := rule.rounds_wanted(ratios.values(), seconds) - len(seconds):
+        ratios, seconds = {label: [] for label in stretch.workloads}, []
+
+        def judge(rounds):
+            return [
+                estimate(each[:rounds], rule.comparisons, rule.margin_percent) for each in ratios.values()
+            ]
+
+        while more := rule.rounds_wanted(judge, seconds) - len(seconds):
             seconds += [1] * more
-            for label, (values, _) in ratios.items():
+            for label, values in ratios.items():
                 inside = [step for at, step in self.steps[label].items() if stretch.old < at <= stretch.new]
                 truth = sum(math.log1p(percent / 100) for percent in inside)
                 values += [self.rng.gauss(truth, self.noise) for _ in range(more)]
         self.rounds[purpose, stretch.old, stretch.new] = len(seconds)
-        return {label: rule.judge(each, len(seconds)) for label, each in ratios.items()}
+        return dict(zip(ratios, judge(len(seconds)), strict=True))
 
     def culprits(self, commits, rule=RULE):
         self.findings = search(CommitRange(0, commits, tuple(self.steps)), self, rule)

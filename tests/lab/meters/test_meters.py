@@ -15,7 +15,7 @@ def test_a_sample_keeps_the_reading_of_each_meter(compare):
     run = compare(files={"q.sql": "SELECT 7 AS cost, pg_sleep(0.01)"}, metric="cost")
     samples = stored_samples(run, "q")
     assert len(samples) == 6
-    assert all(sample.value == sample.readings["metric"] == 7 for sample in samples)
+    assert all(sample.readings["metric cost"] == 7 for sample in samples)
     assert all(sample.readings["time"] >= 0.01 for sample in samples)
 
 

@@ -24,7 +24,9 @@ def assert_contains(new, old):
         assert new == old
         return
     for key in old if isinstance(old, dict) else range(len(old)):
-        if key not in ("rows", "rows_summary"):  # Digests that nothing reads after the survey.
+        if key == "metric" and isinstance(new[key], list):  # A workload now has a list of them.
+            assert "".join(new[key]) == old[key]
+        elif key not in ("rows", "rows_summary"):  # Digests that nothing reads after the survey.
             assert_contains(new[key], old[key])
 
 

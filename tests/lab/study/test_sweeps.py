@@ -11,6 +11,7 @@ import pagelab as library
 from pagelab.errors import Refused
 from pagelab.lab.analysis.cliffs import Trace, find_cliffs
 from pagelab.lab.analysis.result_types import Axis, Measured, Result
+from pagelab.lab.analysis.statistics import Ratios
 from pagelab.lab.study.model import make_study, read_study
 from pagelab.lab.study.repeat_command import command_for
 from pagelab.lab.study.sweep_values import expand
@@ -115,7 +116,7 @@ def simulated_cliffs(rng, percents, noise=0.02):
         ratios, times = (
             [rng.gauss(math.log1p(mean / 100), noise) for _ in range(12)] for mean in (percent, 0)
         )
-        traces.append(Trace(result, ratios, times))
+        traces.append(Trace(result, Ratios(ratios, False), list(map(math.exp, times))))
     return find_cliffs(traces, [axis], 2)
 
 

@@ -19,6 +19,8 @@ from pagelab.cli.show import JsonFlag, progress_display
 
 _SWEEP_HELP = "Vary a setting or workload parameter: work_mem=4MB..1GB or width=64,72. Two make a grid."
 SweepOption = Annotated[list[str] | None, Parameter(help=_SWEEP_HELP)]
+_PRIMARY_HELP = "Comparisons that the others must not widen: 'sort 4k', or a measure or point. Repeatable."
+PrimaryOption = Annotated[list[str] | None, Parameter(help=_PRIMARY_HELP)]
 
 
 def compare(
@@ -26,6 +28,7 @@ def compare(
     study: StudyOptions = NO_STUDY_OPTIONS,
     sweep: SweepOption = None,
     series: list[str] | None = None,
+    primary: PrimaryOption = None,
     running: RunOptions = NO_RUN_OPTIONS,
 ) -> int:
     """Measure whether a patch, build or setting is slower, and by how much, with confidence intervals.
@@ -36,7 +39,7 @@ def compare(
     """
     with progress_display():
         finished = pagelab.compare(
-            *specs, sweep=sweep, series=series, **study.arguments(), **running.arguments()
+            *specs, sweep=sweep, series=series, primary=primary, **study.arguments(), **running.arguments()
         )
     return running.conclude(finished)
 
@@ -47,6 +50,7 @@ def series(
     *patches: str,
     study: StudyOptions = NO_STUDY_OPTIONS,
     sweep: SweepOption = None,
+    primary: PrimaryOption = None,
     running: RunOptions = NO_RUN_OPTIONS,
 ) -> int:
     """Measure what each patch of a series costs or gains, against the patch before it and the base.
@@ -56,7 +60,9 @@ def series(
         patches: Patch files, mboxes or directories in order, or a revision range: REPO@master..my-branch.
     """
     with progress_display():
-        finished = pagelab.series(spec, *patches, sweep=sweep, **study.arguments(), **running.arguments())
+        finished = pagelab.series(
+            spec, *patches, sweep=sweep, primary=primary, **study.arguments(), **running.arguments()
+        )
     return running.conclude(finished)
 
 

@@ -56,7 +56,7 @@ def worth_profiling(results: Sequence[Result]) -> list[Result]:
     """Choose every result that is not `same`, or else the largest change. A sweep gets one point a pair."""
     ranked = sorted(
         results,
-        key=lambda each: (each.verdict in ("slower", "faster"), abs(each.change_percent)),
+        key=lambda each: (each.tone in ("slower", "faster"), abs(each.change_percent)),
         reverse=True,
     )
     chosen: dict[tuple[str, str, str], Result] = {}

@@ -50,7 +50,7 @@ def mean_counters(counts: Sequence[Figures]) -> dict[str, float]:
 
 
 def certain_change(
-    name: str, old: Sequence[float], new: Sequence[float], comparisons: int
+    name: str, old: Sequence[float], new: Sequence[float], comparisons: float
 ) -> Iterator[Change]:
     """Yield the change between paired measurements, if its interval excludes zero."""
     ratios = [math.log(after / before) for before, after in zip(old, new, strict=True)]

@@ -1,6 +1,7 @@
 """Find where a sweep jumps, and which counters jump with it.
 
 Neighbouring points are measured in the same rounds, so each round gives one number for the step between them.
+If one of them was decided sooner, their two changes are compared instead.
 A step is a cliff if it is certain, large, and not merely the slope that the rest of its line has.
 """
 
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from pagelab.lab.analysis.result_types import Axis, Cliff, MovedCounter, Result
-from pagelab.lab.analysis.statistics import estimate
+from pagelab.lab.analysis.statistics import Estimate, Ratios, Total, estimate, ratios_of_totals, step_between
 
 Kind = Literal["change", "time"]
 
@@ -34,11 +35,12 @@ _EXPLAINING_COUNTERS = (
 
 
 class Trace(NamedTuple):
-    """A result with its numbers for each round, as logarithms."""
+    """A result with its numbers for each round."""
 
     result: Result
-    ratios: list[float]
-    baseline_times: list[float]
+    ratios: Ratios
+    baseline_values: list[float]
+    error_share: float = 1  # What planned looks leave to this result of the 5% of intervals that may miss.
 
 
 class _Line(NamedTuple):
@@ -60,9 +62,10 @@ def _lines(traces: list[Trace], axis: Axis, axes: Sequence[Axis]) -> Iterator[_L
         result = trace.result
         if not result.is_forecast_point or axis.name == "work_mem":  # Forecast points vary only work_mem.
             others = (result.point[other.name] for other in axes if other is not axis)
-            groups.setdefault((result.label, result.baseline, result.variant, *others), []).append(trace)
+            key = result.baseline, result.variant, result.label, result.measure, *others
+            groups.setdefault(key, []).append(trace)
     first = traces[0].result if traces else None
-    for (_, baseline, variant, *_), line in groups.items():
+    for (baseline, variant, *_), line in groups.items():
         yield _Line(axis.name, "change", line)
         # A parameter changes the work, and the time is then bound to move.
         if axis.is_setting and first and (baseline, variant) == (first.baseline, first.variant):
@@ -72,12 +75,13 @@ def _lines(traces: list[Trace], axis: Axis, axes: Sequence[Axis]) -> Iterator[_L
 def _cliffs_of(line: _Line, comparisons: int, margin_percent: float) -> Iterator[Cliff]:
     least = max(_LEAST_JUMP_PERCENT[line.kind], margin_percent)
     neighbours = list(itertools.pairwise(line.traces))
-    jumps = [estimate(_steps(*pair, line.kind), comparisons, least) for pair in neighbours]
-    sizes = [math.log1p(jump.change / 100) for jump in jumps]
+    jumps = [_jump(*pair, line.kind, comparisons, least) for pair in neighbours]
+    sizes = [math.log1p(jump.change / 100) if jump.change > -100 else -math.inf for jump in jumps]
     for position, ((before, *_), (after, *_)) in enumerate(neighbours):
-        slope = statistics.median(sizes[:position] + sizes[position + 1 :] or [0])
+        slope = statistics.median([*filter(math.isfinite, sizes[:position] + sizes[position + 1 :])] or [0])
         jump = jumps[position]
-        if jump.verdict in ("slower", "faster") and abs(sizes[position] - slope) > abs(slope):
+        stands_out = math.isinf(sizes[position]) or abs(sizes[position] - slope) > abs(slope)
+        if jump.verdict in ("slower", "faster") and stands_out:
             sides = [(before.on_baseline, after.on_baseline)]
             sides.append((before.on_variant, after.on_variant) if line.kind == "change" else sides[0])
             counts = [side.counters for pair in sides for side in pair]
@@ -95,12 +99,26 @@ def _cliffs_of(line: _Line, comparisons: int, margin_percent: float) -> Iterator
                 high_percent=jump.high,
                 counters=tuple(_moved_counters(counts, line.kind)),
                 plan_changed=any(old.plan != new.plan for old, new in sides),
+                measure=before.measure,
             )
 
 
-def _steps(before: Trace, after: Trace, kind: Kind) -> list[float]:
-    old, new = (trace.ratios if kind == "change" else trace.baseline_times for trace in (before, after))
-    return [later - earlier for earlier, later in zip(old, new, strict=True)]
+def _jump(before: Trace, after: Trace, kind: Kind, steps: int, least_percent: float) -> Estimate:
+    comparisons = steps / min(before.error_share, after.error_share)
+    if kind == "time":
+        pairs = list(zip(before.baseline_values, after.baseline_values, strict=False))
+        if all(old and new for old, new in pairs):
+            return estimate([math.log(new / old) for old, new in pairs], comparisons, least_percent)
+        old_totals, new_totals = ([Total(value, 1) for value in side] for side in zip(*pairs, strict=True))
+        return ratios_of_totals(old_totals, new_totals).estimate(comparisons, least_percent)
+    old, new = before.ratios, after.ratios
+    if old.zero_side or new.zero_side:  # No step can be measured from or to an infinite ratio.
+        return Estimate(0, -100, math.inf, "unsure", None)
+    if len(old.by_round) != len(new.by_round):
+        changes = (each.ratios.estimate(steps / each.error_share, least_percent) for each in (before, after))
+        return step_between(next(changes), next(changes), least_percent)
+    by_round = [later - earlier for earlier, later in zip(old.by_round, new.by_round, strict=True)]
+    return estimate(by_round, comparisons, least_percent, keep_outliers=old.allows_for_skew)
 
 
 def _moved_counters(counts: list[dict[str, float]], kind: Kind) -> Iterator[MovedCounter]:

@@ -4,9 +4,34 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pagelab.lab.analysis.statistics import Verdict
+from pagelab.lab.analysis.statistics import Estimate, Verdict
 from pagelab.lab.meters.profiling.profile import Profile, Suspect
+from pagelab.lab.runs.samples import TIME
+from pagelab.lab.study.measures import Quantity
 from pagelab.lab.study.workload import Point, label_of
+
+VerdictWord = Verdict | Literal["larger", "smaller", "better", "worse"]
+
+# The verdicts for a figure that rose, and for one that fell.
+RISE_AND_FALL: dict[Quantity, tuple[VerdictWord, VerdictWord]] = {
+    "time": ("slower", "faster"),
+    "size": ("larger", "smaller"),
+    "score": ("better", "worse"),
+}
+_TONES: dict[VerdictWord, Verdict] = {
+    "slower": "slower",
+    "larger": "slower",
+    "worse": "slower",
+    "faster": "faster",
+    "smaller": "faster",
+    "better": "faster",
+    "same": "same",
+    "unsure": "unsure",
+}
+
+
+def with_measure(label: str, measure: str) -> str:
+    return label if measure == TIME else f"{label} ({measure})"
 
 
 @dataclass(frozen=True)
@@ -46,13 +71,13 @@ class Result(OfWorkload):
     variant: str
     baseline: str
     point: Point
-    change_percent: float
+    change_percent: float  # It is infinite if only the baseline reads zero.
     low_percent: float
     high_percent: float
-    verdict: Verdict
+    verdict: VerdictWord
     rounds: int
     seconds_needed: float | None  # The estimated budget that would decide an unsure verdict.
-    unit: str  # "seconds", or the name of the workload's own metric.
+    unit: str  # "seconds", "bytes", "instructions", or the name of the workload's own metric.
     on_baseline: Measured
     on_variant: Measured
     counted_over: int  # The operations or transactions, right after a checkpoint, that the counters are from.
@@ -62,10 +87,36 @@ class Result(OfWorkload):
     profile: Profile | None = None
     changes: tuple[Change, ...] = ()
     fails_more: str = ""  # The side whose extra failed transactions make the verdict unsure.
+    measure: str = TIME  # A name that --measure takes, or the column of a metric.
+    quantity: Quantity = "time"
+    is_metric: bool = False
+    is_primary: bool = True
+    is_decided_early: bool = False
 
     @property
     def full_label(self) -> str:
         return label_of(self.workload, self.case, self.point)
+
+    @property
+    def measured_label(self) -> str:
+        return with_measure(self.full_label, self.measure)
+
+    @property
+    def tone(self) -> Verdict:
+        """Return the verdict in the words for a time: any change for the worse is "slower"."""
+        return _TONES[self.verdict]
+
+    @property
+    def direction(self) -> VerdictWord:
+        """Return the word for the sign of the change, whether or not that is certain."""
+        return RISE_AND_FALL[self.quantity][0 if self.change_percent > 0 else 1]
+
+    @property
+    def worsening(self) -> Estimate:
+        """Return the change with the sign that makes positive worse."""
+        sign = -1 if self.quantity == "score" else 1
+        low, high = sorted((sign * self.low_percent, sign * self.high_percent))
+        return Estimate(sign * self.change_percent, low, high, self.tone, None)
 
 
 @dataclass(frozen=True)
@@ -102,7 +153,7 @@ class MovedCounter:
 
 @dataclass(frozen=True)
 class Cliff(OfWorkload):
-    """A jump between neighbouring points: of the variant's change, or of the baseline's own time."""
+    """A jump between neighbouring points: of the variant's change, or of the baseline's own figure."""
 
     variant: str
     baseline: str
@@ -115,6 +166,7 @@ class Cliff(OfWorkload):
     high_percent: float
     counters: tuple[MovedCounter, ...]  # The likeliest cause comes first.
     plan_changed: bool
+    measure: str = TIME
 
 
 @dataclass(frozen=True)
@@ -143,6 +195,11 @@ class Culprit(OfWorkload):
     rounds: int
     or_skipped: tuple[str, ...]  # Skipped commits since `parent`. Any of them may be the cause instead.
     run: Path  # The directory of the run that confirmed it.
+    measure: str = TIME
+
+    @property
+    def measured_label(self) -> str:
+        return with_measure(self.label, self.measure)
 
 
 @dataclass(frozen=True)
@@ -175,3 +232,4 @@ class Run:
     hosts: tuple[Host, ...] = ()
     suspects: tuple[Suspect, ...] = ()  # These functions are from the profiled result that slowed most.
     comparisons: int = 0  # How many the intervals are corrected for. In a bisection that varies, so it is 0.
+    looks: int = 0  # The most times that any result was checked before the end.

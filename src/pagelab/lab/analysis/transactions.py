@@ -79,7 +79,7 @@ def seconds_per_transaction(bursts: list[Sample]) -> float:
 
 
 def with_transactions(
-    result: Result, old: Transactions, new: Transactions, comparisons: int, margin_percent: float
+    result: Result, old: Transactions, new: Transactions, comparisons: float, margin_percent: float
 ) -> Result:
     """Add pgbench's figures to a result. A side that fails more can be judged slower, but no better."""
     result = replace(
@@ -114,7 +114,7 @@ def with_transactions(
     return replace(result, changes=(*_latency_changes(old, new, comparisons), *result.changes))
 
 
-def _latency_changes(old: Transactions, new: Transactions, comparisons: int) -> Iterator[Change]:
+def _latency_changes(old: Transactions, new: Transactions, comparisons: float) -> Iterator[Change]:
     """Yield the percentiles that changed. The spread between the rounds gives the interval."""
     for name, share in _PERCENTILES.items():
         if name in old.percentiles and name in new.percentiles:

@@ -13,7 +13,7 @@ from pagelab.base.units import GB
 from pagelab.build import Revision, find_commit, is_ancestor, revisions
 from pagelab.errors import BuildFailed, PagelabError, Refused, ServerFailed
 from pagelab.lab.analysis.result_types import Run
-from pagelab.lab.analysis.run_summary import ratios_so_far
+from pagelab.lab.analysis.run_summary import worsenings
 from pagelab.lab.analysis.statistics import Estimate
 from pagelab.lab.commits.search import (
     FIRST_ROUNDS,
@@ -30,6 +30,7 @@ from pagelab.lab.rounds.preparation import open_workspace
 from pagelab.lab.rounds.remote.scheduler import Scheduler
 from pagelab.lab.runs.facts import StoredCommit
 from pagelab.lab.runs.store import RunStore, holds_run, open_run
+from pagelab.lab.study.measures import measures_of
 from pagelab.lab.study.model import MAX_ROUNDS, BisectEnds, Study
 from pagelab.lab.study.workload_files import resolve_workloads
 from pagelab.progress import Notice, report_progress, steps_prefixed
@@ -155,18 +156,22 @@ class _Steps:
         for result in run.results:
             interval = f"{result.low_percent:+.1f} to {result.high_percent:+.1f}"
             change = f"{result.change_percent:+.1f}% ({interval}) in {result.rounds} rounds"
-            report_progress(Notice(f"{old.short}..{new.short}, {result.label}: {change}"))
+            report_progress(Notice(f"{old.short}..{new.short}, {result.measured_label}: {change}"))
         return {
-            each.label: Estimate(each.change_percent, each.low_percent, each.high_percent, each.verdict, None)
-            for each in run.results
+            label: rule.most_suspect(each.worsening for each in run.results if each.label == label)
+            for label in dict.fromkeys(result.label for result in run.results)
         }
 
     def _measure(self, name: str, span: CommitRange, rule: StoppingRule, wants_profiles: bool) -> None:
         def plan(step: RunStore) -> int:
-            self._store.facts.has_steps, step.facts.comparisons = True, rule.comparisons
+            measures = max(len(measures_of(workload)) for workload in step.facts.workloads.values())
+            comparisons = rule.comparisons * measures
+            self._store.facts.has_steps, step.facts.comparisons = True, comparisons
             self._store.save_facts()
             step.save_facts()
-            return rule.rounds_wanted(ratios_so_far(step).values(), step.round_seconds())
+            return rule.rounds_wanted(
+                lambda rounds: worsenings(step, rounds, comparisons), step.round_seconds()
+            )
 
         study = self._commits.study_of(
             span.old,

@@ -8,11 +8,11 @@ again in new rounds, and only that measurement gives a verdict.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
-from pagelab.lab.analysis.statistics import Estimate, Ratios, estimate
+from pagelab.lab.analysis.statistics import Estimate
 
 Purpose = Literal["range", "search", "confirm"]
 
@@ -40,20 +40,26 @@ class StoppingRule:
         """Correct for multiple comparisons. Every look at every test is another chance of a false alarm."""
         return replace(self, comparisons=tests * self.looks)
 
-    def rounds_wanted(self, ratios: Collection[Ratios], seconds: Sequence[float]) -> int:
-        """Replay the looks on the rounds so far, so that a resumed comparison makes the same decisions."""
+    def rounds_wanted(self, judge: Callable[[int], Iterable[Estimate]], seconds: Sequence[float]) -> int:
+        """Replay the looks on the rounds so far, so that a resumed comparison makes the same decisions.
+
+        `judge` returns the estimates from the given number of rounds.
+        """
         rounds = self.first_rounds
         for _ in range(self.looks - 1):
             if len(seconds) < rounds or 2 * sum(seconds[:rounds]) > self.budget_seconds:
                 break
-            if all(self.is_settled(self.judge(each, rounds)) for each in ratios):
+            if all(map(self.is_settled, judge(rounds))):
                 break
             rounds *= 2
         return rounds
 
-    def judge(self, ratios: Ratios, rounds: int) -> Estimate:
-        seen = ratios.by_round[:rounds]
-        return estimate(seen, self.comparisons, self.margin_percent, keep_outliers=ratios.keeps_outliers)
+    def most_suspect(self, by_measure: Iterable[Estimate]) -> Estimate:
+        """Return the estimate that speaks for a workload: one that got worse, or else one still in doubt."""
+        return max(
+            by_measure,
+            key=lambda each: (each.change > self.margin_percent, each.verdict == "slower", each.high),
+        )
 
     def is_settled(self, found: Estimate) -> bool:
         return found.verdict == "slower" or found.high < self.margin_percent

@@ -65,8 +65,8 @@ def summarise_bisection(store: RunStore) -> Run:
 
 def _culprit(confirmation: Run, step: dict[str, str], chain: list[Revision]) -> Iterator[Culprit]:
     """Yield the step's commit if it is confirmed as slower, with the workload that it slows most."""
-    if slower := [result for result in confirmation.results if result.verdict == "slower"]:
-        worst = max(slower, key=lambda result: result.change_percent)
+    if slower := [result for result in confirmation.results if result.tone == "slower"]:
+        worst = max(slower, key=lambda result: result.worsening.change)
         hashes = [each.commit for each in chain]
         old, new = hashes.index(step["old"]), hashes.index(step["new"])
         yield Culprit(
@@ -81,6 +81,7 @@ def _culprit(confirmation: Run, step: dict[str, str], chain: list[Revision]) -> 
             rounds=worst.rounds,
             or_skipped=tuple(hashes[old + 1 : new]),
             run=confirmation.directory,
+            measure=worst.measure,
         )
 
 
@@ -92,11 +93,17 @@ def _merge_warnings(culprits: list[Culprit], chain: list[Revision]) -> Iterator[
 
 def _unexplained_warnings(whole: tuple[Result, ...], confirmations: tuple[Result, ...]) -> Iterator[str]:
     for total in whole:
-        parts = [each for each in confirmations if each.label == total.label and each.verdict == "slower"]
-        most_explained = math.prod(1 + part.high_percent / 100 for part in parts)
-        if total.verdict == "slower" and round(1 + total.low_percent / 100 - most_explained, 6) > 0:
+        label = total.measured_label
+        parts = [each for each in confirmations if each.measured_label == label and each.tone == "slower"]
+        if total.quantity == "score":  # It got worse by falling.
+            least_left = math.prod(1 + part.low_percent / 100 for part in parts)
+            unexplained = least_left - (1 + total.high_percent / 100)
+        else:
+            most_explained = math.prod(1 + part.high_percent / 100 for part in parts)
+            unexplained = 1 + total.low_percent / 100 - most_explained
+        if total.tone == "slower" and round(unexplained, 6) > 0:
             yield (
-                f"{total.label} is slower over the whole range by more than confirmed commits explain. "
+                f"{label} is {total.direction} over the whole range by more than confirmed commits explain. "
                 "The rest may be spread over commits that each stay within the margin."
             )
 

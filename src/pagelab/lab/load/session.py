@@ -17,6 +17,7 @@ from pagelab.lab.load.answers import Answer, Answers, Column
 from pagelab.lab.load.client import Client, OperationFailed
 from pagelab.lab.load.copy_data import CopyFiles
 from pagelab.lab.load.sql_errors import located_error
+from pagelab.lab.study.measures import metrics_of
 from pagelab.text.sql_scripts import Statement
 
 _WAKE_MILLISECONDS = 1000
@@ -29,7 +30,8 @@ class StatementFailed(OperationFailed):
 class Session:
     def __init__(self, client: Client) -> None:
         self.connection = client.server.connect(client.placement.database, client.client_options)
-        self._placement, self._metric = client.placement, client.workload.metric
+        self._placement = client.placement
+        self._metric_columns = {metric.name.encode() for metric in metrics_of(client.workload)}
         self._pgconn = self.connection.pgconn
         self._readable = select.poll()
         self._readable.register(self._pgconn.socket, select.POLLIN)
@@ -57,7 +59,7 @@ class Session:
             columns = {
                 number: Column((result.fname(number) or b"").decode(errors="replace"), result.ftype(number))
                 for number in range(result.nfields)
-                if result.fname(number) != self._metric.encode()
+                if result.fname(number) not in self._metric_columns
             }
             for row in range(result.ntuples):
                 answer.add_row(list(columns.values()), [result.get_value(row, number) for number in columns])

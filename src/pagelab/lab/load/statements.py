@@ -17,6 +17,7 @@ from pagelab.lab.load.tables import TableWatch
 from pagelab.lab.meters.counters import Counting, counts_in_messages, lsn_bytes, wal_position
 from pagelab.lab.meters.metric import metric_value
 from pagelab.lab.runs.facts import Observation
+from pagelab.lab.study.measures import metrics_of
 from pagelab.text.sql_scripts import is_explainable
 
 _TOO_LONG_TO_REPEAT_SECONDS = 2
@@ -62,8 +63,8 @@ class StatementClient(Client):
         seconds = preparation_seconds + time.perf_counter() - started
         if session.is_in_transaction:
             raise OperationFailed("the workload leaves a transaction open; end it with COMMIT or ROLLBACK")
-        if workload.metric:
-            metric_value(workload.metric, results)
+        for metric in metrics_of(workload):
+            metric_value(metric.name, results)
         counters = counts_in_messages(messages, counting.major)
         if session.copied_bytes:
             counters |= {"copy_rows": session.copied_rows, "copy_bytes": session.copied_bytes}
@@ -95,7 +96,7 @@ class StatementClient(Client):
         self.session.run([seed_statement(seed), *self.workload.before])
         answers = self.session.answers([*self.workload.run, *self.workload.check])
         # A function that measures itself may keep its figures in a table.
-        return answers if self.workload.metric else answers | watch.answers(tables)
+        return answers if self.workload.metrics else answers | watch.answers(tables)
 
     def disconnect(self) -> None:
         if self._session is not None:

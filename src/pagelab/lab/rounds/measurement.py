@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Callable
 
 from pagelab.base.units import format_seconds
+from pagelab.lab.analysis.looks import moments_passed
+from pagelab.lab.analysis.run_summary import look_at
 from pagelab.lab.rounds.preparation import Workspace
 from pagelab.lab.rounds.round import OnProgress, RoundRunner, Task, TurnCounts, choose_turn_counts
 from pagelab.lab.rounds.server_group import Job, ServerGroup, WorkloadFailed
@@ -35,7 +37,8 @@ class Measurement:
     def prepare(
         self, workloads: list[Workload], tunings: dict[str, Tuning], workspace: Workspace
     ) -> dict[str, Task]:
-        remaining = [workload for workload in workloads if workload.label not in self._facts.failures]
+        ended = {*self._facts.failures, *self._facts.decided}
+        remaining = [workload for workload in workloads if workload.label not in ended]
         surveyed: dict[str, tuple[Job, Survey]] = {}
         for done, workload in enumerate(remaining):
             report_progress(Step(f"Preparing {workload.label}", done, len(remaining)))
@@ -49,15 +52,19 @@ class Measurement:
 
     def run(self, tasks: dict[str, Task], runner: RoundRunner, plan: Plan | None = None) -> None:
         plan = plan or self._rounds_within_budget
-        while tasks and (missing := self._missing(planned := plan(self._store))):
+        while missing := self._missing(planned := plan(self._store)):
+            self._drop_decided(tasks)
+            if not tasks:
+                break
             finished = runner.run_round(missing, tasks, self._display(planned))
             for label in finished.failures.keys() & tasks.keys():
                 self._fail(label, finished.failures[label])
                 del tasks[label]
             self.note_other_runs(finished.other_runs, finished.host)
-            self._store.add_round(
-                finished.number, finished.seconds, finished.samples, finished.host, finished.records
-            )
+            # Another host may have begun this round before a workload was decided.
+            samples = {label: each for label, each in finished.samples.items() if label in tasks}
+            records = {label: each for label, each in finished.records.items() if label in tasks}
+            self._store.add_round(finished.number, finished.seconds, samples, finished.host, records)
         self._facts.is_complete = True
         self._store.save_facts()
 
@@ -123,6 +130,23 @@ class Measurement:
         self._store.save_facts()
         return turn_counts
 
+    def _drop_decided(self, tasks: dict[str, Task]) -> None:
+        """If a planned moment has come, look at the results, and stop measuring the decided workloads."""
+        moments = moments_passed(sum(self._store.round_seconds()), self._budget_seconds)
+        if self._study.rounds or moments <= self._facts.moments_passed:
+            return
+        looks = look_at(self._store, tasks)
+        for label, look in looks.items():
+            self._facts.looks.setdefault(label, []).append(look.rounds)
+            if look.is_decided:
+                self._facts.decided.append(label)
+                del tasks[label]
+        self._facts.moments_passed = moments
+        self._store.save_facts()
+        for label, look in looks.items():
+            if look.is_decided:
+                report_progress(Notice(f"{label} is decided after {look.rounds} rounds."))
+
     def _missing(self, planned: int) -> list[int]:
         """Return the numbers of the rounds still to run. On several hosts, rounds end in any order."""
         done = self._store.round_numbers()
@@ -130,23 +154,21 @@ class Measurement:
         return list(itertools.islice(unused, max(planned - len(done), 0)))
 
     def _rounds_within_budget(self, store: RunStore) -> int:
-        """Choose the number of rounds from the budget alone. Stopping on a result inflates false alarms."""
+        """Return how many rounds fit the budget. They get shorter as workloads are decided."""
         seconds = store.round_seconds()
         if self._study.rounds or len(seconds) < MIN_ROUNDS:
             return self._study.rounds or MIN_ROUNDS
-        if sum(seconds) >= self._budget_seconds:  # The machine is slower than when the rounds were planned.
-            return len(seconds)
-        return min(
-            max(int(self._budget_seconds / statistics.median(seconds[:MIN_ROUNDS])), MIN_ROUNDS), MAX_ROUNDS
-        )
+        seconds_left = max(self._budget_seconds - sum(seconds), 0)
+        return min(len(seconds) + int(seconds_left / statistics.median(seconds[-MIN_ROUNDS:])), MAX_ROUNDS)
 
     def _display(self, planned: int) -> OnProgress:
         seconds = self._store.round_seconds()
 
         def show(share: float, hosts: int) -> None:
-            if not self._study.rounds and len(seconds) < MIN_ROUNDS:
-                spent, budget = sum(seconds), self._budget_seconds
-                report_progress(Step("Measuring", spent, budget, max(budget - spent, 0) / hosts))
+            if not self._study.rounds:
+                budget = self._budget_seconds
+                spent = min(sum(seconds) + share * sum(seconds[-1:]), budget)
+                report_progress(Step("Measuring", spent, budget, (budget - spent) / hosts))
             else:
                 done = len(seconds) + share
                 left = (planned - done) * statistics.fmean(seconds) / hosts if seconds else None

@@ -7,9 +7,9 @@ older versions in `RunStore`.
 
 import json
 from dataclasses import asdict
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 RUN_VERSION = 2
 
@@ -19,6 +19,11 @@ Settings = dict[str, str]
 
 def stored_as(name: str, default: object = ...) -> Any:
     return Field(default, alias=name)
+
+
+def _as_list(metric: object) -> object:
+    """Format 1 has a single metric, which is an empty text if there is none."""
+    return ([metric] if metric else []) if isinstance(metric, str) else metric
 
 
 class Stored(BaseModel):
@@ -57,7 +62,7 @@ class StoredWorkload(Stored):
     transactions: int = stored_as("transactions")
     direct_io: bool = stored_as("direct_io")
     expect_plan: str = stored_as("expect_plan")
-    metric: str = stored_as("metric")
+    metrics: Annotated[list[str], BeforeValidator(_as_list)] = stored_as("metric")
     measures: list[str] = stored_as("measures", [])
     settings: Settings = stored_as("settings")
     sort_rows: int = stored_as("sort_rows", 0)
@@ -164,6 +169,9 @@ class Facts(Stored):
     warnings: dict[str, str] = stored_as("warnings", {})  # The key is the warning's topic.
     profile_warnings: list[str] = stored_as("profile_warnings", [])
     hosts: dict[str, dict[str, Any]] = stored_as("hosts", {})  # The environment, by host name.
+    moments_passed: int = stored_as("moments_passed", 0)  # How many of the planned moments are over.
+    looks: dict[str, list[int]] = stored_as("looks", {})  # The rounds that a workload had at each look.
+    decided: list[str] = stored_as("decided", [])  # These workloads ended at their last look.
     is_complete: bool = stored_as("is_complete", False)
     # Only a bisection and its steps have the rest.
     commits: list[StoredCommit] = stored_as("commits", [])

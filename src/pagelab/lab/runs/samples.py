@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-TIME, METRIC = "time", "metric"  # The names of the two meters that a verdict can rest on.
-CPU, INSTRUCTIONS, WAL, MEMORY = "cpu", "instructions", "wal", "memory"
+TIME, CPU, INSTRUCTIONS, WAL, MEMORY = "time", "cpu", "instructions", "wal", "memory"
 
 
 class Sample(NamedTuple):
@@ -14,8 +13,8 @@ class Sample(NamedTuple):
 
     @property
     def value(self) -> float:
-        """Return the reading that is judged: the workload's metric if it has one, or else the seconds."""
-        return self.readings[METRIC if METRIC in self.readings else TIME]
+        """Return the seconds that the operation took."""
+        return self.readings[TIME]
 
 
 Round = list[list[Sample]]  # For each variant, its samples in the order of the turns.

@@ -16,7 +16,8 @@ from pagelab.base.scratch import locked
 from pagelab.errors import Corrupt, Refused
 from pagelab.lab.meters.profiling.recorded import Recorded
 from pagelab.lab.runs.facts import RUN_VERSION, Facts
-from pagelab.lab.runs.samples import METRIC, TIME, Record, Round, Sample
+from pagelab.lab.runs.samples import Record, Round, Sample
+from pagelab.lab.study.measures import measures_of
 
 FILE_NAME = "run.sqlite"
 
@@ -33,7 +34,7 @@ _SCHEMA = f"""
     COMMIT;
 """
 
-# An older run may lack these. `samples` has the reading that is judged, and `readings` has the other ones.
+# An older run may lack these. `samples` has the reading of the first measure, and `readings` the others.
 _OPTIONAL_TABLES = """
     CREATE TABLE IF NOT EXISTS hosts (round INTEGER PRIMARY KEY REFERENCES rounds, host TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS readings (
@@ -72,8 +73,19 @@ class RunStore:
             )
             self.facts, self._saved = facts, {}
             self.save_facts()
-        elif name := self.facts.differing_input(facts):
+            return
+        is_outdated = self.version < RUN_VERSION and not self.facts.is_complete
+        if is_outdated:
+            self._refuse_earlier_loads()
+        if name := self.facts.differing_input(facts):
             raise self.differs(name)
+        if is_outdated:
+            self._connection.execute(f"PRAGMA user_version = {RUN_VERSION}")
+
+    @property
+    def version(self) -> int:
+        [(version,)] = self._select("PRAGMA user_version")
+        return int(version)
 
     def has_begun(self) -> bool:
         """Return whether anything has been measured. A bisection keeps its samples in its steps."""
@@ -156,8 +168,17 @@ class RunStore:
         rows = self._select("SELECT json FROM facts WHERE name = ?", _PROFILE + workload)
         return json.loads(rows[0][0])["recorded"] if rows else None
 
+    def _refuse_earlier_loads(self) -> None:
+        for label, workload in self.facts.workloads.items():
+            if workload.kind == "pgbench" and label not in self.facts.failures:
+                raise Refused(
+                    f'the run in "{self.directory}" cannot go on, because an earlier pagelab began it',
+                    detail=f"{label} is now measured in another way, so old and new rounds cannot be pooled.",
+                    hint="`pagelab report` still shows it, and with --json gives the command to repeat it.",
+                )
+
     def _judged_meter(self, workload: str) -> str:
-        return METRIC if self.facts.workloads[workload].metric else TIME
+        return measures_of(self.facts.workloads[workload])[0].reading
 
     def _has_table(self, name: str) -> bool:
         return bool(self._select("SELECT 1 FROM sqlite_master WHERE name = ?", name))

@@ -6,12 +6,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainSerializer
 
 from pagelab.base.units import parse_percent, parse_seconds
 from pagelab.build import SETTING_NAME
 from pagelab.errors import Refused
 from pagelab.lab.study.cache_size import cache_bytes
+from pagelab.lab.study.measures import parse_metric
 from pagelab.lab.study.sweep_values import MAX_AXES, MAX_POINTS, expand
 from pagelab.text.toml_files import Model, Value, read_toml, setting_text, validate
 
@@ -29,6 +30,14 @@ def _as_text(value: object) -> object:
 def _as_texts(value: object) -> object:
     items = value if isinstance(value, list | tuple) else [value]
     return [str(item) if type(item) is int else _as_text(item) for item in items]
+
+
+def _as_names(value: object) -> object:
+    return () if value == "" else _as_texts(value)
+
+
+def _single_as_text(names: tuple[str, ...]) -> str | tuple[str, ...]:
+    return names if len(names) > 1 else "".join(names)
 
 
 def _as_settings(value: object) -> object:
@@ -73,6 +82,7 @@ def _as_sweeps(value: object) -> object:
 
 Text = Annotated[str, BeforeValidator(_as_text)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_names), PlainSerializer(_single_as_text)]
 Settings = Annotated[dict[str, str], BeforeValidator(_as_settings)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 
@@ -97,7 +107,8 @@ class Study(Model):
     from_cluster: Text = ""
     database: str = ""
     measure: Annotated[tuple[MeasureName, ...], BeforeValidator(_as_texts)] = ()
-    metric: str = ""
+    metric: Names = ()
+    primary: Texts = ()
     steady: bool = False
     memory: str = ""
     scale: Annotated[float, Field(gt=0, le=100_000)] | None = None
@@ -120,6 +131,9 @@ def make_study(fields: dict[str, Any], subject: str = "this comparison") -> Stud
             if getattr(study, key):
                 hint = "Use --base to say how each commit is built, and --set for the value of a setting."
                 raise Refused(f"a bisection takes no {key}", hint=hint)
+        if study.primary:
+            hint = "Name only the workloads and measures that matter."
+            raise Refused("a bisection has no primary comparisons", hint=hint)
     elif "variants" not in study.model_fields_set:
         hint = 'Add a line like variants = ["8k", "4k"].'
         raise Refused(f"{subject} cannot be used", detail='"variants" is missing.', hint=hint)
@@ -130,6 +144,10 @@ def make_study(fields: dict[str, Any], subject: str = "this comparison") -> Stud
         )
     if study.rounds and study.budget:
         raise Refused("rounds and budget both say how long to measure", hint="Give one of them.")
+    for metric in map(parse_metric, study.metric):
+        if metric.name in study.measure:
+            hint = "Give the column another name with AS."
+            raise Refused(f'"{metric.name}" names both a measure and a metric', hint=hint)
     if study.memory:
         cache_bytes(study.memory, data_bytes=0)
     _check_size_of_sweep(study)

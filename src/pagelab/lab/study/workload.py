@@ -43,7 +43,7 @@ class Workload:
     transactions: int = 1
     direct_io: bool = False
     expect_plan: str = ""
-    metric: str = ""
+    metrics: tuple[str, ...] = ()  # Each is a column, perhaps with a suffix such as ":higher".
     measures: tuple[str, ...] = ()  # Those that --measure names.
     settings: dict[str, str] = field(default_factory=dict)
     sort_rows: int = 0  # This and the next describe the input of the workload's sort, for the forecast.

@@ -50,7 +50,7 @@ class WorkloadFile(Model):
     builtin: str = ""
     check: str = ""
     expect_plan: str = ""
-    metric: str = ""
+    metric: Texts = ()
     sort_rows: str | int = 0
     sort_tuple_bytes: str | int = 0
     scaled: Texts = ()
@@ -293,7 +293,8 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
         transactions=max(round(_positive("transactions", values, subject, default=_USUAL_TRANSACTIONS)), 1),
         direct_io=values.get("direct_io") is True or bool(study.memory),
         expect_plan=filled(file.expect_plan),
-        metric=filled(file.metric) or (study.metric if file.kind == "sql" and uses_users_data else ""),
+        metrics=tuple(filter(None, map(filled, file.metric)))
+        or (study.metric if file.kind == "sql" and uses_users_data else ()),
         measures=tuple(dict.fromkeys(study.measure)),
         settings={setting: filled(value) for setting, value in file.settings.items()},
         sort_rows=count("sort_rows"),
@@ -338,7 +339,7 @@ def _check_options_are_used(workloads: list[Workload], study: Study) -> None:
     used = {
         "setup": any(workload.dataset.setup_file for workload in workloads),
         "from_cluster": any(workload.dataset.cluster for workload in workloads),
-        "metric": any(workload.metric for workload in workloads),
+        "metric": any(workload.metrics for workload in workloads),
     }
     for option, is_used in used.items():
         if getattr(study, option) and not is_used:

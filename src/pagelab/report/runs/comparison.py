@@ -13,9 +13,11 @@ from pagelab.report.runs.wording import (
     FORECAST_POINT,
     STYLES,
     common_warnings,
+    has_other_measures,
     interval_text,
     legend,
     log_beyond_cause,
+    once_for_all_measures,
     result_notes,
     run_description,
     short_names,
@@ -86,6 +88,7 @@ def _verdict_table(run: Run, layout: _Layout) -> Table:
         return "".join(f" [{number}]" for number, note in enumerate(notes, 1) if note in texts)
 
     everywhere = common_warnings(run)
+    middle = ["measure"] if has_other_measures(run) else []
     rows: list[list[str | Styled]] = []
     for result in run.results:
         show = shown_as(result)
@@ -95,15 +98,15 @@ def _verdict_table(run: Run, layout: _Layout) -> Table:
             f"{signed(result.change_percent)}%",
             interval_text(result.low_percent, result.high_percent),
         ]
-        verdict = Styled(
-            verdict_text(result) + marks(*result_notes(result, everywhere)), STYLES[result.verdict]
-        )
-        rows.append([*layout.row_start(result), *numbers, verdict])
+        verdict = Styled(verdict_text(result) + marks(*result_notes(result, everywhere)), STYLES[result.tone])
+        rows.append([*layout.row_start(result), *[result.measure] * len(middle), *numbers, verdict])
     for failure in run.failures:
         note = f'Failed on "{failure.variant}": {failure.cause}\n{log_beyond_cause(failure)}'.strip()
-        rows.append([*layout.row_start(failure), *["-"] * 4, Styled("failed" + marks(note), "red")])
+        rows.append(
+            [*layout.row_start(failure), *["-"] * (4 + len(middle)), Styled("failed" + marks(note), "red")]
+        )
 
-    columns = layout.columns([], "change", "interval", "verdict")
+    columns = layout.columns(middle, "change", "interval", "verdict")
     footnotes = [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
     if any(result.is_forecast_point for result in run.results):
         footnotes.append(f"* {FORECAST_POINT}")
@@ -131,7 +134,7 @@ def _changes_table(run: Run, layout: _Layout) -> Table:
     rows: list[list[str]] = []
     notes: list[str] = []
     names, previous = layout.names, {step.variant: step.previous for step in run.series}
-    for result in run.results:
+    for result in once_for_all_measures(run.results):
         if previous.get(result.variant, result.baseline) != result.baseline:
             continue  # What a patch changes is shown once, at that patch.
         start = layout.row_start(result)

@@ -12,6 +12,7 @@ def flat_table(run: Run) -> Table:
     records: list[dict[str, object]] = []
     for result in run.results:
         record = {name: getattr(result, name) for name in plain} | {"notes": " ".join(result.warnings)}
+        record |= {"measure": result.measure, "is_primary": str(result.is_primary).lower()}
         for side, measured in (("baseline", result.on_baseline), ("variant", result.on_variant)):
             numbers = {"value": measured.value} | measured.load | measured.counters
             record |= {f"{side}_{name}": number for name, number in numbers.items()}
@@ -23,6 +24,7 @@ def flat_table(run: Run) -> Table:
     columns = [*plain, *(f"point_{axis.name}" for axis in run.sweeps), *numbered, "notes"]
     # The counts of transactions come last, so that the other columns keep their positions.
     columns.sort(key=lambda name: name.endswith("_transactions") and not name.startswith("point_"))
+    columns += ["measure", "is_primary"]
     cells = [[record.get(column, "") for column in columns] for record in records]
     return Table(
         columns, [[f"{cell:.9g}" if isinstance(cell, float) else str(cell) for cell in row] for row in cells]

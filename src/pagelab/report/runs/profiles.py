@@ -32,7 +32,7 @@ def leading_suspects(result: Result) -> list[Suspect]:
 def prime_suspects(result: Result) -> list[Suspect]:
     """Return the functions to disassemble: the top one that moved with the time, and other clear ones."""
     direction = result.change_percent
-    if result.verdict not in ("slower", "faster"):  # Its sign may be chance, so the profile decides.
+    if result.quantity != "time" or result.tone not in ("slower", "faster"):  # Then the profile decides.
         direction = max((each.change_seconds for each in result.suspects), key=abs, default=0)
     in_order = result.suspects if direction > 0 else result.suspects[::-1]
     alike = [each for each in in_order if each.change_seconds * direction > 0]
@@ -85,7 +85,7 @@ def findings(result: Result, profile: Profile, names: dict[str, str]) -> Iterato
                 f"{place_of(found) or found.address}{f': {source}' if source else '.'}"
             )
     timed_change = result.on_variant.value - result.on_baseline.value
-    if result.unit == "seconds" and result.verdict in ("slower", "faster"):
+    if result.measure == "time" and result.verdict in ("slower", "faster"):
         cpu_change = profile.variant_seconds - profile.baseline_seconds
         most_explained = (cpu_change if timed_change > 0 else -cpu_change) + profile.noise_seconds
         if most_explained < _LEAST_EXPLAINED_SHARE * abs(timed_change):

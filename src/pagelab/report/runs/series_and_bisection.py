@@ -2,7 +2,7 @@
 
 from pagelab.build import short_hash
 from pagelab.lab import Result, Run
-from pagelab.report.runs.wording import STYLES, interval_text, shortened, signed, styled_change
+from pagelab.report.runs.wording import STYLES, interval_text, shortened, signed
 from pagelab.report.tables.table import Styled, Table
 
 _LONGEST_SUBJECT = 50
@@ -29,9 +29,9 @@ def _series_table(run: Run, names: dict[str, str]) -> Table:
 
 def _effects(results: list[Result]) -> list[Styled]:
     effects = [
-        Styled(f"{each.verdict}: {each.full_label} {signed(each.change_percent)}%", STYLES[each.verdict])
+        Styled(f"{each.direction}: {each.measured_label} {signed(each.change_percent)}%", STYLES[each.tone])
         for each in results
-        if each.verdict in ("slower", "faster")
+        if each.tone in ("slower", "faster")
     ]
     if unsure := sum(each.verdict == "unsure" for each in results):
         effects.append(Styled(f"unsure in {unsure} of {len(results)} results", STYLES["unsure"]))
@@ -42,9 +42,9 @@ def _culprits_table(run: Run) -> Table:
     rows: list[list[str | Styled]] = [
         [
             short_hash(each.commit),
-            styled_change(each.change_percent),
+            Styled(f"{signed(each.change_percent)}%", STYLES["slower"]),
             interval_text(each.low_percent, each.high_percent),
-            each.label,
+            each.measured_label,
             shortened(each.subject, _LONGEST_SUBJECT),
         ]
         for each in run.culprits

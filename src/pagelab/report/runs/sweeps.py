@@ -2,7 +2,7 @@
 
 from pagelab.lab import Run
 from pagelab.report.runs.counters import COUNTERS
-from pagelab.report.runs.wording import cliff_causes, cliff_place, interval_text, styled_change
+from pagelab.report.runs.wording import cliff_causes, cliff_figure, cliff_place, interval_text, styled_change
 from pagelab.report.tables.table import Styled, Table
 
 _FORECAST_COUNTERS = ("sort_runs", "merge_passes")
@@ -22,7 +22,9 @@ def _cliffs_table(run: Run, names: dict[str, str]) -> Table:
             [
                 cliff_place(cliff),
                 f"{cliff.axis} {cliff.before[cliff.axis]} to {cliff.after[cliff.axis]}",
-                f"{variant} against {baseline}" if cliff.kind == "change" else f"time on {baseline}",
+                f"{variant} against {baseline}"
+                if cliff.kind == "change"
+                else f"{cliff_figure(cliff)} on {baseline}",
                 styled_change(cliff.jump_percent),
                 interval_text(cliff.low_percent, cliff.high_percent),
                 f"[c{number}]",

@@ -2,10 +2,10 @@
 
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from pagelab.base.units import format_number, format_seconds
-from pagelab.lab import Cliff, Failure, Result, Run, label_of
+from pagelab.base.units import format_number, format_seconds, format_size
+from pagelab.lab import RISE_AND_FALL, Cliff, Failure, Result, Run, label_of, with_measure
 from pagelab.report.runs.counters import COUNTERS
 from pagelab.report.tables.table import Styled
 
@@ -14,6 +14,11 @@ FORECAST_POINT = (
     "This point was added because the forecast expects the number of merge passes to change here."
 )
 
+_NOT_PRIMARY = (
+    "This comparison is not primary. Those that are not are corrected as a group of their own, with a "
+    "further 5% chance of a false alarm among them."
+)
+_FORMATS: dict[str, Callable[[float], str]] = {"seconds": format_seconds, "bytes": format_size}
 _LONGEST_HEADING = 12
 _CAUSES_OF_A_CLIFF = 3
 
@@ -45,8 +50,24 @@ def verdict_text(result: Result) -> str:
     if result.seconds_needed:
         return f"unsure, needs {_as_budget(result.seconds_needed)}"
     if result.verdict == "same" and result.low_percent * result.high_percent > 0:
-        return f"{'slower' if result.change_percent > 0 else 'faster'}, within the margin"
-    return result.verdict
+        return f"{result.direction}, within the margin"
+    return verdict_word(result)
+
+
+def verdict_word(result: Result) -> str:
+    return result.direction if result.tone in ("slower", "faster") else result.verdict
+
+
+def has_other_measures(run: Run) -> bool:
+    return any(result.measure != "time" for result in run.results)
+
+
+def once_for_all_measures(results: Iterable[Result]) -> list[Result]:
+    """Keep one result for each workload and pair. Its counters and plans are those of the others too."""
+    kept: dict[tuple[str, str, str], Result] = {}
+    for result in results:
+        kept.setdefault((result.full_label, result.baseline, result.variant), result)
+    return list(kept.values())
 
 
 def _as_budget(seconds: float) -> str:
@@ -65,7 +86,7 @@ def log_beyond_cause(failure: Failure) -> str:
 
 
 def shown_as(result: Result) -> Callable[[float], str]:
-    return format_seconds if result.unit == "seconds" else format_number
+    return format_number if result.is_metric else _FORMATS.get(result.unit, format_number)
 
 
 def common_warnings(run: Run) -> list[str]:
@@ -75,9 +96,11 @@ def common_warnings(run: Run) -> list[str]:
 
 
 def result_notes(result: Result, common: list[str]) -> list[str]:
-    metric = f'These are values of the column "{result.unit}", and a higher value counts as slower.'
     notes = [warning for warning in result.warnings if warning not in common]
-    return notes if result.unit == "seconds" else [*notes, metric]
+    if result.is_metric:
+        rise = RISE_AND_FALL[result.quantity][0]
+        notes.append(f'These are values of the column "{result.unit}", and a higher value counts as {rise}.')
+    return notes if result.is_primary else [*notes, _NOT_PRIMARY]
 
 
 def styled_change(percent: float) -> Styled:
@@ -96,21 +119,37 @@ def run_description(run: Run) -> str:
 
 
 def confidence_note(run: Run) -> str:
-    if run.comparisons == 1:
-        return "The interval is a 95% confidence interval."
-    return (
-        f"Intervals are 95% confidence intervals, corrected for {run.comparisons or 'multiple'} comparisons."
-    )
+    kind = "comparison" if all(result.is_primary for result in run.results) else "primary comparison"
+    corrections = []
+    if len(run.results) > 1 or run.comparisons != 1:
+        count = "multiple" if run.commits else run.comparisons
+        corrections.append(f"{count} {kind}{'' if count == 1 else 's'}")
+    if run.looks:
+        corrections.append(f"{run.looks} early {'look' if run.looks == 1 else 'looks'}")
+    start = "The interval is a 95% confidence interval"
+    if len(run.results) != 1:
+        start = "Intervals are 95% confidence intervals"
+    return f"{start}, corrected for {' and '.join(corrections)}." if corrections else f"{start}."
+
+
+def sign_note(run: Run) -> str:
+    are_times = all(result.quantity == "time" for result in run.results)
+    return "Positive is slower." if are_times else "Positive means that the variant's figure is higher."
 
 
 def legend(run: Run) -> list[str]:
     if not run.results:
         return []
     notes = [
-        f"Positive is slower. A change below the margin of {run.margin_percent:g}% is too small to matter. "
+        f"{sign_note(run)} A change below the margin of {run.margin_percent:g}% is too small to matter. "
         f"{confidence_note(run)} The change comes from paired measurements, so it can differ from the ratio "
-        "of the two times."
+        f"of the two {'figures' if has_other_measures(run) else 'times'}."
     ]
+    if early := sum(result.is_decided_early for result in run.results):
+        which = (
+            "Every result was" if early == len(run.results) else f"{early} of {len(run.results)} results were"
+        )
+        notes.append(f"{which} decided before the budget was spent. With --rounds, nothing stops early.")
     if needed := {_as_budget(result.seconds_needed) for result in run.results if result.seconds_needed}:
         budget = f"--budget {needed.pop()}" if len(needed) == 1 else '--budget set to the time after "needs"'
         notes.append(f"To decide an unsure verdict, run again with {budget}.")
@@ -120,7 +159,11 @@ def legend(run: Run) -> list[str]:
 def cliff_place(cliff: Cliff) -> str:
     """Name the workload and the other sweep's value at a cliff, such as `sort width=64`."""
     others = {name: value for name, value in cliff.before.items() if name != cliff.axis}
-    return label_of(cliff.workload, cliff.case, others)
+    return with_measure(label_of(cliff.workload, cliff.case, others), cliff.measure)
+
+
+def cliff_figure(cliff: Cliff) -> str:
+    return "time" if cliff.measure == "time" else "figure"
 
 
 def cliff_causes(cliff: Cliff) -> list[str]:

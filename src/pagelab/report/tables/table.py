@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import json
+import math
 import os
 import re
 import textwrap
@@ -84,6 +85,8 @@ def _jsonable(value: object) -> object:
         return {name: _jsonable(getattr(value, name)) for name in shown}
     if hasattr(value, "_asdict"):
         return _jsonable(value._asdict())
+    if isinstance(value, float) and math.isinf(value):  # JSON has no infinity.
+        return None
     if isinstance(value, dict):
         return {key: _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pagelab.base.units import format_size
 from pagelab.lab import Result, Run
 from pagelab.report.runs.counters import COUNTERS, LOAD, changed_counters
+from pagelab.report.runs.wording import once_for_all_measures
 from pagelab.report.tables.table import Table
 
 _BUILD_FACTS = (
@@ -66,7 +67,8 @@ def plan_changes(run: Run) -> list[PlanChange]:
 def _steps(run: Run) -> list[Result]:
     """Return the results, keeping for each patch of a series only its comparison with the one before."""
     previous = {step.variant: step.previous for step in run.series}
-    return [each for each in run.results if previous.get(each.variant, each.baseline) == each.baseline]
+    results = once_for_all_measures(run.results)
+    return [each for each in results if previous.get(each.variant, each.baseline) == each.baseline]
 
 
 def _difference(old: str, new: str) -> Iterator[PlanLine]:

@@ -1,12 +1,11 @@
 """A run as one SVG picture: its intervals, or for a series the steps of each workload."""
 
-import math
 from typing import NamedTuple
 
 from pagelab.lab import Result, Run
 from pagelab.report.runs import wording
 from pagelab.report.runs.html import verdicts
-from pagelab.report.runs.html.scales import Interval, Scale, change_scale, interval_of
+from pagelab.report.runs.html.scales import Interval, Scale, change_scale, interval_of, size_of_change
 from pagelab.report.runs.html.steps import staircases
 from pagelab.report.runs.html.templating import render
 
@@ -33,7 +32,7 @@ def to_svg(run: Run) -> str:
     shown = _most_changed(panels)
     notes = [
         wording.run_description(run),
-        f"Positive is slower. The shaded band is the margin of {run.margin_percent:g}%.",
+        f"{wording.sign_note(run)} The shaded band is the margin of {run.margin_percent:g}%.",
         wording.confidence_note(run),
     ]
     if run.series:
@@ -77,7 +76,7 @@ def _intervals(run: Run, names: dict[str, str]) -> list[Panel]:
         panel = panels.setdefault(
             (result.variant, result.baseline), Panel(title if len(names) > 2 else "", scale, [])
         )
-        panel.rows.append(Row(_label(result.full_label), interval_of(result, scale), result))
+        panel.rows.append(Row(_label(result.measured_label), interval_of(result, scale), result))
     return list(panels.values())
 
 
@@ -86,7 +85,7 @@ def _most_changed(panels: list[Panel]) -> list[Panel]:
 
     def weight(rows: list[Row]) -> tuple[bool, float]:
         return max(
-            (row.result.verdict in ("slower", "faster"), abs(math.log1p(row.result.change_percent / 100)))
+            (row.result.tone in ("slower", "faster"), size_of_change(row.result.change_percent))
             for row in rows
         )
 

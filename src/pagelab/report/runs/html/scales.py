@@ -51,13 +51,13 @@ class Interval(NamedTuple):
 def interval_of(result: Result, scale: Scale) -> Interval:
     low, high = result.low_percent, result.high_percent
     at = scale.at(result.change_percent)
-    return Interval(at, scale.at(low), scale.at(high), low < scale.low, high > scale.high, result.verdict)
+    return Interval(at, scale.at(low), scale.at(high), low < scale.low, high > scale.high, result.tone)
 
 
 def change_scale(results: Collection[Result], margin_percent: float) -> Scale:
     """Return a scale for zero, the margin and every change. A very wide interval is cut off."""
     around_margin = 2 * margin_percent, max(-2 * margin_percent, -(100 + margin_percent) / 2)
-    changes = [*around_margin, *(result.change_percent for result in results)]
+    changes = [*around_margin, *(_drawn(result.change_percent) for result in results)]
     reach = _INTERVAL_REACH * max(map(abs, changes))
     ends = [end for result in results for end in (result.low_percent, result.high_percent)]
     low = max(min(changes + ends), -reach, -100 + (100 + min(changes)) / _INTERVAL_REACH)
@@ -67,6 +67,16 @@ def change_scale(results: Collection[Result], margin_percent: float) -> Scale:
     ratios = _powers(1 + low / 100, 1 + high / 100, base=2)
     marked = [(100 * (ratio - 1), _percent(100 * (ratio - 1))) for ratio in ratios]
     return Scale(low, high, marked, lambda percent: math.log(max(1 + percent / 100, math.ulp(0))))
+
+
+def size_of_change(change_percent: float) -> float:
+    """Return a size by which a halving and a doubling are alike."""
+    return abs(math.log1p(_drawn(change_percent) / 100))
+
+
+def _drawn(change_percent: float) -> float:
+    """A change from or to zero fits no scale, so it is drawn as cut off at the end of a wide one."""
+    return {math.inf: 100, -100: -90}.get(change_percent, change_percent)
 
 
 def value_scale(values: Collection[float], show: Callable[[float], str], unit: float = 1) -> Scale:

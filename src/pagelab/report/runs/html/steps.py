@@ -26,7 +26,7 @@ def staircases(run: Run) -> list[Staircase]:
     base = run.variants[0]["label"]
     workloads: dict[str, dict[tuple[str, str], Result]] = {}
     for result in run.results:
-        workloads.setdefault(result.full_label, {})[result.variant, result.baseline] = result
+        workloads.setdefault(result.measured_label, {})[result.variant, result.baseline] = result
     found = []
     for title, results in workloads.items():
         measured = [

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from pagelab.base.units import KB, format_size
-from pagelab.lab import Axis, Cliff, Measured, Result, Run
+from pagelab.lab import Axis, Cliff, Measured, Result, Run, with_measure
 from pagelab.report.runs.counters import COUNTERS
-from pagelab.report.runs.html.scales import Scale, change_scale, sweep_scale, value_scale
-from pagelab.report.runs.wording import interval_text, shown_as, signed
+from pagelab.report.runs.html.scales import Scale, change_scale, size_of_change, sweep_scale, value_scale
+from pagelab.report.runs.wording import interval_text, shown_as, signed, verdict_word
 
 _COUNTERS_TO_DRAW = ("merge_passes", "sort_runs", "index_passes", "temp_bytes", "wal_bytes", "buffers")
 _MOST_COUNTER_CHARTS = 2
@@ -55,6 +55,7 @@ class Cell(NamedTuple):
 
 
 class HeatMap(NamedTuple):
+    title: str
     first: Result
     columns: list[str]
     rows: dict[str, list[Cell | None]]
@@ -66,7 +67,8 @@ def lines(run: Run, names: dict[str, str]) -> list[Line]:
     others = [axis.name for axis in run.sweeps if axis is not along]
 
     def title(result: Result) -> str:
-        return " ".join([result.label, *(f"{name}={result.point[name]}" for name in others)])
+        place = " ".join([result.label, *(f"{name}={result.point[name]}" for name in others)])
+        return with_measure(place, result.measure)
 
     groups = _grouped(_swept(run), title)
     return [_line(run, name, along, results, names) for name, results in groups.items()]
@@ -80,13 +82,18 @@ def heat_maps(run: Run) -> list[HeatMap]:
     columns = across(run)
     [rows] = [axis for axis in run.sweeps if axis is not columns]
     regular = [result for result in _swept(run) if not result.is_forecast_point]
-    hottest = max([2 * _size(run.margin_percent), *(_size(each.change_percent) for each in regular)])
+    hottest = max(
+        [2 * size_of_change(run.margin_percent), *(size_of_change(each.change_percent) for each in regular)]
+    )
     maps = []
-    for results in _grouped(regular, lambda result: (result.label, result.variant, result.baseline)).values():
+    groups = _grouped(regular, lambda result: (result.label, result.measure, result.variant, result.baseline))
+    for results in groups.values():
         cells = {
             (result.point[rows.name], result.point[columns.name]): Cell(
                 result,
-                _size(result.change_percent) / hottest if result.verdict in ("slower", "faster") else 0.0,
+                size_of_change(result.change_percent) / hottest
+                if result.tone in ("slower", "faster")
+                else 0.0,
                 [number for number, cliff in enumerate(run.cliffs, 1) if _ends_at(cliff, result)],
             )
             for result in results
@@ -95,7 +102,7 @@ def heat_maps(run: Run) -> list[HeatMap]:
             value for value in columns.values if any(value == each.point[columns.name] for each in regular)
         ]
         grid = {row: [cells.get((row, column)) for column in given] for row in rows.values}
-        maps.append(HeatMap(results[0], given, grid))
+        maps.append(HeatMap(with_measure(results[0].label, results[0].measure), results[0], given, grid))
     return maps
 
 
@@ -103,13 +110,9 @@ def _swept(run: Run) -> list[Result]:
     return [result for result in run.results if all(axis.name in result.point for axis in run.sweeps)]
 
 
-def _size(change_percent: float) -> float:
-    return abs(math.log(max(1 + change_percent / 100, math.ulp(0))))
-
-
 def _ends_at(cliff: Cliff, result: Result) -> bool:
-    ours = result.label, result.variant, result.baseline, result.point
-    return (cliff.label, cliff.variant, cliff.baseline, cliff.after) == ours
+    ours = result.label, result.measure, result.variant, result.baseline, result.point
+    return (cliff.label, cliff.measure, cliff.variant, cliff.baseline, cliff.after) == ours
 
 
 def _grouped(results: Iterable[Result], key: Callable[[Result], _Key]) -> dict[_Key, list[Result]]:
@@ -129,7 +132,8 @@ def _line(run: Run, title: str, axis: Axis, results: list[Result], names: dict[s
     cliffs = {
         number: cliff
         for number, cliff in enumerate(run.cliffs, 1)
-        if (cliff.label, cliff.axis) == (results[0].label, axis.name) and cliff.after in points
+        if (cliff.label, cliff.measure, cliff.axis) == (results[0].label, results[0].measure, axis.name)
+        and cliff.after in points
     }
     charts = [plotter.changes(run.margin_percent), plotter.values(), *plotter.counters(cliffs.values())]
     spans = [
@@ -160,9 +164,8 @@ class _Plotter:
             dots = []
             for result in results:
                 value, ends = result.point[self._axis], (result.low_percent, result.high_percent)
-                about = (
-                    f"{value}: {signed(result.change_percent)}% ({interval_text(*ends)}), {result.verdict}"
-                )
+                change = f"{signed(result.change_percent)}% ({interval_text(*ends)})"
+                about = f"{value}: {change}, {verdict_word(result)}"
                 dots.append(
                     Dot(self.x[value], y.at(result.change_percent), y.at(ends[0]), y.at(ends[1]), about)
                 )
@@ -171,7 +174,7 @@ class _Plotter:
 
     def values(self) -> Chart:
         first = self._results[0]
-        title = "Time" if first.unit == "seconds" else first.unit
+        title = "Time" if first.measure == "time" else first.measure
         return self._chart(title, shown_as(first), {False: lambda measured: measured.value})
 
     def counters(self, cliffs: Iterable[Cliff]) -> Iterator[Chart]:

@@ -1,5 +1,6 @@
 """The top of the page: what was compared, the answer in a sentence, and a row for each verdict."""
 
+import math
 from collections import Counter
 from typing import NamedTuple, get_args
 
@@ -13,6 +14,7 @@ from pagelab.report.runs.wording import (
     result_notes,
     shown_as,
     signed,
+    verdict_word,
 )
 
 _LONGEST_TITLE = 70
@@ -50,11 +52,12 @@ def title(run: Run, names: dict[str, str]) -> str:
 
 def headline(run: Run, names: dict[str, str]) -> Headline:
     if run.culprits:
-        worst = max(run.culprits, key=lambda culprit: culprit.change_percent)
+        worst = max(run.culprits, key=lambda culprit: abs(culprit.change_percent))
+        harm = "slower" if all(result.quantity == "time" for result in run.results) else "worse"
         return Headline(
             "slower",
-            f"{_counted(len(run.culprits), 'commit', 'commits')} made it slower",
-            f"The largest step is {signed(worst.change_percent)}% on {worst.label}: {worst.subject}",
+            f"{_counted(len(run.culprits), 'commit', 'commits')} made it {harm}",
+            f"The largest step is {signed(worst.change_percent)}% on {worst.measured_label}: {worst.subject}",
         )
     results, subject = run.results, ""
     if run.series:  # A later patch may undo an earlier one, so the answer is that of them all.
@@ -62,8 +65,9 @@ def headline(run: Run, names: dict[str, str]) -> Headline:
         results = tuple(each for each in results if not {each.variant, each.baseline} & set(earlier))
         names, subject = names | {last: "the whole series"}, " over the whole series"
     for verdict in ("slower", "faster"):
-        if alike := [result for result in results if result.verdict == verdict]:
-            return _largest_change(max(alike, key=lambda result: abs(result.change_percent)), names)
+        if alike := [result for result in results if result.tone == verdict]:
+            largest = max(alike, key=lambda result: (result.is_primary, abs(result.change_percent)))
+            return _largest_change(largest, names)
     if not results:
         reason = "every workload failed" if run.failures and run.is_complete else "too few rounds have run"
         return Headline("failed" if run.failures else "unsure", f"There is no verdict: {reason}")
@@ -80,9 +84,12 @@ def headline(run: Run, names: dict[str, str]) -> Headline:
     return Headline("same", f"Nothing changed by more than {run.margin_percent:g}%{subject}")
 
 
-def tally(run: Run) -> dict[str, int]:
-    counts = Counter[str](result.verdict for result in run.results) + Counter(failed=len(run.failures))
-    return {word: counts[word] for word in (*get_args(Verdict), "failed") if counts[word]}
+def tally(run: Run) -> list[tuple[str, str, int]]:
+    """Return the tone, the word and the count of each verdict that occurs."""
+    results = sorted(run.results, key=lambda result: get_args(Verdict).index(result.tone))
+    counts = Counter[tuple[str, str]]((result.tone, verdict_word(result)) for result in results)
+    counts["failed", "failed"] = len(run.failures)
+    return [(tone, word, count) for (tone, word), count in counts.items() if count]
 
 
 def table(run: Run) -> Verdicts:
@@ -99,18 +106,19 @@ def table(run: Run) -> Verdicts:
 
 def _largest_change(result: Result, names: dict[str, str]) -> Headline:
     amount = signed(abs(result.change_percent)).removeprefix("+")
+    change = result.direction if math.isinf(result.change_percent) else f"{amount}% {result.direction}"
     variant, baseline, show = names[result.variant], names[result.baseline], shown_as(result)
     detail = (
         f"{show(result.on_variant.value)} against {show(result.on_baseline.value)}; the interval is "
         f"{interval_text(result.low_percent, result.high_percent)}%."
     )
     if result.profile and result.suspects:
-        first = result.suspects[0 if result.verdict == "slower" else -1]
+        first = result.suspects[0 if result.change_percent > 0 else -1]
         if is_clear(first) and first.change_seconds * result.change_percent > 0:
-            change = signed_seconds(first.change_seconds)
-            detail += f" {function_name(first)} changed most, by {change} per {result.profile.per}."
-    text = f"{result.full_label} is {amount}% {result.verdict} on {variant} than on {baseline}"
-    return Headline(result.verdict, text, detail)
+            seconds = signed_seconds(first.change_seconds)
+            detail += f" {function_name(first)} changed most, by {seconds} per {result.profile.per}."
+    text = f"{result.measured_label} is {change} on {variant} than on {baseline}"
+    return Headline(result.tone, text, detail)
 
 
 def _counted(count: int, one: str, many: str) -> str:

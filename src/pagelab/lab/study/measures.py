@@ -1,0 +1,64 @@
+"""What a workload is judged by: the measures of --measure, and the columns of --metric."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from pagelab.lab.runs.samples import CPU, INSTRUCTIONS, MEMORY, TIME, WAL
+
+Quantity = Literal["time", "size", "score"]  # Less is better, except for a score.
+
+_SUFFIXES: dict[str, Quantity] = {"time": "time", "size": "size", "higher": "score"}
+_NAMES_A_SIZE = re.compile(r"(?i)(?:^|[\W_])(?:mem|memory|allocated|size|bytes|[kmg]i?b)(?:$|[\W_])")
+_UNSEEN_IN_A_REPLAY = (WAL, MEMORY)  # Recovery writes no WAL, and has no backends.
+
+
+class Measure(NamedTuple):
+    name: str
+    unit: str
+    quantity: Quantity
+    is_metric: bool = False
+
+    @property
+    def reading(self) -> str:
+        """Return the key of this measure in a sample's readings."""
+        return f"metric {self.name}" if self.is_metric else self.name
+
+
+BUILT_IN_MEASURES = {
+    TIME: Measure(TIME, "seconds", "time"),
+    CPU: Measure(CPU, "seconds", "time"),
+    INSTRUCTIONS: Measure(INSTRUCTIONS, "instructions", "time"),
+    WAL: Measure(WAL, "bytes", "size"),
+    MEMORY: Measure(MEMORY, "bytes", "size"),
+}
+
+
+class Judged(Protocol):
+    """A workload, either as resolved or as stored."""
+
+    @property
+    def kind(self) -> str: ...
+    @property
+    def measures(self) -> Sequence[str]: ...
+    @property
+    def metrics(self) -> Sequence[str]: ...
+
+
+def parse_metric(text: str) -> Measure:
+    """Read COLUMN, COLUMN:time, COLUMN:size or COLUMN:higher. Without a suffix, the column's name decides."""
+    column, _, suffix = text.rpartition(":")
+    if column and suffix in _SUFFIXES:
+        return Measure(column, column, _SUFFIXES[suffix], is_metric=True)
+    return Measure(text, text, "size" if _NAMES_A_SIZE.search(text) else "time", is_metric=True)
+
+
+def metrics_of(workload: Judged) -> list[Measure]:
+    return list({metric.name: metric for metric in map(parse_metric, workload.metrics)}.values())
+
+
+def measures_of(workload: Judged) -> list[Measure]:
+    """Return what gets a verdict. That is the time, if nothing else is asked for or applies."""
+    unseen = _UNSEEN_IN_A_REPLAY if workload.kind == "replay" else ()
+    asked = [BUILT_IN_MEASURES[name] for name in workload.measures if name not in unseen]
+    return [*asked, *metrics_of(workload)] or [BUILT_IN_MEASURES[TIME]]
