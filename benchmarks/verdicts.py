@@ -1,8 +1,8 @@
 """How often `pagelab compare` is right, beside sequential best-of-three and hyperfine.
 
-    python benchmarks/verdicts.py [false-alarms] [sensitivity] [precision] [speed]
+    python benchmarks/verdicts.py [false-alarms] [sensitivity] [one-percent] [precision] [speed]
 
-All four take about 45 minutes, and need hyperfine and an otherwise idle machine.
+All take about an hour, and need hyperfine and an otherwise idle machine.
 """
 
 import json
@@ -38,9 +38,11 @@ QUERIES_IN_A_PEER_RUN = 10
 COLUMNS = ["case", "method", "runs", "slower", "faster", "lowest", "median", "highest"]
 
 
-def compare(variant, budget):
+def compare(variant, budget, margin=MARGIN_PERCENT):
     with scratch_directory(Path(tempfile.gettempdir())) as scratch:
-        run = pagelab.compare("8k", variant, workloads=[WORKLOAD], budget=budget, out=scratch / "run")
+        run = pagelab.compare(
+            "8k", variant, workloads=[WORKLOAD], budget=budget, margin=margin, out=scratch / "run"
+        )
     [result] = run.results
     print(
         f"{time.strftime('%T')} {Path(variant).name}: {result.change_percent:+.2f}% "
@@ -117,10 +119,27 @@ def false_alarms():
     publish(Table(COLUMNS, rows, COLUMNS[2:], "False alarms"))
 
 
-def sensitivity():
-    def planted(turns):
-        return f"8k,patch={PATCHES}/extra-work.patch,set.bench.extra_turns={round(turns)}"
+def planted(turns):
+    return f"8k,patch={PATCHES}/extra-work.patch,set.bench.extra_turns={round(turns)}"
 
+
+def one_percent(runs=10):
+    """Thirty times the work, whose cost is easy to measure, gives the amount that costs 1%."""
+    turns = 10 * FIRST_GUESS_TURNS
+    variant = planted(turns / compare(planted(turns), "20s").change_percent)
+    results = [compare(variant, "2min", margin=0.5) for _ in range(runs)]
+    changes, verdicts = [each.change_percent for each in results], [each.verdict for each in results]
+    counts = map(str, (runs, verdicts.count("slower"), verdicts.count("faster")))
+    row = [
+        "+1%",
+        "pagelab, 2min",
+        *counts,
+        *(f"{pick(changes):+.1f}%" for pick in (min, statistics.median, max)),
+    ]
+    publish(Table(COLUMNS, [row], COLUMNS[2:], "A planted 1%, at a margin of 0.5%"))
+
+
+def sensitivity():
     turns = FIRST_GUESS_TURNS
     while True:
         variant = planted(turns)
@@ -161,7 +180,13 @@ def speed():
 
 
 if __name__ == "__main__":
-    parts = {"false-alarms": false_alarms, "sensitivity": sensitivity, "precision": precision, "speed": speed}
+    parts = {
+        "false-alarms": false_alarms,
+        "sensitivity": sensitivity,
+        "one-percent": one_percent,
+        "precision": precision,
+        "speed": speed,
+    }
     if not shutil.which("hyperfine") or not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
     for name in sys.argv[1:] or parts:

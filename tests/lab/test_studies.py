@@ -20,11 +20,17 @@ def variants_of(study):
 
 @pytest.mark.parametrize(
     ("name", "variants", "workloads"),
-    [("block-size", 8, 31), ("sort-memory", 3, 8), ("dead-rows", 2, 8), ("frozen-loading", 3, 3)],
+    [
+        ("block-size/study", 8, 31),
+        ("block-size/steady", 4, 2),
+        ("sort-memory/study", 3, 8),
+        ("dead-rows/study", 2, 8),
+        ("frozen-loading/study", 3, 3),
+    ],
 )
 def test_each_study_is_accepted(monkeypatch, name, variants, workloads):
-    monkeypatch.chdir(STUDIES / name)
-    study = read_study("study.toml")
+    monkeypatch.chdir((STUDIES / name).parent)
+    study = read_study(STUDIES / f"{name}.toml")
     assert (len(variants_of(study)), len(Sweep(study).workloads)) == (variants, workloads)
 
 

@@ -12,10 +12,10 @@ from pagelab.advice.data_at_size import DataAtSize
 from pagelab.advice.time_estimate import require_space, time_notice
 from pagelab.base.files import tree_bytes
 from pagelab.base.home import cache_directory
-from pagelab.base.units import GB, MB, exact_size, parse_percent, parse_size
+from pagelab.base.units import GB, MB, exact_size
 from pagelab.build import parse_spec
 from pagelab.errors import Refused
-from pagelab.lab import SMALLEST_DIRECT_IO_BLOCK, Run, compare, make_study, resolve_workloads
+from pagelab.lab import SMALLEST_DIRECT_IO_BLOCK, Run, cache_bytes, compare, make_study, resolve_workloads
 from pagelab.pgdata.control import Control
 from pagelab.pgdata.majors import major_version
 from pagelab.progress import Notice, report_progress
@@ -23,7 +23,6 @@ from pagelab.registry.clusters import format_pairs
 
 DEFAULT_BUDGET = "2min"
 
-_LEAST_MEMORY_BYTES = MB
 _COPIES = 2  # Each variant has a converted copy, and a working copy of that.
 _CONVERSION_BYTES_PER_SECOND = GB / 10
 _START_SECONDS = 10
@@ -82,13 +81,7 @@ class QueryMeasurement:
         return compare(*variants, out=out, **options), remark
 
     def _memory_bytes(self, data_bytes: int) -> int | None:
-        if self.memory is None:
-            return None
-        if self.memory.strip().endswith("%"):
-            return max(round(data_bytes * parse_percent(self.memory) / 100 / MB) * MB, _LEAST_MEMORY_BYTES)
-        if (size := parse_size(self.memory)) < _LEAST_MEMORY_BYTES:
-            raise Refused(f'--memory "{self.memory}" is less than 1MB', hint="Write it like 256MB or 10%.")
-        return size // MB * MB
+        return None if self.memory is None else cache_bytes(self.memory, data_bytes)
 
     def _cache_settings(self, data_bytes: int, sizes: Sequence[BlockSizes]) -> tuple[dict[str, str], str]:
         memory = self._memory_bytes(data_bytes)

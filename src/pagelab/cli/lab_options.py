@@ -35,7 +35,7 @@ class MeasuringOptions:
         steady: Measure servers as they run in production, with checkpoints, autovacuum and ageing data.
         rounds: Measure exactly this many rounds.
         budget: About how long to measure. Default: 2min; 25s for settings alone; more for sweeps and series.
-        margin: The smallest change that matters; 2% by default.
+        margin: The smallest change that matters; 2% by default, and 0.1% for instructions alone.
         timeout: The time limit for one statement; 10min by default.
         ignore_rows: Do not require the variants to return the same rows.
     """

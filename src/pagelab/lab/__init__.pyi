@@ -1,5 +1,6 @@
 from .analysis.result_types import RISE_AND_FALL as RISE_AND_FALL
 from .analysis.result_types import Axis as Axis
+from .analysis.result_types import Change as Change
 from .analysis.result_types import Cliff as Cliff
 from .analysis.result_types import Failure as Failure
 from .analysis.result_types import Measured as Measured
@@ -10,6 +11,8 @@ from .analysis.result_types import with_measure as with_measure
 from .analysis.statistics import Verdict as Verdict
 from .experiment import run_experiment as run_experiment
 from .load.answers import ROWS_DIFFER as ROWS_DIFFER
+from .load.record import Timeline as Timeline
+from .meters.instructions.suspects import CountedSuspect as CountedSuspect
 from .meters.profiling.profile import Instruction as Instruction
 from .meters.profiling.profile import Profile as Profile
 from .meters.profiling.profile import Stacks as Stacks
@@ -25,6 +28,7 @@ from .runner import read_run as read_run
 from .runner import run_study as run_study
 from .runner import series as series
 from .runs.store import new_run_name as new_run_name
+from .study.cache_size import cache_bytes as cache_bytes
 from .study.model import make_study as make_study
 from .study.settings import SMALLEST_DIRECT_IO_BLOCK as SMALLEST_DIRECT_IO_BLOCK
 from .study.workload import label_of as label_of

@@ -11,6 +11,7 @@ from pagelab.lab.analysis.add_profiles import add_profiles, announce_missing_per
 from pagelab.lab.analysis.result_types import Run, SeriesStep
 from pagelab.lab.analysis.run_summary import summarise
 from pagelab.lab.data.user_cluster import CONFIGURATION_NOTE
+from pagelab.lab.meters.instructions.choice import check_countable
 from pagelab.lab.rounds.machine import RunMarker, describe_machine
 from pagelab.lab.rounds.measurement import Measurement, Plan
 from pagelab.lab.rounds.preparation import Workspace, open_workspace
@@ -19,7 +20,9 @@ from pagelab.lab.rounds.remote.scheduler import Scheduler
 from pagelab.lab.rounds.round import LocalRoundRunner
 from pagelab.lab.rounds.server_group import ServerGroup
 from pagelab.lab.runs.facts import Facts, StoredAxis, StoredSeriesStep, StoredTuning, StoredWorkload
+from pagelab.lab.runs.samples import INSTRUCTIONS
 from pagelab.lab.runs.store import RunStore, open_run
+from pagelab.lab.study.measures import timed_and_counted
 from pagelab.lab.study.model import Study
 from pagelab.lab.study.primary import check_selectors
 from pagelab.lab.study.settings import Tuning
@@ -56,10 +59,12 @@ def set_up(study: Study, workspace: Workspace, only: Collection[str] = ()) -> Ex
     specs, series = with_series(parse_variants(study, cluster), study)
     sweep.check_variants(specs)
     check_selectors(study.primary, sweep.workloads, list(specs)[1:])
-    if study.profile:
+    check_countable(sweep.workloads)
+    if study.profile and set(study.measure) != {INSTRUCTIONS}:
         announce_missing_perf()
     variants = prepare_variants(specs)
-    workloads = [each for each in sweep.with_forecast_points(variants) if not only or each.label in only]
+    chosen = (each for each in sweep.with_forecast_points(variants) if not only or each.label in only)
+    workloads = [part for each in chosen for part in timed_and_counted(each)]
     tunings = workspace.tune(variants, workloads, sweep.check_settings)
     return Experiment(study, variants, series, sweep, workloads, tunings, workspace)
 

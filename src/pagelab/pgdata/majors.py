@@ -62,6 +62,7 @@ class Major(NamedTuple):
     # What the server and its programs can do.
     flushes_statistics_on_demand: bool = False
     has_direct_io: bool = False
+    has_io_workers: bool = False
     has_segments_under_a_gigabyte: bool = False
     has_checksums_by_default: bool = False
     records_char_signedness: bool = False
@@ -139,6 +140,7 @@ _18 = _17._replace(
     records_char_signedness=True,
     counts_wal_io=True,
     checks_gin_indexes=True,
+    has_io_workers=True,
     searches_path_for_libdir=True,
     replication_origins_setting="max_active_replication_origins",
     tid_tree_has_iteration_context=False,

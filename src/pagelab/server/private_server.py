@@ -69,6 +69,7 @@ class Server:
         self.settings = dict(settings or {})
         self.cores = cores
         self.superuser = superuser
+        self.wrapper: Sequence[str] = ()  # A command that becomes the server, such as valgrind.
         self.account = server_account(directory)
         self._process: subprocess.Popen[bytes] | None = None
         self._resources = ExitStack()
@@ -156,9 +157,10 @@ class Server:
         self.account.give(self.socket_directory)
         private = _PRIVATE | {"unix_socket_directories": f'"{self.socket_directory}"', "hba_file": rules}
         own_address = {"PGHOST": str(self.socket_directory), "PGPORT": str(_PORT)}
+        program = [*self.wrapper, str(self.bindir / "postgres")]
         with self.log_path.open("ab") as log:
             self._process = start_process(
-                [self.bindir / "postgres", "-D", self.directory, *setting_options(self.settings | private)],
+                [*program, "-D", self.directory, *setting_options(self.settings | private)],
                 stdout=log,
                 stderr=log,
                 cwd="/",

@@ -10,8 +10,9 @@ import pytest
 
 import pagelab as library
 from pagelab.lab.analysis.changes import counter_changes
+from pagelab.lab.analysis.loads import with_transactions
 from pagelab.lab.analysis.result_types import Measured, Result
-from pagelab.lab.analysis.transactions import Transactions, with_transactions
+from pagelab.lab.analysis.transactions import Transactions
 from pagelab.lab.runs.samples import Sample
 from support.stand_in import COST
 
@@ -76,7 +77,7 @@ def judged(verdict, old, new):
     side = Measured(1, {}, {}, "", {})
     result = Result("w", "", "b", "a", {}, 0, 0, 0, verdict, len(old), None, "seconds", side, side, 1000, ())
     old, new = (
-        Transactions([[Sample({"time": sum(each)}, len(each), each)] for each in by], 1000)
+        Transactions.of_bursts([[Sample({"time": sum(each)}, len(each), each)] for each in by], 1000)
         for by in (old, new)
     )
     return with_transactions(result, old, new, 1, 2)

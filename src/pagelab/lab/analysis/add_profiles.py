@@ -4,8 +4,11 @@ from collections.abc import Sequence
 
 from pagelab.lab.analysis.result_types import Result
 from pagelab.lab.analysis.run_summary import summarise
+from pagelab.lab.meters.instructions.callgrind import find_valgrind
+from pagelab.lab.meters.instructions.choice import INSTALL_HINT
 from pagelab.lab.meters.profiling.folded import export_folded
 from pagelab.lab.meters.profiling.perf import PerfUnavailable, choose_sampler
+from pagelab.lab.rounds.counting import count_functions
 from pagelab.lab.rounds.preparation import Workspace
 from pagelab.lab.rounds.profile_passes import record_profiles
 from pagelab.lab.rounds.server_group import ServerGroup, WorkloadFailed
@@ -32,24 +35,34 @@ def add_profiles(
     for workload in workloads:
         label = workload.label
         sides = {
-            side for each in chosen if each.full_label == label for side in (each.baseline, each.variant)
+            side for each in chosen if _stored_label(each) == label for side in (each.baseline, each.variant)
         }
         if not sides or store.profile_of(label):
             continue
-        positions = sorted(map(labels.index, sides))
+        if workload.is_counted and not find_valgrind():
+            warnings.append(f"{label} has no profile. {INSTALL_HINT}")
+            continue
+        positions, record = (
+            sorted(map(labels.index, sides)),
+            count_functions if workload.is_counted else record_profiles,
+        )
         try:
             job = workspace.load(servers.variants, workload, store.facts.tunings[label].given)
-            recorded = record_profiles(servers, job, store.facts.surveys[label], positions)
+            recorded = record(servers, job, store.facts.surveys[label], positions)
         except PerfUnavailable as error:
             warnings.append(str(error))
-            break
         except WorkloadFailed as failure:
             warnings.append(f'{label} has no profile, as it failed on "{failure.variant}": {failure.cause}')
         else:
-            export_folded(recorded, store.directory, label)
+            if not workload.is_counted:
+                export_folded(recorded, store.directory, label)
             store.add_profile(label, recorded)
-    store.facts.profile_warnings = warnings
+    store.facts.profile_warnings = list(dict.fromkeys(warnings))
     store.save_facts()
+
+
+def _stored_label(result: Result) -> str:
+    return result.measured_label if result.is_counted else result.full_label
 
 
 def worth_profiling(results: Sequence[Result]) -> list[Result]:
@@ -59,7 +72,7 @@ def worth_profiling(results: Sequence[Result]) -> list[Result]:
         key=lambda each: (each.tone in ("slower", "faster"), abs(each.change_percent)),
         reverse=True,
     )
-    chosen: dict[tuple[str, str, str], Result] = {}
+    chosen: dict[tuple[str, str, str, bool], Result] = {}
     for result in [each for each in ranked if each.verdict != "same"] or ranked[:1]:
-        chosen.setdefault((result.label, result.baseline, result.variant), result)
+        chosen.setdefault((result.label, result.baseline, result.variant, result.is_counted), result)
     return list(chosen.values())

@@ -1,4 +1,4 @@
-"""Find the counters and latencies that changed. Each change is exact or has a confidence interval."""
+"""Find the counters that changed. Each change is exact or has a confidence interval."""
 
 import math
 import statistics
@@ -9,7 +9,7 @@ from pagelab.lab.analysis.statistics import estimate
 
 Figures = Mapping[str, float]
 
-_LEAST_CHANGE = 0.03
+LEAST_CHANGE_PERCENT = 3
 _EXACT_WITHIN = 0.005  # Changes are shown in whole percent.
 _SIZES = ("table_bytes", "index_bytes", "toast_bytes")
 _WHOLES = {"wal_image_bytes": ("wal_bytes",), **dict.fromkeys(_SIZES, _SIZES)}
@@ -23,7 +23,7 @@ def notable_counters(old: Figures, new: Figures) -> list[str]:
         if name in new
         and "." not in name  # A dotted name is one resource manager's part of a counter.
         and abs(new[name] - old[name])
-        > _LEAST_CHANGE * sum(old.get(part, 0) for part in _WHOLES.get(name, [name]))
+        > LEAST_CHANGE_PERCENT / 100 * sum(old.get(part, 0) for part in _WHOLES.get(name, [name]))
     ]
 
 
@@ -41,7 +41,7 @@ def counter_changes(old: Sequence[Figures], new: Sequence[Figures], comparisons:
         if is_repeated(name, old) and is_repeated(name, new):
             yield Change(name, 100 * (sum(after) / sum(before) - 1) if sum(before) else None)
         elif all(before + after):
-            yield from certain_change(name, before, after, comparisons * len(names))
+            yield from _certain_change(name, before, after, comparisons * len(names))
 
 
 def mean_counters(counts: Sequence[Figures]) -> dict[str, float]:
@@ -49,11 +49,11 @@ def mean_counters(counts: Sequence[Figures]) -> dict[str, float]:
     return {name: statistics.mean(each.get(name, 0) for each in counts) for name in names}
 
 
-def certain_change(
+def _certain_change(
     name: str, old: Sequence[float], new: Sequence[float], comparisons: float
 ) -> Iterator[Change]:
     """Yield the change between paired measurements, if its interval excludes zero."""
     ratios = [math.log(after / before) for before, after in zip(old, new, strict=True)]
-    found = estimate(ratios, comparisons, 100 * _LEAST_CHANGE, keep_outliers=True)
+    found = estimate(ratios, comparisons, LEAST_CHANGE_PERCENT, keep_outliers=True)
     if found.verdict in ("slower", "faster"):
         yield Change(name, found.change, found.low, found.high)

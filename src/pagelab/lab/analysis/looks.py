@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pagelab.lab.analysis.statistics import Estimate
 from pagelab.lab.runs.samples import TIME, Round
 
-_LEAST_ROUNDS = 6
+LEAST_ROUNDS = 6
 # A load that has run for less time than this on a side may not have met its rare stalls yet.
 _LEAST_SECONDS_OF_A_LOAD = 10
 _SHARES_OF_THE_BUDGET = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
@@ -27,7 +27,7 @@ class Look(NamedTuple):
 
 def can_look(rounds: Sequence[Round], *, is_load: bool) -> bool:
     baseline_seconds = sum(sample.readings.get(TIME, 0) for sides in rounds for sample in sides[0])
-    return len(rounds) >= _LEAST_ROUNDS and (not is_load or baseline_seconds >= _LEAST_SECONDS_OF_A_LOAD)
+    return len(rounds) >= LEAST_ROUNDS and (not is_load or baseline_seconds >= _LEAST_SECONDS_OF_A_LOAD)
 
 
 def moments_passed(spent_seconds: float, budget_seconds: float) -> int:

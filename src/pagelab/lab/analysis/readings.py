@@ -5,8 +5,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pagelab.lab.analysis.count_looks import RESOLUTION_PERCENT
 from pagelab.lab.analysis.statistics import Ratios, Total, paired_log_ratio, ratios_of_totals
-from pagelab.lab.runs.samples import CPU, MEMORY, WAL, Round, Sample
+from pagelab.lab.runs.samples import CPU, INSTRUCTIONS, MEMORY, WAL, Round, Sample
 from pagelab.lab.study.measures import Measure
 
 
@@ -22,7 +23,9 @@ class Readings:
     @property
     def counts_everything(self) -> bool:
         """Return whether totals are compared, because a stall or a burst of WAL is part of the answer."""
-        return self.measure.reading == WAL or (self.is_load and self.measure.reading != MEMORY)
+        return self.measure.reading in (WAL, INSTRUCTIONS) or (
+            self.is_load and self.measure.reading != MEMORY
+        )
 
     def value(self, side: int) -> float:
         """Return the figure that is shown for a side."""
@@ -34,6 +37,9 @@ class Readings:
         return [self._typical(sides[side]) for sides in self.rounds]
 
     def ratios(self, baseline: int, variant: int) -> Ratios:
+        if self.measure.reading == INSTRUCTIONS:
+            found = ratios_of_totals(self._totals(baseline), self._totals(variant))
+            return found._replace(bias_percent=RESOLUTION_PERCENT)
         if self.counts_everything and self.format_version > 1:
             return ratios_of_totals(self._totals(baseline), self._totals(variant))
         try:

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pagelab.lab.analysis.statistics import Estimate, Verdict
+from pagelab.lab.load.record import Timeline
+from pagelab.lab.meters.instructions.suspects import CountedSuspect
 from pagelab.lab.meters.profiling.profile import Profile, Suspect
-from pagelab.lab.runs.samples import TIME
+from pagelab.lab.runs.samples import INSTRUCTIONS, TIME
 from pagelab.lab.study.measures import Quantity
 from pagelab.lab.study.workload import Point, label_of
 
@@ -54,6 +56,11 @@ class Measured:
     plan: str
     settings: dict[str, str]
     forecast: dict[str, float] = field(default_factory=dict)  # Some of the counters, as predicted.
+    load_intervals: dict[str, tuple[float, float]] = field(
+        default_factory=dict
+    )  # For the rate and latencies.
+    copy: dict[str, float] = field(default_factory=dict)  # The rows and bytes that COPY moves in a second.
+    timeline: Timeline | None = None  # Under --steady, of the round that had the slowest transaction.
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,7 @@ class Result(OfWorkload):
     unit: str  # "seconds", "bytes", "instructions", or the name of the workload's own metric.
     on_baseline: Measured
     on_variant: Measured
-    counted_over: int  # The operations or transactions, right after a checkpoint, that the counters are from.
+    counted_over: int  # The number of operations or transactions that the counters are from.
     warnings: tuple[str, ...]
     is_forecast_point: bool = False
     suspects: tuple[Suspect, ...] = ()
@@ -92,6 +99,14 @@ class Result(OfWorkload):
     is_metric: bool = False
     is_primary: bool = True
     is_decided_early: bool = False
+    counted_suspects: tuple[CountedSuspect, ...] = ()
+    load_changes: tuple[Change, ...] = ()  # Of pgbench's rate and latencies, whether certain or not.
+    protocol: str = ""  # The one that pgbench used.
+    is_steady: bool = False  # If so, the counters are from whole checkpoint cycles.
+
+    @property
+    def is_counted(self) -> bool:
+        return self.measure == INSTRUCTIONS and not self.is_metric
 
     @property
     def full_label(self) -> str:

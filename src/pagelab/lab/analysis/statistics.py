@@ -43,6 +43,7 @@ class Ratios(NamedTuple):
     allows_for_skew: bool = False
     # If one side reads zero throughout there are no ratios, and `by_round` has the other side's readings.
     zero_side: Literal["", "baseline", "variant"] = ""
+    bias_percent: float = 0  # An error of this size may be in every round alike.
 
     def estimate(self, comparisons: float, margin_percent: float) -> Estimate:
         if self.zero_side:
@@ -53,6 +54,7 @@ class Ratios(NamedTuple):
             margin_percent,
             keep_outliers=self.keeps_outliers,
             allow_for_skew=self.allows_for_skew,
+            bias_percent=self.bias_percent,
         )
 
 
@@ -83,7 +85,7 @@ def ratios_of_totals(baseline: Sequence[Total], variant: Sequence[Total]) -> Rat
         return Ratios(new_amounts, keeps_outliers=True, zero_side="baseline")
     if not any(new_amounts):
         return Ratios(old_amounts, keeps_outliers=True, zero_side="variant")
-    by_round = [new - old for old, new in zip(_linearised(baseline), _linearised(variant), strict=True)]
+    by_round = [new - old for old, new in zip(linearised(baseline), linearised(variant), strict=True)]
     return Ratios(by_round, keeps_outliers=True, allows_for_skew=True)
 
 
@@ -94,6 +96,7 @@ def estimate(
     *,
     keep_outliers: bool = False,
     allow_for_skew: bool = False,
+    bias_percent: float = 0,
 ) -> Estimate:
     """Estimate a change, with a 95% confidence interval that is Bonferroni-corrected for `comparisons`.
 
@@ -121,8 +124,8 @@ def estimate(
         skewness = statistics.fmean(((each - centre) / spread) ** 3 for each in kept)
         stretch = skewness * (2 * _quantile(math.inf, comparisons) ** 2 + 1) / 6 * spread / count
     change = _percent(centre)
-    low = _percent(centre - half_width(count) + min(stretch, 0))
-    high = _percent(centre + half_width(count) + max(stretch, 0))
+    low = _percent(centre - half_width(count) + min(stretch, 0) - bias_percent / 100)
+    high = _percent(centre + half_width(count) + max(stretch, 0) + bias_percent / 100)
     verdict = _verdict(change, low, high, margin_percent)
     if verdict != "unsure":
         return Estimate(change, low, high, verdict, None)
@@ -149,7 +152,14 @@ def step_between(before: Estimate, after: Estimate, margin_percent: float) -> Es
     return Estimate(change, low, high, _verdict(change, low, high, margin_percent), None)
 
 
-def _linearised(totals: Sequence[Total]) -> list[float]:
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """Return the 95% confidence interval of a mean of rounds."""
+    half_width = _quantile(len(values) - 1, 1) * statistics.stdev(values) / math.sqrt(len(values))
+    return statistics.fmean(values) - half_width, statistics.fmean(values) + half_width
+
+
+def linearised(totals: Sequence[Total]) -> list[float]:
+    """Return a number for each round, whose mean is the logarithm of the total amount over the total work."""
     amount, work = (statistics.fmean(column) for column in zip(*totals, strict=True))
     return [math.log(amount / work) + total.amount / amount - total.work / work for total in totals]
 

@@ -1,129 +1,148 @@
-"""What pgbench's transactions show: their rate, their latencies, and how many of them failed.
+"""What pgbench's transactions show on one side: their rate, their latencies, and how many of them failed.
 
-A burst attempts a fixed number of transactions, and its sample holds those that succeeded. The rest failed
-with a serialization error or a deadlock; any other error ends the workload.
+A transaction fails with a serialization error or a deadlock. Any other error ends the workload.
 """
 
-import heapq
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import operator
+from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple, Self
 
-from pagelab.lab.analysis.changes import certain_change
-from pagelab.lab.analysis.result_types import Change, Result
-from pagelab.lab.analysis.statistics import estimate
+import numpy as np
+
+from pagelab.lab.analysis.statistics import Total, estimate, linearised, mean_interval
+from pagelab.lab.load.record import LoadRecord
+from pagelab.lab.load.running_load import Numbers
 from pagelab.lab.runs.samples import Sample
 
-_PERCENTILES = {"latency_p50_seconds": 0.5, "latency_p99_seconds": 0.99, "latency_p999_seconds": 0.999}
+RATE = "transactions_per_second"
+PERCENTILES = {"latency_p50_seconds": 0.5, "latency_p99_seconds": 0.99, "latency_p999_seconds": 0.999}
 _SAMPLES_BEYOND_A_PERCENTILE = 10
-_CLOCK_SECONDS = 1e-6  # The resolution of pgbench's log.
 
 
-@dataclass(frozen=True)
+class Histogram(NamedTuple):
+    latencies: Numbers  # They ascend.
+    counts: Numbers
+
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
+
+    def percentile(self, share: float) -> float:
+        rank = min(max(int(self.total * share), 0), self.total - 1)
+        return float(self.latencies[np.searchsorted(self.counts.cumsum(), rank, side="right")])
+
+    def count_up_to(self, latency: float) -> float:
+        """Count the quicker transactions, and half of those that took just this long."""
+        return float(
+            self.counts[self.latencies < latency].sum() + self.counts[self.latencies == latency].sum() / 2
+        )
+
+    def seconds_of_slowest(self, count: int) -> float:
+        slower = self.total - self.counts.cumsum()
+        return float(self.latencies @ np.clip(count - slower, 0, self.counts))
+
+
+class RoundOfLoad(NamedTuple):
+    seconds: float
+    succeeded: Histogram
+    failed: int
+    retried: int = 0
+
+
 class Transactions:
     """All the timed transactions of one side."""
 
-    rounds: list[list[Sample]]
-    attempts_in_a_burst: int
+    def __init__(self, rounds: Sequence[RoundOfLoad]) -> None:
+        self.rounds = rounds
+        self.failed = sum(each.failed for each in rounds)
+        latencies, counts = map(np.concatenate, zip(*(each.succeeded for each in rounds), strict=True))
+        order = latencies.argsort()
+        self.succeeded = Histogram(latencies[order], counts[order])
+        self.attempted = self.succeeded.total + self.failed
 
-    @cached_property
-    def attempted(self) -> int:
-        return self.attempts_in_a_burst * sum(map(len, self.rounds))
+    @classmethod
+    def of_records(cls, records: Sequence[LoadRecord]) -> Self:
+        def one(record: LoadRecord) -> RoundOfLoad:
+            succeeded = Histogram(
+                np.array(record.latency_microseconds) / 1e6, np.array(record.latency_counts, float)
+            )
+            return RoundOfLoad(record.seconds, succeeded, record.failed, record.retried)
 
-    @cached_property
-    def failed(self) -> int:
-        return self.attempted - sum(burst.work for bursts in self.rounds for burst in bursts)
+        return cls(list(map(one, records)))
 
-    @cached_property
-    def latencies_by_round(self) -> list[list[float]]:
-        return [sorted(each for burst in bursts for each in burst.latencies) for bursts in self.rounds]
+    @classmethod
+    def of_bursts(cls, rounds: Sequence[Sequence[Sample]], attempts_in_a_burst: int) -> Self:
+        """A burst attempts a fixed number of transactions, and its sample holds those that succeeded."""
 
-    @cached_property
-    def latencies(self) -> list[float]:
-        return list(heapq.merge(*self.latencies_by_round))
+        def one(bursts: Sequence[Sample]) -> RoundOfLoad:
+            latencies = np.sort(np.concatenate([burst.latencies for burst in bursts], dtype=float))
+            failed = sum(attempts_in_a_burst - burst.work for burst in bursts)
+            return RoundOfLoad(
+                sum(burst.value for burst in bursts), Histogram(latencies, np.ones(len(latencies))), failed
+            )
+
+        return cls(list(map(one, rounds)))
+
+    @property
+    def work_by_time(self) -> list[Total]:
+        return [Total(each.succeeded.total, each.seconds) for each in self.rounds]
 
     @cached_property
     def percentiles(self) -> dict[str, float]:
         """Return the latency percentiles that have enough transactions beyond them."""
         return {
-            name: _percentile(self.latencies, share)
-            for name, share in _PERCENTILES.items()
-            if len(self.latencies) * (1 - share) >= _SAMPLES_BEYOND_A_PERCENTILE
+            name: self.succeeded.percentile(share)
+            for name, share in PERCENTILES.items()
+            if self.succeeded.total * (1 - share) >= _SAMPLES_BEYOND_A_PERCENTILE
         }
 
     @property
     def load(self) -> dict[str, float]:
-        rate = 1 / seconds_per_transaction([burst for bursts in self.rounds for burst in bursts])
+        rate = self.succeeded.total / sum(each.seconds for each in self.rounds)
         counts = {"attempted_transactions": self.attempted, "failed_transactions": self.failed}
-        return {"transactions_per_second": rate, **self.percentiles, **counts}
+        retried = sum(each.retried for each in self.rounds)
+        return {
+            RATE: rate,
+            **self.percentiles,
+            **counts,
+            **({"retried_transactions": retried} if retried else {}),
+        }
+
+    @property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """Return each figure's own 95% confidence interval, from the spread between the rounds."""
+        low, high = mean_interval(linearised(self.work_by_time))
+        return {RATE: (math.exp(low), math.exp(high))} | {
+            name: self._interval(name) for name in self.percentiles
+        }
+
+    def _interval(self, name: str) -> tuple[float, float]:
+        """Bound the share of transactions below the percentile, and turn that into latencies (Woodruff)."""
+        latency, share = self.percentiles[name], PERCENTILES[name]
+        found_share = self.succeeded.count_up_to(latency) / self.succeeded.total
+        per_round = self.succeeded.total / len(self.rounds)
+        pulls = [
+            (each.succeeded.count_up_to(latency) - found_share * each.succeeded.total) / per_round
+            for each in self.rounds
+        ]
+        low, high = mean_interval(pulls)
+        return self.succeeded.percentile(share + low), self.succeeded.percentile(share + high)
 
     def saves_work_by_failing(self, other: "Transactions", margin_percent: float) -> bool:
         """Return whether this side's extra failures could have spared it more time than the margin.
 
         Nothing tells what a failed transaction would have cost, so they are taken to be the slowest ones.
         """
-        extra = self.failed - other.failed
-        return extra > 0 and sum(other.latencies[-extra:]) > margin_percent / 100 * sum(other.latencies)
+        extra = round(self.failed / self.attempted * other.attempted) - other.failed
+        seconds_of = other.succeeded.seconds_of_slowest
+        return extra > 0 and seconds_of(extra) > margin_percent / 100 * seconds_of(other.succeeded.total)
 
     def surely_fails_more(self, other: "Transactions", margin_percent: float) -> bool:
         """Return whether the rounds agree that this side fails more, so that it is not chance."""
-        pairs = zip(self.latencies_by_round, other.latencies_by_round, strict=True)
-        ratios = [math.log(len(here) / len(there)) for here, there in pairs]
-        return estimate(ratios, 1, margin_percent, keep_outliers=True).high < 0
-
-
-def seconds_per_transaction(bursts: list[Sample]) -> float:
-    """Divide the total time by the transactions that succeeded, so that stalls and failures count."""
-    return sum(burst.value for burst in bursts) / sum(burst.work for burst in bursts)
-
-
-def with_transactions(
-    result: Result, old: Transactions, new: Transactions, comparisons: float, margin_percent: float
-) -> Result:
-    """Add pgbench's figures to a result. A side that fails more can be judged slower, but no better."""
-    result = replace(
-        result,
-        on_baseline=replace(result.on_baseline, load=old.load),
-        on_variant=replace(result.on_variant, load=new.load),
-    )
-    if old.failed or new.failed:
-        failures = (
-            f"Of {old.attempted:,} transactions on each side, {old.failed:,} failed on "
-            f'"{result.baseline}" and {new.failed:,} on "{result.variant}", with serialization errors or '
-            "deadlocks. The times are for each transaction that succeeded."
+        here, there = (
+            [math.log(each.succeeded.total / (each.succeeded.total + each.failed)) for each in side.rounds]
+            for side in (self, other)
         )
-        result = replace(result, warnings=(failures, *result.warnings))
-    sides = ((result.variant, new, old, "slower"), (result.baseline, old, new, "faster"))
-    for label, side, other, verdict_against_it in sides:
-        if not side.saves_work_by_failing(other, margin_percent):
-            continue
-        needs_more_rounds = result.verdict == "unsure" and not side.surely_fails_more(other, margin_percent)
-        if result.verdict == verdict_against_it or needs_more_rounds:
-            return result  # The latencies are left out, since they are of different transactions.
-        reason = (
-            f'The verdict is unsure, because "{label}" failed more transactions and may have done less work.'
-        )
-        return replace(
-            result,
-            verdict="unsure",
-            seconds_needed=None,
-            fails_more=label,
-            warnings=(*result.warnings, reason),
-        )
-    return replace(result, changes=(*_latency_changes(old, new, comparisons), *result.changes))
-
-
-def _latency_changes(old: Transactions, new: Transactions, comparisons: float) -> Iterator[Change]:
-    """Yield the percentiles that changed. The spread between the rounds gives the interval."""
-    for name, share in _PERCENTILES.items():
-        if name in old.percentiles and name in new.percentiles:
-            before, after = (
-                [max(_percentile(each, share), _CLOCK_SECONDS) for each in side.latencies_by_round]
-                for side in (old, new)
-            )
-            yield from certain_change(name, before, after, comparisons * len(_PERCENTILES))
-
-
-def _percentile(ordered: list[float], share: float) -> float:
-    return ordered[int(len(ordered) * share)]
+        return estimate(list(map(operator.sub, here, there)), 1, margin_percent, keep_outliers=True).high < 0

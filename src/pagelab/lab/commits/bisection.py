@@ -5,6 +5,7 @@ The search depends only on those runs, so it resumes by starting over and reusin
 
 import contextlib
 import math
+from collections import Counter
 from pathlib import Path
 
 from pagelab.base.files import digest_of, free_bytes
@@ -164,8 +165,10 @@ class _Steps:
 
     def _measure(self, name: str, span: CommitRange, rule: StoppingRule, wants_profiles: bool) -> None:
         def plan(step: RunStore) -> int:
-            measures = max(len(measures_of(workload)) for workload in step.facts.workloads.values())
-            comparisons = rule.comparisons * measures
+            measures = Counter(
+                (each.name, each.case) for each in step.facts.workloads.values() for _ in measures_of(each)
+            )
+            comparisons = rule.comparisons * max(measures.values())
             self._store.facts.has_steps, step.facts.comparisons = True, comparisons
             self._store.save_facts()
             step.save_facts()

@@ -19,8 +19,8 @@ from pagelab.lab.load.answers import Answers
 from pagelab.lab.load.client import Client, Operation, OperationFailed, Placement, Span
 from pagelab.lab.load.pgbench_errors import SCRIPT_NAME, all_failed, failure_of
 from pagelab.lab.load.pgbench_process import PgbenchProcess
-from pagelab.lab.load.running_load import RunningLoad
 from pagelab.lab.load.relay import Relay
+from pagelab.lab.load.running_load import RunningLoad
 from pagelab.lab.load.session import Session
 from pagelab.lab.load.tables import TableWatch
 from pagelab.lab.meters.counters import Counting, wal_position
@@ -46,11 +46,20 @@ class PgbenchClient(Client):
 
     def start_load(self, seed: int) -> RunningLoad:
         rate = [f"--rate={self.workload.rate}"] if self.workload.rate else []
-        command = self._command([*self._load_options, f"--time={_ENDLESS_SECONDS}", *rate], seed, self._conninfo)
+        command = self._command(
+            [*self._load_options, f"--time={_ENDLESS_SECONDS}", *rate], seed, self._conninfo
+        )
         return PgbenchProcess(self, command, self._jobs, self._client_cores)
 
     def run_transactions(self, count: int, seed: int) -> None:
-        self._run_pgbench(self._command([*self._load_options, f"--transactions={count}"], seed, self._conninfo))
+        self._run_pgbench(
+            self._command([*self._load_options, f"--transactions={count}"], seed, self._conninfo)
+        )
+
+    def run_alone(self, count: int, seed: int) -> None:
+        """Run one client, whose work then depends on the seed and on no other client."""
+        connect = ["--connect"] if self.workload.connect else []
+        self._run_pgbench(self._command([*connect, f"--transactions={count}"], seed, self._conninfo))
 
     def run(self, seed: int) -> Operation:
         """Run one burst, and read its duration and latencies from pgbench's output and log."""
@@ -112,7 +121,9 @@ class PgbenchClient(Client):
                 with closing(relay):
                     options = ["--client=1", f"--define=client_id={client}", self._burst_option]
                     own_seed = _SURVEY_SEED + client + clients * (script or 0)
-                    self._run_pgbench(self._command(options, own_seed, through_relay, script), relay.serving())
+                    self._run_pgbench(
+                        self._command(options, own_seed, through_relay, script), relay.serving()
+                    )
                 whose = "" if script is None else f" in {self.workload.run[script].origin.file}"
                 whose += f" in client {client}" if clients > 1 else ""
                 answers |= {name + whose: answer for name, answer in relay.answers.items()}

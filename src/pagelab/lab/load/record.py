@@ -1,9 +1,12 @@
 """What is stored about one side of a load's round, besides the samples of its slices."""
 
+from dataclasses import dataclass
+
 from pydantic import BaseModel
 
 
-class Timeline(BaseModel):
+@dataclass(frozen=True)
+class Timeline:
     """A side's whole round in equal steps. All times are on its own clock, which stands while it waits."""
 
     step_seconds: float

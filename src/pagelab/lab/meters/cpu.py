@@ -5,15 +5,12 @@ for its children, which is shown in ticks of 10 ms. One reading can then be off 
 and even be negative, so only the sum of many readings is judged.
 """
 
-import time
-
 from pagelab.lab.load.client import Client, Operation
 from pagelab.lab.meters.meter import Meter
-from pagelab.lab.meters.process_table import ProcessTable, process_stat
+from pagelab.lab.meters.process_table import ProcessTable, cpu_seconds, process_stat
 from pagelab.lab.runs.samples import CPU
 
 _MOST_ATTEMPTS = 5
-_SCHEDULER_CLOCK = 2
 
 
 class CpuMeter(Meter):
@@ -32,16 +29,8 @@ class CpuMeter(Meter):
         """A process that exits meanwhile would count twice or not at all, so the reading is then repeated."""
         reaped = process_stat(postmaster).reaped_seconds
         for _ in range(_MOST_ATTEMPTS):
-            living = sum(map(_cpu_seconds, [postmaster, *self._processes.children_of(postmaster)]))
+            living = sum(map(cpu_seconds, [postmaster, *self._processes.children_of(postmaster)]))
             reaped_before, reaped = reaped, process_stat(postmaster).reaped_seconds
             if reaped == reaped_before:
                 break
         return living + reaped
-
-
-def _cpu_seconds(pid: int) -> float:
-    clock = ~pid << 3 | _SCHEDULER_CLOCK  # This is what clock_getcpuclockid() returns, which Python lacks.
-    try:
-        return time.clock_gettime(clock)
-    except OSError:  # The process has exited.
-        return 0.0

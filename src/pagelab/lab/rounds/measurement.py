@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable
 
 from pagelab.base.units import format_seconds
+from pagelab.lab.analysis.count_looks import next_look
 from pagelab.lab.analysis.looks import moments_passed
 from pagelab.lab.analysis.run_summary import look_at
 from pagelab.lab.rounds.preparation import Workspace
@@ -47,13 +48,15 @@ class Measurement:
                 surveyed[workload.label] = job, self._survey(job, workspace)
             except WorkloadFailed as failure:
                 self._fail(workload.label, failure)
-        turn_counts = self._turn_counts({label: survey for label, (_, survey) in surveyed.items()})
+        turn_counts = self._turn_counts(surveyed)
         return {label: Task(job, survey, turn_counts[label]) for label, (job, survey) in surveyed.items()}
 
     def run(self, tasks: dict[str, Task], runner: RoundRunner, plan: Plan | None = None) -> None:
-        plan = plan or self._rounds_within_budget
+        """Run the rounds of `plan`, or else of --rounds, or else of the budget. Only that can end early."""
+        may_end_early, plan = not (plan or self._study.rounds), plan or self._rounds_within_budget
         while missing := self._missing(planned := plan(self._store)):
-            self._drop_decided(tasks)
+            if may_end_early:
+                self._drop_decided(tasks)
             if not tasks:
                 break
             finished = runner.run_round(missing, tasks, self._display(planned))
@@ -116,12 +119,12 @@ class Measurement:
                 f"take {format_seconds(least_seconds)} or more. Use less data, or raise --budget.",
             )
 
-    def _turn_counts(self, surveys: dict[str, Survey]) -> dict[str, TurnCounts]:
+    def _turn_counts(self, surveyed: dict[str, tuple[Job, Survey]]) -> dict[str, TurnCounts]:
         """Choose the turn counts and store them, so that a resumed run has rounds of the same length."""
         budget = float("inf") if self._study.rounds else self._budget_seconds
         turn_counts = {
-            label: choose_turn_counts(survey, len(surveys), budget, layouts_differ=self._layouts_differ)
-            for label, survey in surveys.items()
+            label: choose_turn_counts(job, survey, len(surveyed), budget, layouts_differ=self._layouts_differ)
+            for label, (job, survey) in surveyed.items()
         }
         turn_counts |= {label: TurnCounts(*pair) for label, pair in self._facts.turn_counts.items()}
         self._facts.turn_counts = {
@@ -133,9 +136,16 @@ class Measurement:
     def _drop_decided(self, tasks: dict[str, Task]) -> None:
         """If a planned moment has come, look at the results, and stop measuring the decided workloads."""
         moments = moments_passed(sum(self._store.round_seconds()), self._budget_seconds)
-        if self._study.rounds or moments <= self._facts.moments_passed:
+        rounds, is_moment = len(self._store.round_seconds()), moments > self._facts.moments_passed
+
+        def is_due(label: str) -> bool:
+            if not tasks[label].job.workload.is_counted:
+                return is_moment
+            return rounds == next_look(rounds) and rounds not in self._facts.looks.get(label, ())
+
+        if not (is_moment or any(map(is_due, tasks))):
             return
-        looks = look_at(self._store, tasks)
+        looks = look_at(self._store, filter(is_due, tasks))
         for label, look in looks.items():
             self._facts.looks.setdefault(label, []).append(look.rounds)
             if look.is_decided:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from pagelab.lab.meters.selection import meters_for
+from pagelab.lab.rounds.counting import count_round
 from pagelab.lab.rounds.loads.ageing import AgedJob, age_data
 from pagelab.lab.rounds.loads.load_round import LoadRound
 from pagelab.lab.rounds.loads.pace import choose_slice_counts, pace_of
@@ -94,7 +95,10 @@ class LocalRoundRunner:
 
             show(0)
             try:
-                if tasks[label].job.workload.is_sliced:
+                job, survey, _ = tasks[label]
+                if job.workload.is_counted:
+                    samples[label] = count_round(self._servers, job, survey, number, rng)
+                elif job.workload.is_sliced:
                     samples[label], records[label] = self._measure_load(tasks[label], number, rng, show)
                 else:
                     samples[label] = self._measure_operations(tasks[label], number, rng)

@@ -73,7 +73,14 @@ class ServerGroup:
 
     @contextmanager
     def running(
-        self, job: Job, rng: random.Random, *, writes: bool, rotation: int = 0, only: int | None = None
+        self,
+        job: Job,
+        rng: random.Random,
+        *,
+        writes: bool,
+        rotation: int = 0,
+        only: int | None = None,
+        before_start: Callable[[Side], None] = lambda _: None,
     ) -> Iterator[list[Side]]:
         """Yield a running side for each variant. A `rotation` shifts which copy of the data each gets."""
         count = len(self.variants)
@@ -90,7 +97,7 @@ class ServerGroup:
                 stack.callback(side.server.stop, immediate=True)
                 stack.callback(side.begin_stop, immediate=True)
             starting = rng.sample(sides, len(sides))
-            for step in (Side.launch, Side.get_ready):
+            for step in (before_start, Side.launch, Side.get_ready):
                 for side in starting:
                     with failures_of(side):
                         step(side)

@@ -69,6 +69,7 @@ class StoredWorkload(Stored):
     sort_tuple_bytes: int = stored_as("sort_tuple_bytes", 0)
     point: dict[str, str] = stored_as("point", {})
     is_forecast_point: bool = stored_as("is_forecast_point", False)
+    is_counted: bool = stored_as("is_counted", False)
     steady: bool = stored_as("steady", False)
     memory: str = stored_as("memory", "")
     is_sliced: bool = stored_as("is_sliced", False)

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple, Protocol
 
 from pagelab.lab.runs.samples import CPU, INSTRUCTIONS, MEMORY, TIME, WAL
+from pagelab.lab.study.workload import Workload
 
 Quantity = Literal["time", "size", "score"]  # Less is better, except for a score.
 
@@ -43,6 +45,8 @@ class Judged(Protocol):
     def measures(self) -> Sequence[str]: ...
     @property
     def metrics(self) -> Sequence[str]: ...
+    @property
+    def is_counted(self) -> bool: ...
 
 
 def parse_metric(text: str) -> Measure:
@@ -59,6 +63,19 @@ def metrics_of(workload: Judged) -> list[Measure]:
 
 def measures_of(workload: Judged) -> list[Measure]:
     """Return what gets a verdict. That is the time, if nothing else is asked for or applies."""
+    if workload.is_counted:
+        return [BUILT_IN_MEASURES[INSTRUCTIONS]]
     unseen = _UNSEEN_IN_A_REPLAY if workload.kind == "replay" else ()
     asked = [BUILT_IN_MEASURES[name] for name in workload.measures if name not in unseen]
     return [*asked, *metrics_of(workload)] or [BUILT_IN_MEASURES[TIME]]
+
+
+def timed_and_counted(workload: Workload) -> list[Workload]:
+    """Make the counting of instructions a workload of its own, as it needs other servers and few rounds."""
+    if INSTRUCTIONS not in workload.measures:
+        return [workload]
+    timed = replace(workload, measures=tuple(name for name in workload.measures if name != INSTRUCTIONS))
+    counted = replace(
+        workload, measures=(INSTRUCTIONS,), is_counted=True, is_sliced=False, steady=False, rate=0
+    )
+    return [timed, counted] if timed.measures or timed.metrics else [counted]

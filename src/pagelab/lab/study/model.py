@@ -19,6 +19,7 @@ from pagelab.text.toml_files import Model, Value, read_toml, setting_text, valid
 STUDY_VERSION = 1
 MIN_ROUNDS, MAX_ROUNDS = 3, 100_000
 MAX_VARIANTS = 26
+_MARGIN_FOR_INSTRUCTIONS = 0.1  # Counts are for changes far below the noise of a clock.
 
 MeasureName = Literal["time", "cpu", "instructions", "wal", "memory"]
 
@@ -126,6 +127,8 @@ def make_study(fields: dict[str, Any], subject: str = "this comparison") -> Stud
     if isinstance(fields.get("bisect"), dict):  # Validated separately, so that an error lists its keys.
         validate(BisectEnds, fields["bisect"], f"[bisect] of {subject}")
     study = validate(Study, {key: value for key, value in fields.items() if value is not None}, subject)
+    if set(study.measure) == {"instructions"} and not study.metric and "margin" not in study.model_fields_set:
+        study = study.model_copy(update={"margin": _MARGIN_FOR_INSTRUCTIONS})
     if study.bisect:
         for key in ("variants", "series", "sweep"):
             if getattr(study, key):

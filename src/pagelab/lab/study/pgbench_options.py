@@ -40,7 +40,9 @@ def weighted_script(reference: str) -> WeightedScript | None:
     before_colon = reference.partition(":")[0]
     if not match or Path(reference).is_file() or ("@" in before_colon and Path(before_colon).is_file()):
         return None
-    name, _, choices = (match["name"], "", "") if Path(match["name"]).is_file() else match["name"].partition(":")
+    name, _, choices = (
+        (match["name"], "", "") if Path(match["name"]).is_file() else match["name"].partition(":")
+    )
     if not 1 <= int(match["weight"]) <= _LARGEST_WEIGHT:
         raise Refused(
             f'the weight of "{name}" must be from 1 to {_LARGEST_WEIGHT:,}',
@@ -74,7 +76,9 @@ def pgbench_fields(values: Mapping[str, Value], scripts: Sequence[str], subject:
         )
     rate, max_tries = values["rate"], values["max_tries"]
     if isinstance(rate, str | bool) or not 0 <= rate < math.inf:
-        raise Refused(f"rate of {subject} must be a number", hint="Give transactions a second, or 0 for no limit.")
+        raise Refused(
+            f"rate of {subject} must be a number", hint="Give transactions a second, or 0 for no limit."
+        )
     if type(max_tries) is not int or not 1 <= max_tries < 2**31:
         raise Refused(f"max_tries of {subject} must be a whole number above zero", hint="1 means no retries.")
     return {

@@ -11,6 +11,8 @@ _UNITS = {"budget": "s", "timeout": "s", "margin": "%"}
 def command_for(study: Study) -> str:
     """Return a command line that repeats the study when it is run in the study's directory."""
     options = study.model_dump(exclude_defaults=True, exclude=set(_NOT_OPTIONS))
+    if "instructions" in study.measure:  # The default margin is then another.
+        options["margin"] = study.margin
     if study.bisect:
         words = ["bisect", study.bisect.repository, study.bisect.good, study.bisect.bad]
     elif study.series and len(study.variants) == 1:

@@ -134,7 +134,9 @@ class Tuner:
         asked = [workload.settings, *(variant.spec.settings for variant in self._variants)]
         return any(name in settings for settings in asked for name in steady_settings.SPACING)
 
-    def _for_turns(self, workload: Workload, given: dict[str, str], shown: dict[str, Setting]) -> dict[str, str]:
+    def _for_turns(
+        self, workload: Workload, given: dict[str, str], shown: dict[str, Setting]
+    ) -> dict[str, str]:
         """Stretch the timers of a steady server, since it runs for only its share of the time."""
         stretch = steady_settings.stretch_of(workload, len(self._variants))
         timers = {

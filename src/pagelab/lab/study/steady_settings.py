@@ -1,7 +1,7 @@
 """The settings of a server under --steady, whose background processes are on.
 
 The sides take turns, so each gets only its share of the wall clock. A server's timers know nothing of that.
-They are stretched by the number of sides, and then run at the rate that was asked for on the side's own clock.
+They are stretched by the number of sides, and so keep their rate on the side's own clock.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,11 @@ _UNLIMITED_WAL = "256GB"
 def steady_defaults(quiet: Mapping[str, str], *, is_spacing_given: bool) -> dict[str, str]:
     """Return the lab's settings for --steady. If the user spaces the checkpoints, the lab adds nothing."""
     kept = {name: value for name, value in quiet.items() if name not in (*_BACKGROUND_OFF, *SPACING)}
-    return kept | {"autovacuum_naptime": _NAPTIME} | ({} if is_spacing_given else {"max_wal_size": _UNLIMITED_WAL})
+    return (
+        kept
+        | {"autovacuum_naptime": _NAPTIME}
+        | ({} if is_spacing_given else {"max_wal_size": _UNLIMITED_WAL})
+    )
 
 
 def stretch_of(workload: Workload, sides: int) -> int:

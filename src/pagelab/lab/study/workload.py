@@ -50,6 +50,7 @@ class Workload:
     sort_tuple_bytes: int = 0
     point: Point = field(default_factory=dict)
     is_forecast_point: bool = False
+    is_counted: bool = False  # Its instructions are counted, and nothing else is measured.
     steady: bool = False
     memory: str = ""  # The value of --memory.
     # The rest is for pgbench.
@@ -63,4 +64,5 @@ class Workload:
 
     @property
     def label(self) -> str:
-        return label_of(self.name, self.case, self.point)
+        label = label_of(self.name, self.case, self.point)
+        return f"{label} (instructions)" if self.is_counted else label

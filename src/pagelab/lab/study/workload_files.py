@@ -8,7 +8,13 @@ from pathlib import Path
 
 from pagelab.errors import Refused, did_you_mean
 from pagelab.lab.study.model import Settings, Study, Texts
-from pagelab.lab.study.pgbench_options import OPTIONS, WeightedScript, pgbench_fields, variables_in, weighted_script
+from pagelab.lab.study.pgbench_options import (
+    OPTIONS,
+    WeightedScript,
+    pgbench_fields,
+    variables_in,
+    weighted_script,
+)
 from pagelab.lab.study.tpch import query_texts
 from pagelab.lab.study.workload import Dataset, Generator, Kind, Workload, label_of
 from pagelab.text.sql_scripts import Origin, Statement, is_pgbench_script, line_at, located, split_statements
@@ -163,7 +169,11 @@ def _cases(
     file: WorkloadFile, name: str, subject: str, choices: str, study: Study, origins: dict[str, Origin]
 ) -> list[WorkloadCase]:
     """Apply `choices`, which name cases and give values to parameters."""
-    defaults: dict[str, Value] = {"scale": 1, **(OPTIONS if file.kind == "pgbench" else {}), **file.parameters}
+    defaults: dict[str, Value] = {
+        "scale": 1,
+        **(OPTIONS if file.kind == "pgbench" else {}),
+        **file.parameters,
+    }
     named, overrides = _parse_choices(choices, defaults, file.cases, subject)
     given: dict[str, Value] = {"scale": study.scale} if study.scale else {}
     given |= {key: _typed(key, text, defaults, subject) for key, text in overrides.items()}

@@ -3,18 +3,20 @@
 from typing import Literal
 
 from pagelab.lab import Failure, Result, Run
-from pagelab.report.runs.counters import changed_counters
+from pagelab.report.runs.copy_rates import copy_tables
+from pagelab.report.runs.counted_functions import counted_function_tables
+from pagelab.report.runs.counters import changed_counters, counter_notes
 from pagelab.report.runs.csv_rows import flat_table
-from pagelab.report.runs.pgbench_load import load_table
+from pagelab.report.runs.pgbench_load import cycle_tables, load_table
 from pagelab.report.runs.profiles import profile_tables
 from pagelab.report.runs.series_and_bisection import step_tables
 from pagelab.report.runs.sweeps import sweep_tables
 from pagelab.report.runs.wording import (
     FORECAST_POINT,
     STYLES,
+    change_and_interval,
     common_warnings,
     has_other_measures,
-    interval_text,
     legend,
     log_beyond_cause,
     once_for_all_measures,
@@ -22,7 +24,6 @@ from pagelab.report.runs.wording import (
     run_description,
     short_names,
     shown_as,
-    signed,
     verdict_text,
 )
 from pagelab.report.tables.table import Styled, Table, to_csv, to_json, to_markdown, to_text
@@ -50,9 +51,12 @@ def run_tables(run: Run) -> list[Table]:
         *step_tables(run, names),
         _verdict_table(run, layout),
         *([load] if load.rows else []),
+        *cycle_tables(run, names),
+        *copy_tables(run, names),
         *sweep_tables(run, names),
         *([changes] if changes.rows or changes.footnotes else []),
         *profile_tables(run, names),
+        *counted_function_tables(run, names),
     ]
 
 
@@ -95,8 +99,7 @@ def _verdict_table(run: Run, layout: _Layout) -> Table:
         numbers = [
             show(result.on_baseline.value),
             show(result.on_variant.value),
-            f"{signed(result.change_percent)}%",
-            interval_text(result.low_percent, result.high_percent),
+            *change_and_interval(result),
         ]
         verdict = Styled(verdict_text(result) + marks(*result_notes(result, everywhere)), STYLES[result.tone])
         rows.append([*layout.row_start(result), *[result.measure] * len(middle), *numbers, verdict])
@@ -147,11 +150,6 @@ def _changes_table(run: Run, layout: _Layout) -> Table:
             ]
             notes.append("\n".join([f"The plan of {result.full_label} changed.", *plans]))
     if rows:
-        bursts = sorted({result.counted_over for result in run.results if result.on_baseline.load})
-        notes.append("Counters are for the first operation after a checkpoint.")
-        if bursts:
-            notes[-1] += (
-                f" For pgbench they are the mean of the first {' or '.join(map(str, bursts))} transactions."
-            )
+        notes += counter_notes(run.results, shows_wal=any(row[-5].endswith("*") for row in rows))
     columns = layout.columns(["counter"], "change", "interval")
-    return Table(columns, rows, columns[-4:], "Counters, latencies and plans that changed", notes)
+    return Table(columns, rows, columns[-4:], "Counters and plans that changed", notes)

@@ -1,8 +1,10 @@
 """A run as one flat table, for CSV."""
 
 from pagelab.lab import Run
-from pagelab.report.runs.counters import COUNTERS, LOAD
+from pagelab.report.runs.counters import COUNTERS, LOAD, LOAD_COUNTERS
 from pagelab.report.tables.table import Table
+
+_RETRIED = "retried_transactions"
 
 
 def flat_table(run: Run) -> Table:
@@ -20,11 +22,15 @@ def flat_table(run: Run) -> Table:
     for failure in run.failures:
         names = {"workload": failure.workload, "case": failure.case, "variant": failure.variant}
         records.append({**names, **_point_cells(failure.point), "verdict": "failed", "notes": failure.cause})
-    numbered = [f"{side}_{name}" for name in ("value", *LOAD, *COUNTERS) for side in ("baseline", "variant")]
+    first_load = [name for name in LOAD if name != _RETRIED]
+    numbered = [
+        f"{side}_{name}" for name in ("value", *first_load, *COUNTERS) for side in ("baseline", "variant")
+    ]
     columns = [*plain, *(f"point_{axis.name}" for axis in run.sweeps), *numbered, "notes"]
     # The counts of transactions come last, so that the other columns keep their positions.
     columns.sort(key=lambda name: name.endswith("_transactions") and not name.startswith("point_"))
     columns += ["measure", "is_primary"]
+    columns += [f"{side}_{name}" for name in (_RETRIED, *LOAD_COUNTERS) for side in ("baseline", "variant")]
     cells = [[record.get(column, "") for column in columns] for record in records]
     return Table(
         columns, [[f"{cell:.9g}" if isinstance(cell, float) else str(cell) for cell in row] for row in cells]

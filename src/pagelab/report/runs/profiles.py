@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from pagelab.base.units import format_seconds
-from pagelab.lab import Instruction, Profile, Result, Run, Suspect
+from pagelab.lab import CountedSuspect, Instruction, Profile, Result, Run, Suspect
 from pagelab.report.tables.table import Styled, Table
 
 SKID = "A slow instruction's time is often counted for the next one, so also read the line above."
@@ -44,7 +44,7 @@ def is_clear(suspect: Suspect) -> bool:
     return abs(suspect.change_seconds) > suspect.noise_seconds
 
 
-def function_name(suspect: Suspect) -> str:
+def function_name(suspect: Suspect | CountedSuspect) -> str:
     is_plain = suspect.module == "postgres" or suspect.function == f"[{suspect.module}]"
     return suspect.function if is_plain else f"{suspect.function} ({suspect.module})"
 

@@ -35,13 +35,22 @@ def shortened(text: str, longest: int) -> str:
     return text if len(text) <= longest else text[: longest - len("...")] + "..."
 
 
-def signed(percent: float) -> str:
-    percent = round(percent, 1) or 0.0  # This turns -0.0 into 0.0.
-    return f"{percent:+.1f}" if abs(percent) < 100 else f"{percent:+.0f}" if percent < 1e6 else "+inf"
+def signed(percent: float, decimals: int = 1) -> str:
+    percent = round(percent, decimals) or 0.0  # This turns -0.0 into 0.0.
+    return (
+        f"{percent:+.{decimals}f}" if abs(percent) < 100 else f"{percent:+.0f}" if percent < 1e6 else "+inf"
+    )
 
 
-def interval_text(low_percent: float, high_percent: float) -> str:
-    return f"{signed(low_percent)} to {signed(high_percent)}"
+def interval_text(low_percent: float, high_percent: float, decimals: int = 1) -> str:
+    return f"{signed(low_percent, decimals)} to {signed(high_percent, decimals)}"
+
+
+def change_and_interval(result: Result) -> tuple[str, str]:
+    decimals = 2 if result.is_counted else 1
+    return f"{signed(result.change_percent, decimals)}%", interval_text(
+        result.low_percent, result.high_percent, decimals
+    )
 
 
 def verdict_text(result: Result) -> str:

@@ -25,7 +25,8 @@ _WHILE_AGEING = {"fsync": "off", "full_page_writes": "off", "wal_recycle": "off"
 # Of the tables that take a notable share of the updates and deletes, this finds the least worn.
 _LEAST_CHANGES_FOR_EACH_PAGE = f"""
     WITH tables AS (
-        SELECT oid, pg_stat_get_tuples_updated(oid) + pg_stat_get_tuples_deleted(oid) - coalesce(before, 0) AS changes
+        SELECT oid,
+            pg_stat_get_tuples_updated(oid) + pg_stat_get_tuples_deleted(oid) - coalesce(before, 0) AS changes
         FROM pg_class LEFT JOIN unnest(%s::oid[], %s::int8[]) AS earlier (oid, before) USING (oid)
         WHERE oid >= {FIRST_USER_OID} AND relkind = 'r'
     )

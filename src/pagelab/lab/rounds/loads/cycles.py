@@ -49,12 +49,16 @@ class Cycles:
     @property
     def is_done(self) -> bool:
         """Tell whether enough whole cycles follow the warm-up."""
-        return bool(self.warm and self.boundaries[-1].seconds - self.warm.seconds >= self._pace.measured_seconds)
+        return bool(
+            self.warm and self.boundaries[-1].seconds - self.warm.seconds >= self._pace.measured_seconds
+        )
 
     @property
     def share_done(self) -> float:
         """Estimate how much of the round is over, for the display of progress."""
-        cycle_seconds = self._pace.cycle_seconds or self._side.watch.checkpoint_timeout_seconds / self._stretch
+        cycle_seconds = (
+            self._pace.cycle_seconds or self._side.watch.checkpoint_timeout_seconds / self._stretch
+        )
         return min(self._side.seconds / (cycle_seconds + max(cycle_seconds, self._pace.measured_seconds)), 1)
 
     def _look(self) -> None:
@@ -93,7 +97,9 @@ class Cycles:
     def _end_cycle(self) -> None:
         side = self._side
         totals = side.watch.totals(side.freezer.children()) | {"checkpoints": len(self.checkpoints)}
-        self.boundaries.append(Boundary(len(side.slices), side.seconds, side.load.transactions_so_far(), totals))
+        self.boundaries.append(
+            Boundary(len(side.slices), side.seconds, side.load.transactions_so_far(), totals)
+        )
         self._began, self._is_requested = time.monotonic(), False
         if self.warm is None and len(self.boundaries) >= 3:
             self.has_settled = not is_speeding_up(self.boundaries[-3:], side.load.unlogged_transactions)

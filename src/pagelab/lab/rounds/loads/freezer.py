@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from pagelab.base.processes import start_process
+from pagelab.lab.meters.process_table import ProcessTable, process_stat
 
 _GUARD = 'while read -r line; do pids=$line; done; [ -z "$pids" ] || kill -CONT $pids'
 _POLL_SECONDS = 0.0001
@@ -23,7 +24,7 @@ _IN_DISK_WAIT, _AT_REST = "D", ("T", "t", "Z", "X", "")
 class Freezer:
     def __init__(self, postmaster: int) -> None:
         self._postmaster = postmaster
-        self._is_child: dict[tuple[str, int], bool] = {}
+        self._processes = ProcessTable()
         self._guarded: list[int] = []
         self._stopped: list[int] = []
         self._guard = start_process(
@@ -46,7 +47,7 @@ class Freezer:
         started = last_disk_wait = time.monotonic()
         while children and time.monotonic() < started + _LONGEST_WAIT_SECONDS:
             time.sleep(_POLL_SECONDS)
-            states = {pid: state_of(pid) for pid in children}
+            states = {pid: process_stat(pid).state for pid in children}
             if _IN_DISK_WAIT in states.values():
                 last_disk_wait = time.monotonic()
             children = [pid for pid, state in states.items() if state not in _AT_REST]
@@ -62,16 +63,7 @@ class Freezer:
         self._guard.communicate()
 
     def children(self) -> list[int]:
-        """Return the postmaster's children. Only the processes that are new since the last call are read."""
-        known, self._is_child = self._is_child, {}
-        with os.scandir("/proc") as entries:
-            for entry in entries:
-                if entry.name.isdigit():
-                    key = entry.name, entry.inode()  # A process id that is used again has another inode.
-                    self._is_child[key] = (
-                        known[key] if key in known else _status(int(entry.name))[1] == self._postmaster
-                    )
-        return [int(name) for (name, _), is_child in self._is_child.items() if is_child]
+        return self._processes.children_of(self._postmaster)
 
     def _tell_guard(self, pids: list[int]) -> None:
         assert self._guard.stdin is not None
@@ -81,21 +73,7 @@ class Freezer:
 
 
 def is_waiting_for_disk(pid: int) -> bool:
-    return state_of(pid) == _IN_DISK_WAIT
-
-
-def state_of(pid: int) -> str:
-    return _status(pid)[0]
-
-
-def _status(pid: int) -> tuple[str, int]:
-    """Return a process's state and its parent, or an empty state if it has gone."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            state, parent, _ = file.read(512).rpartition(b")")[2].split(maxsplit=2)
-    except (OSError, ValueError):
-        return "", 0
-    return state.decode(), int(parent)
+    return process_stat(pid).state == _IN_DISK_WAIT
 
 
 def _send(pids: Iterable[int], number: signal.Signals) -> None:

@@ -119,7 +119,9 @@ class LoadRound:
     def _begin_cycles(self, sliced: SlicedSide, stack: ExitStack) -> None:
         sliced.freezer.resume()
         if self._workload.steady:
-            self._cycles[sliced] = Cycles(sliced, self._pace, stretch_of(self._workload, len(self._sides)), stack)
+            self._cycles[sliced] = Cycles(
+                sliced, self._pace, stretch_of(self._workload, len(self._sides)), stack
+            )
 
     def _start_load(self, sliced: SlicedSide, seconds_until_a_stop: float) -> None:
         seen = self._survey.observations[self._sides.index(sliced)]

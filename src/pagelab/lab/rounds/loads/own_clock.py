@@ -67,10 +67,12 @@ class OwnClock:
         return Timeline(
             step_seconds=step,
             transactions_per_second=[round(len(each) / step, 1) for each in steps],
-            median_latency_seconds=[round(float(np.median(each)), 6) if len(each) else None for each in steps],
+            median_latency_seconds=[
+                round(float(np.median(each)), 6) if len(each) else None for each in steps
+            ],
             longest_latency_seconds=[round(float(each.max()), 6) if len(each) else None for each in steps],
-            measured=(self._own_starts[first], self._own_starts[end]),
-            checkpoints=[tuple(self.at(np.array(each))) for each in checkpoints],
+            measured=(float(self._own_starts[first]), float(self._own_starts[end])),
+            checkpoints=[tuple(self.at(np.array(each)).tolist()) for each in checkpoints],
         )
 
     def _slice_at(self, moments: Numbers) -> "np.typing.NDArray[np.intp]":

@@ -71,7 +71,9 @@ def pace_of(job: Job, survey: Survey, slice_counts: tuple[int, int]) -> Pace:
     if first:
         ageing = sides * (first + measured)
         return pace._replace(cycle_seconds=first, checkpoint_kind="immediate", ageing_seconds=ageing)
-    ageing = _timed_round_seconds(job) if has_default_spacing(job.workload, job.settings) else 4 * sides * measured
+    ageing = (
+        _timed_round_seconds(job) if has_default_spacing(job.workload, job.settings) else 4 * sides * measured
+    )
     return pace._replace(checkpoint_kind="spread", ageing_seconds=ageing)
 
 

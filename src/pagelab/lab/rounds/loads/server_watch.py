@@ -78,5 +78,5 @@ def _written_bytes(pid: int) -> int:
     """Return what a process has written to files. The kernel leaves out what it sent to its client."""
     try:
         return int(re.findall(r"wchar: (\d+)", Path(f"/proc/{pid}/io").read_text())[0])
-    except (FileNotFoundError, ProcessLookupError):
+    except (FileNotFoundError, ProcessLookupError):  # Its figure has passed to the postmaster.
         return 0

@@ -13,6 +13,7 @@ from pagelab.lab.load.client import Operation, OperationFailed, Span
 from pagelab.lab.load.running_load import RunningLoad, TransactionLog
 from pagelab.lab.load.side import Side
 from pagelab.lab.meters.meter import Meter
+from pagelab.lab.meters.process_table import cpu_seconds
 from pagelab.lab.rounds.loads.freezer import Freezer, is_waiting_for_disk
 from pagelab.lab.rounds.loads.server_watch import ServerWatch, own_connection
 from pagelab.lab.rounds.loads.wal_segments import WalSegments
@@ -98,8 +99,8 @@ class SlicedSide:
         watched = seconds * _WATCHED_SHARE
         time.sleep(seconds - watched)
         since, used = time.monotonic(), None
-        while used is None or used == _cpu_nanoseconds(self.load.pid):
-            used = _cpu_nanoseconds(self.load.pid)
+        while used is None or used == cpu_seconds(self.load.pid):
+            used = cpu_seconds(self.load.pid)
             self._wait(watched, since=since)
         deadline = time.monotonic() + _LONGEST_CHECKPOINT_WAIT_SECONDS
         while is_waiting_for_disk(self.watch.checkpointer) and time.monotonic() < deadline:
@@ -108,7 +109,9 @@ class SlicedSide:
     def _wait(self, seconds: float, *, since: float) -> None:
         limit = self.side.placement.timeout_seconds
         if time.monotonic() - since > limit:
-            raise OperationFailed(f"a transaction ran past the time limit of {format_seconds(limit)} (--timeout)")
+            raise OperationFailed(
+                f"a transaction ran past the time limit of {format_seconds(limit)} (--timeout)"
+            )
         time.sleep(seconds)
         self.load.check()
 
@@ -135,8 +138,3 @@ class SlicedSide:
     def _extend_last_slice(self, seconds: float) -> None:
         self.slices[-1] = self.slices[-1]._replace(end=self.slices[-1].end + seconds)
         self.seconds += seconds
-
-
-def _cpu_nanoseconds(pid: int) -> int:
-    """Return the CPU time of all of a process's threads, from the clock that clock_getcpuclockid() names."""
-    return time.clock_gettime_ns(~pid << 3 | 2)

@@ -31,7 +31,7 @@ _PREWARM = f"""
         FROM forks WHERE blocks > 0
     )
     SELECT coalesce(bool_and(blocks <= room), true),
-        sum(CASE WHEN room > 0 THEN pg_temp.prewarm(oid, 'buffer', fork, 0, least(blocks, room)::int8 - 1) END)
+        sum(pg_temp.prewarm(oid, 'buffer', fork, 0, least(blocks, room)::int8 - 1)) FILTER (WHERE room > 0)
     FROM placed
 """
 

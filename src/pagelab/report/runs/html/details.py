@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pagelab.base.units import format_size
 from pagelab.lab import Result, Run
-from pagelab.report.runs.counters import COUNTERS, LOAD, changed_counters
+from pagelab.report.runs.counters import COUNTERS, LOAD, LOAD_COUNTERS, changed_counters, counter_name
 from pagelab.report.runs.wording import once_for_all_measures
 from pagelab.report.tables.table import Table
 
@@ -45,12 +45,12 @@ def counter_rows(run: Run) -> list[tuple[Result, list[list[str]]]]:
 def all_counters(result: Result, names: dict[str, str]) -> Table:
     old, new = (side.load | side.counters for side in (result.on_baseline, result.on_variant))
     rows = []
-    for kind, (name, show) in (LOAD | COUNTERS).items():
+    for kind, (name, show) in (LOAD | COUNTERS | LOAD_COUNTERS).items():
         for key in sorted(key for key in old | new if key.partition(".")[0] == kind):
             if old.get(key) or new.get(key):
                 part = key.partition(".")[2]  # This names a resource manager, or is empty for a total.
                 cells = [show(side.get(key, 0)) if part or key in side else "-" for side in (old, new)]
-                rows.append([f"{name}: {part}" if part else name, *cells])
+                rows.append([counter_name(result, key, f"{name}: {part}" if part else name), *cells])
     columns = ["counter", names[result.baseline], names[result.variant]]
     return Table(columns, rows, columns[1:], result.full_label)
 

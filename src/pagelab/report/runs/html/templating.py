@@ -5,8 +5,8 @@ import functools
 import jinja2
 
 from pagelab.base.units import format_seconds
-from pagelab.report.runs import pgbench_load, profiles, wording
-from pagelab.report.runs.html import details, flames, steps, sweeps, verdicts
+from pagelab.report.runs import copy_rates, counted_functions, counters, pgbench_load, profiles, wording
+from pagelab.report.runs.html import details, flames, steps, sweeps, timelines, verdicts
 from pagelab.report.tables.table import Styled, cell_text, printable
 
 _TONES = {"red": "slower", "green": "faster", "yellow": "unsure", "bold": "strong"}
@@ -28,7 +28,8 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         finalize=_shown,
     )
-    helpers = (details, flames, pgbench_load, profiles, steps, sweeps, verdicts, wording)
+    helpers = [copy_rates, counted_functions, counters, details, flames, pgbench_load, profiles]
+    helpers += [steps, sweeps, timelines, verdicts, wording]
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in helpers}
     environment.filters |= {"seconds": format_seconds, "text": cell_text, "tone": _tone}
     return environment
