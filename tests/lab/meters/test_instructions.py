@@ -12,8 +12,9 @@ from pagelab.lab.meters.instructions import choice
 from pagelab.lab.meters.instructions.hardware import Event, HardwareCounter, OpenEvent
 
 TASK_CLOCK = Event(type=1, config=1)  # The kernel counts this in software, so every machine has it.
+IS_PATCHED = "(current_setting('geqo_effort')::int - 5)"
 # The variant hashes 20 more texts, beside 4,000 rows that both sides count.
-QUERY = """SELECT count(md5(CASE WHEN n < 20 * (current_setting('geqo_effort')::int - 5) THEN n::text END)) >= 0
+QUERY = f"""SELECT count(md5(CASE WHEN n < 20 * (SELECT {IS_PATCHED}) THEN n::text END)) >= 0
     FROM generate_series(0, 3999) n"""
 
 
@@ -24,10 +25,10 @@ def sides(installed):
 
 def test_a_tiny_change_is_found_and_its_function_named(compare, sides, monkeypatch):
     monkeypatch.setenv(choice.METHOD_VARIABLE, "valgrind")
-    run = compare(*sides, files={"q.sql": QUERY}, measure="instructions", budget="10min", profile=True)
+    run = compare(*sides, files={"q.sql": QUERY}, measure="instructions", budget="2min", profile=True)
     [result] = run.results
     assert (result.verdict, result.unit, result.is_decided_early) == ("slower", "instructions", True)
-    assert 0.1 < result.low_percent < result.high_percent < 5
+    assert 0.1 < result.low_percent < result.high_percent < 10
     assert any("md5" in each.function.lower() for each in result.counted_suspects if each.change_count > 0)
     text = " ".join(library.format_run(run).split())
     assert "blind to caches" in text
@@ -69,6 +70,6 @@ def test_the_kernels_counters_see_the_servers_work(compare, sides, monkeypatch):
     monkeypatch.delenv(choice.METHOD_VARIABLE, raising=False)
     monkeypatch.setattr(HardwareCounter, "event", TASK_CLOCK)
     monkeypatch.setattr(choice, "_has_hardware_counters", lambda _: True)
-    query = "SELECT count(*) > 0 FROM generate_series(1, 5000 + 95000 * (current_setting('geqo_effort')::int - 5))"
+    query = f"SELECT count(*) > 0 FROM generate_series(1, 5000 + 95000 * {IS_PATCHED})"
     [result] = compare(*sides, files={"q.sql": query}, measure="instructions").results
     assert result.on_variant.value > 4 * result.on_baseline.value

@@ -82,7 +82,7 @@ def _counting_servers(
                 for pid in children_of([side.server.pid for side in sides if not side.client.starts_server]):
                     with suppress(OSError):  # The backends were pinned to one core, as for timing.
                         os.sched_setaffinity(pid, cores)
-                yield counters
+                yield {side: counters[side] for side in sides}  # They were started in another order.
         except WorkloadFailed as failure:
             if any(_UNKNOWN_INSTRUCTION in side.server.log() for side in counters):
                 cause = (
