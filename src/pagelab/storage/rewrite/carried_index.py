@@ -27,7 +27,7 @@ class IndexDefinition(NamedTuple):
 class IndexSize(NamedTuple):
     blocks: int
     entries: int
-    depth: int | None = None
+    depth: int = 0  # Only a B-tree has one.
 
 
 class RewrittenIndex(NamedTuple):

@@ -49,7 +49,7 @@ def rewrite_gin(
     if index.relation.persistence == "unlogged":
         write_init_fork(context, path)
     return RewrittenIndex(
-        IndexSize(blocks, renumbering.indexed_rows, depth=0),
+        IndexSize(blocks, renumbering.indexed_rows),
         most_bytes,
         unfit,
         why_rebuilt=why_rebuilt,
