@@ -20,6 +20,8 @@ SEEDS = [
     ("4k", "8k", 11, "command line", Outcome.EQUAL),
     ("4k", "8k", 23, "unique over duplicates", Outcome.EQUAL),
     ("4k", "8k", 8, "loss", Outcome.REFUSED_LOSS),
+    ("8k", "4k", 90, "hash split", Outcome.EQUAL),
+    ("4k", "8k", 90, "standby", Outcome.EQUAL),
 ]
 
 

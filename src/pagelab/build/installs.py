@@ -1,5 +1,6 @@
 """A PostgreSQL installation that can be run, whether pagelab built it or the user named it with bindir=."""
 
+import functools
 import os
 import re
 import shutil
@@ -31,9 +32,13 @@ from pagelab.registry.builds import Build
 @dataclass(frozen=True)
 class Install:
     bindir: Path
-    identity: str  # Changes when the server or one of its libraries does.
     version: str
     build: Build | None  # None for the user's own install.
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Return a digest that changes when the server or one of its libraries does."""
+        return _identity(self.bindir)
 
     @property
     def major(self) -> int:
@@ -65,7 +70,7 @@ def ensure_install(spec: Spec) -> Install:
             f'"{bindir}/postgres" is not PostgreSQL',
             hint="Set bindir= to the bin directory of an installation.",
         )
-    return Install(bindir, _identity(bindir), version[1], build)
+    return Install(bindir, version[1], build)
 
 
 def find_bindir(location: str) -> Path:

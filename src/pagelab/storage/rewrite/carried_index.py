@@ -59,7 +59,7 @@ class Renumbering:
         live, digest, wrongly_killed = renumber(tids, *self._heap.tid_map)
         if live < len(tids):
             pointers = self._heap.line_pointers
-            pointers.require_whole(pointers.loss_shown_by(self._index, old_tids[tids == GONE]))
+            pointers.require_whole(pointers.loss_shown_by(self._index, old_tids.compress(tids == GONE)))
         if wrongly_killed:
             raise mismatch(
                 f"Row {block_and_offset(wrongly_killed)} is live, but its entry is marked as dead."
