@@ -20,7 +20,7 @@ CREATE TABLE letters AS
     FROM generate_series(1, 300) i;
 CREATE TABLE keys AS SELECT left(body, 900) AS key FROM letters LIMIT 3;
 CREATE INDEX long_keys ON keys (key);
-CREATE INDEX hashed ON keys USING hash (key);
+CREATE INDEX prefixes ON keys USING spgist (key);
 """
 # Its cost is set by the block size, so that the right answer does not rest on this machine's speed.
 FAVOURS_4K = "SELECT count(*) FROM letters, pg_sleep(0.05 * (current_setting('block_size') <> '4096')::int)"

@@ -7,7 +7,7 @@ import pytest
 from pagelab.advice.candidates import BlockSizes, parse_candidates
 from pagelab.advice.decision import decide
 from pagelab.errors import Refused
-from pagelab.lab.analysis.result_types import Failure
+from pagelab.lab.analysis.result_types import Failure, Measured, Result
 from pagelab.lab.analysis.statistics import estimate
 from pagelab.lab.load.answers import ROWS_DIFFER
 
@@ -18,6 +18,7 @@ SIZES = {
     "32k": BlockSizes(32768, 8192),
     "8k, WAL 4k": BlockSizes(8192, 4096),
 }
+SIDE = Measured(1, {}, {}, "", {})
 SURE, NOISY = 0.001, 0.2
 
 
@@ -27,17 +28,9 @@ def decided(changes, failures=()):
     for variant, workloads in changes.items():
         for number, (centre, spread) in enumerate(workloads):
             found = estimate([centre - spread, centre + spread] * 3, 1, 2)
+            figures = found.change, found.low, found.high, found.verdict, 6, found.rounds_needed
             results.append(
-                SimpleNamespace(
-                    variant=variant,
-                    label=f"w{number}",
-                    change_percent=found.change,
-                    low_percent=found.low,
-                    high_percent=found.high,
-                    verdict=found.verdict,
-                    seconds_needed=found.rounds_needed,
-                    fails_more="",
-                )
+                Result(f"w{number}", "", variant, "8k", {}, *figures, "seconds", SIDE, SIDE, 1, ())
             )
     run = SimpleNamespace(results=results, failures=failures, margin_percent=2)
     return decide(run, PRESENT, [SIZES[name] for name in changes])

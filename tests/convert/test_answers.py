@@ -35,9 +35,9 @@ def test_indexes_are_rebuilt_under_settings_from_every_level(old_with, scratch, 
         DAY,
         f"""create table d as select 'running dogs chevaux' body, at, bytea '\\001' v, pi() f
             from ({EVENINGS}) evenings""",
-        "create index d_doc on d using gin (doc(body))",
-        "create index d_local on d using gin (local_doc(body))",
-        "create index d_day on d using brin (day(at)); create index d_v on d using hash ((v::text))",
+        "create index d_doc on d using gist (doc(body))",
+        "create index d_local on d using gist (local_doc(body))",
+        "create index d_day on d using brin (day(at)); create index d_v on d using spgist ((v::text))",
         "create index d_f on d using spgist ((f::text)); create index d_tree on d (day(at), (v::text))",
         bytea_output="escape",
     )
@@ -67,7 +67,7 @@ def test_the_settings_of_the_role_that_writes_a_table_count(old_with, scratch, b
         "create role app login; alter role app in database postgres set timezone = 'Asia/Tokyo'",
         "create role reader login; alter role reader set timezone = 'America/Lima'",
         f"set timezone = 'Asia/Tokyo'; create table t as {EVENINGS}; alter table t owner to app",
-        "create index t_day on t using hash (day(at)); create index on t (day(at), at)",
+        "create index t_day on t using brin (day(at)); create index on t (day(at), at)",
         "grant select on t to reader",
     )
     assert [
@@ -96,7 +96,7 @@ def test_other_roles_code_matters_only_if_the_functions_may_reach_it(old_with, s
         """create function meaning(text) returns text immutable language plpgsql set search_path = public as
            $$begin return (select lower(meaning) from synonyms where word = $1);
            exception when others then return $1; end$$""",
-        "create table t as select 'a' v; create index t_v on t using hash (meaning(v))",
+        "create table t as select 'a' v; create index t_v on t using spgist (meaning(v))",
         "alter function meaning reset search_path",
         "set role other; create function unrelated() returns int language sql as 'select 1'",
     )

@@ -12,7 +12,7 @@ from judging import blockers_of, checked_and_converted, one, one_of, serve, thro
 
 from pagelab import PagelabError, Step, convert_cluster
 from pagelab.base.accounts import server_account
-from pagelab.base.processes import run_program
+from pagelab.base.processes import run_program, start_process
 from pagelab.convert import phases
 from pagelab.server import SingleUser
 from pagelab.server.private_server import create_private_cluster
@@ -196,7 +196,7 @@ def test_no_server_outlives_an_interrupted_rebuild(old_with, scratch, number):
         return titles
 
     command = [sys.executable, "-c", STOPPED_WHILE_REBUILDING, old, scratch / "new"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run:
+    with start_process(command, stderr=subprocess.DEVNULL) as run:
         try:
             wait_until(lambda: any(b"REINDEX" in title for title in servers()))
         finally:

@@ -152,6 +152,20 @@ def test_hash_indexes_of_every_shape(scratch, bindir, source, target):
         assert_finds_every_row(connection, "loose", "id", "unlogged")
 
 
+def test_missing_entries_are_a_blocker_unless_their_keys_may_be_null(old_with, scratch, bindir):
+    old = old_with(
+        "create table strict (k int not null); create table lax (k int); insert into lax values (1), (null)",
+        "alter table lax add not null k not valid; insert into strict values (1)",
+        "create index strict_k on strict using hash (k); create index on lax using hash (k)",
+    )
+    with connected(bindir("8k"), old) as connection:
+        file = old / one(connection, "select pg_relation_filepath('strict_k')")
+        stale = file.read_bytes()
+        connection.execute("insert into strict values (2)")
+    file.write_bytes(stale)
+    assert blockers_of(old, scratch / "new", block_size="4k") == [("damage", "strict_k")]
+
+
 @pytest.mark.parametrize("stage", hash_splits.STAGES)
 def test_a_crash_in_the_middle_of_a_split(old_with, scratch, bindir, stage):
     old = old_with()

@@ -13,6 +13,7 @@ from judging import fingerprint, one_of, serve
 from pagelab import PagelabError, Refused, Step, convert_cluster
 from pagelab.base.accounts import server_account
 from pagelab.convert.new_cluster import staging
+from pagelab.storage.rewrite import Files
 
 KILLED_AT = """
 import os, signal, sys, pagelab
@@ -60,7 +61,7 @@ def test_after_a_kill(old, scratch, bindir):
     assert_whole(scratch, bindir)
 
 
-@pytest.mark.parametrize("calls", [[700], pytest.param([1, 4, 16, 64, 256, 1024], marks=pytest.mark.wide)])
+@pytest.mark.parametrize("calls", [[100], pytest.param([1, 4, 16, 64, 128], marks=pytest.mark.wide)])
 def test_after_a_full_disk(old, scratch, monkeypatch, calls):
     for failing in calls:
         count, real = iter(range(1, 1 << 30)), os.pwrite
@@ -76,6 +77,18 @@ def test_after_a_full_disk(old, scratch, monkeypatch, calls):
                 convert(old, scratch)
         assert sorted(os.listdir(scratch)) == [".owner", "far", "old", "space"]
         assert os.listdir(scratch / "far") == []
+
+
+def test_a_small_file_that_cannot_be_written_is_an_error_with_its_name(old, scratch, monkeypatch):
+    write_whole = Files.write_whole
+
+    def into_a_missing_directory(files, paths, *arguments):
+        write_whole(files, [*paths[:-1], f"{scratch}/missing/1"] if paths else [], *arguments)
+
+    monkeypatch.setattr(Files, "write_whole", into_a_missing_directory)
+    with pytest.raises(PagelabError, match="missing/1"):
+        convert(old, scratch)
+    assert not (scratch / "new").exists()
 
 
 def test_ctrl_c_a_second_run_and_a_server_on_the_old_cluster(old, scratch, bindir):

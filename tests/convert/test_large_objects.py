@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from judging import assert_sound, one, serve
 
-from pagelab import check_conversion, convert_cluster
+from pagelab import Refused, check_conversion, convert_cluster
 from pagelab.server.private_server import create_private_cluster
 from pagelab.storage.format import pglz_writer as pglz
 from pagelab.storage.format.compression import PGLZ, expand
@@ -91,3 +91,15 @@ def test_streams_expand_to_what_was_compressed_and_joined():
         output = np.empty(2 * size + zeros, np.uint8)
         assert expand(PGLZ, joined[: tail[0]], output)
         assert output.tobytes() == raw.tobytes() + bytes(zeros) + raw.tobytes()
+
+
+def test_an_object_may_end_exactly_at_the_new_limit(old_with, scratch, bindir):
+    most_bytes = (2**31 - 1) * 1024
+    old = old_with(f"select lo_create(1), lo_put(1, {most_bytes - 3}, 'abc')")
+    convert_cluster(old, scratch / "new", block_size="4k")
+    with serve(bindir("4k"), scratch / "new") as server, server.connect() as connection:
+        assert connection.execute(f"select lo_get(1, {most_bytes - 3}, 9)").fetchone() == (b"abc",)
+    with serve(bindir("8k"), old) as server, server.connect() as connection:
+        connection.execute(f"select lo_put(1, {most_bytes}, 'd')")
+    with pytest.raises(Refused, match="is too long"):
+        convert_cluster(old, scratch / "longer", block_size="4k")

@@ -78,8 +78,9 @@ def damaged_by_inspection(old, **options):
 def test_every_kind_of_evidence_is_used(old, file_of, scratch, harm):
     for table in (*WITNESSES, "inverted", "counted", "toasted", "pg_largeobject"):
         HARMS[harm](file_of(table))
-    proven = sorted([*WITNESSES, "pg_largeobject"])
-    suspected = ["inverted", "toasted"] if harm == "zeroed" else ["counted", "inverted", "toasted"]
+    # VACUUM can leave GIN entries beyond the table's end, but never a page of zeros amid the others.
+    proven = sorted([*WITNESSES, "pg_largeobject", *["inverted"] * (harm == "zeroed")])
+    suspected = ["toasted"] if harm == "zeroed" else ["counted", "inverted", "toasted"]
     found = set(blockers_of(old, scratch / "new", block_size="4k"))
     assert sorted(name for kind, name in found if kind == "damage") == proven
     assert [

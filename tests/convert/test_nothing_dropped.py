@@ -1,7 +1,6 @@
 """What the old cluster has besides its relations reaches the new one, or is named."""
 
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -139,6 +138,11 @@ def test_libpq_variables_in_the_environment_change_nothing(old_with, scratch, pa
     pagelab("convert", old_with(), scratch / "new", "--block-size=4k", env=hostile)
 
 
+PEAK_KB_OF_COMMAND = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
 def test_memory_does_not_grow_with_the_number_of_tables_whose_values_move(old_with, scratch):
     old = old_with(
         """do $$begin for n in 1..600 loop execute format('create table t%s (t text) with
@@ -147,7 +151,6 @@ def test_memory_does_not_grow_with_the_number_of_tables_whose_values_move(old_wi
     )
     check_conversion(old, block_size="4k")  # Compiling would take more memory than converting.
     command = [PAGELAB, "convert", old, scratch / "new", "--block-size=4k", "--work-mem=16MB"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    assert usage.ru_maxrss < 500 * 1024  # In kB.
+    # A child's peak starts at its parent's size, so a small process must be the parent.
+    peak_kb = subprocess.check_output([sys.executable, "-c", PEAK_KB_OF_COMMAND, *command])
+    assert int(peak_kb) < 500 * 1024

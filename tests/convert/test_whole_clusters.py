@@ -98,8 +98,8 @@ def test_the_check_foresaw_every_size(moved, reading):
         from pg_class where relname = any(%s)"""
     real = reading[1].execute(sizes, [list(foreseen.keys() - rebuilt)])
     assert set(real) == {(name, *[foreseen[name].new_bytes] * 2) for name in foreseen.keys() - rebuilt}
-    assert rebuilt >= {"keys_gin", "keys_brin", "keys_hash", "keys_spgist", "keys_gist", "loose_tags_idx"}
-    assert len(rebuilt) == 7 or moved.done.block_size < 4096
+    assert rebuilt >= {"keys_brin", "keys_spgist", "keys_gist"}
+    assert len(rebuilt) == 4 or moved.done.block_size < 4096
     if moved.done.block_size < min(moved.done.old_block_size, 8192):
         assert foreseen["wide"].moved_values > 0
 

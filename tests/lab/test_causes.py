@@ -34,7 +34,11 @@ def test_a_pgbench_script_that_aborts_names_its_cause_and_line(compare):
 def test_a_script_with_a_pipeline_is_measured(compare):
     script = "\\set i random(1, 9)\n\\startpipeline\nSELECT :i;\nSELECT :i + 1;\n\\endpipeline"
     [result] = compare(files={"piped.sql": script}).results
-    assert (result.on_variant.load["attempted_transactions"], result.warnings) == (600, ())
+    assert (result.protocol, result.on_variant.load["failed_transactions"], result.warnings) == (
+        "extended",
+        0,
+        (),
+    )
 
 
 def test_an_sql_error_is_printed_once_with_its_line(lab, installed, pagelab):

@@ -297,7 +297,7 @@ def test_every_kind_of_run_is_readable(scheme, width, shapes, view, browser):
 def poisoned(value, field=""):
     """With markup after every text that is not one of pagelab's own words."""
     if dataclasses.is_dataclass(value):
-        own = {"verdict", "state", "kind", "side", "counters", "forecast", "unit", "fails_more"}
+        own = {"verdict", "state", "kind", "side", "counters", "forecast", "unit", "fails_more", "quantity"}
         names = {each.name for each in dataclasses.fields(value)} - own
         return replace(value, **{name: poisoned(getattr(value, name), name) for name in names})
     if isinstance(value, dict):

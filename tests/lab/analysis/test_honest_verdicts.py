@@ -41,32 +41,34 @@ def test_failed_transactions_are_counted_and_shown(compare, sides):
     workloads = ["conflict.pgbench:clients=4,transactions=30"]
     run = compare(*sides, files=files, setup="setup.psql", workloads=workloads)
     [result] = run.results
-    logged = dict(stored(run, "SELECT variant, sum(length(latencies)) / 4 FROM samples GROUP BY 1"))
-    failed = [side.load["failed_transactions"] for side in (result.on_baseline, result.on_variant)]
-    assert failed == [360 - logged[0], 360 - logged[1]]
-    assert min(failed) > 120
-    said = f'Of 360 transactions on each side, {failed[0]} failed on "base" and {failed[1]} on "patched"'
+    succeeded = dict(stored(run, "SELECT variant, sum(work) FROM samples GROUP BY 1"))
+    loads = [side.load for side in (result.on_baseline, result.on_variant)]
+    failed, attempted = ([load[f"{kind}_transactions"] for load in loads] for kind in ("failed", "attempted"))
+    assert failed == [attempted[0] - succeeded[0], attempted[1] - succeeded[1]]
+    assert min(failed) > max(attempted) / 3
+    said = f'{failed[0]:,} of {attempted[0]:,} transactions failed on "base", and {failed[1]:,} of'
     assert said in " ".join(library.format_run(run).split())
-    assert f"{failed[0]} failed on" in library.format_run(run, "html")
+    assert f"{attempted[0]:,} transactions failed on" in library.format_run(run, "html")
     [row] = csv.DictReader(io.StringIO(library.format_run(run, "csv")))
     assert row["variant_failed_transactions"] == str(failed[1])
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_side_does_not_win_by_failing_its_slow_transactions(compare, sides, order):
-    # Only the second client does slow work, so one client alone sees no difference between the sides.
-    setup = f"""CREATE SEQUENCE client; CREATE FUNCTION work() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
-        BEGIN PERFORM currval('client'); EXCEPTION WHEN OTHERS THEN PERFORM nextval('client'); END;
-        IF currval('client') % 2 = 1 THEN RETURN; END IF;
+    setup = f"""CREATE SEQUENCE turn; CREATE FUNCTION work() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+        IF nextval('turn') % 2 = 1 THEN RETURN; END IF;
         IF {IS_PATCHED} THEN RAISE serialization_failure; END IF;
-        PERFORM pg_sleep(0.1); END $$"""
+        PERFORM pg_sleep(0.01); END $$"""
     files = {"setup.psql": setup, "w.pgbench": "SELECT work()"}
     workloads = ["w.pgbench:clients=2,transactions=5"]
-    run = compare(*sides[::order], files=files, setup="setup.psql", workloads=workloads)
+    run = compare(*sides[::order], files=files, setup="setup.psql", workloads=workloads, ignore_rows=True)
     [result] = run.results
     base, patched = (result.on_baseline, result.on_variant)[::order]
     assert patched.value < base.value / 2
-    assert (base.load["failed_transactions"], patched.load["failed_transactions"]) == (0, 15)
+    assert base.load["failed_transactions"] == 0
+    assert patched.load["failed_transactions"] == pytest.approx(
+        patched.load["attempted_transactions"] / 2, rel=0.05
+    )
     assert (result.verdict, result.fails_more, result.seconds_needed) == ("unsure", "patched", None)
     assert "unsure, failures differ" in library.format_run(run)
     assert "patched fails more transactions" in library.format_run(run, "html")

@@ -15,7 +15,8 @@ from pagelab.lab.study.model import make_study
 
 # This setting stands in for a patch that doubles some cost.
 FACTOR = "(current_setting('geqo_effort')::int - 4)"
-# It spins until its own process has used this much more CPU time, as the kernel counts it.
+# `hold` has two copies of its text at the peak.
+# `burn` spins until its own process has used this much more CPU time, as the kernel counts it.
 BURN = """CREATE FUNCTION used() RETURNS numeric PARALLEL SAFE LANGUAGE sql
         AS $$ SELECT split_part(pg_read_file('/proc/self/schedstat'), ' ', 1)::numeric / 1e9 $$;
     CREATE FUNCTION burn(seconds numeric) RETURNS int PARALLEL SAFE LANGUAGE plpgsql AS $$
@@ -57,7 +58,7 @@ def test_memory_is_the_private_peak_of_backends_and_workers(compare, sides):
     files = {
         "setup.psql": f"{BURN} CREATE TABLE big AS SELECT repeat('x', 1000) FROM generate_series(1, 30000)",
         "brief.sql": f"SELECT length(repeat('x', (80 << 20) / {FACTOR})) > 0",
-        "worker.sql": f"{IN_A_WORKER} SELECT hold(40 * {FACTOR})",
+        "worker.sql": f"{IN_A_WORKER} SELECT hold(20 * {FACTOR})",
         "shared.sql": "SELECT count(*) FROM big",
     }
     run = compare(*sides, files=files, setup="setup.psql", measure="memory")

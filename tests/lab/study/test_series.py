@@ -27,7 +27,7 @@ def test_each_patch_against_the_one_before_and_the_base(repository, pagelab):
     assert [step["title"] for step in shown["series"]] == ["Make it quicker", "Größe <b>|"]
     assert shown["command"].startswith("pagelab series 'source=")
     markdown = library.format_run(library.read_run("run"), "markdown")
-    assert r"| patch 2 | Größe \<b\>\| | slower: cost +10.0% |" in markdown
+    assert r"| patch 2 | Größe \<b\>\| | slower: cost (cost) +10.0% |" in markdown
 
 
 def test_every_form_of_a_series_gives_the_same_steps(repository, scratch):

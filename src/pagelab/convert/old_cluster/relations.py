@@ -189,6 +189,7 @@ def _read_indexes(schema: DatabaseSchema) -> Iterator[Index]:
             for one, kind, collation in zip(_oids(classes), types, _oids(collations), strict=True)
         ]
 
+    never_null = functools.cache(lambda: _never_null_columns(schema))
     for oid, is_unique, excludes, is_valid, keys, collations, classes, *expressions in rows.select(
         "pg_index", *names
     ):
@@ -196,7 +197,10 @@ def _read_indexes(schema: DatabaseSchema) -> Iterator[Index]:
             continue
         types, bytewise = keys_of(classes, collations)
         key_columns = memoryview(keys[_VECTOR_HEADER_BYTES:]).cast("h").tolist()
-        properties = bool(is_unique), bool(is_valid), bool(expressions[-1])
+        has_no_nulls = (
+            relation.access_method == "hash" and (relation.table_oid, key_columns[0]) in never_null()
+        )
+        properties = bool(is_unique), bool(is_valid), bool(expressions[-1]), has_no_nulls
         yield Index(
             IndexDefinition(relation, rows.columns[oid], bytewise, *properties),
             enforces_constraint=bool(is_unique or excludes),
@@ -204,6 +208,18 @@ def _read_indexes(schema: DatabaseSchema) -> Iterator[Index]:
             key_types=types,
             table_columns=range(1, MOST_COLUMNS + 1) if any(expressions) else key_columns,
         )
+
+
+def _never_null_columns(schema: DatabaseSchema) -> set[tuple[int, int]]:
+    """Return the NOT NULL columns of the tables that have a hash index, unless that is NOT VALID."""
+    tables = {one.table_oid or 0 for one in schema.relations.values() if one.access_method == "hash"}
+    for table, kind, is_validated in schema.rows.select(
+        "pg_constraint", "conrelid", "contype", "convalidated"
+    ):
+        if kind == ord("n") and not is_validated:
+            tables.discard(table)
+    columns = schema.rows.select("pg_attribute", "attrelid", "attnum", "attnotnull", oids=tables)
+    return {(table, number) for table, number, is_not_null in columns if is_not_null}
 
 
 def _empty_tables(schema: DatabaseSchema, sizes: dict[str, int]) -> set[int]:

@@ -22,6 +22,7 @@ class IndexDefinition(NamedTuple):
     is_unique: bool
     is_valid: bool
     is_partial: bool
+    has_no_null_keys: bool = False  # It is looked up only for a hash index, which leaves nulls out.
 
 
 class IndexSize(NamedTuple):

@@ -29,8 +29,8 @@ def rewrite_hash(
                 context.tick(entries.old_bytes / 2 if is_first_pass else 0)
             missed_a_split = is_first_pass and old.is_populating.any()
             if not missed_a_split and builder.suits(renumbering.live_entries):
-                # Rows with a null key have no entry, so having fewer entries than rows proves nothing.
-                if renumbering.live_entries >= heap.size.rows:
+                needs_every_row = index.is_valid and not index.is_partial and index.has_no_null_keys
+                if needs_every_row or renumbering.live_entries >= heap.size.rows:
                     renumbering.require_each_row_once()
                 return RewrittenIndex(builder.finish(old.meta.procid, old_bytes / 2))
         expected_entries, is_first_pass = renumbering.live_entries, False

@@ -70,7 +70,7 @@ def make_pieces(
         value, number, size = header_of(chunks, at)
         stored, method = chunks[at + HEADER_BYTES : chunk_bounds[index + 1]], load_u32(chunks, at + NOTE) - 1
         position, is_compressed = (number - FIRST_CHUNK) * len(old_chunk), method + 1 != UNCOMPRESSED
-        if position + size >= LAST_CHUNK_NUMBER * new_bytes:
+        if position + size > LAST_CHUNK_NUMBER * new_bytes:
             return TOO_LONG, index, count
         if is_compressed and not expand(method, stored, old_chunk[:size]):
             return DAMAGED, index, count

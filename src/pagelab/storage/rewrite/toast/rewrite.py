@@ -169,7 +169,7 @@ class Chunks:
             end = large_objects.LAST_CHUNK_NUMBER * self._new_bytes
             return TooLarge(
                 f"large object {value} is too long",
-                detail=f"At this block size it must end before byte {end:,}.",
+                detail=f"At this block size it can have {end:,} bytes at most.",
                 hint="Truncate or unlink it, or choose a larger block size.",
             )
         detail = "A chunk is duplicated, or cannot be decompressed."
