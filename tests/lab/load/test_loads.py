@@ -152,3 +152,17 @@ def test_no_stopped_process_outlives_pagelab(lab, sides, number):
         finally:
             process.send_signal(number)
     wait_until(lambda: all(process_stat(pid).state in ("", "Z") for pid in seen))
+
+
+def test_a_side_that_cannot_keep_the_rate_is_named(compare, sides):
+    files = {"q.pgbench": f"SELECT pg_sleep(0.04 * {IS_PATCHED})"}
+    result = only_result(compare(*sides, files=files, workloads="q.pgbench:rate=100,transactions=3"))
+    assert [warning.split()[0] for warning in result.warnings if "cannot keep up" in warning] == ['"patched"']
+
+
+def test_a_load_that_only_reads_has_no_verdict_on_wal_in_steady_state(compare, sides):
+    result = only_result(
+        compare(*sides, files={"q.pgbench": "SELECT 1"}, workloads="q.pgbench", steady=True, measure="wal")
+    )
+    assert (result.verdict, result.seconds_needed) == ("unsure", None)
+    assert any("is not judged" in warning for warning in result.warnings)

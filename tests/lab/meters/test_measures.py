@@ -178,3 +178,9 @@ def test_a_primary_that_names_nothing_is_refused(compare, sides, selector):
 def test_a_bad_measure_is_refused(options, said):
     with pytest.raises(library.Refused, match=said):
         make_study({"variants": ["8k", "4k"], **options})
+
+
+def test_having_a_setting_at_all_changes_no_memory(compare, installed):
+    sides = f"{installed},name=base", f"{installed},set.geqo_effort=5,name=alike"
+    [result] = compare(*sides, files={"q.sql": "SELECT 1"}, measure="memory").results
+    assert abs(result.change_percent) < 2

@@ -1,6 +1,7 @@
 """Add to a result what pgbench's transactions show, and under --steady what whole cycles do."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from pagelab.lab.analysis.statistics import Estimate, Total, estimate, ratios_of
 from pagelab.lab.analysis.transactions import PERCENTILES, RATE, Transactions
 from pagelab.lab.load.record import LoadRecord
 
-_CLOCK_SECONDS = 1e-6  # The resolution of pgbench's log.
+_LEAST_SHARE_OF_THE_RATE = 0.9
 _FOR_EACH_TRANSACTION = ("wal_bytes", "written_bytes", "growth_bytes")
 _IN_ALL = ("checkpoints", "autovacuums")
 _SHORT_CYCLES = (
@@ -93,6 +94,21 @@ def with_records(
     )
 
 
+def with_rate(result: Result, rate: float) -> Result:
+    """Say what the figures mean at a fixed rate, and which side fell behind it."""
+    notes = [f"Transactions arrived at {rate:,g} a second. The time is their mean latency, waiting included."]
+    for label, side in ((result.baseline, result.on_baseline), (result.variant, result.on_variant)):
+        attempted, failed = side.load["attempted_transactions"], side.load["failed_transactions"]
+        # The arrivals are random, so a short run can have somewhat fewer.
+        done, chance = side.load[RATE] * attempted / (attempted - failed), 3 / math.sqrt(attempted)
+        if done * (1 + chance) < _LEAST_SHARE_OF_THE_RATE * rate:
+            notes.append(
+                f'"{label}" cannot keep up, and did {done:,.0f} a second. Its latency grows for as long as '
+                "the load runs, so that figure reflects the length of a round. Lower the rate."
+            )
+    return replace(result, warnings=(*result.warnings, *notes))
+
+
 def _with_reads(side: Measured, records: Sequence[LoadRecord]) -> Measured:
     read_bytes = sum(record.read_bytes for record in records) / len(records)
     return replace(side, counters=side.counters | {"read_bytes": read_bytes})
@@ -116,13 +132,9 @@ def _latency_changes(
     old: Transactions, new: Transactions, comparisons: float
 ) -> Iterator[tuple[str, Estimate]]:
     """Yield the change of each percentile. The spread between the rounds gives the interval."""
-    for name, share in PERCENTILES.items():
+    for name in PERCENTILES:
         if name in old.percentiles and name in new.percentiles:
-            before, after = (
-                [max(each.succeeded.percentile(share), _CLOCK_SECONDS) for each in side.rounds]
-                for side in (old, new)
-            )
-            ratios = [math.log(now / was) for was, now in zip(before, after, strict=True)]
+            ratios = list(map(operator.sub, new.logarithms_by_round(name), old.logarithms_by_round(name)))
             yield (
                 name,
                 estimate(ratios, comparisons * len(PERCENTILES), LEAST_CHANGE_PERCENT, keep_outliers=True),

@@ -9,7 +9,7 @@ from pagelab.lab.analysis.changes import counter_changes, mean_counters
 from pagelab.lab.analysis.cliffs import Trace
 from pagelab.lab.analysis.copy_rates import with_copy_rates
 from pagelab.lab.analysis.count_looks import share_of_count_errors
-from pagelab.lab.analysis.loads import with_records, with_transactions
+from pagelab.lab.analysis.loads import with_rate, with_records, with_transactions
 from pagelab.lab.analysis.looks import share_of_errors
 from pagelab.lab.analysis.readings import Readings
 from pagelab.lab.analysis.result_types import Failure, Measured, Result, SeriesStep
@@ -19,7 +19,7 @@ from pagelab.lab.meters.instructions.suspects import counted_suspects
 from pagelab.lab.meters.profiling.profile import compare_profiles
 from pagelab.lab.meters.profiling.recorded import Recorded
 from pagelab.lab.runs.facts import StoredWorkload
-from pagelab.lab.runs.samples import TIME, WAL, Round
+from pagelab.lab.runs.samples import WAL, Round
 from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.measures import Measure, measures_of
 from pagelab.lab.study.primary import is_selected, names_of
@@ -28,6 +28,9 @@ _LEAST_ROUNDS_FOR_AN_INTERVAL = 2
 _WAL_AFTER_A_CHECKPOINT = (
     "WAL is counted just after a checkpoint, when the first change to each page logs the whole page. That is "
     "not typical of a running server; --steady counts it over whole checkpoint cycles."
+)
+_BACKGROUND_WAL = (
+    "The load wrote nothing in its untimed run. So this WAL is the server's own, and is not judged."
 )
 _BLIND_COUNTS = (
     "A count of instructions is blind to caches, to a slow instruction, and to the kernel and all waiting."
@@ -145,6 +148,11 @@ class RunReader:
             )
             if loads:
                 result = with_transactions(result, loads[0], loads[1], corrected_for, self._margin_percent)
+            if measure.reading == WAL and workload.steady and not self._facts.surveys[label].writes:
+                warnings = (*result.warnings, _BACKGROUND_WAL)
+                result = replace(result, verdict="unsure", seconds_needed=None, warnings=warnings)
+            if workload.rate:
+                result = with_rate(result, workload.rate)
             # Programs read `slower` and `faster` as the verdicts of a lone --metric COLUMN.
             is_lone_metric = len(measures) == 1 and workload.metrics == [measure.name]
             if result.verdict in ("slower", "faster") and not is_lone_metric:
@@ -206,8 +214,6 @@ class RunReader:
 def _caveats(workload: StoredWorkload, measure: Measure) -> Iterator[str]:
     if measure.reading == WAL and not workload.steady:
         yield _WAL_AFTER_A_CHECKPOINT
-    if measure.reading == TIME and workload.rate:
-        yield f"The time is the mean latency at {workload.rate:,g} transactions a second, waiting included."
     if workload.is_counted:
         yield _BLIND_COUNTS
 

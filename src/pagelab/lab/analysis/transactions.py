@@ -5,6 +5,7 @@ A transaction fails with a serialization error or a deadlock. Any other error en
 
 import math
 import operator
+import statistics
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -19,6 +20,7 @@ from pagelab.lab.runs.samples import Sample
 RATE = "transactions_per_second"
 PERCENTILES = {"latency_p50_seconds": 0.5, "latency_p99_seconds": 0.99, "latency_p999_seconds": 0.999}
 _SAMPLES_BEYOND_A_PERCENTILE = 10
+_CLOCK_SECONDS = 1e-6  # The resolution of pgbench's log.
 
 
 class Histogram(NamedTuple):
@@ -30,14 +32,8 @@ class Histogram(NamedTuple):
         return int(self.counts.sum())
 
     def percentile(self, share: float) -> float:
-        rank = min(max(int(self.total * share), 0), self.total - 1)
+        rank = int(self.total * share)
         return float(self.latencies[np.searchsorted(self.counts.cumsum(), rank, side="right")])
-
-    def count_up_to(self, latency: float) -> float:
-        """Count the quicker transactions, and half of those that took just this long."""
-        return float(
-            self.counts[self.latencies < latency].sum() + self.counts[self.latencies == latency].sum() / 2
-        )
 
     def seconds_of_slowest(self, count: int) -> float:
         slower = self.total - self.counts.cumsum()
@@ -119,16 +115,13 @@ class Transactions:
         }
 
     def _interval(self, name: str) -> tuple[float, float]:
-        """Bound the share of transactions below the percentile, and turn that into latencies (Woodruff)."""
-        latency, share = self.percentiles[name], PERCENTILES[name]
-        found_share = self.succeeded.count_up_to(latency) / self.succeeded.total
-        per_round = self.succeeded.total / len(self.rounds)
-        pulls = [
-            (each.succeeded.count_up_to(latency) - found_share * each.succeeded.total) / per_round
-            for each in self.rounds
-        ]
-        low, high = mean_interval(pulls)
-        return self.succeeded.percentile(share + low), self.succeeded.percentile(share + high)
+        logarithms = self.logarithms_by_round(name)
+        low, high = (math.exp(end - statistics.fmean(logarithms)) for end in mean_interval(logarithms))
+        return low * self.percentiles[name], high * self.percentiles[name]
+
+    def logarithms_by_round(self, percentile: str) -> list[float]:
+        latencies = (each.succeeded.percentile(PERCENTILES[percentile]) for each in self.rounds)
+        return [math.log(max(latency, _CLOCK_SECONDS)) for latency in latencies]
 
     def saves_work_by_failing(self, other: "Transactions", margin_percent: float) -> bool:
         """Return whether this side's extra failures could have spared it more time than the margin.

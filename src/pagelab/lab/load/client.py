@@ -79,10 +79,10 @@ class Client(ABC):
     @cached_property
     def client_options(self) -> str:
         """Return the requested settings as connection options, where ALTER DATABASE would override them."""
-        placement, stored = self.placement, []
-        if placement.asked_settings:
-            with self.server.connect(placement.database) as connection:
-                stored = [name for (name,) in own_query(connection, _SET_FOR_DATABASE_OR_ROLE)]
+        placement = self.placement
+        # A server's first session does extra work. So every side gets this one, even if it has no setting.
+        with self.server.connect(placement.database) as connection:
+            stored = [name for (name,) in own_query(connection, _SET_FOR_DATABASE_OR_ROLE)]
         options = [
             f"--{name}={placement.settings[name]}" for name in stored if name in placement.asked_settings
         ]

@@ -19,7 +19,8 @@ def load_table(run: Run, names: dict[str, str]) -> Table:
     columns = ["workload", *([] if is_a_pair else ["sides"]), "figure", *figures]
     notes = [
         *_protocol_notes(results),
-        "A side's own interval, after +/-, includes the machine's drift, which the paired change does not.",
+        "A side's own interval, after +/-, includes the machine's drift, which the paired change does not. "
+        "A question mark stands for more than a factor of two.",
     ]
     return Table(columns, rows, figures, "pgbench's rate, latency and transactions", notes)
 
@@ -72,7 +73,8 @@ def _with_interval(side: Measured, key: str) -> str:
     value, text = side.load[key], LOAD[key][1](side.load[key])
     if key not in side.load_intervals or not value:
         return text
-    return f"{text} +/-{max(abs(end / value - 1) for end in side.load_intervals[key]):.0%}"
+    reach = side.load_intervals[key][1] / value - 1
+    return f"{text} +/-{reach:.0%}" if reach < 1 else f"{text} +/-?"
 
 
 def _protocol_notes(results: list[Result]) -> Iterator[str]:

@@ -122,7 +122,9 @@ def run_description(run: Run) -> str:
     machines = [host.environment for host in run.hosts] or [run.environment]
     where = "; ".join(dict.fromkeys(f"{machine['cpu']}, {machine['cores']} cores" for machine in machines))
     hosts = ", ".join(f"{host.name} ({host.rounds})" for host in run.hosts)
-    rounds = f"{run.rounds} rounds in {format_seconds(round(run.seconds) or run.seconds)}"
+    rounds = (
+        f"{run.rounds} round{'s' * (run.rounds != 1)} in {format_seconds(round(run.seconds) or run.seconds)}"
+    )
     parts = [versions and f"PostgreSQL {versions}", f"{rounds} on {hosts}" if hosts else rounds, where]
     return "; ".join(filter(None, parts))
 
