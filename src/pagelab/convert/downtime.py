@@ -3,20 +3,23 @@
 import os
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from pagelab.base.files import free_bytes, nearest_existing, sync_filesystem
 from pagelab.base.units import KB, MB
 from pagelab.convert.finish import Finishing
 from pagelab.convert.finish.jobs import Job
 from pagelab.convert.finish.servers import worker_count
+from pagelab.convert.new_cluster.skeleton import ownership_of
 from pagelab.convert.pages.relation_log import RelationLog
 from pagelab.convert.plan import Plan
 from pagelab.progress import Step, report_progress
 from pagelab.storage import thread_count
-from pagelab.storage.rewrite import start_writeback
+from pagelab.storage.rewrite import Files
 
 _TRIAL_BYTES, _TRIAL_SECONDS, _WRITE_BYTES = 512 * MB, 2, MB
 _TRIAL_FILES, _SMALL_FILE_BYTES = 200, 4 * KB
@@ -45,7 +48,7 @@ def estimate_downtime(plan: Plan, timings: Timings) -> float:
     sizes = timings.survey.sizes.values()
     written_bytes = sum(size.new_bytes for size in sizes if not size.is_rebuilt)
     files = sum(1 + _FILES_PER_TABLE * (size.kind != "index" and size.rows > 0) for size in sizes)
-    disk, threads = _try_disk(plan.request.new, written_bytes), thread_count(plan.request.jobs)
+    disk, threads = _try_disk(plan, written_bytes), thread_count(plan.request.jobs)
     busy_seconds = timings.page_seconds + written_bytes * disk.processor_seconds_per_byte / threads
     rebuilt_bytes = sum(size.new_bytes for size in sizes if size.is_rebuilt)
     return (
@@ -91,24 +94,32 @@ def _seconds_to_verify(plan: Plan, timings: Timings) -> float:
     return sum(job.seconds for job in checks) * whole / max(sampled, 1) / worker_count(plan, len(checks))
 
 
-def _try_disk(new: Path | None, wanted_bytes: int) -> DiskCosts:
+def _try_disk(plan: Plan, wanted_bytes: int) -> DiskCosts:
     """Write files that have no name, so that nothing stays behind even if pagelab is killed."""
-    place = nearest_existing(new) if new else Path(tempfile.gettempdir())
-    most_bytes, content = min(wanted_bytes, _TRIAL_BYTES, free_bytes(place) // 4), os.urandom(_WRITE_BYTES)
+    request, new_format = plan.request, plan.new_server.control.format
+    place = nearest_existing(request.new) if request.new else Path(tempfile.gettempdir())
+    most_bytes = min(
+        wanted_bytes, _TRIAL_BYTES, new_format.segment_bytes - _WRITE_BYTES, free_bytes(place) // 4
+    )
+    content = os.urandom(_WRITE_BYTES)
+    pages = np.frombuffer(content, np.uint8).reshape(-1, new_format.block_size)
     sync_filesystem(place)
-    with tempfile.TemporaryFile(buffering=0, dir=place) as file:
-        started, processor_started, size = time.monotonic(), time.thread_time(), 0
+    with (
+        tempfile.TemporaryFile(dir=place) as file,
+        closing(Files(new_format, request.has_checksums, ownership_of(request.old))) as destination,
+    ):
+        started, processor_started, size = time.monotonic(), time.process_time(), 0
         while size < most_bytes and time.monotonic() - started < _TRIAL_SECONDS:
-            size += file.write(content)
-            start_writeback(file.fileno(), size - len(content), len(content))
-        processor_seconds = time.thread_time() - processor_started
+            # The copy stands in for filling the pages, which a check leaves out.
+            destination.write(f"/proc/self/fd/{file.fileno()}", size // new_format.block_size, pages.copy())
+            size += _WRITE_BYTES
         os.fsync(file.fileno())
-        seconds = time.monotonic() - started
+        seconds, processor_seconds = time.monotonic() - started, time.process_time() - processor_started
     with ExitStack() as files:
         started, count = time.monotonic(), min(_TRIAL_FILES, most_bytes // _SMALL_FILE_BYTES)
         for _ in range(count):
-            file = files.enter_context(tempfile.TemporaryFile(buffering=0, dir=place))
-            file.write(content[:_SMALL_FILE_BYTES])
+            small = files.enter_context(tempfile.TemporaryFile(buffering=0, dir=place))
+            small.write(content[:_SMALL_FILE_BYTES])
         sync_filesystem(place)
         seconds_per_file = (time.monotonic() - started) / max(count, 1)
     return DiskCosts(seconds / max(size, 1), processor_seconds / max(size, 1), seconds_per_file)

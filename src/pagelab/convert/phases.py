@@ -107,9 +107,11 @@ def _fill(
 ) -> Generator[Finding, None, None]:
     """Write the new cluster, and yield a blocker for each step that the new server cannot do in it."""
     request, old, new_server = plan.request, plan.old, plan.new_server
+    started = time.monotonic()
     skeleton.make_directories(staging, old, new_server)
     # pg_resetwal syncs, which is quick only before the disk is busy.
     skeleton.write_control(staging, old.directory, new_server, [])
+    finishing.seconds_outside_jobs += time.monotonic() - started
     with closing(Files(new_server.control.format, request.has_checksums, staging.ownership)) as files:
         plan.pages.write(files, staging.path, log, sample)
         if log.last_value_ids:

@@ -11,7 +11,6 @@ from .context import one_by_one as one_by_one
 from .destination import Destination as Destination
 from .destination import Files as Files
 from .destination import TooLarge as TooLarge
-from .destination import start_writeback as start_writeback
 from .heap.rewrite import HeapRewrite as HeapRewrite
 from .heap.rewrite import RowEdit as RowEdit
 from .heap.sequence import rewrite_sequence as rewrite_sequence

@@ -107,20 +107,16 @@ class Files(Destination):
             while done < len(content):
                 done += os.pwrite(descriptor, content[done:], position + done)
             if done >= _EARLY_WRITEBACK_BYTES:
-                self._flusher.submit(_write_back, file, position, done)
+                self._flusher.submit(_start_writeback, file, position, done)
         except OSError as error:
             raise OSError(error.errno, error.strerror, file) from None
         finally:
             os.close(descriptor)
 
 
-def start_writeback(descriptor: int, position: int, length: int) -> None:
-    _sync_file_range(descriptor, position, length, _START_WRITEBACK)
-
-
-def _write_back(file: str, position: int, length: int) -> None:
+def _start_writeback(file: str, position: int, length: int) -> None:
     with open(file, "rb", buffering=0) as opened:
-        start_writeback(opened.fileno(), position, length)
+        _sync_file_range(opened.fileno(), position, length, _START_WRITEBACK)
 
 
 def runs_of(blocks: Integers) -> list[tuple[int, int]]:
