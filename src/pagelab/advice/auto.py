@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from pagelab.advice.alternatives import alternatives_for
 from pagelab.advice.candidates import BlockSizes, parse_candidates
 from pagelab.advice.decision import decide
 from pagelab.advice.limits import describe_limit_changes
@@ -25,7 +26,7 @@ from pagelab.server import check_request
 
 Purpose = Literal["oltp", "analytics", "mixed"]
 
-DEFAULT_BUDGET = "1min"
+DEFAULT_BUDGET = "2min"
 
 _WORKLOADS = Path(__file__).with_name("workloads")
 # These workloads share 45 MB of data, eleven times their shared_buffers, and read it with direct I/O.
@@ -66,17 +67,20 @@ def choose_block_size(
     usual, workloads = _CANDIDATES_AND_WORKLOADS[tune_for]
     baseline = BlockSizes(DEFAULT_BLOCK_SIZE, spec.wal_block_size)
     others = parse_candidates(candidates or usual, baseline)
-    variants = [sizes.variant(baseline) for sizes in (baseline, *others)]
+    writes = tune_for != "analytics"
+    alternatives = alternatives_for(spec.settings, is_steady=True) if writes else []
+    sized = [sizes.variant(baseline) for sizes in (baseline, *others)]
+    variants = [*sized, *(f"{baseline.spec},{each.variant}" for each in alternatives)]
     base = str(spec.build_only())
     options = {"workloads": workloads, "base": base, "budget": budget or DEFAULT_BUDGET, "margin": margin}
-    study = make_study({"variants": variants, **options})
+    study = make_study({"variants": variants, "steady": writes, **options})
 
     target = Path(os.path.abspath(directory))
     check_request(target, initdb_options, server_account(target))
     place = _place_beside(target)
     probe = probe_storage(place)
     require_space(place, len(variants) * len(workloads) * _COPY_BYTES, "Free space, or name a block size.")
-    specs = [parse_spec(base, variant) for variant in variants]
+    specs = [parse_spec(base, variant) for variant in sized]
     labels = ", ".join(sizes.label(baseline) for sizes in others)
     cost = time_notice(specs, len(specs) * _LOADING_SECONDS, study.budget)
     report_progress(Notice(f"Comparing {labels} with {baseline.label(baseline)} in {place}. {cost}"))
@@ -90,13 +94,14 @@ def choose_block_size(
             detail=failure.cause,
             hint="No cluster was created. Fix the cause, or name a block size.",
         )
-    decision = decide(run, baseline, others)
+    decision = decide(run, baseline, others, alternatives)
     block_size = decision.sizes.block_size
     caveats = [*run.warnings, *(warning for warning in run.results[0].warnings if "Direct I/O" in warning)]
     undecided = f"Undecided, so the cluster gets {short_size(block_size)}. To decide,"
     reasons = (
         *([f"{undecided} {decision.what_would_decide}."] if decision.what_would_decide else []),
         *decision.reasons,
+        *([f"To get that gain, {decision.alternative.advice}."] if decision.alternative else []),
         *caveats,
         *describe_limit_changes(DEFAULT_BLOCK_SIZE, block_size),
         _torn_page_note(probe, block_size),

@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,12 @@ Command = Sequence[str | bytes | Path]
 _SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 
 
-def start_process(command: Command, **options: Any) -> "subprocess.Popen[Any]":
+def start_process(
+    command: Command, *, starter: "Callable[..., subprocess.Popen[Any]]" = subprocess.Popen, **options: Any
+) -> "subprocess.Popen[Any]":
     """Start a process. It takes the options of `subprocess.Popen`, and those of `_prepared`."""
     with _prepared(command, **options) as arguments:
-        return subprocess.Popen(**arguments)
+        return starter(**arguments)
 
 
 def run_process(command: Command, **options: Any) -> "subprocess.CompletedProcess[Any]":

@@ -30,6 +30,7 @@ class MeasuringOptions:
 
     Args:
         database: The database that the workloads run in, if your cluster has several.
+        log_line_prefix: That of a statement log in stderr format. Default: the cluster's, or a usual one.
         base: A SPEC that every variant starts from, such as extension=./my_extension.
         set: NAME=VALUE, a setting for every variant. Repeatable.
         steady: Measure servers as they run in production, with checkpoints, autovacuum and ageing data.
@@ -41,6 +42,7 @@ class MeasuringOptions:
     """
 
     database: str | None = None
+    log_line_prefix: str | None = None
     base: str | None = None
     set: list[str] | None = None
     steady: bool = False
@@ -60,7 +62,7 @@ class _WorkloadOptions:
     """What to measure.
 
     Args:
-        workloads: A workload or suite from `pagelab workloads`, or your own file. Repeatable. Default: quick.
+        workloads: A workload or suite from `pagelab workloads`, your own file, or a server's log. Repeatable.
         setup: A psql script or a dump that loads the data for your own workloads.
         from_cluster: A stopped cluster or base backup for your own workloads. Only copies of it are used.
         measure: What gets a verdict: time, cpu, instructions, wal or memory. Repeatable. Default: time.

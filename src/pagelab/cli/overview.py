@@ -20,7 +20,7 @@ COMMANDS = {
     "inspect": ("inspect:inspect", "Show a stopped cluster's rows, free space and checksums, or one page."),
     "advise": ("advise:advise", "Find out which block size suits a cluster's data and queries."),
     "probe": ("probe:probe", "Find out whether a page write can be torn on this storage."),
-    "forecast": ("forecast:app", "Predict what a sort or a vacuum will do with its memory."),
+    "forecast": ("forecast:app", "Predict what a sort or a vacuum will do, or the WAL at another size."),
 }
 
 

@@ -8,3 +8,8 @@ from .vacuum.dead_stores import StoreForecast as StoreForecast
 from .vacuum.described_table import forecast_vacuum_of_rows as forecast_vacuum_of_rows
 from .vacuum.forecast import VacuumForecast as VacuumForecast
 from .vacuum.real_table import forecast_vacuum as forecast_vacuum
+from .wal.forecast import RelationWal as RelationWal
+from .wal.forecast import WalAtSize as WalAtSize
+from .wal.forecast import WalAtSpacing as WalAtSpacing
+from .wal.forecast import WalForecast as WalForecast
+from .wal.forecast import forecast_wal as forecast_wal

@@ -4,11 +4,13 @@ from .analysis.result_types import Change as Change
 from .analysis.result_types import Cliff as Cliff
 from .analysis.result_types import Failure as Failure
 from .analysis.result_types import Measured as Measured
+from .analysis.result_types import Replay as Replay
 from .analysis.result_types import Result as Result
 from .analysis.result_types import Run as Run
 from .analysis.result_types import SeriesStep as SeriesStep
 from .analysis.result_types import with_measure as with_measure
 from .analysis.statistics import Verdict as Verdict
+from .data.cluster_settings import configured_settings as configured_settings
 from .experiment import run_experiment as run_experiment
 from .load.answers import ROWS_DIFFER as ROWS_DIFFER
 from .load.record import Timeline as Timeline
@@ -18,6 +20,7 @@ from .meters.profiling.profile import Profile as Profile
 from .meters.profiling.profile import Stacks as Stacks
 from .meters.profiling.profile import Suspect as Suspect
 from .meters.profiling.recorded import KERNEL_MARK as KERNEL_MARK
+from .rounds.machine import available_memory_bytes as available_memory_bytes
 from .rounds.remote.key import key_path as key_path
 from .rounds.remote.key import make_key as make_key
 from .rounds.remote.nodes import run_scheduler as run_scheduler
@@ -31,6 +34,8 @@ from .runs.store import new_run_name as new_run_name
 from .study.cache_size import cache_bytes as cache_bytes
 from .study.model import make_study as make_study
 from .study.settings import SMALLEST_DIRECT_IO_BLOCK as SMALLEST_DIRECT_IO_BLOCK
+from .study.steady_settings import SPACING_FACTOR as SPACING_FACTOR
+from .study.workload import Workload as Workload
 from .study.workload import label_of as label_of
 from .study.workload_files import SUITES as SUITES
 from .study.workload_files import built_in_path as built_in_path

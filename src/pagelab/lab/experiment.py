@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from pagelab.errors import Refused
 from pagelab.lab.analysis.add_profiles import add_profiles, announce_missing_perf
 from pagelab.lab.analysis.result_types import Run, SeriesStep
 from pagelab.lab.analysis.run_summary import summarise
@@ -80,6 +81,10 @@ def run_experiment(
 ) -> Run:
     with contextlib.chdir(study.directory), open_workspace(place) as workspace:
         experiment = set_up(study, workspace, only)
+        if scheduler and any(workload.log for workload in experiment.workloads):
+            raise Refused(
+                "a statement log is private, and is not sent to other machines", hint="Leave out --scheduler."
+            )
         marker = RunMarker()
         with marker.announced(), open_run(directory, writing=True) as store:
             _record(store, experiment)
@@ -133,7 +138,8 @@ def _record(store: RunStore, experiment: Experiment) -> None:
         tuning = facts.tunings[workload.label] = StoredTuning.of(tunings[workload.label])
         sides = zip(variants, tuning.effective, strict=True)
         facts.forecasts[workload.label] = [forecast_counters(workload, *side) for side in sides]
-    warnings = binary_warnings(variants) + ([CONFIGURATION_NOTE] if study.from_cluster else [])
+    lacks_cache = study.from_cluster and not (study.memory or "shared_buffers" in study.set)
+    warnings = binary_warnings(variants) + ([CONFIGURATION_NOTE] if lacks_cache else [])
     facts.warnings = {warning: warning for warning in warnings}
     store.start_or_resume(facts)
     if study.profile:

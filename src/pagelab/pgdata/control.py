@@ -58,6 +58,7 @@ class Control(NamedTuple):
     next_multi_offset: int
     oldest_xid: int
     oldest_multi: int
+    checkpoint_time: int  # When the last checkpoint began, in seconds since the epoch.
     oldest_commit_timestamp_xid: int  # These two are 0 unless commit timestamps are tracked.
     newest_commit_timestamp_xid: int
     max_align: int

@@ -20,6 +20,7 @@ _CONTROL_FIELDS = {
     "next_multi_offset": ("I", 80),
     "oldest_xid": ("I", 84),
     "oldest_multi": ("I", 92),
+    "checkpoint_time": ("q", 104),
     "oldest_commit_timestamp_xid": ("I", 112),
     "newest_commit_timestamp_xid": ("I", 116),
     "max_align": ("I", 204),
@@ -72,6 +73,14 @@ class Major(NamedTuple):
     searches_path_for_libdir: bool = False  # '$libdir/name' is looked for on dynamic_library_path.
     replication_origins_setting: str = "max_replication_slots"
 
+    # The view that counts checkpoints, and its columns for the timed and the requested ones.
+    checkpoint_statistics: tuple[str, str, str] = ("pg_stat_bgwriter", "checkpoints_timed", "checkpoints_req")
+
+    # The format of the WAL.
+    wal_page_magic: int = 0xD10D
+    has_wal_compression_methods: bool = False  # Without them, page images can only be compressed by pglz.
+    has_one_prune_record: bool = False  # Pruning, freezing and VACUUM's second pass share a record format.
+
     # How sorts and VACUUM spend their memory.
     has_merge_passes: bool = False  # The polyphase merge of earlier majors has none.
     has_small_chunk_headers: bool = False
@@ -84,6 +93,8 @@ class Major(NamedTuple):
 _14 = Major()
 _15 = _14._replace(
     number=15,
+    wal_page_magic=0xD110,
+    has_wal_compression_methods=True,
     control_version=1300,
     catalog_version=202209061,
     flushes_statistics_on_demand=True,
@@ -91,6 +102,7 @@ _15 = _14._replace(
 )
 _16 = _15._replace(
     number=16,
+    wal_page_magic=0xD113,
     catalog_version=202307071,
     added_options=("initdb c set icu-rules", "pg_waldump save-fullpage"),
     filenode_map_slots=64,
@@ -103,6 +115,9 @@ _16 = _15._replace(
 )
 _17 = _16._replace(
     number=17,
+    wal_page_magic=0xD116,
+    has_one_prune_record=True,
+    checkpoint_statistics=("pg_stat_checkpointer", "num_timed", "num_requested"),
     control_version=1700,
     catalog_version=202406281,
     added_programs=("pg_combinebackup", "pg_createsubscriber", "pg_walsummary"),
@@ -123,6 +138,7 @@ _17 = _16._replace(
 )
 _18 = _17._replace(
     number=18,
+    wal_page_magic=0xD118,
     control_version=1800,
     catalog_version=202506291,
     control_fields=_17.control_fields | {"char_is_signed": ("?", 256)},

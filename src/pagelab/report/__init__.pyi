@@ -1,3 +1,4 @@
+from .advice import advice_commands as advice_commands
 from .advice import advice_tables as advice_tables
 from .advice import format_advice as format_advice
 from .check import check_details as check_details
@@ -26,3 +27,4 @@ from .tables.table import printable as printable
 from .tables.table import to_json as to_json
 from .tables.table import to_text as to_text
 from .tables.terminal import to_terminal as to_terminal
+from .wal import wal_tables as wal_tables

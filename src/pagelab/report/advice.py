@@ -7,7 +7,9 @@ from pagelab.advice import Advice, DataAtSize, describe_limit_changes
 from pagelab.base.units import format_size, short_size
 from pagelab.convert import Finding, RelationSize
 from pagelab.report.runs.comparison import run_tables
+from pagelab.report.server_evidence import server_tables
 from pagelab.report.tables.table import Styled, Table, printable, to_json, to_markdown, to_text
+from pagelab.report.wal import wal_tables
 
 Format = Literal["text", "markdown", "html", "json"]
 
@@ -21,8 +23,13 @@ def format_advice(advice: Advice, format: Format = "text") -> str:
     if format == "html":
         return _as_html(advice)
     tables = map(to_markdown if format == "markdown" else to_text, advice_tables(advice))
-    command = advice.recommendation.command
-    return "\n".join([*tables, *([f"    {printable(command)}\n"] if command else [])])
+    commands = "".join(f"    {printable(command)}\n" for command in advice_commands(advice))
+    return "\n".join([*tables, *filter(None, [commands])])
+
+
+def advice_commands(advice: Advice) -> list[str]:
+    chosen = advice.recommendation
+    return [chosen.command] if chosen.command else list(chosen.next_steps)
 
 
 def advice_tables(advice: Advice) -> list[Table]:
@@ -32,22 +39,32 @@ def advice_tables(advice: Advice) -> list[Table]:
 
 
 def _as_html(advice: Advice) -> str:
-    from pagelab.report.runs.html import Preface, to_html  # Imported late, because Jinja is slow to load.
+    from pagelab.report.advice_charts import advice_charts  # These are late, because Jinja is slow to load.
+    from pagelab.report.runs.html import Preface, to_html
 
     chosen = advice.recommendation
     preface = Preface(
-        title=f'Block size advice for "{advice.directory}"',
+        title=f'Block size advice for "{advice.server.conninfo if advice.server else advice.directory}"',
         headline=chosen.headline,
         paragraphs=chosen.reasons,
         tables=_data_tables(advice),
-        commands=[chosen.command] if chosen.command else [],
+        charts=list(advice_charts(advice)),
+        commands=advice_commands(advice),
     )
     return to_html(advice.run, preface)
 
 
 def _data_tables(advice: Advice) -> list[Table]:
-    tables = (_sizes_table(advice), _relations_table(advice), _findings_table(advice), _limits_table(advice))
-    return [table for table in tables if table.rows]
+    if advice.server:
+        tables = server_tables(advice.server)
+    else:
+        tables = [
+            _sizes_table(advice),
+            _relations_table(advice),
+            _findings_table(advice),
+            _limits_table(advice),
+        ]
+    return [table for table in (*tables, *(wal_tables(advice.wal) if advice.wal else ())) if table.rows]
 
 
 def _by_size(

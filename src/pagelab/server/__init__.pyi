@@ -1,14 +1,18 @@
+from .confinement import can_confine as can_confine
 from .copies import restore_copy as restore_copy
 from .initdb import Cluster as Cluster
 from .initdb import check_request as check_request
 from .initdb import create_cluster as create_cluster
 from .initdb import start_command as start_command
+from .live import LiveServer as LiveServer
+from .live import is_conninfo as is_conninfo
 from .private_server import Connection as Connection
 from .private_server import Server as Server
 from .private_server import create_private_cluster as create_private_cluster
 from .private_server import is_private_start as is_private_start
 from .private_server import setting_options as setting_options
 from .recovery import check_copyable as check_copyable
+from .recovery import held_until as held_until
 from .recovery import needs_recovery as needs_recovery
 from .recovery import recover_copy as recover_copy
 from .recovery import settings_for_copies as settings_for_copies
@@ -22,3 +26,4 @@ from .single_user import identifier as identifier
 from .single_user import literal as literal
 from .single_user import wal_room as wal_room
 from .socket_session import SocketSession as SocketSession
+from .tar_backup import unpacked as unpacked

@@ -5,8 +5,8 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -70,6 +70,8 @@ class Server:
         self.cores = cores
         self.superuser = superuser
         self.wrapper: Sequence[str] = ()  # A command that becomes the server, such as valgrind.
+        # If it is set, the server can read these directories, and reach nothing else outside its own.
+        self.confined_with: Sequence[Path] | None = None
         self.account = server_account(directory)
         self._process: subprocess.Popen[bytes] | None = None
         self._resources = ExitStack()
@@ -116,11 +118,13 @@ class Server:
         if self._process is not None:
             self._process.send_signal(signal.SIGQUIT if immediate else signal.SIGINT)
 
-    def connect(self, database: str = "postgres", options: str = "") -> Connection:
+    def connect(self, database: str = "postgres", options: str = "", **parameters: str) -> Connection:
         """Connect in autocommit mode, taking nothing from the caller's PG* variables."""
+        from psycopg.conninfo import make_conninfo
+
         from pagelab.server.connections import connect
 
-        return connect(self.conninfo(database), options)
+        return connect(make_conninfo(self.conninfo(database), **parameters), options)
 
     def conninfo(self, database: str = "postgres") -> str:
         from psycopg.conninfo import make_conninfo
@@ -156,11 +160,14 @@ class Server:
         self.account.give(rules)
         self.account.give(self.socket_directory)
         private = _PRIVATE | {"unix_socket_directories": f'"{self.socket_directory}"', "hba_file": rules}
+        if self.confined_with is not None:  # The usual kind lies in /dev/shm, beside other programs' files.
+            private["dynamic_shared_memory_type"] = "sysv"
         own_address = {"PGHOST": str(self.socket_directory), "PGPORT": str(_PORT)}
         program = [*self.wrapper, str(self.bindir / "postgres")]
         with self.log_path.open("ab") as log:
             self._process = start_process(
                 [*program, "-D", self.directory, *setting_options(self.settings | private)],
+                starter=self._starter(),
                 stdout=log,
                 stderr=log,
                 cwd="/",
@@ -171,6 +178,17 @@ class Server:
                 cores=self.cores,
                 account=self.account,
             )
+
+    def _starter(self) -> "Callable[..., subprocess.Popen[Any]]":
+        if self.confined_with is None:
+            return subprocess.Popen
+        from pagelab.server.confinement import Confinement
+
+        readable, writable = (
+            [self.bindir.parent, *self.confined_with],
+            [self.directory, self.socket_directory],
+        )
+        return self._resources.enter_context(closing(Confinement(readable, writable))).start
 
     def _wait_until_ready(self, timeout_seconds: float) -> None:
         assert self._process is not None

@@ -3,10 +3,13 @@
 import itertools
 import os
 import re
+import subprocess
+from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 from pagelab.base.accounts import server_account
-from pagelab.base.processes import Command, run_process
+from pagelab.base.processes import Command, clean_environment, start_process
 from pagelab.errors import Refused
 from pagelab.pgdata.config_files import settings_text
 from pagelab.pgdata.control import Control, read_control
@@ -79,9 +82,32 @@ def recover_copy(
         server.run(os.fsdecode(statement))
 
 
+def held_until(directory: Path, bindir: Path) -> tuple[float, float]:
+    """Return two times between which lies the moment of the data: a recovered copy has all earlier commits.
+
+    They are equal if the WAL has a commit. Otherwise they are the second in which its checkpoint began.
+    """
+    checkpoint, last = read_control(directory).checkpoint_time, None
+    for printed in _dump_wal(directory, bindir, "Transaction", from_segment_start=True):
+        last = re.search(rb"desc: COMMIT(?:_PREPARED \d+:)? ([\d-]+ [\d:.]+) UTC", printed) or last
+    if not last:
+        return checkpoint, checkpoint + 1
+    moment = max(datetime.fromisoformat(f"{last[1].decode()}Z").timestamp(), checkpoint)
+    return moment, moment
+
+
 def _refuse_tablespace_creation(copy: Path, bindir: Path) -> None:
     """Replaying such a record would link the copy to the live tablespace, and write there."""
-    control, label = read_control(copy), copy / "backup_label"
+    if any(b"CREATE" in printed for printed in _dump_wal(copy, bindir, "Tablespace")):
+        hint = "Take the backup again, or let the standby replay it."
+        raise Refused("the WAL that is still to be replayed creates a tablespace", hint=hint)
+
+
+def _dump_wal(
+    directory: Path, bindir: Path, manager: str, *, from_segment_start: bool = False
+) -> Iterator[bytes]:
+    """Yield the lines that pg_waldump prints for a resource manager's records that recovery would replay."""
+    control, label = read_control(directory), directory / "backup_label"
     position, timeline = control.redo_lsn, control.timeline
     if label.exists():
         pattern = r"START WAL LOCATION: (\w+)/(\w+) \(file (\w{8})"
@@ -90,13 +116,17 @@ def _refuse_tablespace_creation(copy: Path, bindir: Path) -> None:
         position, timeline = int(start[1], 16) << 32 | int(start[2], 16), int(start[3], 16)
     high, low = divmod(position, 1 << 32)
     first = f"{timeline:08X}{high:08X}{low // control.wal_segment_bytes:08X}"
-    names = sorted(name for name in os.listdir(copy / "pg_wal") if re.fullmatch("[0-9A-F]{24}", name))
+    names = sorted(name for name in os.listdir(directory / "pg_wal") if re.fullmatch("[0-9A-F]{24}", name))
     for _, of_timeline in itertools.groupby((name for name in names if name >= first), lambda name: name[:8]):
         # Unless it is given a segment, pg_waldump takes the segment size from any file, even an empty one.
         segments = list(of_timeline)
-        options = ["-r", "Tablespace", *(["-s", f"{high:X}/{low:X}"] if segments[0] == first else [])]
-        command: Command = [bindir / "pg_waldump", "-p", copy / "pg_wal", *options, segments[0], segments[-1]]
+        begin = ["-s", f"{high:X}/{low:X}"] if segments[0] == first and not from_segment_start else []
+        options: Command = ["-p", directory / "pg_wal", "-r", manager, *begin, segments[0], segments[-1]]
         # Its exit status means nothing, since it always fails at the end of the WAL.
-        if b"CREATE" in run_process(command, capture_output=True).stdout:
-            hint = "Take the backup again, or let the standby replay it."
-            raise Refused("the WAL that is still to be replayed creates a tablespace", hint=hint)
+        with start_process(
+            [bindir / "pg_waldump", *options],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=clean_environment() | {"TZ": "UTC"},
+        ) as process:
+            yield from process.stdout or ()

@@ -1,8 +1,10 @@
 """Read users' files, however they were compressed and whichever editor saved them."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO, Any
 
 import lz4.frame
 import webencodings
@@ -33,6 +35,31 @@ def read_chunks(path: Path, what: str) -> Iterator[bytes]:
             raise Refused(f'cannot read {what} "{path}"', detail=detail, hint="Check the path.") from None
         hint = "It is damaged or incomplete. Copy or make it again."
         raise Refused(f'cannot decompress {what} "{path}"', detail=f"{error}.", hint=hint) from None
+
+
+def open_user_file(path: Path, what: str) -> IO[bytes]:
+    """Open the decompressed content as a file that can be read once, from start to end."""
+    return io.BufferedReader(_Chunks(read_chunks(path, what)))
+
+
+def user_lines(path: Path, what: str) -> IO[str]:
+    """Open a text file of any size. Bytes that are not UTF-8 survive as surrogates, and line ends stay."""
+    content = io.BufferedReader(_Chunks(as_utf8(read_chunks(path, what), f'{what} "{path}"')))
+    return io.TextIOWrapper(content, "utf-8", "surrogateescape", newline="\n")
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(target), len(self._rest))
+        target[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
 
 
 def as_utf8(chunks: Iterable[bytes], subject: str) -> Iterator[bytes]:

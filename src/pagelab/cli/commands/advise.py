@@ -16,11 +16,13 @@ REPORT_NAME = "advice.html"
 
 
 def advise(
-    directory: Path,
+    directory: str,
     /,
     *,
     workload: list[str] | None = None,
     candidate: list[str] | None = None,
+    wal: Path | None = None,
+    window: str | None = None,
     memory: str | None = None,
     measuring: MeasuringOptions = NO_MEASURING_OPTIONS,
     out: Path | None = None,
@@ -30,14 +32,16 @@ def advise(
     """Find out which block size suits a cluster's data and queries. The cluster is only read.
 
     Args:
-        directory: A stopped cluster or a base backup.
-        workload: Your own queries or pgbench script, to measure on converted copies. Repeatable.
+        directory: A running server's connection string, a base backup (plain or tar), or a stopped cluster.
+        workload: The server's log, your queries or a pgbench script, to measure on copies. Repeatable.
         candidate: A size to consider, such as 16k. Repeatable. Default: 4k, 8k, 32k and wal-block=4k.
-        memory: Each server's cache, such as 256MB or 10% of the data. The kernel's cache is bypassed.
+        wal: The cluster's pg_wal or WAL archive, to forecast its WAL at each size.
+        window: How long to watch a running server. Default: 15s.
+        memory: Each copy's cache, such as 256MB or 10% of the data. Default: by the cluster's settings.
         format: The output format. html is one self-contained page.
         out: The run's directory; by default a new one in ./pagelab-runs.
     """
-    from pagelab.report import advice_tables, format_advice
+    from pagelab.report import advice_commands, advice_tables, format_advice
 
     with progress_display():
         advice = pagelab.advise(
@@ -45,6 +49,8 @@ def advise(
             workloads=workload or (),
             candidates=candidate or (),
             memory=memory,
+            wal=wal,
+            window=window,
             out=out,
             **measuring.arguments(),
         )
@@ -56,8 +62,8 @@ def advise(
         sys.stdout.write(format_advice(advice, format))
     else:
         show_tables(advice_tables(advice))
-        if advice.recommendation.command:
-            show_text(f"\n    {advice.recommendation.command}")
+        if commands := advice_commands(advice):
+            show_text("".join(f"\n    {command}" for command in commands))
     if advice.run is None:
         return 0
     sys.stdout.flush()

@@ -14,9 +14,12 @@ from pagelab.errors import Refused
 from pagelab.forecast import Allocator, forecast_sort
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
 from pagelab.pgdata.majors import NEWEST_MAJOR
-from pagelab.report import sort_tables, vacuum_table
+from pagelab.report import sort_tables, vacuum_table, wal_tables
 
-app = App(name="forecast", help="Predict what a sort or a vacuum will do with its memory.")
+app = App(
+    name="forecast",
+    help="Predict what a sort or a vacuum will do, or the WAL at another size.",
+)
 
 TupleBytes = Annotated[
     int | None, Parameter(help="Width of a row as a minimal tuple: 16 plus the data, so 64 for six bigints.")
@@ -150,6 +153,32 @@ def vacuum(
         show_json(forecast)
     else:
         show_table(vacuum_table(forecast))
+
+
+@app.command
+def wal(
+    directory: Path,
+    /,
+    *,
+    start: str | None = None,
+    end: str | None = None,
+    cluster: str | None = None,
+    json: JsonFlag = False,
+) -> None:
+    """Predict the WAL of the same work at every block size, with compression, and with rarer checkpoints.
+
+    Args:
+        directory: A data directory, its pg_wal, or a WAL archive, compressed or not.
+        start: The LSN to start at, like 0/16B3748. That of a checkpoint is best.
+        end: The LSN to end at.
+        cluster: The cluster's data directory or connection string, for the names and sizes of relations.
+    """
+    with progress_display():
+        forecast = pagelab.forecast.forecast_wal(directory, start=start, end=end, cluster=cluster)
+    if json:
+        show_json(forecast)
+    else:
+        show_tables(wal_tables(forecast))
 
 
 def _refuse_given(circumstance: str, **options: object) -> None:

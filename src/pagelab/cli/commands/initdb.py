@@ -44,7 +44,7 @@ def initdb(
         start: Start the server, and say how to connect and how to stop it.
         tune_for: With auto, what the cluster is for; mixed by default.
         candidate: With auto, a size to compare with 8k, such as 16k or wal-block=4k. Repeatable.
-        budget: With auto, measure for about this long; 1min by default.
+        budget: With auto, measure for about this long; 2min by default.
         margin: With auto, the smallest gain that justifies another size than 8k; 2% by default.
     """
     directory, options = _split_directory(list(arguments))

@@ -31,7 +31,7 @@ def with_transactions(
     )
     rate = ratios_of_totals(old.work_by_time, new.work_by_time).estimate(comparisons, margin_percent)
     result = replace(result, load_changes=(_as_change(RATE, rate),))
-    if old.failed or new.failed:
+    if (old.failed or new.failed) and not result.replay:  # A replay lists its own errors.
         failures = (
             f'{old.failed:,} of {old.attempted:,} transactions failed on "{result.baseline}", and '
             f'{new.failed:,} of {new.attempted:,} on "{result.variant}", with serialization errors or '

@@ -74,6 +74,42 @@ class Change:
 
 
 @dataclass(frozen=True)
+class QueryShape:
+    """One of the heaviest statements of a log, without its values. The seconds are for one call."""
+
+    text: str
+    share_percent: float  # Of the time that all statements took on the baseline.
+    baseline_seconds: float
+    variant_seconds: float
+    change_percent: float
+    low_percent: float
+    high_percent: float
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class ReplayError:
+    condition: str
+    text: str
+    on_baseline: int  # This and the next are counts over all rounds.
+    on_variant: int
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What became of a statement log. The first four count the statements of the whole log."""
+
+    replayable: int
+    held_by_backup: int
+    failed_in_log: int
+    left_out: dict[str, int]
+    replayed_percent: float  # How much of the log a round replayed, from its start.
+    log_seconds: float  # How long that part had taken in the log.
+    shapes: tuple[QueryShape, ...]
+    errors: tuple[ReplayError, ...]
+
+
+@dataclass(frozen=True)
 class Result(OfWorkload):
     variant: str
     baseline: str
@@ -103,6 +139,7 @@ class Result(OfWorkload):
     load_changes: tuple[Change, ...] = ()  # Of pgbench's rate and latencies, whether certain or not.
     protocol: str = ""  # The one that pgbench used.
     is_steady: bool = False  # If so, the counters are from whole checkpoint cycles.
+    replay: Replay | None = None
 
     @property
     def is_counted(self) -> bool:

@@ -12,6 +12,7 @@ from pagelab.lab.analysis.count_looks import share_of_count_errors
 from pagelab.lab.analysis.loads import with_rate, with_records, with_transactions
 from pagelab.lab.analysis.looks import share_of_errors
 from pagelab.lab.analysis.readings import Readings
+from pagelab.lab.analysis.replays import with_replay
 from pagelab.lab.analysis.result_types import Failure, Measured, Result, SeriesStep
 from pagelab.lab.analysis.transactions import Transactions
 from pagelab.lab.load.record import LoadRecord
@@ -23,6 +24,7 @@ from pagelab.lab.runs.samples import WAL, Round
 from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.measures import Measure, measures_of
 from pagelab.lab.study.primary import is_selected, names_of
+from pagelab.lab.study.workload import LOAD_KINDS
 
 _LEAST_ROUNDS_FOR_AN_INTERVAL = 2
 _WAL_AFTER_A_CHECKPOINT = (
@@ -117,6 +119,7 @@ class RunReader:
         loads, traces = [], []
         if records:
             shared = with_records(shared, records[baseline], records[variant], comparisons / error_share)
+            shared = with_replay(shared, records[baseline], records[variant], self._margin_percent)
             loads = [Transactions.of_records(records[side]) for side in pair]
         elif workload.kind == "pgbench" and not workload.is_counted:
             loads = [
@@ -226,4 +229,4 @@ def _with_profile(result: Result, profiled: Recorded, pair: tuple[int, int]) -> 
 
 
 def readings_of(store: RunStore, label: str, measure: Measure, rounds: list[Round]) -> Readings:
-    return Readings(measure, rounds, store.facts.workloads[label].kind == "pgbench", store.version)
+    return Readings(measure, rounds, store.facts.workloads[label].kind in LOAD_KINDS, store.version)

@@ -16,6 +16,7 @@ from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.measures import measures_of
 from pagelab.lab.study.model import make_study
 from pagelab.lab.study.repeat_command import command_for
+from pagelab.lab.study.workload import LOAD_KINDS
 
 
 def stored_study(store: RunStore) -> dict[str, Any]:
@@ -75,7 +76,7 @@ def look_at(store: RunStore, labels: Iterable[str]) -> dict[str, Look]:
     reader, margin_percent, looks = RunReader(store), store.facts.study["margin"], {}
     for label in labels:
         rounds, workload = store.rounds_of(label), store.facts.workloads[label]
-        if workload.is_counted or can_look(rounds, is_load=workload.kind == "pgbench" and not workload.rate):
+        if workload.is_counted or can_look(rounds, is_load=workload.kind in LOAD_KINDS and not workload.rate):
             share = (
                 share_of_count_errors(len(rounds))
                 if workload.is_counted

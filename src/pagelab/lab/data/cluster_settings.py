@@ -27,13 +27,17 @@ _AFFECTS_COST = re.compile(
 _COUNTED_IN_BLOCKS = re.compile(r"effective_cache_size|temp_buffers|min_parallel_\w+_scan_size")
 
 
-def settings_of_cluster(directory: Path) -> dict[str, str]:
-    """Return the inherited settings. Block counts become byte sizes, as a copy's block size may differ."""
+def configured_settings(directory: Path) -> dict[str, str]:
+    """Return all that the cluster's configuration files and its last command line set."""
     config_file = find_config_file(directory)
     found = read_settings(config_file) if config_file else {}
-    found |= read_settings(directory / "postgresql.auto.conf") | last_start(directory).settings
+    return found | read_settings(directory / "postgresql.auto.conf") | last_start(directory).settings
+
+
+def settings_of_cluster(directory: Path) -> dict[str, str]:
+    """Return the inherited settings. Block counts become byte sizes, as a copy's block size may differ."""
     inherited = {}
-    for name, value in found.items():
+    for name, value in configured_settings(directory).items():
         if _COUNTED_IN_BLOCKS.fullmatch(name) and value.isdigit() and int(value):
             inherited[name] = exact_size(int(value) * read_format(directory).block_size)
         elif "." in name or _AFFECTS_RESULTS.fullmatch(name) or _AFFECTS_COST.fullmatch(name):

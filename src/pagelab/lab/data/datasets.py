@@ -34,7 +34,7 @@ _NO_EFFECT_ON_DATA = re.compile(
     r"enable_\w+|\w+_cost|\w+_buffers|\w+_flush_after|effective_\w+|io_\w+|jit\w*|log_\w+|min_parallel_\w+|track_\w+"
     r"|debug_io_direct|fsync|full_page_writes|hash_mem_multiplier|huge_pages|max_parallel_workers_per_gather"
     r"|statement_timeout|synchronous_commit|wal_compression|work_mem"
-    r"|autovacuum_naptime|bgwriter_\w+|checkpoint_\w+|lc_messages|max_wal_size|wal_writer_delay"
+    r"|autovacuum_naptime|bgwriter_\w+|checkpoint_\w+|lc_messages|max_wal_size|wal_writer_delay|pagelab\.\w+"
 )
 
 

@@ -17,6 +17,7 @@ from pagelab.lab.data.bookkeeping import own_query
 from pagelab.lab.load.answers import Answers
 from pagelab.lab.load.running_load import RunningLoad
 from pagelab.lab.runs.facts import Observation
+from pagelab.lab.statement_log.script import Script
 from pagelab.lab.study.workload import Workload
 from pagelab.server import Connection, Server
 
@@ -59,6 +60,7 @@ class Placement:
     core: int
     timeout_seconds: float
     on_waiting: Callable[[float], None]  # It is called with the seconds that a statement has run.
+    script: Script | None = None  # A statement log's transactions.
 
 
 class OperationFailed(ServerFailed):

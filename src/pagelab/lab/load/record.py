@@ -17,6 +17,24 @@ class Timeline:
     checkpoints: list[tuple[float, float]]  # The start and the end of each.
 
 
+class ReplayRecord(BaseModel):
+    """What a statement log adds. The first four count the whole log's statements."""
+
+    replayable: int
+    held_by_backup: int
+    failed_in_log: int
+    left_out: dict[str, int]  # The key is the reason.
+    gap_seconds: float  # From the backup to the start of a log that writes.
+    lacks_roles: bool
+    has_unchecked_keys: bool
+    share_of_log: float  # The share of the log's transactions that the round replayed.
+    log_seconds: float  # How long those had taken in the log.
+    rows: int
+    seconds: float  # The sum of the statements' latencies.
+    shapes: dict[str, tuple[int, float]]  # The calls and seconds of the heaviest.
+    errors: list[tuple[str, str, int]]  # Each has a condition, a shape and a count.
+
+
 class LoadRecord(BaseModel):
     """The field names are part of run format 2. A new field needs a default."""
 
@@ -31,3 +49,4 @@ class LoadRecord(BaseModel):
     timeline: Timeline | None = None
     checkpoint_kind: str = ""  # Under --steady, "spread" or "immediate" if the load writes.
     warnings: list[str] = []
+    replay: ReplayRecord | None = None

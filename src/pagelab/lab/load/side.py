@@ -4,6 +4,7 @@ from pagelab.lab.load.client import Client, Placement
 from pagelab.lab.load.pgbench import PgbenchClient
 from pagelab.lab.load.replay import ReplayClient
 from pagelab.lab.load.statements import StatementClient
+from pagelab.lab.statement_log.client import LogClient
 from pagelab.lab.study.settings import SUPERUSER, as_arguments
 from pagelab.lab.study.workload import Kind, Workload
 from pagelab.server import Server
@@ -12,6 +13,7 @@ _CLIENTS: dict[Kind, type[Client]] = {
     "sql": StatementClient,
     "pgbench": PgbenchClient,
     "replay": ReplayClient,
+    "log": LogClient,
 }
 
 

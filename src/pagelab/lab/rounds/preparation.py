@@ -13,19 +13,23 @@ from pagelab.lab.data.cluster_settings import settings_of_cluster
 from pagelab.lab.data.datasets import Template, Templates
 from pagelab.lab.data.user_cluster import check_fits
 from pagelab.lab.rounds.server_group import Job, WorkloadFailed
+from pagelab.lab.statement_log.script import MOST_NEW_SESSIONS, Script, moment_of_data
 from pagelab.lab.study.cache_size import cache_bytes
 from pagelab.lab.study.settings import Tuner, Tuning
 from pagelab.lab.study.variants import Variant
-from pagelab.lab.study.workload import Workload
+from pagelab.lab.study.workload import StatementLog, Workload
 from pagelab.pgdata.control import control_path
 from pagelab.progress import Step, report_progress
 from pagelab.server import restore_copy
+
+_OWN_SESSIONS = 20
 
 
 class Workspace:
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
         self._templates = Templates(scratch)
+        self._scripts: dict[StatementLog, Script] = {}
 
     def tune(
         self,
@@ -59,13 +63,25 @@ class Workspace:
         return cache_bytes(workload.memory, data_bytes) if workload.memory else 0
 
     def load(self, variants: list[Variant], workload: Workload, settings: list[dict[str, str]]) -> Job:
+        # A log is read first, since it may be refused and the data takes long to copy.
+        script = workload.log and self._script(workload.log, workload.dataset.cluster)
         loaded = []
         for variant, given in zip(variants, settings, strict=True):
             try:
                 loaded.append(self._templates.loaded(workload.dataset, variant, given))
             except ServerFailed as error:
                 raise WorkloadFailed(variant.label, error.message, error.detail) from None
-        return Job(workload, settings, loaded)
+        if not script:
+            return Job(workload, settings, loaded)
+        room = {"max_connections": str(script.sessions_at_once + 2 * MOST_NEW_SESSIONS + _OWN_SESSIONS)}
+        return Job(workload, [room | given for given in settings], loaded, script)
+
+    def _script(self, log: StatementLog, cluster: str) -> Script:
+        if log not in self._scripts:
+            skips = cluster and log.skips_what_is_held
+            moment = moment_of_data(log, Path(cluster)) if skips else 0
+            self._scripts[log] = Script(log, moment, self.scratch / f"log-{len(self._scripts)}")
+        return self._scripts[log]
 
     def load_again(self, baseline: Variant, job: Job) -> Template:
         """Make the baseline's data a second time, to see what in it differs from load to load."""

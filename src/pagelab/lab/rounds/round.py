@@ -10,6 +10,7 @@ from pagelab.lab.meters.selection import meters_for
 from pagelab.lab.rounds.counting import count_round
 from pagelab.lab.rounds.loads.ageing import AgedJob, age_data
 from pagelab.lab.rounds.loads.load_round import LoadRound
+from pagelab.lab.rounds.loads.log_round import LogRound, choose_round_seconds
 from pagelab.lab.rounds.loads.pace import choose_slice_counts, pace_of
 from pagelab.lab.rounds.loads.warm_caches import warm_caches
 from pagelab.lab.rounds.machine import RunMarker
@@ -43,6 +44,10 @@ class TurnCounts(NamedTuple):
 def choose_turn_counts(
     job: Job, survey: Survey, workload_count: int, budget_seconds: float, *, layouts_differ: bool
 ) -> TurnCounts:
+    if job.workload.log:  # Its turns vary in size, so the length of a round is stored, in milliseconds.
+        return TurnCounts(
+            0, math.ceil(1000 * choose_round_seconds(budget_seconds / workload_count, len(job.settings)))
+        )
     if job.workload.is_sliced:
         share = budget_seconds / workload_count
         return TurnCounts(*choose_slice_counts(job, survey, share, layouts_differ=layouts_differ))
@@ -98,6 +103,8 @@ class LocalRoundRunner:
                 job, survey, _ = tasks[label]
                 if job.workload.is_counted:
                     samples[label] = count_round(self._servers, job, survey, number, rng)
+                elif job.workload.log:
+                    samples[label], records[label] = self._measure_log(tasks[label], number, rng, show)
                 elif job.workload.is_sliced:
                     samples[label], records[label] = self._measure_load(tasks[label], number, rng, show)
                 else:
@@ -130,3 +137,14 @@ class LocalRoundRunner:
         with self._servers.running(job, rng, writes=writes, rotation=rotation) as sides:
             load = LoadRound(sides, survey, pace, meters_for(job.workload), rng, show)
             return load.run(self._servers.scratch, warnings)
+
+    def _measure_log(
+        self, task: Task, number: int, rng: random.Random, show: Callable[[float], None]
+    ) -> tuple[Round, list[Record]]:
+        job, survey, turns = task
+        # Any statement may call a function that writes.
+        with self._servers.running(
+            job, rng, writes=True, rotation=number if survey.can_rotate else 0
+        ) as sides:
+            replay = LogRound(sides, survey, turns.timed_turns / 1000, meters_for(job.workload), rng, show)
+            return replay.run(self._servers.scratch)

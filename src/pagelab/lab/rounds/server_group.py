@@ -19,6 +19,7 @@ from pagelab.errors import ServerFailed
 from pagelab.lab.data.datasets import Template
 from pagelab.lab.load.client import ConnectionLost, Placement
 from pagelab.lab.load.side import Side
+from pagelab.lab.statement_log.script import Script
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Workload
 from pagelab.server import restore_copy
@@ -35,6 +36,7 @@ class Job:
     workload: Workload
     settings: list[dict[str, str]]
     templates: list[Template]
+    script: Script | None = None
 
 
 class WorkloadFailed(Exception):
@@ -138,6 +140,7 @@ class ServerGroup:
             core=core,
             timeout_seconds=self._timeout_seconds,
             on_waiting=self.on_waiting,
+            script=job.script,
         )
         return Side(job.workload, placement)
 
@@ -153,7 +156,8 @@ def failures_of(side: Side) -> Iterator[None]:
             cause = _cause_of_crash(side) or cause
         lines = [line for line in side.server.log().splitlines() if not _START_UP_CHATTER.search(line)]
         log = "\n".join(re.sub(r"^\d+\.\d{3} ", "", line) for line in lines[-_LOG_LINES:])
-        raise WorkloadFailed(side.placement.label, cause, log) from None
+        # The server's log could quote the private values of a replayed statement.
+        raise WorkloadFailed(side.placement.label, cause, "" if side.placement.script else log) from None
 
 
 def _cause_of_crash(side: Side) -> str:

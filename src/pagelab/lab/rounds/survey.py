@@ -28,7 +28,7 @@ def survey_job(
     observations = _observe(servers, job)
     workload = job.workload
     warnings = _check_settings(servers, job, observations)
-    warnings += [] if ignore_rows else _check_answers(servers, job, load_again)
+    warnings += [] if ignore_rows or workload.log else _check_answers(servers, job, load_again)
     for variant, observation in zip(servers.variants, observations, strict=True):
         if workload.expect_plan not in observation.plan:
             warnings.append(

@@ -72,6 +72,7 @@ class StoredWorkload(Stored):
     is_counted: bool = stored_as("is_counted", False)
     steady: bool = stored_as("steady", False)
     memory: str = stored_as("memory", "")
+    log: dict[str, Any] | None = stored_as("log", None)
     is_sliced: bool = stored_as("is_sliced", False)
     weights: list[int] = stored_as("weights", [])
     protocol: str = stored_as("protocol", "")

@@ -107,6 +107,7 @@ class Study(Model):
     setup: Text = ""
     from_cluster: Text = ""
     database: str = ""
+    log_line_prefix: str = ""
     measure: Annotated[tuple[MeasureName, ...], BeforeValidator(_as_texts)] = ()
     metric: Names = ()
     primary: Texts = ()

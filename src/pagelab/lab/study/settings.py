@@ -33,6 +33,13 @@ QUIET = {
     "restart_after_crash": "off",
 }
 
+# With these, a server's log gets neither the replayed statements nor the errors that quote their values.
+_PRIVATE_VALUES = {
+    "log_min_messages": "log",
+    "log_min_error_statement": "panic",
+    "log_error_verbosity": "terse",
+}
+
 _RESERVED = re.compile(
     r"config_file|data_directory|external_pid_file|hba_file|ident_file|listen_addresses|port|log_destination"
     r"|log_line_prefix|logging_collector|unix_socket_\w+"
@@ -114,15 +121,22 @@ class Tuner:
                     label, names = self._variants[position].label, ", ".join(unequal)
                     warnings.append(f'On "{label}", these settings cannot match the baseline\'s: {names}.')
         for variant, settings, found in zip(self._variants, given, shown, strict=True):
-            if unknown := [name for name in settings if name not in found]:
+            if unknown := [name for name in settings if name not in (*found, steady_settings.SPACING_FACTOR)]:
                 _check_library_settings(unknown, [name for each in shown for name in each], variant)
                 warnings.append(f'No loaded library of "{variant.label}" defines {", ".join(unknown)}.')
         effective = [_effective(found) for found in shown]
         if workload.steady:
             given = [self._for_turns(workload, *side) for side in zip(given, shown, strict=True)]
         if workload.steady and not self._is_spacing_given(workload):
-            timeout = f"{steady_settings.default_checkpoint_timeout(workload, len(given))}s"
-            given = [settings | {"checkpoint_timeout": timeout} for settings in given]
+            for settings in given:
+                settings["checkpoint_timeout"] = steady_settings.own_checkpoint_timeout(
+                    workload, len(given), settings
+                )
+        elif any(steady_settings.SPACING_FACTOR in settings for settings in given) and workload.is_continuous:
+            hint = "Add --steady, and leave out checkpoint_timeout and max_wal_size."
+            raise Refused(f"{steady_settings.SPACING_FACTOR} has no effect here", hint=hint)
+        if workload.log:
+            given = [settings | _PRIVATE_VALUES for settings in given]
         return Tuning(given, effective, warnings)
 
     def _of_lab(self, workload: Workload) -> dict[str, str]:

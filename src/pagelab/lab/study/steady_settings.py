@@ -6,10 +6,12 @@ They are stretched by the number of sides, and so keep their rate on the side's 
 
 from collections.abc import Mapping, Sequence
 
+from pagelab.errors import Refused
 from pagelab.lab.study.workload import Workload
 
 SPACING = ("checkpoint_timeout", "max_wal_size")
 TIMERS = ("checkpoint_timeout", "autovacuum_naptime", "bgwriter_delay", "wal_writer_delay")
+SPACING_FACTOR = "pagelab.checkpoint_spacing"  # The lab spaces this side's checkpoints so many times as far.
 # The lab learns of checkpoints from the server's log.
 REQUIRED = {"log_checkpoints": "on", "lc_messages": "C", "log_min_messages": "warning"}
 
@@ -30,6 +32,12 @@ def steady_defaults(quiet: Mapping[str, str], *, is_spacing_given: bool) -> dict
     )
 
 
+def spacing_factor(settings: Mapping[str, str]) -> int:
+    if (factor := settings.get(SPACING_FACTOR, "1")) not in ("1", "2", "4", "8"):
+        raise Refused(f'{SPACING_FACTOR} is "{factor}"', hint="Set it to 1, 2, 4 or 8.")
+    return int(factor)
+
+
 def stretch_of(workload: Workload, sides: int) -> int:
     """Return how many seconds pass for each one that a side runs. At a fixed rate it runs without a break."""
     return 1 if workload.rate else sides
@@ -41,6 +49,16 @@ def default_checkpoint_timeout(workload: Workload, sides: int) -> int:
     return max(stretched, _LEAST_CHECKPOINT_TIMEOUT_SECONDS)
 
 
+def own_checkpoint_timeout(workload: Workload, sides: int, settings: Mapping[str, str]) -> str:
+    """Return a side's checkpoint_timeout, unless the user has set one. A log's checkpoints go by its work."""
+    return (
+        "1d" if workload.log else f"{default_checkpoint_timeout(workload, sides) * spacing_factor(settings)}s"
+    )
+
+
 def has_default_spacing(workload: Workload, settings: Sequence[Mapping[str, str]]) -> bool:
-    default = [f"{default_checkpoint_timeout(workload, len(settings))}s", _UNLIMITED_WAL]
-    return all([each.get(name) for name in SPACING] == default for each in settings)
+    return all(
+        [each.get(name) for name in SPACING]
+        == [own_checkpoint_timeout(workload, len(settings), each), _UNLIMITED_WAL]
+        for each in settings
+    )

@@ -5,7 +5,10 @@ from typing import Literal
 
 from pagelab.text.sql_scripts import Statement
 
-Kind = Literal["sql", "pgbench", "replay"]
+FileKind = Literal["sql", "pgbench", "replay"]
+Kind = Literal[FileKind, "log"]
+LOAD_KINDS = ("pgbench", "log")  # A sample of these holds many transactions.
+LogFormat = Literal["jsonlog", "csvlog", "stderr"]
 Generator = Literal["", "pgbench", "tpch"]
 Point = dict[str, str]  # This maps each sweep to one of its values.
 
@@ -27,6 +30,19 @@ class Dataset:
     setup_file: str = ""
     settle: bool = True
     then_crash_after: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True)
+class StatementLog:
+    files: tuple[str, ...]  # The oldest comes first.
+    format: LogFormat
+    prefix: str
+    zone: str
+    digest: str
+    writes: bool = False  # This and the next are judged by its first statements.
+    has_only_slow_statements: bool = False
+    skips_what_is_held: bool = True
+    may_reach_outside: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,7 @@ class Workload:
     is_counted: bool = False  # Its instructions are counted, and nothing else is measured.
     steady: bool = False
     memory: str = ""  # The value of --memory.
+    log: StatementLog | None = None
     # The rest is for pgbench.
     is_sliced: bool = False  # Its clients run throughout a round. Otherwise they run in bursts.
     weights: tuple[int, ...] = ()  # A mix has one for each script.
@@ -61,6 +78,11 @@ class Workload:
     rate: float = 0  # Transactions a second, or 0 for as many as the server can do.
     max_tries: int = 1
     variables: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_continuous(self) -> bool:
+        """Tell whether it can keep a server busy without a break, as --steady needs."""
+        return self.is_sliced or self.kind == "log"
 
     @property
     def label(self) -> str:

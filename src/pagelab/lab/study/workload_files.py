@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagelab.errors import Refused, did_you_mean
+from pagelab.lab.statement_log.shapes import shape_of
+from pagelab.lab.statement_log.source import query_texts_error
+from pagelab.lab.study.log_workload import LOG_PARAMETERS, logged_in, name_of_logs, with_log
 from pagelab.lab.study.model import Settings, Study, Texts
 from pagelab.lab.study.pgbench_options import (
     OPTIONS,
@@ -16,7 +19,7 @@ from pagelab.lab.study.pgbench_options import (
     weighted_script,
 )
 from pagelab.lab.study.tpch import query_texts
-from pagelab.lab.study.workload import Dataset, Generator, Kind, Workload, label_of
+from pagelab.lab.study.workload import Dataset, FileKind, Generator, Workload, label_of
 from pagelab.text.sql_scripts import Origin, Statement, is_pgbench_script, line_at, located, split_statements
 from pagelab.text.toml_files import Model, Value, parse_toml, setting_text, validate
 from pagelab.text.user_files import read_user_text
@@ -47,7 +50,7 @@ _YES, _NO = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
 
 class WorkloadFile(Model):
     description: str = ""
-    kind: Kind = "sql"
+    kind: FileKind = "sql"
     data: Generator = ""
     setup: str = ""
     settle: bool = True
@@ -78,6 +81,7 @@ class WorkloadCase:
     study: Study
     origins: dict[str, Origin]  # The position in the file of each key that holds SQL.
     mix: tuple[tuple[Statement, int], ...] = ()  # The scripts of a mix, with their weights.
+    logs: tuple[Path, ...] = ()
 
     @property
     def label(self) -> str:
@@ -118,9 +122,13 @@ def choose_workloads(study: Study) -> list[WorkloadCase]:
     asked = study.workloads or [DEFAULT_STEADY_WORKLOAD if study.steady else DEFAULT_SUITE]
     references = dict.fromkeys(each for named in asked for each in SUITES.get(named, [named]))
     weighted = {reference: script for reference in references if (script := weighted_script(reference))}
+    own = (each for each in references if not (BUILT_IN / f"{each.partition(':')[0]}.toml").exists())
+    logs = {reference: log for reference in own if (log := logged_in(reference))}
     choices: list[WorkloadCase] = []
     for reference in references:
-        if reference not in weighted:
+        if reference in logs:
+            choices += _resolve_logs(list(logs.values()), study) if reference == next(iter(logs)) else []
+        elif reference not in weighted:
             choices += _resolve(reference, study)
         elif reference == next(iter(weighted)):
             choices.append(_resolve_mix(list(weighted.values()), study))
@@ -163,6 +171,15 @@ def _resolve_mix(scripts: list[WeightedScript], study: Study) -> WorkloadCase:
     choices = ",".join(script.choices for script in scripts)
     [case] = _cases(file, name, f'the mix "{name}"', choices, study, {})
     return replace(case, mix=tuple(mix))
+
+
+def _resolve_logs(logs: list[tuple[Path, str]], study: Study) -> list[WorkloadCase]:
+    paths, choices = zip(*logs, strict=True)
+    file, name = WorkloadFile(parameters=LOG_PARAMETERS), name_of_logs(paths)
+    return [
+        replace(each, logs=paths)
+        for each in _cases(file, name, f'the log "{name}"', ",".join(choices), study, {})
+    ]
 
 
 def _cases(
@@ -276,7 +293,9 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
         return int(text)
 
     run = tuple(script for script, _ in choice.mix) or statements("run")
-    if not run and not (file.kind == "pgbench" and file.builtin):
+    if file.kind == "sql" and any(shape_of(statement).has_parameters for statement in run):
+        raise query_texts_error(subject)
+    if not (run or choice.logs or (file.kind == "pgbench" and file.builtin)):
         raise Refused(f"{subject} has no statement to run", hint="Put the SQL to be timed in it.")
     dataset = Dataset(
         generator=file.data,
@@ -304,7 +323,7 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
         direct_io=values.get("direct_io") is True or bool(study.memory),
         expect_plan=filled(file.expect_plan),
         metrics=tuple(filter(None, map(filled, file.metric)))
-        or (study.metric if file.kind == "sql" and uses_users_data else ()),
+        or (study.metric if file.kind == "sql" and uses_users_data and run else ()),
         measures=tuple(dict.fromkeys(study.measure)),
         settings={setting: filled(value) for setting, value in file.settings.items()},
         sort_rows=count("sort_rows"),
@@ -319,22 +338,23 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
             weights=tuple(weight for _, weight in choice.mix),
             **pgbench_fields(values, run, subject),
         )
-    _check_is_continuous(workload, subject)
-    return workload
+    if choice.logs:
+        workload = with_log(workload, choice.logs, values, study)
+    if workload.rate and not workload.is_continuous:
+        raise _not_continuous("rate", workload)
+    return replace(workload, steady=workload.steady and workload.is_continuous)
 
 
-def _check_is_continuous(workload: Workload, subject: str) -> None:
-    if workload.is_sliced or not (workload.steady or workload.rate):
-        return
-    need = "--steady" if workload.steady else "rate"
+def _not_continuous(need: str, workload: Workload) -> Refused:
+    subject = f'workload "{workload.name}"'
     if workload.kind == "pgbench":
-        raise Refused(
+        return Refused(
             f"{need} needs a load that can run without a break, and {subject} has `before` statements",
             hint="Move them to `setup`, or into the script.",
         )
-    raise Refused(
+    return Refused(
         f"{need} needs a concurrent load, and {subject} is a single operation",
-        hint="Use pgbench-read, pgbench-write, or a script of your own with the suffix .pgbench.",
+        hint="Use pgbench-read, pgbench-write, a statement log, or your own script with the suffix .pgbench.",
     )
 
 
@@ -346,6 +366,12 @@ def _positive(key: str, values: dict[str, Value], subject: str, default: float =
 
 
 def _check_options_are_used(workloads: list[Workload], study: Study) -> None:
+    if study.steady and not any(workload.steady for workload in workloads):
+        raise _not_continuous("--steady", workloads[0])
+    if study.log_line_prefix and not any(workload.log for workload in workloads):
+        raise Refused(
+            "--log-line-prefix applies to none of the workloads", hint="Add a statement log: --workload FILE"
+        )
     used = {
         "setup": any(workload.dataset.setup_file for workload in workloads),
         "from_cluster": any(workload.dataset.cluster for workload in workloads),

@@ -22,7 +22,7 @@ def load_table(run: Run, names: dict[str, str]) -> Table:
         "A side's own interval, after +/-, includes the machine's drift, which the paired change does not. "
         "A question mark stands for more than a factor of two.",
     ]
-    return Table(columns, rows, figures, "pgbench's rate, latency and transactions", notes)
+    return Table(columns, rows, figures, "Rate, latency and transactions", notes)
 
 
 def cycle_tables(run: Run, names: dict[str, str]) -> list[Table]:

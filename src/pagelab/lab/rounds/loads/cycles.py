@@ -6,18 +6,16 @@ checkpoints, and its cycles are equal stretches of time.
 """
 
 import math
-import re
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import NamedTuple
 
-from pagelab.lab.load.running_load import GrowingFile
+from pagelab.lab.rounds.loads.checkpoints import Checkpoints
 from pagelab.lab.rounds.loads.pace import Pace
-from pagelab.lab.rounds.loads.server_watch import own_connection
 from pagelab.lab.rounds.loads.sliced_side import SlicedSide
+from pagelab.lab.study.steady_settings import spacing_factor
 
-_CHECKPOINT = re.compile(rb"(?m)^([\d.]+) LOG:  (?:00000: )?checkpoint (starting|complete)")
 _LARGEST_RISE = 1.1  # A cycle that is faster than the one before by more than this is still warming up.
 _MOST_WARM_UP_CYCLES = 5
 _GRACE_SECONDS = 5
@@ -32,13 +30,10 @@ class Boundary(NamedTuple):
 
 class Cycles:
     def __init__(self, side: SlicedSide, pace: Pace, stretch: int, stack: ExitStack) -> None:
-        """Begin with a checkpoint, which also restarts the server's timer for the next."""
-        self._side, self._pace, self._stretch = side, pace, stretch
-        self._requests = stack.enter_context(closing(own_connection(side.side)))
-        self._requests.execute("CHECKPOINT")
-        self._log = GrowingFile(side.side.server.log_path)
-        self._log.new_lines()
-        self.checkpoints: list[list[float]] = []  # Each has its start and its end, in time.monotonic().
+        self._side, self._stretch = side, stretch
+        factor = spacing_factor(side.side.placement.settings) if pace.checkpoint_kind else 1
+        self._pace = pace._replace(cycle_seconds=pace.cycle_seconds * factor)
+        self.checkpoints = Checkpoints(side.side, stack)
         self.boundaries = [Boundary(0, 0, 0, {})]
         self.warm: Boundary | None = None  # The warm-up ends here.
         self.has_settled = True
@@ -63,40 +58,20 @@ class Cycles:
 
     def _look(self) -> None:
         side, pace = self._side, self._pace
-        has_begun = self._read_checkpoints()
+        has_begun = self.checkpoints.read_log()
         is_due = 0 < pace.cycle_seconds <= side.seconds - self.boundaries[-1].seconds
-        is_checkpointing = bool(self.checkpoints) and self.checkpoints[-1][1] == math.inf
+        is_checkpointing = self.checkpoints.is_running
         # A server skips its timed checkpoint if nothing was written since the last.
         overdue = self._began + side.watch.checkpoint_timeout_seconds + _GRACE_SECONDS
         is_skipped = not is_checkpointing and time.monotonic() > overdue
         if has_begun or is_skipped or (is_due and not pace.checkpoint_kind):
             self._end_cycle()
         elif is_due and not (is_checkpointing or self._is_requested):
-            self._request_checkpoint()
-
-    def _read_checkpoints(self) -> bool:
-        """Return whether a checkpoint has started since the last call."""
-        count, shift = len(self.checkpoints), time.time() - time.monotonic()
-        for moment, event in _CHECKPOINT.findall(self._log.new_lines()):
-            if event == b"starting":
-                self.checkpoints.append([float(moment) - shift, math.inf])
-            elif self.checkpoints:
-                self.checkpoints[-1][1] = float(moment) - shift
-        return len(self.checkpoints) > count
-
-    def _request_checkpoint(self) -> None:
-        """Send CHECKPOINT without waiting for it, so that it runs under the load."""
-        connection = self._requests.pgconn
-        connection.consume_input()
-        while not connection.is_busy():
-            if connection.get_result() is None:  # The request before this one has been answered.
-                connection.send_query(b"CHECKPOINT")
-                self._is_requested = True
-                return
+            self._is_requested = self.checkpoints.request()
 
     def _end_cycle(self) -> None:
         side = self._side
-        totals = side.watch.totals(side.freezer.children()) | {"checkpoints": len(self.checkpoints)}
+        totals = side.watch.totals(side.freezer.children()) | {"checkpoints": len(self.checkpoints.spans)}
         self.boundaries.append(
             Boundary(len(side.slices), side.seconds, side.load.transactions_so_far(), totals)
         )

@@ -58,9 +58,7 @@ class LoadRound:
             self._run_loads()
             read_bytes = [now - was for now, was in zip(self._read_bytes(), before, strict=True)]
         for sliced in self._sides:
-            if sliced.wal:
-                sliced.side.server.stop(immediate=True)
-                sliced.wal.take_back()
+            sliced.take_back_wal()
         warnings = [*warnings, _COLD_CACHES] if caches == "cold" else warnings
         samples, records = zip(*self._results(read_bytes, warnings), strict=True)
         return list(samples), list(records)
@@ -158,7 +156,7 @@ class LoadRound:
                 cycles = self._cycles[sliced]
                 shared = start.totals.keys() & finish.totals.keys()
                 record.totals = {name: finish.totals[name] - start.totals[name] for name in sorted(shared)}
-                record.timeline = clock.timeline(first, end, cycles.checkpoints)
+                record.timeline = clock.timeline(first, end, cycles.checkpoints.spans)
                 record.checkpoint_kind = self._pace.checkpoint_kind
                 record.warnings += [] if cycles.has_settled else [_NOT_SETTLED]
             results.append((samples, record.model_dump(mode="json")))

@@ -32,7 +32,9 @@ class OwnClock:
         within = np.clip(moments - self._starts[numbers], 0, self._lengths[numbers])
         return np.asarray(self._own_starts[numbers] + within)
 
-    def measure(self, first: int, end: int, *, at_fixed_rate: bool) -> tuple[list[Sample], LoadRecord]:
+    def measure(
+        self, first: int, end: int, *, at_fixed_rate: bool = False, has_whole_transactions: bool = False
+    ) -> tuple[list[Sample], LoadRecord]:
         """Return the samples of the slices from `first` up to `end`, and the record of their transactions.
 
         A sample's time is the slice's length. At a fixed rate that would tell nothing about the server, so
@@ -43,7 +45,8 @@ class OwnClock:
         numbers, latencies = self._slice_numbers[counted] - first, self._latencies[counted]
         work = np.bincount(numbers, minlength=end - first)
         lengths = self._lengths[first:end]
-        if not at_fixed_rate and 0 < len(numbers) < _FEW_TRANSACTIONS_FOR_EACH_CLIENT * self._client_count():
+        are_few = 0 < len(numbers) < _FEW_TRANSACTIONS_FOR_EACH_CLIENT * self._client_count()
+        if are_few and not (at_fixed_rate or has_whole_transactions):
             lengths = lengths * (len(numbers) / self._rate_by_client(first, inside) / lengths.sum())
         times = np.bincount(numbers, latencies, end - first) if at_fixed_rate else lengths
         samples = [

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pagelab.lab.rounds.server_group import Job
 from pagelab.lab.runs.facts import Survey
-from pagelab.lab.study.steady_settings import default_checkpoint_timeout, has_default_spacing
+from pagelab.lab.study.steady_settings import default_checkpoint_timeout, has_default_spacing, spacing_factor
 
 # A read, a write or a sleep that is under way when a side is stopped ends off its clock. A slice of many
 # latencies keeps that gain small, while a short slice keeps the machine's drift out of the comparison.
@@ -94,7 +94,8 @@ def _steady_seconds(job: Job, survey: Survey, share: float, budget_seconds: floa
 def _timed_round_seconds(job: Job) -> float:
     """Return the length of a round of two timed checkpoint cycles, one to warm up and one to measure."""
     sides = len(job.settings)
-    return 2 * default_checkpoint_timeout(job.workload, sides) * (sides if job.workload.rate else 1)
+    longest = default_checkpoint_timeout(job.workload, sides) * max(map(spacing_factor, job.settings))
+    return 2 * longest * (sides if job.workload.rate else 1)
 
 
 def _is_unbroken(job: Job, survey: Survey) -> bool:

@@ -77,7 +77,25 @@ class SlicedSide:
         os.kill(self.load.pid, signal.SIGCONT)
         self._is_running = True
         self._run_through_stalls(seconds)
-        self._end_slice(start, self._stop_clients(), meters)
+        self._end_turn(start, self._stop_clients(), meters)
+
+    def do_in_a_turn(self, work: Callable[[], None], meters: Sequence[Meter]) -> None:
+        """Take a turn that lasts as long as `work`, which is this side's only client."""
+        self.freezer.resume()
+        self._start_meters(meters)
+        start = time.monotonic()
+        work()
+        self._wait_for_sync()
+        self._end_turn(start, time.monotonic(), meters)
+
+    def take_back_wal(self) -> None:
+        """Stop the server, and keep its WAL segments for the next round."""
+        if self.wal:
+            self.side.server.stop(immediate=True)
+            self.wal.take_back()
+
+    def _end_turn(self, start: float, end: float, meters: Sequence[Meter]) -> None:
+        self._end_slice(start, end, meters)
         position = self.watch.wal_position() if self.wal else 0
         self._extend_last_slice(self.freezer.stop())
         if self.wal:
@@ -102,6 +120,9 @@ class SlicedSide:
         while used is None or used == cpu_seconds(self.load.pid):
             used = cpu_seconds(self.load.pid)
             self._wait(watched, since=since)
+        self._wait_for_sync()
+
+    def _wait_for_sync(self) -> None:
         deadline = time.monotonic() + _LONGEST_CHECKPOINT_WAIT_SECONDS
         while is_waiting_for_disk(self.watch.checkpointer) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

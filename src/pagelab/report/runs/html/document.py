@@ -5,12 +5,30 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
+from typing import NamedTuple, Self
 
 from pagelab import __version__
 from pagelab.lab import Run
 from pagelab.report.runs import wording
 from pagelab.report.runs.html.templating import render
 from pagelab.report.tables.table import Table
+
+
+class Bar(NamedTuple):
+    label: str
+    value: float
+    text: str
+    tone: str = "same"
+
+
+class BarChart(NamedTuple):
+    title: str
+    bars: Sequence[Bar]
+    full_value: float  # A bar with this value has the whole width.
+
+    @classmethod
+    def of(cls, title: str, bars: Sequence[Bar]) -> Self:
+        return cls(title, bars, max(bar.value for bar in bars) or 1)
 
 
 @dataclass(frozen=True)
@@ -20,6 +38,7 @@ class Preface:
     title: str
     headline: str = ""
     paragraphs: Sequence[str] = ()
+    charts: Sequence[BarChart] = ()
     tables: Sequence[Table] = ()
     commands: Sequence[str] = ()
 

@@ -5,7 +5,15 @@ import functools
 import jinja2
 
 from pagelab.base.units import format_seconds
-from pagelab.report.runs import copy_rates, counted_functions, counters, pgbench_load, profiles, wording
+from pagelab.report.runs import (
+    copy_rates,
+    counted_functions,
+    counters,
+    pgbench_load,
+    profiles,
+    replays,
+    wording,
+)
 from pagelab.report.runs.html import details, flames, steps, sweeps, timelines, verdicts
 from pagelab.report.tables.table import Styled, cell_text, printable
 
@@ -29,7 +37,7 @@ def _environment() -> jinja2.Environment:
         finalize=_shown,
     )
     helpers = [copy_rates, counted_functions, counters, details, flames, pgbench_load, profiles]
-    helpers += [steps, sweeps, timelines, verdicts, wording]
+    helpers += [replays, steps, sweeps, timelines, verdicts, wording]
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in helpers}
     environment.filters |= {"seconds": format_seconds, "text": cell_text, "tone": _tone}
     return environment

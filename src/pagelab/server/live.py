@@ -1,0 +1,116 @@
+"""A read-only session on a user's running server. It waits for little, and never shows the password."""
+
+import os
+import re
+from typing import TYPE_CHECKING, Any, Self
+
+from pagelab.base.debug_log import log_statement
+from pagelab.errors import Refused, ServerFailed
+
+if TYPE_CHECKING:
+    pass
+
+Row = tuple[Any, ...]
+
+_CONNECT_SECONDS = 5
+# They are set for each transaction, so that nothing stays behind in a session that a pooler shares.
+_BEGIN = (
+    "BEGIN READ ONLY; SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL statement_timeout = '3s'; "
+    "SET LOCAL lock_timeout = '200ms'; SET LOCAL idle_in_transaction_session_timeout = '10s'; "
+    "SET LOCAL row_security = off; SET LOCAL jit = off; SET LOCAL max_parallel_workers_per_gather = 0"
+)
+_SECRET_KEYS = ("password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key")
+
+
+def is_conninfo(source: str | os.PathLike[str]) -> bool:
+    """Tell a connection string from a path. A file that exists is always a path."""
+    text = os.fspath(source)
+    return not os.path.lexists(text) and bool(re.match(r"\s*(postgres(ql)?:/|\w+\s*=)", text))
+
+
+class LiveServer:
+    """A connection that lasts for a `with` block. The PG* variables and libpq's files apply, as for psql."""
+
+    def __init__(self, conninfo: str, database: str | None = None) -> None:
+        import psycopg.conninfo
+
+        try:
+            self._parameters: dict[str, Any] = psycopg.conninfo.conninfo_to_dict(conninfo)
+        except (psycopg.Error, UnicodeError):  # The error would quote the string, with its password.
+            raise Refused(
+                "the connection string is not valid",
+                hint='Write it like postgresql://user@host/database, "host=... dbname=..." or service=NAME.',
+            ) from None
+        if "@" in str(self._parameters.get("host", ""))[1:] or not re.fullmatch(
+            r"[\d,]*", str(self._parameters.get("port", ""))
+        ):
+            raise Refused(  # The rest of such a password would be shown as the host or the port.
+                "the connection string has no valid host and port",
+                hint="In a URI, write the @ and / of a password as %40 and %2F, or put it in ~/.pgpass.",
+            )
+        self._parameters |= {"dbname": database} if database else {}
+        public: dict[str, Any] = {
+            key: value for key, value in self._parameters.items() if key not in _SECRET_KEYS
+        }
+        self.public_conninfo = psycopg.conninfo.make_conninfo(**public)
+
+    def __enter__(self) -> Self:
+        import psycopg
+
+        defaults = {"connect_timeout": _CONNECT_SECONDS, "fallback_application_name": "pagelab"}
+        parameters: dict[str, Any] = defaults | self._parameters | {"client_encoding": "UTF8"}
+        try:
+            self._connection: psycopg.Connection[Row] = psycopg.connect(
+                **parameters, autocommit=True, prepare_threshold=None
+            )
+        except psycopg.Error as error:
+            hint = "Check the address and the role. A password can go in ~/.pgpass or PGPASSWORD."
+            raise Refused("cannot connect to the server", detail=_one_line(error), hint=hint) from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+
+    @property
+    def major(self) -> int:
+        return self._connection.info.server_version // 10000
+
+    def rows(self, query: str) -> list[Row]:
+        import psycopg
+
+        try:
+            return self._run(query)
+        except psycopg.Error as error:
+            hint = "Nothing was changed. Try again when the server is less busy."
+            raise ServerFailed(
+                "the server did not answer a query", detail=_one_line(error), hint=hint
+            ) from None
+
+    def rows_if_allowed(self, query: str) -> list[Row] | None:
+        """Return None if the role lacks the right, the query takes too long, or its table has gone."""
+        try:
+            return self.rows(query)
+        except ServerFailed:
+            if self._connection.broken:
+                raise
+            return None
+
+    def databases(self) -> dict[int, str]:
+        return dict(
+            self.rows(
+                "SELECT oid, datname FROM pg_database WHERE datallowconn AND datconnlimit <> -2 ORDER BY 2"
+            )
+        )
+
+    def _run(self, query: str) -> list[Row]:
+        log_statement(query)
+        try:
+            self._connection.execute(_BEGIN)
+            return self._connection.execute(query.encode()).fetchall()
+        finally:
+            if not self._connection.broken:
+                self._connection.execute("ROLLBACK")
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") + "."

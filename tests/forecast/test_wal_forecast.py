@@ -1,0 +1,107 @@
+"""pg_waldump judges what is read, and servers of other sizes that do the same work judge the forecast."""
+
+import functools
+import gzip
+import json
+import shutil
+
+import lz4.frame
+import pytest
+
+from pagelab.errors import Refused
+from pagelab.forecast import forecast_wal
+from support import wal_loads
+from support.wal_loads import LOADS
+
+QUICK = "skewed updates of an indexed column"
+SCALE = 0.25
+
+
+@pytest.fixture(scope="module")
+def recorded(bindir, module_scratch):
+    @functools.cache
+    def get(spec, name, compression, checkpoint_every):
+        directory = module_scratch / str(get.cache_info().misses)
+        with wal_loads.running(bindir(spec), directory, {"wal_compression": compression}) as (_, connection):
+            wal_loads.age(connection, LOADS[name], SCALE)
+            recording = wal_loads.record(connection, LOADS[name], SCALE, checkpoint_every=checkpoint_every)
+        return directory, recording, wal_loads.waldump_totals(bindir(spec), directory, recording)
+
+    return lambda spec, name=QUICK, compression="off", every=1: get(spec, name, compression, every)
+
+
+def forecast_of(directory, recording, _totals=None):
+    return forecast_wal(directory, start=recording.start, end=recording.end, cluster=directory)
+
+
+@pytest.mark.parametrize(
+    ("spec", "compression"),
+    [("8k", "off"), ("4k", "off"), ("8k", "lz4"), ("8k", "zstd"), ("8k,pg=15", "pglz")],
+)
+def test_it_reads_what_pg_waldump_reads(recorded, spec, compression):
+    directory, recording, totals = recorded(spec, compression=compression)
+    found = forecast_of(directory, recording)
+    assert (found.records, found.image_bytes, found.wal_bytes) == totals
+    assert (found.block_size, found.wal_compression) == (int(spec[0]) * 1024, compression)
+    assert found.at(found.block_size).wal_bytes == pytest.approx(found.wal_bytes, abs=2)
+    assert "public.t" in [each.name for each in found.relations[:2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        pytest.param(
+            name, size, marks=[] if size == 4 and name in (QUICK, "random-key inserts") else pytest.mark.wide
+        )
+        for name in LOADS
+        for size in (4, 32)
+    ],
+)
+def test_another_size_writes_what_was_forecast(recorded, name, size):
+    *_, (_, _, real_bytes) = recorded(f"{size}k", name)
+    found = forecast_of(*recorded("8k", name))
+    assert found.at(size * 1024).wal_bytes == pytest.approx(real_bytes, rel=0.1)
+
+
+def test_compression_and_rarer_checkpoints_save_what_was_forecast(recorded):
+    found = forecast_of(*recorded("8k"))
+    for method in ("lz4", "zstd"):
+        *_, (_, _, real_bytes) = recorded("8k", compression=method)
+        assert found.at(8192).with_compression[method] == pytest.approx(real_bytes, rel=0.1)
+    *_, (_, _, real_bytes) = recorded("8k", every=2)
+    assert found.rarer_checkpoints[0].wal_bytes == pytest.approx(real_bytes, rel=0.05)
+
+
+def test_a_compressed_archive_gives_the_same_and_damage_is_reported(pagelab, recorded, scratch):
+    directory, _, _ = recorded("8k")
+    segments = sorted((directory / "pg_wal").glob("0*"))
+    for number, segment in enumerate(segments):
+        suffix, compress = (
+            (".gz", functools.partial(gzip.compress, compresslevel=1)),
+            (".lz4", lz4.frame.compress),
+        )[number % 2]
+        (scratch / (segment.name + suffix)).write_bytes(compress(segment.read_bytes()))
+    whole = forecast_wal(directory)
+    found = json.loads(pagelab("forecast", "wal", scratch, "--json").stdout)
+    assert (found["wal_bytes"], found["gaps"]) == (whole.wal_bytes, [])
+    assert [each["wal_bytes"] for each in found["sizes"]] == [each.wal_bytes for each in whole.sizes]
+
+    shutil.copytree(directory / "pg_wal", scratch / "damaged")
+    with (scratch / "damaged" / segments[0].name).open("r+b") as file:
+        file.seek(8_000_000)
+        file.write(b"\xff" * 100)
+    assert "missing or damaged in 1 place" in " ".join(
+        pagelab("forecast", "wal", scratch / "damaged").stdout.split()
+    )
+
+
+def test_bad_requests_are_refused(recorded, scratch):
+    directory, other = (recorded(spec)[0] for spec in ("8k", "4k"))
+    for place, options, said in (
+        (scratch, {}, "no WAL segments"),
+        (directory, {"start": "soon"}, "not an LSN"),
+        (directory, {"start": "FF/0"}, "no WAL records"),
+        (directory, {"cluster": other}, "another cluster"),
+    ):
+        with pytest.raises(Refused, match=said):
+            forecast_wal(place, **options)
