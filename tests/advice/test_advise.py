@@ -1,7 +1,10 @@
 import hashlib
 import json
+import os
+import re
 import shlex
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import psycopg
@@ -11,6 +14,7 @@ import pagelab as library
 from pagelab.advice.limits import Limits
 from pagelab.server.private_server import Server, create_private_cluster
 from support import output_of
+from support.production import Production
 
 SHOP = """
 CREATE TABLE "<b>orders" AS SELECT i AS id, md5(i::text) AS note FROM generate_series(1, 30000) i;
@@ -152,3 +156,54 @@ def test_the_server_agrees_on_the_longest_notify_payload(build, bindir, scratch,
         connection.execute("SELECT pg_notify('c', %s)", ["x" * longest])
         with pytest.raises(psycopg.Error, match="too long"):
             connection.execute("SELECT pg_notify('c', %s)", ["x" * (longest + 1)])
+
+
+def test_a_tar_backup_and_a_log_that_writes_are_measured_beside_the_cheap_alternatives(
+    pagelab, bindir, scratch
+):
+    settings = {
+        "shared_buffers": "24MB",
+        "checkpoint_timeout": "10min",
+        "log_destination": "csvlog",
+        "fsync": "off",
+    }
+    with Production(bindir("8k"), scratch / "data", settings) as server:
+        (scratch / "space").mkdir(0o700)
+        server.account.give(scratch / "space")
+        server.run(f"CREATE TABLESPACE space LOCATION '{scratch}/space'")
+        server.pgbench("--initialize", "--tablespace=space")
+        server.change(log_min_duration_statement=0)
+        backup = server.back_up(scratch / "backup", "--format=tar", "--compress=zstd")
+        server.pgbench("-n", "-c2", "-t100", "-Mprepared")
+    before = digest(scratch / "space")
+    options = [
+        "--workload",
+        server.log("csv"),
+        "--wal",
+        server.directory,
+        "--candidate=4k",
+        "--rounds=3",
+        "--json",
+    ]
+    done = pagelab("advise", backup, *options, cwd=scratch)
+    advice = json.loads(done.stdout)
+    results = {each["variant"]: each for each in advice["run"]["results"]}
+    assert list(results) == ["4k", "wal_compression", "rarer checkpoints"]
+    assert all(each["is_steady"] and not each["replay"]["errors"] for each in results.values())
+    assert results["4k"]["on_variant"]["settings"]["shared_buffers"] == "24MB"
+    rarer = results["rarer checkpoints"]
+    assert [rarer[side]["counters"]["checkpoints"] for side in ("on_baseline", "on_variant")] == [6, 3]
+    assert (advice["directory"], advice["wal"]["block_size"]) == (str(backup), 8192)
+    assert not Path(re.search(r"unpacked in (\S+),", done.stderr)[1]).exists()
+    assert digest(scratch / "space") == before
+
+
+def test_a_tar_backup_that_is_cut_short_or_has_no_wal_is_refused(bindir, scratch):
+    with Production(bindir("8k"), scratch / "data") as server:
+        backup = server.back_up(scratch / "backup", "--format=tar")
+    (backup / "pg_wal.tar").unlink()
+    with pytest.raises(library.Refused, match="has no WAL"):
+        library.advise(backup / "base.tar")
+    os.truncate(backup / "base.tar", 5_000_123)
+    with pytest.raises(library.Refused, match="not a whole tar backup"):
+        library.advise(backup)

@@ -49,10 +49,9 @@ def test_the_cluster_gets_the_size_that_the_measurement_chose(
     done = pagelab("initdb", scratch / "disk/pg", *options, "--json")
     made = json.loads(done.stdout)
     run = library.read_run(made["choice"]["run"])
-    wins = any(each.verdict == "faster" for each in run.results) and all(
-        each.high_percent <= 2 for each in run.results
-    )
-    assert len(run.results) == workloads
+    assert len(run.results) == 3 * workloads
+    wins = made["choice"]["reasons"][0].startswith("4k takes") and made["choice"]["is_decided"]
+    assert not wins or all(each.high_percent <= 2 for each in run.results if each.variant == "4k")
     assert (
         read_format(scratch / "disk/pg").block_size
         == made["choice"]["block_size"]

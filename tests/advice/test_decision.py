@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pagelab.advice.alternatives import alternatives_for
 from pagelab.advice.candidates import BlockSizes, parse_candidates
 from pagelab.advice.decision import decide
 from pagelab.errors import Refused
@@ -33,7 +34,8 @@ def decided(changes, failures=()):
                 Result(f"w{number}", "", variant, "8k", {}, *figures, "seconds", SIDE, SIDE, 1, ())
             )
     run = SimpleNamespace(results=results, failures=failures, margin_percent=2)
-    return decide(run, PRESENT, [SIZES[name] for name in changes])
+    alternatives = [each for each in alternatives_for({}, is_steady=True) if each.label in changes]
+    return decide(run, PRESENT, [SIZES[name] for name in changes if name in SIZES], alternatives)
 
 
 @pytest.mark.parametrize(
@@ -103,3 +105,26 @@ def test_candidates_are_sizes_and_nothing_else():
     for text in ("4k,pg=15", "set.fsync=off", "8k", "5k"):
         with pytest.raises(Refused):
             parse_candidates([text], PRESENT)
+
+
+@pytest.mark.parametrize(
+    ("size", "setting", "outcome"),
+    [
+        ((-0.11, SURE), (-0.10, SURE), "setting"),
+        ((0.10, SURE), (-0.10, SURE), "setting"),
+        ((0, 0.03), (-0.10, SURE), "setting"),
+        ((-0.20, SURE), (-0.10, SURE), "size"),
+        ((-0.20, SURE), (0, NOISY), "size"),
+        ((-0.10, SURE), (-0.10, NOISY), "open"),
+        ((-0.10, NOISY), (-0.10, SURE), "open"),
+        ((0.10, SURE), (0, NOISY), "stay"),
+    ],
+)
+def test_a_setting_that_gains_as_much_is_preferred_to_a_size(size, setting, outcome):
+    decision = decided({"4k": [size], "wal_compression": [setting]})
+    found = {
+        "setting": decision.alternative,
+        "size": decision.sizes != PRESENT,
+        "open": decision.what_would_decide,
+    }
+    assert [name for name, holds in found.items() if holds] == ([] if outcome == "stay" else [outcome])
