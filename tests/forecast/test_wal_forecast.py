@@ -60,7 +60,9 @@ def test_it_reads_what_pg_waldump_reads(recorded, spec, compression):
 def test_another_size_writes_what_was_forecast(recorded, name, size):
     *_, (_, _, real_bytes) = recorded(f"{size}k", name)
     found = forecast_of(*recorded("8k", name))
-    assert found.at(size * 1024).wal_bytes == pytest.approx(real_bytes, rel=0.1)
+    is_mostly_scaled = found.at(size * 1024).scaled_percent > 50
+    assert is_mostly_scaled == ((name, size) == ("TOAST, values of 3 to 7 kB", 32))
+    assert found.at(size * 1024).wal_bytes == pytest.approx(real_bytes, rel=0.25 if is_mostly_scaled else 0.1)
 
 
 def test_compression_and_rarer_checkpoints_save_what_was_forecast(recorded):

@@ -28,19 +28,21 @@ def resize(relations: NDArray[Any], sums: NDArray[Any], source_size: int, block_
     inline_share = relations["inline_bytes"][:, size] / np.maximum(relations["chunk_bytes"], 1)
     indexed, owned = relations["indexed_toast"] - 1, relations["own_toast"] - 1
 
-    # A relation's data can grow or shrink: a TOAST index with the number of chunks, and a table by the values
-    # that leave its TOAST table. A page then spans that much less or more of the data as it was read.
-    taken_in = np.where(owned >= 0, (inline_share * relations["blocks"])[owned], 0)
-    growth = np.where(
-        indexed >= 0, chunk_ratio[indexed], 1 - inline_share + taken_in / np.maximum(relations["blocks"], 1)
-    )
+    # A TOAST index grows or shrinks with the number of chunks, so a page spans that much less or more of it.
+    growth = np.where(indexed >= 0, chunk_ratio[indexed], 1)
     windows = block_size / source_size / np.maximum(growth, 1e-9)
     image_bytes = growth * _at_windows(sums["images"], windows) + relations["forced_bytes"]
     scaled_bytes = growth * _at_windows(sums["scaled"], windows)
+    # Values that leave a TOAST table touch about as many pages in its table, where the rows then follow them.
+    leaving = inline_share * image_bytes
+    image_bytes += np.where(owned >= 0, leaving[owned] - inline_share[owned] * image_bytes, 0) - leaving
 
     # Apart from the values themselves, the records of a TOAST table and its index go by the number of chunks.
-    values = relations["logged_chunk_bytes"]
-    record_bytes = values + (record_bytes - values) * np.where(indexed >= 0, growth, chunk_ratio)
+    # A record that has an image leaves its chunk out, so larger chunks leave out more.
+    values, logged = relations["chunk_bytes"], relations["logged_chunk_bytes"]
+    chunk_growth = inline_share + (1 - inline_share) ** 2 / np.maximum(chunk_ratio, 1e-9)
+    record_bytes = (record_bytes - logged) * np.where(indexed >= 0, growth, chunk_ratio)
+    record_bytes += np.maximum(values - (values - logged) * chunk_growth, 0)
     record_bytes += (
         relations["record_change"][:, size] - relations["record_change"][:, BLOCK_SIZES.index(source_size)]
     )
