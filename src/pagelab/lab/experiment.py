@@ -138,8 +138,11 @@ def _record(store: RunStore, experiment: Experiment) -> None:
         tuning = facts.tunings[workload.label] = StoredTuning.of(tunings[workload.label])
         sides = zip(variants, tuning.effective, strict=True)
         facts.forecasts[workload.label] = [forecast_counters(workload, *side) for side in sides]
-    lacks_cache = study.from_cluster and not (study.memory or "shared_buffers" in study.set)
-    warnings = binary_warnings(variants) + ([CONFIGURATION_NOTE] if lacks_cache else [])
+    has_cache = study.memory or "shared_buffers" in study.set
+    lacking = "preloaded libraries" if has_cache else "shared_buffers or preloaded libraries"
+    warnings = binary_warnings(variants) + (
+        [CONFIGURATION_NOTE.format(lacking)] if study.from_cluster else []
+    )
     facts.warnings = {warning: warning for warning in warnings}
     store.start_or_resume(facts)
     if study.profile:

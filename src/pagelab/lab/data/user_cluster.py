@@ -14,8 +14,8 @@ from pagelab.pgdata.control import read_control, read_format
 from pagelab.server import recover_copy, settings_for_copies
 
 CONFIGURATION_NOTE = (
-    "The copies have the cluster's settings for planning, query memory and WAL, but not its shared_buffers "
-    "or preloaded libraries. Give those with --set."
+    "The copies have the cluster's settings for planning, query memory and WAL, but not its {}. "
+    "Give those with --set."
 )
 
 _CREATE_SUPERUSER = (

@@ -66,7 +66,7 @@ def format_of(head: str) -> LogFormat | None:
         return "jsonlog"
     if re.search(rf'(?m)^"?{TIME}"?,.*,"?[0-9a-f]+\.[0-9a-f]+"?,', head):
         return "csvlog"
-    return "stderr" if re.search(r"(?m)^(?![ \t]*--).*\bLOG:  ", head) else None
+    return "stderr" if re.search(r"(?m)^(?![ \t]*--)[^'\n]*\bLOG:  ", head) else None
 
 
 def line_pattern(prefix: str) -> re.Pattern[str]:

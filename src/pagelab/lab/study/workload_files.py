@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagelab.errors import Refused, did_you_mean
+from pagelab.lab.statement_log.entries import format_of
 from pagelab.lab.statement_log.shapes import shape_of
 from pagelab.lab.statement_log.source import query_texts_error
 from pagelab.lab.study.log_workload import LOG_PARAMETERS, logged_in, name_of_logs, with_log
@@ -241,6 +242,9 @@ def _read(path: Path) -> tuple[WorkloadFile, dict[str, Origin]]:
 
 def _as_workload_file(path: Path, study: Study) -> WorkloadFile:
     text = read_user_text(path, "workload file")
+    if format_of(text.partition("\n")[0]):
+        hint = "A log is read several times. Save it as a file that is not named .sql or .pgbench."
+        raise Refused(f'"{path}" holds a server\'s log', hint=hint)
     if path.suffix.lower() != ".pgbench" and not is_pgbench_script(text, f'"{path}"'):
         return WorkloadFile(run=text)
     return _pgbench_file([text], study)
