@@ -17,7 +17,8 @@ from pagelab.lab.study.model import Study
 from pagelab.lab.study.sweep_values import Unit, expand, in_order, quantities, range_ends
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Point, Workload
-from pagelab.lab.study.workload_files import WorkloadCase, choose_workloads
+from pagelab.lab.study.workload_cases import WorkloadCase
+from pagelab.lab.study.workload_files import choose_workloads
 
 MAX_CASES = 1024
 _SORT_MEMORY = "work_mem"
