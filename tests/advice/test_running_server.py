@@ -78,6 +78,15 @@ def test_other_loads_get_the_size_to_measure(server, script, candidate):
     assert page.index(chosen.headline) < page.index("<svg") < page.index("A sample of the busiest")
 
 
+def test_a_transaction_that_outlasts_the_window_keeps_it_from_saying_stay(server):
+    with load(server, CACHED), server.connect() as connection:
+        connection.pgconn.send_query(b"SELECT pg_sleep(60) FROM large LIMIT 1")
+        advice = library.advise(server.conninfo(), window=2)
+        connection.cancel_safe()
+        connection.close()
+    assert advice.recommendation.headline.startswith("Undecided: a long transaction")
+
+
 def test_a_standby_is_read_and_an_idle_server_decides_nothing(bindir, server, scratch):
     backup = server.back_up(scratch / "standby", "--write-recovery-conf")
     with Production(bindir("8k"), backup) as standby:

@@ -107,3 +107,11 @@ def test_bad_requests_are_refused(recorded, scratch):
     ):
         with pytest.raises(Refused, match=said):
             forecast_wal(place, **options)
+
+
+def test_a_few_values_that_leave_toast_do_not_shrink_their_table(recorded):
+    """initdb fills pg_proc, of whose rows a few are toasted at 8k."""
+    directory, _, _ = recorded("8k")
+    found = forecast_wal(directory, end="0/1C00000", cluster=directory)
+    [functions] = [each for each in found.relations if (each.database_oid, each.file_number) == (1, 1255)]
+    assert functions.sizes[-1].wal_bytes > functions.wal_bytes

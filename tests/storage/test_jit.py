@@ -63,7 +63,7 @@ def test_code_is_compiled_once_until_it_is_damaged_or_a_helper_changes(storage, 
 
 def test_every_file_with_a_kernel_is_part_of_the_cache_key():
     package = Path(pagelab.__file__).parent
-    hashed = {path for pattern in jit._KERNEL_SOURCES for path in package.glob(pattern)}
+    hashed = {path for pattern in (*jit._KERNEL_SOURCES, *jit._WAL_SOURCES) for path in package.glob(pattern)}
     with_kernels = {path for path in package.rglob("*.py") if "\n@kernel\n" in path.read_text()}
     assert package / "forecast/vacuum/shared_tree.py" in with_kernels
     assert with_kernels <= hashed

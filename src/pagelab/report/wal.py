@@ -73,9 +73,14 @@ def _relations_table(forecast: "WalForecast") -> Table:
         prefix = f"{relation.database}: " if has_several_databases and relation.database else ""
         return prefix + relation.name.removeprefix("public.")
 
-    rows = [[name(each), *(format_size(size.wal_bytes) for size in each.sizes)] for each in shown]
+    rows = [
+        [name(each), *("~" * (size.scaled_percent > 50) + format_size(size.wal_bytes) for size in each.sizes)]
+        for each in shown
+    ]
     columns = ["relation", *(short_size(size.block_size) for size in forecast.sizes)]
     notes = ["A relation without a name is shown as database/file. `--cluster` gives names."] * (
         not all(each.name for each in shown)
     )
+    if any(cell.startswith("~") for row in rows for cell in row[1:]):
+        notes.append("~ marks a figure that is mostly scaled.")
     return Table(columns, rows, columns[1:], "The relations with the most WAL", notes)

@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import json
 import socket
+import time
 from types import SimpleNamespace
 
 import psycopg
@@ -14,6 +15,8 @@ import pagelab as library
 from pagelab.lab.rounds.loads import log_round
 from pagelab.lab.statement_log.shapes import shape_of
 from pagelab.lab.statement_log.times import microseconds_of
+from pagelab.pgdata.control import read_control
+from support import wait_until
 from support.production import Production
 
 SECRET = "hunter2"
@@ -129,6 +132,37 @@ def test_data_that_is_newer_than_the_log_is_refused_or_gives_no_verdict(shop, re
     assert "with unique_violation in: INSERT INTO notes" in run.failures[0].cause
 
 
+def test_a_statement_that_spans_the_backup_is_replayed_and_whole_seconds_are_refused(bindir, replay, lab):
+    settings = {"log_min_duration_statement": "0", "log_line_prefix": "%t [%p] ", "fsync": "off"}
+    with (
+        Production(bindir("8k"), lab / "data", settings) as server,
+        server.connect() as slow,
+        server.connect() as other,
+    ):
+        other.execute(
+            "CREATE TABLE parent (id int PRIMARY KEY); CREATE TABLE child (id int REFERENCES parent)"
+        )
+        other.execute("SELECT pg_advisory_lock(1)")
+        slow.pgconn.send_query(b"INSERT INTO parent SELECT 1 FROM pg_advisory_xact_lock(1)")
+        wait_until(lambda: other.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount)
+        backup = server.back_up(lab / "backup")
+        time.sleep(0.05)
+        other.execute("SELECT pg_advisory_unlock(1)")
+        assert [each.command_tuples for each in iter(slow.pgconn.get_result, None)] == [1]
+        other.execute("SELECT pg_sleep(0.02)")
+        other.execute("INSERT INTO child VALUES (1)")
+    assert [each.replay.errors for each in replay(backup, server.log("csv")).results] == [()]
+
+    second = time.strftime("%F %T UTC", time.gmtime(read_control(backup).checkpoint_time))
+    checkpoint = f"{second} [1] LOG:  checkpoint starting: force wait\n"
+    writes = (
+        f"{each} [2] LOG:  statement: DELETE FROM child\n" for each in (second, "2099-01-01 00:00:00 UTC")
+    )
+    (lab / "coarse.log").write_text(checkpoint + "".join(writes))
+    with pytest.raises(library.Refused, match="too coarse"):
+        replay(backup, "coarse.log")
+
+
 def json_log(path, statements, **fields):
     entry = {"user": "postgres", "dbname": "postgres", "session_id": "1.1", "error_severity": "LOG"} | fields
     lines = (
@@ -203,6 +237,14 @@ def test_generated_keys_do_not_break_a_replay(compare, lab):
     [result] = compare(workloads=[log], setup="setup", rounds=3).results
     assert not result.replay.errors
     assert any("generated key" in each for each in result.warnings)
+
+
+def test_writes_that_miss_random_keys_give_no_verdict(compare, lab):
+    pair = "INSERT INTO t DEFAULT VALUES RETURNING id", f"DELETE FROM t WHERE id = '{'a' * 32}'"
+    log = json_log(lab / "a.json", [f"statement: {each}" for each in pair * 10])
+    (lab / "setup").write_text("CREATE TABLE t (id uuid PRIMARY KEY DEFAULT gen_random_uuid())")
+    run = compare(workloads=[log], setup="setup", rounds=3)
+    assert (run.results, "10 of 20 statements found no row" in run.failures[0].cause) == ((), True)
 
 
 def test_the_shape_that_got_slower_is_named(compare, installed, lab):

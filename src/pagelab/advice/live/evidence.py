@@ -32,6 +32,12 @@ _BUSIEST_DATABASES = """
     SELECT d.datname, blks_hit + blks_read FROM pg_database d JOIN pg_stat_database s ON s.datid = d.oid
     WHERE datallowconn AND NOT datistemplate AND datconnlimit <> -2 ORDER BY 2 DESC
 """
+# A transaction reports what it has read only when it ends. Any role may see its locks, but not its state.
+_OPEN_TRANSACTIONS = """
+    SELECT DISTINCT virtualtransaction FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE relation >= 16384 AND usesysid IS NOT NULL
+        AND (state IS NULL OR state = 'active' OR state_change > now() - interval '5 s')
+"""
 _PAGES = "SELECT coalesce(sum(relpages), 0) FROM pg_class"
 _LARGEST_TABLES = (
     "SELECT oid FROM pg_class WHERE oid >= 16384 AND relkind = 'r' ORDER BY relpages DESC LIMIT 10"
@@ -66,6 +72,7 @@ class ServerEvidence:
     widths: tuple[WidthsAtSize, ...]
     extensions: tuple[str, ...]  # Those that another size needs built for it.
     unseen_percent: float  # The share of all block accesses that went to databases which were not watched.
+    unfinished_transactions: int  # They ran through the window's second half, and their work is not counted.
     notes: tuple[str, ...]  # What was not seen, and which right would show it.
 
     @property
@@ -87,9 +94,10 @@ def watch_server(conninfo: str, window_seconds: float) -> ServerEvidence:
         [(is_standby,)], block_size = first.rows("SELECT pg_is_in_recovery()"), int(settings["block_size"])
 
         before = take_reading(servers)
-        while (waited := time.monotonic() - before.moment) < window_seconds:
-            report_progress(Step("Watching the server", waited, window_seconds, window_seconds - waited))
-            time.sleep(min(window_seconds - waited, 0.5))
+        _watch_until(before.moment, window_seconds / 2, window_seconds)
+        open_halfway = set(first.rows(_OPEN_TRANSACTIONS))
+        _watch_until(before.moment, window_seconds, window_seconds)
+        unfinished = open_halfway & set(first.rows(_OPEN_TRANSACTIONS))
         after = take_reading(servers)
         at_reset = reading_at_reset(first, after, is_standby=is_standby)
         window, history = (
@@ -115,8 +123,15 @@ def watch_server(conninfo: str, window_seconds: float) -> ServerEvidence:
             unseen_percent=100
             * sum(accesses[name] for name in accesses.keys() - servers.keys())
             / max(sum(accesses.values()), 1),
+            unfinished_transactions=len(unfinished),
             notes=tuple(notes),
         )
+
+
+def _watch_until(start: float, seconds: float, window_seconds: float) -> None:
+    while (waited := time.monotonic() - start) < seconds:
+        report_progress(Step("Watching the server", waited, window_seconds, window_seconds - waited))
+        time.sleep(min(seconds - waited, 0.5))
 
 
 def _connect_to_busiest(

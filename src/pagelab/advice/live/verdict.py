@@ -35,6 +35,13 @@ def judge_server(server: ServerEvidence, wal: WalForecast | None) -> Recommendat
         )
 
     again = f"pagelab advise {shlex.quote(server.conninfo)}"
+    unfinished = recommend(
+        "Undecided: a long transaction is running, so ask again when it has ended.",
+        "The statistics get a transaction's reads only at its end.",
+        steps=(f"{again} --window 10min",),
+    )
+    if not periods and server.unfinished_transactions:
+        return unfinished
     if not periods:
         return recommend(
             "Undecided: the server was idle, so ask again while it works.", steps=(f"{again} --window 1min",)
@@ -46,6 +53,8 @@ def judge_server(server: ServerEvidence, wal: WalForecast | None) -> Recommendat
 
     leads = dict(lead for period in periods for lead in _leads(server, period))
     candidates = [each for each in dict.fromkeys(leads.values()) if each != size]
+    if server.unfinished_transactions and not candidates:
+        return unfinished
     has_heavy_wal = size > SMALL_BLOCK and any(_has_heavy_images(period, wal) for period in periods)
     if (
         has_heavy_wal

@@ -35,7 +35,8 @@ def resize(relations: NDArray[Any], sums: NDArray[Any], source_size: int, block_
     scaled_bytes = growth * _at_windows(sums["scaled"], windows)
     # Values that leave a TOAST table touch about as many pages in its table, where the rows then follow them.
     leaving = inline_share * image_bytes
-    image_bytes += np.where(owned >= 0, leaving[owned] - inline_share[owned] * image_bytes, 0) - leaving
+    arriving = np.where(owned >= 0, leaving[owned], 0)
+    image_bytes = np.maximum(image_bytes - leaving, arriving)
 
     # Apart from the values themselves, the records of a TOAST table and its index go by the number of chunks.
     # A record that has an image leaves its chunk out, so larger chunks leave out more.
@@ -50,7 +51,7 @@ def resize(relations: NDArray[Any], sums: NDArray[Any], source_size: int, block_
     wide = relations["wide_row_bytes"]
     newly_wide = np.maximum(wide[:, size] - wide[:, BLOCK_SIZES.index(source_size)], 0)
     moved_share = np.maximum(newly_wide / np.maximum(relations["row_bytes"], 1), inline_share)
-    moved_share = np.maximum(moved_share, np.where(owned >= 0, inline_share[owned], 0))
+    moved_share = np.maximum(moved_share, arriving / np.maximum(image_bytes, 1))
     unplaced_share = relations["unplaced_references"] / np.maximum(relations["references"], 1)
     counted_share = 1 - scaled_bytes / np.maximum(record_bytes + image_bytes, 1)
     counted_share *= (1 - moved_share) * np.where(relations["image_bytes"] > 0, 1 - unplaced_share, 1)

@@ -12,7 +12,7 @@ from pagelab.lab.load.record import LoadRecord, ReplayRecord
 
 _SHAPES_SHOWN = 8
 _NOTABLE_GAP_SECONDS = 60
-_NOTABLE_SHARE_OF_ROWS = 0.01
+_NOTABLE_SHARE_OF_ROWS, _NOTABLE_SHARE_OF_EMPTY_WRITES = 0.01, 0.05
 _LACKS_ROLES = (
     "Some sessions ran as a superuser, because the log does not name their role or the data lacks it."
 )
@@ -88,6 +88,14 @@ def _warnings(
         yield (
             f"The log begins {format_seconds(gap)} after the data was taken, so the writes between "
             "are missing."
+        )
+    if (
+        empty := statistics.fmean(each.share_of_empty_writes for each in baseline)
+    ) > _NOTABLE_SHARE_OF_EMPTY_WRITES:
+        yield (
+            f"{empty:.0%} of the statements were UPDATEs or DELETEs that found no row. If they "
+            "found one when "
+            "they were logged, the data does not match the log."
         )
     old, new = (sum(each.rows for each in side) for side in (baseline, variant))
     if abs(new - old) > _NOTABLE_SHARE_OF_ROWS * old:

@@ -30,6 +30,7 @@ class ReplayRecord(BaseModel):
     share_of_log: float  # The share of the log's transactions that the round replayed.
     log_seconds: float  # How long those had taken in the log.
     rows: int
+    share_of_empty_writes: float  # Of all statements, the UPDATEs and DELETEs that found no row.
     seconds: float  # The sum of the statements' latencies.
     shapes: dict[str, tuple[int, float]]  # The calls and seconds of the heaviest.
     errors: list[tuple[str, str, int]]  # Each has a condition, a shape and a count.

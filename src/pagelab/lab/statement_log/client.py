@@ -37,7 +37,10 @@ _STOP_CHECKING_GENERATED_KEYS = """
             SELECT FROM pg_attribute
             WHERE attrelid = c.confrelid AND attnum = ANY (c.confkey) AND (atthasdef OR attidentity <> '')
         )
-    RETURNING 1
+"""
+_RANDOM_KEYS = """
+    SELECT FROM pg_attrdef JOIN pg_index ON indrelid = adrelid AND adnum = ANY (indkey) AND indisunique
+    WHERE pg_get_expr(adbin, adrelid) ~* 'uuid|random'
 """
 
 
@@ -48,7 +51,7 @@ class LogClient(Client):
         assert workload.log
         self.script = placement.script
         self.player = Player(placement, self._log_in)
-        self.lacks_roles = self.has_unchecked_keys = False
+        self.lacks_roles = self.has_unchecked_keys = self._has_random_keys = False
         self._entered: set[str] = set()
         if not workload.log.may_reach_outside:
             server.confined_with = [placement.tools.parent]
@@ -108,7 +111,9 @@ class LogClient(Client):
         """Give no verdict if much of the log is not replayed, since the rest would be another load."""
         tally, failed = self.script.tally, outcome.errors.total()
         left_out = tally.left_out.total()
-        if failed / transactions + left_out / (left_out + tally.replayable) <= _MOST_FAILING:
+        missed = outcome.empty_writes if self._has_random_keys else 0
+        share = failed / transactions + left_out / (left_out + tally.replayable) + missed / outcome.statements
+        if share <= _MOST_FAILING:
             return
         causes = [
             f"{count:,} of its statements are left out: {reason}." for reason, count in tally.left_out.items()
@@ -121,6 +126,12 @@ class LogClient(Client):
         causes += (
             ["Check that the data is from the same cluster, as it was when the log began."] if failed else []
         )
+        if missed:
+            causes.append(
+                f"{missed:,} of {outcome.statements:,} statements found no row to change. The log "
+                "names keys that "
+                "the original server generated at random, and a replay generates others."
+            )
         headline = f"more than {_MOST_FAILING:.0%} of the log cannot be replayed, so there is no verdict."
         raise OperationFailed("\n".join([headline, *causes]))
 
@@ -135,7 +146,8 @@ class LogClient(Client):
             self._entered.add(database)
             with self.server.connect(database, _OWN_OPTIONS) as connection:
                 connection.execute("SET search_path = pg_catalog, pg_temp")
-                self.has_unchecked_keys |= bool(connection.execute(_STOP_CHECKING_GENERATED_KEYS).fetchall())
+                self.has_unchecked_keys |= connection.execute(_STOP_CHECKING_GENERATED_KEYS).rowcount > 0
+                self._has_random_keys |= connection.execute(_RANDOM_KEYS).rowcount > 0
         self.lacks_roles |= login.user not in self._roles
         user = self._roles.get(login.user, self.server.superuser)
         options = f"{_OPTIONS} {self.client_options}"
@@ -144,6 +156,8 @@ class LogClient(Client):
 
 def condition_of(sqlstate: str) -> str:
     """Name an error by its condition, such as unique_violation. Its message could hold private values."""
+    if sqlstate == psycopg.errors.OutOfMemory.sqlstate:  # The C library reports any failure of popen() so.
+        return "out_of_memory, or a program was refused"
     try:
         name = psycopg.errors.lookup(sqlstate).__name__
     except KeyError:

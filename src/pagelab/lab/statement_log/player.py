@@ -27,6 +27,7 @@ _ANSWER = -1  # A session yields this to wait for the server, or else how many t
 _MOST_PREPARED, _MOST_TYPED, _MOST_SHAPES = 1000, 10_000, 10_000
 _OTHER_SHAPES = "(other statements)"
 _NO_DATABASE = b"3D000"
+_EMPTY_WRITES = (b"UPDATE 0", b"DELETE 0")
 _FORGETS_PREPARED = (b"DISCARD ALL", b"DEALLOCATE ALL")
 
 
@@ -36,6 +37,7 @@ class Outcome:
 
     statements: int = 0
     rows: int = 0
+    empty_writes: int = 0  # The UPDATEs and DELETEs that found no row.
     calls: Counter[str] = field(default_factory=Counter)  # This and the next are by shape.
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     errors: Counter[tuple[str, str]] = field(default_factory=Counter)  # These are by SQLSTATE and shape.
@@ -187,6 +189,8 @@ class Player:
             elif result.status == ExecStatus.COPY_OUT:
                 while (size := pgconn.get_copy_data(1)[0]) >= 0:
                     yield from () if size else (_ANSWER,)
+            elif result.command_status in _EMPTY_WRITES:
+                self.outcome.empty_writes += 1
             elif result.command_status in _FORGETS_PREPARED:
                 session.prepared.clear()
             else:

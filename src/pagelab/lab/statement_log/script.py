@@ -71,6 +71,17 @@ class Script:
             self.tally.held_by_backup and not self.tally.writes
         ):  # What only reads can be replayed on any data.
             self.tally = self._write(log, 0)
+        if self.tally.is_cut_unclear and self.tally.replayable:
+            raise Refused(
+                "the log's times are too coarse to tell which of its writes the backup holds",
+                detail=(
+                    "They have whole seconds, and it has writes in the second of the backup's last commit."
+                ),
+                hint=(
+                    "Use %m in place of %t in log_line_prefix, or csvlog. Or take the backup while "
+                    "nothing writes."
+                ),
+            )
         if not self.tally.replayable:
             raise _nothing_to_replay(self.tally)
         with closing(sqlite3.connect(path)) as database:

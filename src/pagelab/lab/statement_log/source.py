@@ -164,6 +164,7 @@ def _checked(log: StatementLog, subject: str) -> Preview:
     found = replace(
         log,
         writes=any(shape.writes for _, _, shape in first),
+        has_whole_seconds="." not in first[0][0].time,
         has_only_slow_statements=len(first) >= _ENOUGH_TO_JUDGE and quickest >= _QUICK_MILLISECONDS,
     )
     return Preview(found, databases.most_common(1)[0][0])

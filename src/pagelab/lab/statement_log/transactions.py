@@ -19,6 +19,7 @@ _NO_PARAMETERS, _TOO_LARGE = "the parameters are not logged", "in a transaction 
 _MOST_TRANSACTION_BYTES, _BYTES_OF_A_CALL = 64 * MB, 200
 _MOST_OPEN_SESSIONS, _MOST_STATE_CALLS = 20_000, 1000
 _ASSUMED_MICROSECONDS = 1000  # A statement without a duration is taken to have lasted this long.
+_FLUSH_MICROSECONDS = 10_000  # A statement ends up to about this long after the time in its commit record.
 _PARAMETER = re.compile(r"\$\d+ = (?:NULL|'((?:[^']++|'')*+)(')|.*)", re.DOTALL)
 _CONNECTION = re.compile(r"connection authorized: user=(.*?) database=(\S+)")
 _PREPARED_NAME = re.compile(
@@ -75,6 +76,7 @@ class Tally:
     writes: bool = False
     learns_keys: bool = False
     first_start: int = 0
+    is_cut_unclear: bool = False  # The log's times cannot tell which of some writes the data holds.
 
 
 class Assembler:
@@ -205,8 +207,10 @@ class Assembler:
         last = statements[-1]
         tally.first_start = min(tally.first_start or statements[0].start, statements[0].start)
         tally.writes |= any(each.shape.writes for each in statements)
-        # A COMMIT is logged either as it starts or well after the time in its WAL record.
-        if last.start <= self._held_until and not session.last_end:
+        if self._log.has_whole_seconds and any(each.shape.writes for each in statements):
+            tally.is_cut_unclear |= last.end // 10**6 == self._held_until // 10**6
+        committed = max(last.start, last.end - _FLUSH_MICROSECONDS)
+        if committed <= self._held_until and not session.last_end:
             tally.held_by_backup += len(statements) + dropped
             _keep_state(session, statements)
             return

@@ -42,7 +42,8 @@ def with_log(
         )
     log = replace(log, skips_what_is_held=bool(values["skip"]), may_reach_outside=bool(values["outside"]))
     dataset = replace(workload.dataset, database=study.database or (busiest if study.from_cluster else ""))
-    return replace(workload, kind="log", log=log, dataset=dataset)
+    # Without the log's pauses deadlocks are more common, and the usual second for each would drown the rest.
+    return replace(workload, kind="log", log=log, dataset=dataset, settings={"deadlock_timeout": "20ms"})
 
 
 def _check_options(study: Study, *, may_reach_outside: bool) -> None:

@@ -39,7 +39,8 @@ class StatementLog:
     prefix: str
     zone: str
     digest: str
-    writes: bool = False  # This and the next are judged by its first statements.
+    writes: bool = False  # This and the next two are judged by its first statements.
+    has_whole_seconds: bool = False
     has_only_slow_statements: bool = False
     skips_what_is_held: bool = True
     may_reach_outside: bool = False

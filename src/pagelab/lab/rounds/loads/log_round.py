@@ -55,7 +55,7 @@ class _LogSide:
         self.checkpoints = Checkpoints(side, stack)
         self.spacing = spacing_factor(side.placement.settings)
         self.is_checkpoint_due = False
-        self._first_slice = self._first_transaction = 0
+        self._first_slice = 0
         self._totals: dict[str, float] = {}
 
     def take_turn(self, batch: Batch, meters: Sequence[Meter]) -> None:
@@ -64,15 +64,15 @@ class _LogSide:
         self.sliced.do_in_a_turn(partial(self._play, batch), meters)
 
     def begin_measuring(self) -> None:
-        self._first_slice, self._first_transaction = len(self.sliced.slices), len(self.player.transactions)
-        self.player.outcome = Outcome()
+        self._first_slice = len(self.sliced.slices)
+        self.player.outcome = Outcome(errors=self.player.outcome.errors)  # The warm-up's errors count too.
         self.sliced.freezer.resume()
         self._totals = self._read_totals()
         self.sliced.freezer.stop()
 
     def finish(self, shapes: Sequence[str], log_seconds: float) -> tuple[list[Sample], Record]:
         sliced, outcome, steady = self.sliced, self.player.outcome, self.client.workload.steady
-        self.client.check(outcome, len(self.player.transactions) - self._first_transaction)
+        self.client.check(outcome, len(self.player.transactions))
         sliced.freezer.resume()
         totals = self._read_totals()
         ends, latencies = np.array(self.player.transactions).T
@@ -100,6 +100,7 @@ class _LogSide:
             share_of_log=len(ends) / script.transaction_count,
             log_seconds=log_seconds,
             rows=outcome.rows,
+            share_of_empty_writes=outcome.empty_writes / outcome.statements,
             seconds=sum(outcome.seconds.values()),
             shapes={shape: (outcome.calls[shape], outcome.seconds[shape]) for shape in shapes},
             errors=[

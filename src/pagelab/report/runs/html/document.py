@@ -38,9 +38,9 @@ class Preface:
     title: str
     headline: str = ""
     paragraphs: Sequence[str] = ()
-    charts: Sequence[BarChart] = ()
     tables: Sequence[Table] = ()
     commands: Sequence[str] = ()
+    charts: Sequence[BarChart] = ()
 
 
 def to_html(run: Run | None, preface: Preface | None = None) -> str:
