@@ -9,6 +9,13 @@ from .lab import compare as compare
 from .lab import read_run as read_run
 from .lab import run_study as run_study
 from .lab import series as series
+from .move import abort_move as abort_move
+from .move import check_move as check_move
+from .move import finish_move as finish_move
+from .move import move_back as move_back
+from .move import move_status as move_status
+from .move import start_move as start_move
+from .move import switch_move as switch_move
 from .probe import probe_storage as probe_storage
 from .progress import Notice as Notice
 from .progress import Step as Step

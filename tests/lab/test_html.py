@@ -249,7 +249,7 @@ def test_a_preface_stands_with_or_without_a_run(real, view):
     preface = Preface("Advice", "Move to 4k", ["It writes less."], [table], ["pagelab convert a b"])
     for run in (None, real):
         find = view(run, preface)
-        assert re.match(r"Advice\nMove to 4k\nIt writes less.\nSizes", find("main")[0].text)
+        assert re.match(r"Advice\nMove to 4k\nIt writes less.\nWhat to do next", find("main")[0].text)
         assert (find("#preface td.faster")[0].text, len(find("#verdicts"))) == (MARKUP, bool(run))
     find(".command button")[0].click()
     assert (

@@ -38,13 +38,17 @@ def require_makeable(path: Path) -> None:
         raise Refused(f'cannot make "{path}"', detail=detail, hint="Choose another location.")
 
 
-def write_atomically(path: Path, text: str, mode: int = 0o644) -> None:
+def write_atomically(
+    path: Path, text: str, mode: int = 0o644, *, owner: os.stat_result | None = None
+) -> None:
     """Write a file so that readers find the old content or the new, even after a power failure."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "w", encoding="utf-8", errors="surrogateescape") as file:
             file.write(text)
             file.flush()
+            if owner:
+                os.fchown(descriptor, owner.st_uid, owner.st_gid)
             os.fchmod(descriptor, mode)
             os.fsync(descriptor)
         os.replace(temporary, path)

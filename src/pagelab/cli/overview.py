@@ -10,6 +10,7 @@ COMMANDS = {
     "builds": ("builds:app", "List, add, check, copy and remove builds of PostgreSQL."),
     "extension": ("extension:app", "Compile and install an extension for each build."),
     "convert": ("convert:convert", "Move a stopped cluster to another block size, or check whether it can."),
+    "move": ("move:app", "Move a running cluster to another block size or major, with a short pause."),
     "compare": ("compare:compare", "Measure whether a patch, build or setting is slower, and by how much."),
     "series": ("compare:series", "Measure what each patch of a series costs or gains."),
     "bisect": ("compare:bisect", "Find the commits that made a workload slower."),

@@ -2,10 +2,13 @@ from .api import check_conversion as check_conversion
 from .api import convert_cluster as convert_cluster
 from .api import survey_sizes as survey_sizes
 from .config.search import find_config_file as find_config_file
+from .new_cluster.staging import is_free as is_free
 from .old_cluster.last_start import last_start as last_start
 from .old_cluster.opening import bindir_for as bindir_for
+from .old_cluster.opening import bindir_for_format as bindir_for_format
 from .request import ACCEPTABLE as ACCEPTABLE
 from .request import Options as Options
+from .request import accepted_kinds as accepted_kinds
 from .request import find_cluster as find_cluster
 from .results import Blocked as Blocked
 from .results import Check as Check
@@ -13,3 +16,5 @@ from .results import Conversion as Conversion
 from .results import Finding as Finding
 from .results import RelationSize as RelationSize
 from .results import Survey as Survey
+from .results import in_order as in_order
+from .results import split_accepted as split_accepted

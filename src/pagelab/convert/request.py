@@ -86,7 +86,7 @@ def make_request(old: StrPath, new: StrPath | None, options: Options) -> Request
         tablespaces={name: Path(path).resolve() for name, path in options.get("tablespaces", {}).items()},
         waldir=None if (waldir := options.get("waldir")) is None else Path(waldir).resolve(),
         deferred_indexes=tuple(_listed(options.get("defer_indexes", ()))),
-        accepted=_accepted(options.get("accept", ())),
+        accepted=accepted_kinds(options.get("accept", ()), ACCEPTABLE),
         has_checksums=bool(control.checksum_version or options.get("data_checksums")),
         verify=options.get("verify", False),
         jobs=checked_jobs(options.get("jobs")),
@@ -135,10 +135,10 @@ def _listed(words: Iterable[str]) -> Iterable[str]:
     return [words] if isinstance(words, str) else words
 
 
-def _accepted(words: Iterable[str]) -> frozenset[str]:
+def accepted_kinds(words: Iterable[str], choices: tuple[str, ...]) -> frozenset[str]:
     accepted = frozenset(word.strip() for one in _listed(words) for word in one.split(","))
-    for word in accepted.difference(ACCEPTABLE):
-        hint = did_you_mean(word, ACCEPTABLE) + f"Choose among {', '.join(ACCEPTABLE)}."
+    for word in accepted.difference(choices):
+        hint = did_you_mean(word, choices) + f"Choose among {', '.join(choices)}."
         raise Refused(f'invalid value "{word}" for --accept', hint=hint)
     return accepted
 

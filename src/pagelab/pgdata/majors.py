@@ -71,6 +71,8 @@ class Major(NamedTuple):
     has_login_triggers: bool = False  # The setting event_triggers came with them.
     checks_gin_indexes: bool = False
     searches_path_for_libdir: bool = False  # '$libdir/name' is looked for on dynamic_library_path.
+    has_membership_options: bool = False  # GRANT role takes INHERIT and SET.
+    must_publish_whole_identity: bool = False  # An unpublished generated column in it makes UPDATE fail.
     replication_origins_setting: str = "max_replication_slots"
 
     # The view that counts checkpoints, and its columns for the timed and the requested ones.
@@ -109,6 +111,7 @@ _16 = _15._replace(
     aclitem_alignment=8,
     pg_attribute_format="<I64sIhh4xi3xcc6x?",
     has_direct_io=True,
+    has_membership_options=True,
     has_segments_under_a_gigabyte=True,
     has_small_chunk_headers=True,
     sorts_single_values_by_reference=True,
@@ -157,6 +160,7 @@ _18 = _17._replace(
     counts_wal_io=True,
     checks_gin_indexes=True,
     has_io_workers=True,
+    must_publish_whole_identity=True,
     searches_path_for_libdir=True,
     replication_origins_setting="max_active_replication_origins",
     tid_tree_has_iteration_context=False,

@@ -14,6 +14,8 @@ from .inspection import control_text as control_text
 from .inspection import damage_table as damage_table
 from .inspection import database_table as database_table
 from .inspection import relation_tables as relation_tables
+from .move import move_check_text as move_check_text
+from .move import move_status_text as move_status_text
 from .page import item_table as item_table
 from .page import page_text as page_text
 from .probe import probe_tables as probe_tables

@@ -58,12 +58,12 @@ def _group_of(relation: RelationSize) -> str:
 
 
 def check_text(check: Check) -> str:
-    findings = [*_findings_text("warning", check.warnings), *_findings_text("blocker", check.blockers)]
+    findings = [*findings_text("warning", check.warnings), *findings_text("blocker", check.blockers)]
     return "\n\n".join([_left_behind_text(check.left_behind), *findings, _verdict_text(check)])
 
 
 def closing_text(done: Conversion, pagelab: Sequence[str]) -> str:
-    warnings = _findings_text("warning", [one for one in done.warnings if one.kind != "rebuild"])
+    warnings = findings_text("warning", [one for one in done.warnings if one.kind != "rebuild"])
     return "\n\n".join(
         [
             _left_behind_text(done.left_behind),
@@ -80,7 +80,7 @@ def with_cutover(done: Conversion, pagelab: Sequence[str]) -> dict[str, object]:
     return {field.name: getattr(done, field.name) for field in fields(done)} | cutover
 
 
-def _findings_text(label: str, findings: Sequence[Finding]) -> list[str]:
+def findings_text(label: str, findings: Sequence[Finding]) -> list[str]:
     """Return a paragraph for each finding, up to a limit for each kind."""
     by_kind = defaultdict(list)
     for finding in findings:

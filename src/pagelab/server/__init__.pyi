@@ -1,11 +1,15 @@
 from .confinement import can_confine as can_confine
+from .connections import connect as connect
 from .copies import restore_copy as restore_copy
+from .initdb import LOG_NAME as LOG_NAME
 from .initdb import Cluster as Cluster
 from .initdb import check_request as check_request
 from .initdb import create_cluster as create_cluster
 from .initdb import start_command as start_command
 from .live import LiveServer as LiveServer
 from .live import is_conninfo as is_conninfo
+from .ports import free_port as free_port
+from .ports import is_port_free as is_port_free
 from .private_server import Connection as Connection
 from .private_server import Server as Server
 from .private_server import create_private_cluster as create_private_cluster
@@ -15,6 +19,7 @@ from .recovery import check_copyable as check_copyable
 from .recovery import held_until as held_until
 from .recovery import needs_recovery as needs_recovery
 from .recovery import recover_copy as recover_copy
+from .recovery import recovering as recovering
 from .recovery import settings_for_copies as settings_for_copies
 from .single_user import SESSION_SETTINGS as SESSION_SETTINGS
 from .single_user import Session as Session

@@ -15,13 +15,15 @@ _CONNECT_SECONDS = 600
 _ENVIRONMENT_LOCK = threading.Lock()
 
 
-def connect(conninfo: str, options: str) -> psycopg.Connection[tuple[Any, ...]]:
+def connect(
+    conninfo: str, options: str, timeout_seconds: int = _CONNECT_SECONDS
+) -> psycopg.Connection[tuple[Any, ...]]:
     """Connect in autocommit mode."""
     with hidden_libpq_variables():
         return psycopg.connect(
             conninfo,
             options=options,
-            connect_timeout=_CONNECT_SECONDS,
+            connect_timeout=timeout_seconds,
             autocommit=True,
             prepare_threshold=None,
             cursor_factory=_LoggingCursor if is_logging() else None,

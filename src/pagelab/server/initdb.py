@@ -5,7 +5,6 @@ import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,10 +23,11 @@ from pagelab.pgdata.pid_file import read_pid_file
 from pagelab.progress import Notice, Progress, Step, report_progress, reporting_to
 from pagelab.registry.builds import Build, builds_directory
 from pagelab.registry.clusters import MARKER, build_for, marker_for, remember_cluster
+from pagelab.server.ports import free_port
 
 LOG_NAME = "server.log"
 
-_PORTS = range(5432, 5532)
+_FIRST_PORT = 5432
 _START_TRIES = 3
 
 
@@ -222,7 +222,7 @@ def _start(target: Path, account: Account) -> tuple[int, str]:
     chooses_port = "port" not in read_settings(target / "postgresql.conf") and "PGPORT" not in os.environ
     for _ in range(_START_TRIES):  # Another server can take a free port before ours does.
         if chooses_port:
-            _append_settings(target, {"port": str(_free_port())})
+            _append_settings(target, {"port": str(free_port(_FIRST_PORT))})
         done = run_process(
             start_command([f"{build_for(target).bindir}/pg_ctl"], target),
             capture_output=True,
@@ -241,17 +241,3 @@ def _start(target: Path, account: Account) -> tuple[int, str]:
         detail=last_lines(messages, 6),
         hint=f"Correct postgresql.conf, then run: {_start_hint(target)}",
     )
-
-
-def _free_port() -> int:
-    for port in _PORTS:
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        lock_file = f".s.PGSQL.{port}.lock"
-        if not any(Path(place, lock_file).exists() for place in ("/tmp", "/var/run/postgresql")):
-            return port
-    raise ServerFailed(f"the cluster was made, but no port from {_PORTS[0]} on is free", hint="Set its port.")

@@ -2,13 +2,10 @@
 
 import os
 import re
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pagelab.base.debug_log import log_statement
 from pagelab.errors import Refused, ServerFailed
-
-if TYPE_CHECKING:
-    pass
 
 Row = tuple[Any, ...]
 
@@ -20,6 +17,17 @@ _BEGIN = (
     "SET LOCAL row_security = off; SET LOCAL jit = off; SET LOCAL max_parallel_workers_per_gather = 0"
 )
 _SECRET_KEYS = ("password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key")
+_LASTING_KEYS = (
+    "channel_binding",
+    "gssencmode",
+    "krbsrvname",
+    "requirepeer",
+    "sslcert",
+    "sslcrl",
+    "sslkey",
+    "sslmode",
+    "sslrootcert",
+)
 
 
 def is_conninfo(source: str | os.PathLike[str]) -> bool:
@@ -74,6 +82,18 @@ class LiveServer:
     @property
     def major(self) -> int:
         return self._connection.info.server_version // 10000
+
+    @property
+    def parameters_in_use(self) -> dict[str, str]:
+        """Return what reaches the same server as the same role in any environment, but for the password."""
+        info = self._connection.info
+        found = {key: value for key, value in info.get_parameters().items() if key in _LASTING_KEYS}
+        return found | {"host": info.host, "port": str(info.port), "user": info.user}
+
+    @property
+    def password(self) -> str:
+        """Return the password that the server asked for, wherever libpq found it."""
+        return self._connection.info.password if self._connection.pgconn.used_password else ""
 
     def rows(self, query: str) -> list[Row]:
         import psycopg

@@ -5,10 +5,12 @@ import os
 import re
 import subprocess
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
 from pagelab.base.accounts import server_account
+from pagelab.base.files import remove_tree
 from pagelab.base.processes import Command, clean_environment, start_process
 from pagelab.errors import Refused
 from pagelab.pgdata.config_files import settings_text
@@ -69,9 +71,18 @@ def recover_copy(
         raise Refused(
             f'a server ran on "{directory}" while it was copied', hint="Keep it stopped, and try again."
         )
-    if needs_recovery(directory):
-        _refuse_tablespace_creation(copy, bindir)
+    with recovering(copy, bindir, configuration) as server:
+        server.run(os.fsdecode(statement))
 
+
+@contextmanager
+def recovering(copy: Path, bindir: Path, configuration: str = "") -> Iterator[SingleUser]:
+    """Recover a copy in place, with `configuration` as its own, and yield the server that did it."""
+    account = server_account()
+    for path in (copy / name for name in _LEFT_OUT):
+        remove_tree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+    if needs_recovery(copy):
+        _refuse_tablespace_creation(copy, bindir)
     (copy / "postgresql.conf").write_text(configuration + settings_for_copies(read_control(copy)))
     (copy / "pg_replslot").mkdir(mode=0o700)
     for name in ("pg_hba.conf", "pg_ident.conf"):
@@ -79,7 +90,7 @@ def recover_copy(
     for name in ("postgresql.conf", "pg_hba.conf", "pg_ident.conf", "pg_replslot"):
         account.give(copy / name)
     with SingleUser(bindir, copy, "template1", {}) as server:
-        server.run(os.fsdecode(statement))
+        yield server
 
 
 def held_until(directory: Path, bindir: Path) -> tuple[float, float]:

@@ -90,7 +90,7 @@ def convert(
         spec=spec,
         bindir=bindir,
         config_file=config_file,
-        tablespaces=dict(map(_pair, tablespace or ())),
+        tablespaces=dict(map(tablespace_pair, tablespace or ())),
         waldir=waldir,
         defer_indexes=defer_index or (),
         accept=accept or (),
@@ -100,7 +100,7 @@ def convert(
         work_mem=work_mem,
     )
     if check:
-        with _showing_blockers(json), progress_display():
+        with showing_blockers(json), progress_display():
             found = check_conversion(old, new, **options)
         if json:
             show_json(found)
@@ -113,7 +113,7 @@ def convert(
             "convert needs a directory for the new cluster",
             hint="For example: pagelab convert OLD NEW --block-size 4k",
         )
-    with _showing_blockers(json), progress_display():
+    with showing_blockers(json), progress_display():
         done = convert_cluster(old, new, **options)
     if json:
         show_json(with_cutover(done, own_command()))
@@ -125,7 +125,7 @@ def convert(
 
 
 @contextmanager
-def _showing_blockers(json: bool) -> Iterator[None]:
+def showing_blockers(json: bool) -> Iterator[None]:
     from pagelab.convert import Blocked
 
     try:
@@ -136,7 +136,7 @@ def _showing_blockers(json: bool) -> Iterator[None]:
         raise
 
 
-def _pair(text: str) -> tuple[str, str]:
+def tablespace_pair(text: str) -> tuple[str, str]:
     """Split OLD=NEW. Either path may hold a "=", so one that is followed by "/" is preferred."""
     at = text.find("=/") if "=/" in text else text.find("=")
     if not 0 < at < len(text) - 1:

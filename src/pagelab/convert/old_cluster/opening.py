@@ -8,7 +8,7 @@ from pagelab.base.scratch import place_for_servers, scratch_directory
 from pagelab.build import ensure_build
 from pagelab.convert.request import STOCK_SIZES
 from pagelab.errors import Refused
-from pagelab.pgdata.control import read_control
+from pagelab.pgdata.control import ClusterFormat, read_control, released_major
 from pagelab.pgdata.pid_file import server_pid
 from pagelab.progress import Step, report_progress
 from pagelab.registry.clusters import build_for, format_pairs
@@ -46,16 +46,22 @@ def at_rest(old: Path) -> Iterator[Path]:
 
 def bindir_for(old: Path) -> Path:
     """Find or build a PostgreSQL that can run the cluster as it is."""
-    control = read_control(old)
-    spec = ",".join([f"pg={control.major}", *format_pairs(control.format)])
-    return existing_bindir_for(old) or Path(ensure_build(spec).bindir)
+    return existing_bindir_for(old) or bindir_for_format(read_control(old).format)
+
+
+def bindir_for_format(found: ClusterFormat) -> Path:
+    spec = ",".join([f"pg={released_major(found)}", *format_pairs(found)])
+    return _packaged_bindir(found) or Path(ensure_build(spec).bindir)
 
 
 def existing_bindir_for(old: Path) -> Path | None:
     with suppress(Refused):
         return Path(build_for(old).bindir)
-    control = read_control(old)
+    return _packaged_bindir(read_control(old).format)
+
+
+def _packaged_bindir(found: ClusterFormat) -> Path | None:
     packaged = (
-        Path(pattern.format(control.major)) for pattern in _PACKAGED if control.format.sizes == STOCK_SIZES
+        Path(pattern.format(released_major(found))) for pattern in _PACKAGED if found.sizes == STOCK_SIZES
     )
     return next((bindir for bindir in packaged if (bindir / "postgres").exists()), None)

@@ -1,0 +1,10 @@
+from .ending import abort_move as abort_move
+from .ending import finish_move as finish_move
+from .preflight.check import MoveCheck as MoveCheck
+from .preflight.check import check_move as check_move
+from .preflight.request import MoveOptions as MoveOptions
+from .start import start_move as start_move
+from .status import MoveStatus as MoveStatus
+from .status import move_status as move_status
+from .switch import move_back as move_back
+from .switch import switch_move as switch_move

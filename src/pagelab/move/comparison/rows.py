@@ -1,0 +1,87 @@
+"""Compares the published tables of a database.
+
+A subscription cannot be stopped at a given commit. So it is stopped anywhere, for a moment, and both sides
+take a snapshot. The few commits by which the leader's is ahead are read from the slot, and their effect is
+added to the follower's digests. Nothing on the leader waits.
+"""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+
+from pagelab.errors import ServerFailed
+from pagelab.move.comparison.on_paper import effect_of
+from pagelab.move.comparison.pending import Change, UnusablePoint, pending_changes
+from pagelab.move.replication import subscription
+from pagelab.move.replication.lag import catch_up, write_mark
+from pagelab.move.sides import Sides, wait_for
+from pagelab.move.snapshots import Snapshot, snapshot_in, stored_tables
+from pagelab.progress import Step, report_progress
+
+_ATTEMPTS = 10
+_SMALL_LAG_SECONDS = 1
+
+
+def compare_rows(sides: Sides, database: str, patience_seconds: float) -> tuple[int, list[str]]:
+    """Return the number of rows, and a sentence for each table that differs."""
+    waiting = {one.name for one in stored_tables(sides.leader.session(database)) if one.is_published}
+    rows = 0
+    differences: list[str] = []
+    for _ in range(_ATTEMPTS):
+        if not waiting:
+            return rows, differences
+        catch_up(sides, _SMALL_LAG_SECONDS, patience_seconds)
+        with suppress(UnusablePoint), ExitStack() as stack:
+            ours, theirs, pending = _common_point(sides, database, stack)
+            pool = stack.enter_context(ThreadPoolExecutor(1))
+            tables = [table for table in stored_tables(ours.session) if table.name in waiting]
+            for done, table in enumerate(tables):
+                report_progress(Step(f'Comparing the rows of "{database}"', done, len(tables)))
+                of_follower = pool.submit(theirs.digest, table)
+                try:
+                    wanted, found = ours.digest(table), of_follower.result()
+                except BaseException:
+                    theirs.session.cut()
+                    raise
+                found = found.plus(effect_of(pending[table.oid], table, theirs))
+                if found != wanted and (ours.was_rewritten(table) or theirs.was_rewritten(table)):
+                    continue
+                waiting.remove(table.name)
+                rows += wanted.rows
+                if found != wanted:
+                    how = (
+                        f"{found.rows:,} rows for {wanted.rows:,}"
+                        if found.rows != wanted.rows
+                        else "other values"
+                    )
+                    differences.append(f'Table {table.name} in database "{database}" has {how}.')
+    if not waiting:
+        return rows, differences
+    raise ServerFailed(
+        f'table {min(waiting)} in database "{database}" could not be compared',
+        detail=f"In each of {_ATTEMPTS} attempts, a TRUNCATE or a very large transaction came between.",
+        hint="Try again at a quieter time, or pass --skip-comparison.",
+    )
+
+
+def _common_point(
+    sides: Sides, database: str, stack: ExitStack
+) -> tuple[Snapshot, Snapshot, dict[int, list[Change]]]:
+    leader, follower = sides.leader.session(database), sides.follower.session(database)
+    readers = [
+        stack.enter_context(closing(side.another_session(database)))
+        for side in (sides.leader, sides.follower)
+    ]
+    slot, pending = sides.move.slot_name(database), defaultdict(list)
+    subscription.disable(follower)
+    try:
+        subscription.wait_until_stopped(follower)
+        is_idle = "SELECT NOT active FROM pg_replication_slots WHERE slot_name = %s"
+        wait_for(lambda: leader.value(is_idle, slot), f'replication slot "{slot}" stays in use')
+        ours, theirs = (stack.enter_context(snapshot_in(reader)) for reader in readers)
+        write_mark(leader)
+        for change in pending_changes(leader, slot, ours.text, subscription.applied_position(follower)):
+            pending[change.table].append(change)
+    finally:
+        subscription.enable(follower, sides.move.position)
+    return ours, theirs, pending

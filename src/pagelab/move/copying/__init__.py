@@ -1,0 +1,1 @@
+"""Makes the new cluster from the pages of the source."""

@@ -1,0 +1,1 @@
+"""Hands the writes over from the leader to the follower, in either direction."""

@@ -1,0 +1,1 @@
+"""Finds out, without changing anything, whether a running cluster can be moved."""

@@ -1,0 +1,1 @@
+"""Keeps the follower up to date with the leader, by logical replication."""

@@ -1,0 +1,85 @@
+"""Waits for the follower. A mark is a row that the leader writes: what committed before it arrives first."""
+
+import os
+import time
+
+from pagelab.base.units import format_seconds, format_size
+from pagelab.errors import ServerFailed
+from pagelab.move.replication.stoppage import stoppage
+from pagelab.move.sessions import Session
+from pagelab.move.sides import Side, Sides
+from pagelab.move.state import NAME, Move
+from pagelab.progress import Step, report_progress
+
+_POLL_SECONDS, _LOOK_SECONDS = 0.002, 1
+# A worker that has lost its connection starts again after wal_retrieve_retry_interval, by default 5 s.
+_STOPPED_SECONDS = 8
+
+
+def write_mark(session: Session) -> str:
+    """Its commit also flushes the commits that were acknowledged without waiting for the disk."""
+    token = os.urandom(8).hex()
+    session.run(f"UPDATE {NAME}.mark SET token = %s", token)
+    return token
+
+
+def has_mark(follower: Session, token: str) -> bool:
+    return bool(follower.value(f"SELECT token = %s FROM {NAME}.mark", token))
+
+
+def drain(leader: Session, follower: Session) -> None:
+    """Return when the follower has all that the leader has committed. The caller limits the time."""
+    token = write_mark(leader)
+    while not has_mark(follower, token):
+        time.sleep(_POLL_SECONDS)
+
+
+def lag_and_held_bytes(leader: Side, move: Move) -> tuple[int | None, int | None]:
+    [(lag, held)] = leader.control.run(
+        "SELECT max(pg_current_wal_flush_lsn() - confirmed_flush_lsn)::int8,"
+        " max(pg_current_wal_flush_lsn() - restart_lsn)::int8 FROM pg_replication_slots"
+        " WHERE slot_name = ANY (%s)",
+        [move.slot_name(database) for database in move.databases],
+    )
+    return lag, held
+
+
+def catch_up(sides: Sides, small_seconds: float, patience_seconds: float) -> None:
+    """Return when a commit reaches the follower within `small_seconds`, in every database."""
+    deadline = time.monotonic() + patience_seconds
+    while _seconds_for_marks(sides, deadline) > small_seconds:
+        if time.monotonic() > deadline:
+            raise _too_far_behind(sides)
+
+
+def _seconds_for_marks(sides: Sides, deadline: float) -> float:
+    waiting = {session.database: write_mark(session) for session in sides.leader.sessions()}
+    started = looked = last_well = time.monotonic()
+    while waiting := {
+        database: token
+        for database, token in waiting.items()
+        if not has_mark(sides.follower.session(database), token)
+    }:
+        time.sleep(_POLL_SECONDS)
+        if (now := time.monotonic()) - looked < _LOOK_SECONDS:
+            continue
+        looked, lag = now, lag_and_held_bytes(sides.leader, sides.move)[0]
+        report_progress(Step(f"Waiting for {sides.follower.title}, {format_size(lag or 0)} behind"))
+        cause = next(filter(None, (stoppage(sides, database) for database in waiting)), None)
+        last_well = last_well if cause else now
+        if cause and now - last_well > _STOPPED_SECONDS:
+            hint = "Mend the cause, and it goes on by itself. `pagelab move status` shows whether it does."
+            raise ServerFailed(f"{sides.follower.title} has stopped following", detail=cause, hint=hint)
+        if now > deadline:
+            raise _too_far_behind(sides, now - started)
+    return time.monotonic() - started
+
+
+def _too_far_behind(sides: Sides, seconds: float = 0) -> ServerFailed:
+    lag = format_size(lag_and_held_bytes(sides.leader, sides.move)[0] or 0)
+    age = f", and at least {format_seconds(round(seconds))}" if seconds > 1 else ""
+    return ServerFailed(
+        f"{sides.follower.title} has not caught up",
+        detail=f"It is {lag} of WAL behind{age}.",
+        hint="Try again when there are fewer writes, or with a longer --wait or --max-pause.",
+    )
