@@ -90,7 +90,7 @@ def test_transactions_that_span_the_copy_arrive_once(moving):
         start = moving.launch("start")
         while (
             len(
-                moving.run("source", "SELECT FROM pg_replication_slots WHERE confirmed_flush_lsn > '0/0'")
+                moving.run("source", "SELECT 1 FROM pg_replication_slots WHERE confirmed_flush_lsn > '0/0'")
                 or ()
             )
             < 2

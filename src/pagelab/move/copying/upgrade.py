@@ -1,5 +1,6 @@
 """Takes the copy through pg_upgrade, at the source's block size."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from pagelab.base.scratch import scratch_directory
 from pagelab.base.units import MB
 from pagelab.build import ensure_install
 from pagelab.convert import Blocked, Finding, bindir_for
+from pagelab.move.copying.column_versions import drop_versions_unknown_to
 from pagelab.move.preflight.plan import Plan
 from pagelab.move.sessions import ALLOW_DDL
 from pagelab.pgdata.config_files import settings_text
@@ -46,6 +48,7 @@ def upgraded(plan: Plan, old: Path) -> Path:
     for directory in (old, new):
         (directory / "postgresql.conf").write_text(own + settings_for_copies(read_control(directory)))
         (directory / "pg_hba.conf").write_text(_RULES)
+    drop_versions_unknown_to(bindir, new, old)
     with scratch_directory(Path(tempfile.gettempdir())) as sockets:
         server_account().give(sockets)
         places = ["-b", bindir_for(old), "-B", bindir, "-d", old, "-D", new, "-s", sockets]
@@ -58,12 +61,18 @@ def upgraded(plan: Plan, old: Path) -> Path:
             account=server_account(),
         )
     if done.returncode != 0:
-        # It names the files that have the cause, and they are deleted with the copy.
-        printed = done.stdout + done.stderr
-        named = [path for path in new.glob("pg_upgrade_output.d/**/*.*") if path.is_file() and str(path) in printed]
-        causes = [last_lines(path.read_text(errors="replace")) for path in named]
-        detail = "\n".join([*(line for line in printed.splitlines()[3:] if line and not line.endswith(" ok")), *causes])
+        detail = _cause(done.stdout + done.stderr, new)
         raise Blocked(
             [Finding("upgrade", "pg_upgrade failed on the copy", detail, "Mend that on the source.")]
         )
     return new
+
+
+def _cause(printed: str, new: Path) -> str:
+    """Quote the files that pg_upgrade refers to, since they are deleted with the copy."""
+    lines = [printed.rpartition(" ok\n")[2].strip()]
+    for path in new.glob("pg_upgrade_output.d/**/*.*"):
+        if path.is_file() and str(path) in printed:
+            text = path.read_text(errors="replace")
+            lines += re.findall(r".*(?:ERROR|FATAL|error:).*", text) or [last_lines(text)]
+    return "\n".join(lines)
