@@ -23,7 +23,7 @@ from support.production import Production
 
 PASSWORD = "s3cret: of\\the source"
 DATABASES = ("postgres", "shop's db")
-RULES = "local all all scram-sha-256\nhost all all 127.0.0.1/32 scram-sha-256\n"
+RULES = "local all all scram-sha-256\nhost all,replication all all scram-sha-256\n"
 SETTINGS = {"wal_level": "logical", "max_prepared_transactions": "5", "log_destination": "stderr"}
 SCHEMA = """
     CREATE TABLE orders (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, token text UNIQUE,
@@ -101,6 +101,9 @@ def unused_port():
 class Moving:
     """A running source with the schema above, and the place for its new cluster."""
 
+    prefix = ()  # A command that pagelab runs under.
+    address = {}  # How pagelab reaches the source, if not by its socket.
+
     def __init__(self, bindir, scratch, settings=None, databases=DATABASES, schema=SCHEMA):
         self.scratch, self.new, self.databases = scratch, scratch / "new", databases
         self.ports = {"source": unused_port(), "new": unused_port()}
@@ -151,13 +154,17 @@ class Moving:
     def arguments(self, command, *options):
         places = [self.new]
         if command in ("check", "start"):
-            places = [self.conninfo("source", password=None), self.new, f"--port={self.ports['new']}"]
+            places = [
+                self.conninfo("source", **{"password": None} | self.address),
+                self.new,
+                f"--port={self.ports['new']}",
+            ]
             places += [] if any(str(each).startswith("--block") for each in options) else ["--block-size=4k"]
         return ["move", command, *map(str, [*places, *options])]
 
     def launch(self, command, *options, program=(PAGELAB,)):
         return subprocess.Popen(
-            [*program, *self.arguments(command, *options), "--json"],
+            [*self.prefix, *program, *self.arguments(command, *options), "--json"],
             env=os.environ | {"PGPASSWORD": PASSWORD},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -246,6 +253,7 @@ class PgBouncer(ExitStack):
     def __init__(self, moving, mode="transaction"):
         super().__init__()
         self.moving, self.port, self.file = moving, unused_port(), moving.scratch / "pooler" / "pgbouncer.ini"
+        self.log = moving.scratch / "pooler.log"
         self.file.parent.mkdir()
         users, sockets = self.file.with_name("users"), moving.source.sockets
         users.write_text(f'"postgres" "{PASSWORD}"\n')
@@ -260,9 +268,8 @@ class PgBouncer(ExitStack):
 
     def __enter__(self):
         command = ["/usr/sbin/pgbouncer", self.file]
-        process = self.enter_context(
-            start_process(command, account=server_account(), stderr=subprocess.DEVNULL)
-        )
+        log = self.enter_context(self.log.open("w"))
+        process = self.enter_context(start_process(command, account=server_account(), stderr=log))
         self.callback(process.kill)
         wait_until(self._answers)
         return self

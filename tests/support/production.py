@@ -23,6 +23,8 @@ LOGGING = {
 
 
 class Production:
+    wrapper = ()  # A command that runs the server as its user.
+
     def __init__(self, bindir, directory, settings=None, rules="local all all trust\n"):
         self.bindir, self.directory, self.account = bindir, directory, server_account()
         self.sockets = directory.with_name(f"{directory.name}-s")
@@ -36,9 +38,10 @@ class Production:
         (directory / "pg_hba.conf").write_text(rules + "local replication all trust\n")
 
     def __enter__(self):
-        command = [self.bindir / "postgres", "-D", self.directory]
-        self._process = start_process(command, account=self.account, cwd="/", stderr=subprocess.DEVNULL)
-        while read_pid_file(self.directory).status.strip() != "ready":
+        command = [*self.wrapper, self.bindir / "postgres", "-D", self.directory]
+        account = None if self.wrapper else self.account
+        self._process = start_process(command, account=account, cwd="/", stderr=subprocess.DEVNULL)
+        while read_pid_file(self.directory).status.strip() not in ("ready", "standby"):
             assert self._process.poll() is None
             time.sleep(0.01)
         return self

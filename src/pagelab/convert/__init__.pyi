@@ -2,6 +2,7 @@ from .api import check_conversion as check_conversion
 from .api import convert_cluster as convert_cluster
 from .api import survey_sizes as survey_sizes
 from .config.search import find_config_file as find_config_file
+from .new_cluster.staging import discard_partial as discard_partial
 from .new_cluster.staging import is_free as is_free
 from .old_cluster.last_start import last_start as last_start
 from .old_cluster.opening import bindir_for as bindir_for

@@ -3,10 +3,14 @@
 from contextlib import suppress
 from typing import Literal
 
+import psycopg
+
 from pagelab.base.accounts import StrPath
-from pagelab.base.files import remove_tree
+from pagelab.convert import discard_partial
 from pagelab.errors import PagelabError, Refused
 from pagelab.move.copying import new_server
+from pagelab.move.copying.copy import discard_copy
+from pagelab.move.handover.pooler import PoolerUnreachable
 from pagelab.move.handover.settling import open_leader
 from pagelab.move.replication import subscription, triggers
 from pagelab.move.replication.publication import unpublish
@@ -41,75 +45,88 @@ def abort_move(new: StrPath, *, progress: Progress | None = None) -> MoveStatus:
 
 def end(move: Move, phase: Literal["finishing", "aborting"]) -> MoveStatus:
     if move.phase in ENDED_PHASES:
+        move.delete_all_but_record()
         return status_of(move)
     with worded_errors("the move could not be ended", "Run the command again."), sides_of(move) as sides:
         if not move.is_settled:
-            open_leader(sides)
+            try:
+                open_leader(sides)
+            except PoolerUnreachable:
+                report_progress(
+                    Notice(f"PgBouncer does not answer. Point it at {sides.leader.title} yourself.")
+                )
         move.record(phase=phase, is_settled=True)
-        for side in (sides.leader, sides.follower):
-            if side.name not in move.cleaned:
-                _clean(sides, side)
-        if "new" in move.cleaned:
-            _dismiss_role(sides)
+        _clean(sides, sides.leader)
+        try:
+            _clean(sides, sides.follower)
+        except (PagelabError, psycopg.Error) as error:
+            _after_follower_failed(sides, error)
     if move.leader == "source":
         new_server.signal_server(move, "stop")
+    discard_copy(move.work_directory)
+    discard_partial(move.new)
     move.record(phase="finished" if phase == "finishing" else "aborted")
-    for path in move.directory.iterdir():
-        if path.name != "move.json":
-            remove_tree(path) if path.is_dir() else path.unlink()
+    move.delete_all_but_record()
     return status_of(move)
 
 
 def _clean(sides: Sides, side: Side) -> None:
     move = sides.move
+    if side is sides.new and not move.is_set_up:
+        return
     report_progress(Step(f"Cleaning up {side.title}"))
-    if side is sides.new and move.socket_directory is None and not new_server.is_running(move):
-        return  # It has never run.
-    try:
+    if side.name not in move.cleaned:
         if side is sides.new:
             new_server.ensure_running(move)
         _remove_objects(sides, side)
-    except PagelabError as error:
-        if side is sides.leader:
-            raise
-        if side is sides.source:
-            error.hint += " The new server no longer depends on the source, and its schema can be changed."
-            raise
-        report_progress(
-            Notice(f"The new cluster could not be cleaned up, which does no harm: {error.message}.")
-        )
+    if side is sides.new:
+        _dismiss_role(sides)
+
+
+def _after_follower_failed(sides: Sides, error: Exception) -> None:
+    if sides.follower is sides.new:
+        cause = str(error).partition("\n")[0]
+        report_progress(Notice(f"The new cluster could not be cleaned up, which does no harm: {cause}."))
         return
-    move.record(cleaned=[*move.cleaned, side.name])
+    if isinstance(error, PagelabError):
+        error.hint += " The new server is cleaned up, and no longer depends on the source."
+    raise error
 
 
 def _remove_objects(sides: Sides, side: Side) -> None:
-    move = sides.move
-    present = side.control.column("SELECT datname FROM pg_database WHERE datname = ANY (%s)", side.databases)
+    move, sessions = sides.move, _remaining_sessions(side)
     side.end_earlier_sessions()
-    for database in present:
-        subscription.drop(side.session(database))
+    for session in sessions:
+        subscription.drop(session)
     drop_slots(side, move)
-    for database in present:
-        unpublish(side.session(database), move)
-        if side is sides.follower:
-            _restore_triggers(sides, side.session(database))
+    for session in sessions:
+        unpublish(session, move)
     if side is sides.source:
         restore_wal_bound(side, move)
+    to_restore = move.triggers_to_restore
+    for session in sessions:
+        if side is sides.leader:
+            to_restore = to_restore | {session.database: list(map(list, triggers.unusual_triggers(session)))}
+        else:
+            triggers.restore(
+                session, [triggers.Trigger(*one) for one in to_restore.get(session.database, ())]
+            )
+    move.record(cleaned=[*move.cleaned, side.name], triggers_to_restore=to_restore)
 
 
-def _restore_triggers(sides: Sides, follower: Session) -> None:
-    with suppress(Unreachable):  # The leader may have dropped the database.
-        triggers.restore(follower, triggers.unusual_triggers(sides.leader.session(follower.database)))
+def _remaining_sessions(side: Side) -> list[Session]:
+    query = "SELECT datname FROM pg_database WHERE datname = ANY (%s)"
+    return [side.session(database) for database in side.control.column(query, side.databases)]
 
 
 def _dismiss_role(sides: Sides) -> None:
     move = sides.move
+    if move.leader == "new":
+        new_server.ensure_running(move)
     with suppress(Unreachable):  # An earlier run has dropped it.
-        if move.leader == "new":
-            new_server.ensure_running(move)
         control = sides.new.control
         superuser = control.value("SELECT oid::regrole::text FROM pg_authid WHERE oid = 10")
-        for session in sides.new.sessions():  # It owns what was made through the way in that `status` shows.
+        for session in _remaining_sessions(sides.new):  # It owns what was made there by hand.
             session.run(f"REASSIGN OWNED BY {NAME} TO {superuser}")
         control.run(f"SET SESSION AUTHORIZATION {superuser}; DROP ROLE {NAME}")
     new_server.forget_role(move)

@@ -21,7 +21,6 @@ _TABLES = f"""
         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
     ) columns
     WHERE c.oid >= 16384 AND relkind IN ('r', 'm') AND relpersistence <> 't'
-        AND relnamespace::regnamespace::text <> '{NAME}'
 """
 
 

@@ -4,13 +4,13 @@ import os
 from typing import Unpack
 
 from pagelab.base.accounts import StrPath, server_account
-from pagelab.base.files import make_public_directory, remove_tree, require_makeable
+from pagelab.base.files import make_public_directory, require_makeable
 from pagelab.build import ensure_install
 from pagelab.convert import Blocked, bindir_for_format, convert_cluster, is_free
 from pagelab.dispatch.launch import REACH_HINT
 from pagelab.errors import Refused
 from pagelab.move.copying import new_server
-from pagelab.move.copying.copy import make_copy
+from pagelab.move.copying.copy import discard_copy, make_copy
 from pagelab.move.copying.upgrade import upgrading_bindir
 from pagelab.move.ending import end
 from pagelab.move.handover import definitions
@@ -30,7 +30,6 @@ from pagelab.progress import Notice, Progress, Step, report_progress, reporting_
 from pagelab.server import free_port, is_port_free
 
 _GO_ON = "Run the command again to go on, or undo it with `pagelab move abort`."
-_WORK = "copy"
 
 
 def start_move(
@@ -88,6 +87,7 @@ def _begun(plan: Plan) -> Move:
         source.parameters,
         source.system_identifier,
         source.databases,
+        source.side.control.column("SELECT oid FROM pg_authid"),
         source.own_address if request.address is None else request.address,
         plan.max_wal_bytes,
         has_way_back=NO_WAY_BACK not in request.accepted,
@@ -123,10 +123,10 @@ def _prepare_source(plan: Plan, move: Move) -> None:
 
 def _copy_and_convert(plan: Plan, move: Move) -> None:
     """The new cluster appears at one rename, after its position is recorded. Until then, begin again."""
-    work = move.directory / _WORK
+    work = move.work_directory
     try:
         if not (move.position and (move.new / "PG_VERSION").exists()):
-            remove_tree(work)
+            discard_copy(work)
             control = plan.source.side.control
             write_mark(control)
             least_position = control.value("SELECT pg_current_wal_flush_lsn()::text")
@@ -138,13 +138,14 @@ def _copy_and_convert(plan: Plan, move: Move) -> None:
         end(move, "aborting")
         raise
     finally:
-        remove_tree(work)
+        discard_copy(work)
     move.record(phase="starting")
 
 
 def _follow(move: Move, *, needs_statistics: bool) -> None:
-    if move.phase == "starting" and move.socket_directory is None and not new_server.is_running(move):
+    if not move.is_set_up:
         new_server.set_up(move)
+        move.record(is_set_up=True)
     new_server.ensure_running(move)
     with sides_of(move) as sides:
         if move.phase == "starting":

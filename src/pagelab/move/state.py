@@ -51,6 +51,7 @@ class Move:
     source: dict[str, str]  # The connection parameters, without the password.
     system_identifier: int
     databases: dict[str, int]  # The names and OIDs of those that are replicated.
+    role_oids: list[int]  # These roles have the same OID on both sides.
     address: str  # Where the source reaches the new server; empty for its Unix socket.
     max_wal_bytes: int
     has_way_back: bool
@@ -59,7 +60,10 @@ class Move:
     position: str = ""  # The follower lacks the leader's commits from this LSN on.
     is_settled: bool = True  # It is False while the servers may not yet be as `leader` says.
     wal_limit_before: str | None = None  # None if it is unchanged, and empty if ALTER SYSTEM had not set it.
+    # For each database, the OIDs of the tables whose replica identity is changed, and what it was.
+    identities_before: dict[str, dict[str, str]] = field(default_factory=dict)
     bindir: str = ""  # It is empty if pagelab chooses the build at each start.
+    is_set_up: bool = False  # The new cluster is closed, and has the move's role.
     port: int | None = None
     socket_directory: str | None = None
     pooler: dict[str, str] | None = None
@@ -67,6 +71,7 @@ class Move:
         default_factory=dict
     )  # Each side's host and port.
     pause_seconds: float | None = None
+    triggers_to_restore: dict[str, list[list[str]]] = field(default_factory=dict)  # It is filled at the end.
     cleaned: list[SideName] = field(default_factory=list)
 
     @classmethod
@@ -93,6 +98,10 @@ class Move:
         return directory_of(self.new)
 
     @property
+    def work_directory(self) -> Path:
+        return self.directory / "copy"
+
+    @property
     def follower(self) -> SideName:
         return "new" if self.leader == "source" else "source"
 
@@ -104,6 +113,11 @@ class Move:
         del fields["new"]
         self._write(_STATE_FILE, fields)
         vars(self).update(changes)
+
+    def delete_all_but_record(self) -> None:
+        for path in self.directory.iterdir():
+            if path.name != _STATE_FILE:
+                path.unlink()
 
     def save_definitions(self, side: SideName, definitions: dict[str, str]) -> None:
         self._write(f"{side}-definitions.json", {"definitions": definitions})

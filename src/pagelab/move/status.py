@@ -1,5 +1,6 @@
 """`move status`. It only reads, and can run beside another command."""
 
+import re
 import shlex
 import time
 from dataclasses import dataclass, replace
@@ -84,5 +85,7 @@ def _lasting_stoppage(sides: Sides) -> str | None:
 
 def _psql(sides: Sides) -> str:
     own = {name: sides.follower.parameters[name] for name in ("host", "port", "user", "passfile")}
-    options = f"-c session_preload_libraries= -c {ALLOW_DDL}=on"
+    # As the move's own role, an object without a schema would go into the move's schema, which has its name.
+    role = re.sub(r"[\\\s]", r"\\\g<0>", sides.move.source["user"])
+    options = f"-c session_preload_libraries= -c {ALLOW_DDL}=on -c role={role}"
     return shlex.join(["psql", make_conninfo(**own, dbname=sides.follower.databases[0], options=options)])

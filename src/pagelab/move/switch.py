@@ -14,7 +14,7 @@ from pagelab.move.comparison.rows import compare_rows
 from pagelab.move.copying import new_server
 from pagelab.move.handover import definitions
 from pagelab.move.handover.pause import CONFIGURATION_CHANGES, SCHEMA_CHANGES, Handover
-from pagelab.move.handover.pooler import remember_pooler
+from pagelab.move.handover.pooler import NO_POOLER, choose_pooler
 from pagelab.move.handover.settling import settle
 from pagelab.move.handover.watchdog import watched
 from pagelab.move.preflight.request import NO_WAY_BACK
@@ -97,6 +97,8 @@ def _hand_over(move: Move, request: _Request) -> MoveStatus:
         hint = "`pagelab move status` shows what can be done next."
         raise Refused(f"that cannot be done while the move's phase is {move.phase}", hint=hint)
     hint = "`pagelab move status` shows which side takes writes. Run the command again to go on."
+    if request.pgbouncer == NO_POOLER:
+        move.record(pooler=None, pooler_entries={})
     with worded_errors("the switch failed", hint):
         with sides_of(move) as sides:
             settle(sides)
@@ -118,26 +120,25 @@ def _hand_over(move: Move, request: _Request) -> MoveStatus:
 
 def _switch(sides: Sides, request: _Request) -> int | None:
     move, is_forward = sides.move, request.target == "new"
-    if request.pgbouncer:
-        remember_pooler(move, request.pgbouncer)
+    if request.pgbouncer != NO_POOLER:
+        choose_pooler(move, request.pgbouncer)
     small_seconds = min(_SMALL_LAG_SECONDS, max(request.max_pause_seconds / 4, 0.05))
     catch_up(sides, float("inf"), request.wait_seconds)
     handover = Handover(sides, request.accepted)
     handover.require_same_definitions()
     handover.require_no_prepared_transactions(request.max_pause_seconds)
     move.record(phase="switching" if is_forward else "returning", is_settled=False)
-    if is_forward and NO_WAY_BACK in request.accepted:
-        move.record(has_way_back=False)
     compared_rows = _compare(sides, request) if request.compares else None
     handover.carry_ahead()
-    if move.has_way_back or not is_forward:
+    has_way_back = not is_forward or (move.has_way_back and NO_WAY_BACK not in request.accepted)
+    if has_way_back:
         _prepare_reverse(sides)
     move.save_definitions(move.follower, definitions.of_side(sides.follower, sides.leader))
     handover.carry_ahead()
     catch_up(sides, small_seconds, request.wait_seconds)
     handover.carry_ahead()
     report_progress(Step("Switching"))
-    handover.run("switched" if is_forward else "returned", request.max_pause_seconds)
+    handover.run("switched" if is_forward else "returned", request.max_pause_seconds, has_way_back)
     return compared_rows
 
 

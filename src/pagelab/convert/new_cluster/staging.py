@@ -103,6 +103,14 @@ def staged(
                     staging.path.rmdir()
 
 
+def discard_partial(new: Path) -> None:
+    """Remove what a killed conversion has left, in its tablespaces and WAL directory too."""
+    if (staging := staging_directory(new)).exists():
+        with _held(staging, new):
+            _clear(new)
+            staging.rmdir()
+
+
 @contextmanager
 def synced_at_end(staging: Staging, locations: list[Path]) -> Iterator[None]:
     with ExitStack() as stack:

@@ -23,7 +23,7 @@ _DESCRIPTIONS = f"""
         ARRAY(SELECT format('GRANT %%s ON LARGE OBJECT %%s TO %%s%%s', privilege_type, m.oid,
                 CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
                 CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END)
-            FROM aclexplode(lomacl) ORDER BY 1),
+            FROM aclexplode(lomacl)),
         ARRAY(SELECT start || ' ' || encode(sha256(lo_get(m.oid, start, {MB})), 'hex') FROM ({_PIECES}) pieces
             ORDER BY start)
     FROM pg_largeobject_metadata m WHERE m.oid = ANY (%s::oid[])

@@ -12,7 +12,7 @@ _ATTRIBUTES = (
 )
 _OF_USERS = f"rolname !~ '^pg_' AND rolname <> '{NAME}'"
 _ROLES = f"""
-    SELECT rolname, oid, shobj_description(oid, 'pg_authid'), {_ATTRIBUTES}, rolvaliduntil::text
+    SELECT rolname, shobj_description(oid, 'pg_authid'), {_ATTRIBUTES}, rolvaliduntil::text
     FROM pg_authid WHERE {_OF_USERS}
 """
 _MEMBERSHIPS = f"""
@@ -34,8 +34,9 @@ _STORE_SETTINGS = """
 """
 
 
-def carry_roles(leader: Session, follower: Session) -> None:
+def carry_roles(leader: Session, follower: Session, shared_oids: list[int]) -> None:
     with follower.keeping_secrets():
+        _carry_names(leader, follower, shared_oids)
         _carry_attributes(leader, follower)
         _carry_memberships(leader, follower)
         _carry_settings(leader, follower)
@@ -51,15 +52,27 @@ def _roles(session: Session) -> dict[str, Row]:
     return {name: tuple(rest) for name, *rest in session.run(_ROLES)}
 
 
+def _carry_names(leader: Session, follower: Session, shared_oids: list[int]) -> None:
+    """Objects belong to an OID, so a role that has taken another's name must not be mistaken for it."""
+    query = "SELECT oid, rolname FROM pg_authid"
+    wanted, present = leader.mapping(query), follower.mapping(query)
+    shared = present.keys() & shared_oids
+    renamed = {oid: wanted.get(oid) for oid in shared if wanted.get(oid) != present[oid]}
+    in_the_way = {oid for oid, name in present.items() if name in renamed.values()}
+    set_aside = {
+        oid: f"{NAME}_{oid}" for oid in (*renamed, *in_the_way) if not present[oid].startswith("pg_")
+    }
+    for oid, name in (*set_aside.items(), *renamed.items()):
+        if name and oid in set_aside:
+            follower.run("UPDATE pg_authid SET rolname = %s WHERE oid = %s", name, oid)
+
+
 def _carry_attributes(leader: Session, follower: Session) -> None:
     wanted, present = _roles(leader), _roles(follower)
-    leftovers = {role[0]: name for name, role in present.items() if name not in wanted}
-    for name, (oid, comment, *attributes) in wanted.items():
-        if name in present and present[name][1:] == (comment, *attributes):
+    for name, (comment, *attributes) in wanted.items():
+        if present.get(name) == wanted[name]:
             continue
-        if name not in present and oid in leftovers:
-            follower.run(f"ALTER ROLE {identifier(leftovers[oid])} RENAME TO {identifier(name)}")
-        elif name not in present:
+        if name not in present:
             follower.run(f"CREATE ROLE {identifier(name)}")
         values = ", ".join(["%s"] * len(attributes))
         query = f"UPDATE pg_authid SET ({_ATTRIBUTES}, rolvaliduntil) = ({values}) WHERE rolname = %s"

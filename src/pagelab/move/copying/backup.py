@@ -39,20 +39,22 @@ def take_backup(source: Source, standby: str | None, copy: Path, bindir: Path, l
     ]
     options = ["--checkpoint=fast", "--no-sync", "--no-manifest", "--no-password", "--progress", *mappings]
     report_progress(Step("Copying the source"))
+    # timeout sets no limit here. It passes a signal on to the process that streams the WAL, which needs one.
     with start_process(
-        [bindir / "pg_basebackup", "-d", conninfo, "-D", copy, *options],
+        ["timeout", "0", bindir / "pg_basebackup", "-d", conninfo, "-D", copy, *options],
         stderr=subprocess.PIPE,
         text=True,
         cwd="/",
         env=clean_environment(),
         account=server_account(),
         start_new_session=True,
+        death_signal=signal.SIGTERM,
     ) as process:
         try:
             messages = [line for line in process.stderr or () if not _report(line)]
             process.wait()
         except BaseException:
-            os.killpg(process.pid, signal.SIGKILL)  # Its child, which streams the WAL, must end too.
+            process.terminate()
             raise
     if process.returncode != 0:
         hint = "Run the command again. pg_basebackup runs as the new server's user, with no password prompt."

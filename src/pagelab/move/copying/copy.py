@@ -1,15 +1,20 @@
 """Makes a stopped copy of the source that is ready to be converted, and finds the LSN at which it ends."""
 
+import os
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
 from pagelab.base.accounts import server_account
+from pagelab.base.files import remove_tree
 from pagelab.convert import bindir_for, bindir_for_format
 from pagelab.errors import ServerFailed
 from pagelab.move.copying.backup import extend_with_wal, restore_backup, take_backup
 from pagelab.move.copying.configuration import write_configuration
 from pagelab.move.copying.upgrade import upgraded
 from pagelab.move.preflight.plan import Plan
+from pagelab.move.sides import wait_for
+from pagelab.pgdata.pid_file import server_pid
 from pagelab.progress import Step, report_progress
 from pagelab.server import SingleUser, from_hex, hex_of, is_conninfo, literal, recovering
 
@@ -41,6 +46,14 @@ def make_copy(plan: Plan, place: Path, least_position: str = "", wal_limit_befor
         copy = upgraded(plan, copy)
     write_configuration(plan, copy, wal_limit_before)
     return Copy(copy, position)
+
+
+def discard_copy(place: Path) -> None:
+    """Delete it, after ending any server that a killed pg_upgrade has left running there."""
+    for pid in filter(None, map(server_pid, place.glob("*/"))):
+        os.kill(pid, signal.SIGQUIT)
+    wait_for(lambda: not any(map(server_pid, place.glob("*/"))), f'a server in "{place}" does not stop')
+    remove_tree(place)
 
 
 def _recover(copy: Path, bindir: Path) -> str:

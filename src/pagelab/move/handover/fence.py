@@ -11,10 +11,10 @@ _SETTING = "session_preload_libraries="
 _LIBRARY = '"this server is closed by pagelab move"'
 _IS_FENCED = f"starts_with(setting, '{_SETTING}{_LIBRARY}')"
 
-# It holds the stored settings as the user made them. The library is put before the user's own, with a comma.
+# It holds the stored settings as the user made them. The library is put before the user's own.
 WITHOUT_FENCE: str = f"""
     SELECT setdatabase, setrole, ARRAY(
-        SELECT replace(setting, '{_SETTING}{_LIBRARY},', '{_SETTING}')
+        SELECT regexp_replace(setting, '^{_SETTING}{_LIBRARY}[, ]', '{_SETTING}')
         FROM unnest(setconfig) WITH ORDINALITY u (setting, place)
         WHERE setting <> '{_SETTING}{_LIBRARY}' ORDER BY place
     ) AS setconfig FROM pg_db_role_setting
@@ -24,8 +24,11 @@ CLOSE = f"""
     DO $$ BEGIN
         UPDATE pg_db_role_setting SET setconfig = ARRAY(
             SELECT CASE WHEN starts_with(setting, '{_SETTING}') AND NOT {_IS_FENCED}
-                THEN '{_SETTING}{_LIBRARY},' || substr(setting, {len(_SETTING) + 1}) ELSE setting END
-            FROM unnest(setconfig) WITH ORDINALITY u (setting, place) ORDER BY place
+                THEN '{_SETTING}{_LIBRARY}' || CASE trim(own) WHEN '' THEN ' ' ELSE ',' END || own
+                ELSE setting END
+            FROM unnest(setconfig) WITH ORDINALITY u (setting, place),
+                substr(setting, {len(_SETTING) + 1}) own
+            ORDER BY place
         ) WHERE setconfig::text ~ '{_SETTING}';
         IF NOT EXISTS (SELECT FROM pg_db_role_setting, unnest(setconfig) setting
             WHERE setdatabase = 0 AND setrole = 0 AND {_IS_FENCED}) THEN

@@ -77,12 +77,12 @@ class Handover:
             )
 
     def carry_ahead(self) -> None:
-        carry_roles(self._leader.control, self._follower.control)
+        self._carry_roles()
         for carriers in self._carriers.values():
             for carrier in carriers:
                 carrier.run()
 
-    def run(self, phase: Phase, max_pause_seconds: float) -> None:
+    def run(self, phase: Phase, max_pause_seconds: float, has_way_back: bool) -> None:
         """Make the follower the leader. After an error the record still names the old one: settle it."""
         move = self._sides.move
         with ExitStack() as stack:
@@ -104,9 +104,12 @@ class Handover:
                 if pooler:
                     pooler.cut()
                 raise
-        move.record(leader=move.follower, phase=phase, position=position)
+        move.record(leader=move.follower, phase=phase, position=position, has_way_back=has_way_back)
         open_leader(self._sides)
         move.record(pause_seconds=time.monotonic() - started)
+
+    def _carry_roles(self) -> None:
+        carry_roles(self._leader.control, self._follower.control, self._sides.move.role_oids)
 
     def _close_and_drain(self, pooler: Pooler | None) -> str:
         """Return the follower's own LSN from which it will have writes that the old leader lacks."""
@@ -118,7 +121,7 @@ class Handover:
         fence.close(leader)
         self.require_no_prepared_transactions()
         self._doing = "carrying the roles"
-        carry_roles(leader.control, follower.control)
+        self._carry_roles()
         found = definitions.of_cluster(leader)
         with ThreadPoolExecutor(_MOST_THREADS) as pool:
             for of_database in pool.map(self._finish_database, leader.databases):

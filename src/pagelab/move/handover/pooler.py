@@ -3,6 +3,7 @@
 import os
 import socket
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psycopg
@@ -16,7 +17,13 @@ from pagelab.move.sides import TITLES
 from pagelab.move.state import Move, password_file, save_password
 from pagelab.server import LiveServer, connect, identifier
 
+NO_POOLER = "none"
+
 _CONSOLE, _ANY_DATABASE = "pgbouncer", "*"
+
+
+class PoolerUnreachable(ServerFailed):
+    """PgBouncer's console could not be opened."""
 
 
 class Pooler:
@@ -27,13 +34,13 @@ class Pooler:
         try:
             self._connection = connect(make_conninfo("", **move.pooler | login), "", 10)
         except psycopg.OperationalError as error:
-            hint = "Run the command again when it takes connections."
-            raise ServerFailed(
+            hint = f"Run the command again when it takes connections, or with --pgbouncer {NO_POOLER}."
+            raise PoolerUnreachable(
                 "cannot connect to PgBouncer", detail=server_message(error), hint=hint
             ) from None
 
-    def find_entries(self) -> None:
-        """Record which entries lead to the leader, and where each of them finds either side."""
+    def find_entries(self) -> dict[str, dict[str, list[str]]]:
+        """Return the entries that lead to the leader, each with its host and port for either side."""
         move, entries = self._move, self._entries()
         source_host = move.source["host"]
         host, port = (source_host, move.source["port"]) if move.leader == "source" else ("", str(move.port))
@@ -45,7 +52,7 @@ class Pooler:
                 hint="Name the PgBouncer that your applications use.",
             )
         require_writable(own)
-        move.record(pooler_entries={entry.name: self._addresses_of(entry) for entry in own})
+        return {entry.name: self._addresses_of(entry) for entry in own}
 
     def _addresses_of(self, entry: Entry) -> dict[str, list[str]]:
         """Keep the entry's own way of naming this machine, if the other side is here too."""
@@ -100,18 +107,16 @@ class Pooler:
         return cursor.fetchall() if cursor.execute(command.encode()).description else []
 
 
-def remember_pooler(move: Move, conninfo: str) -> None:
-    with LiveServer(conninfo, _CONSOLE) as console:
-        parameters, password = console.parameters_in_use, console.password
-    save_password(move.directory, "pooler", password)
-    before = move.pooler
-    move.pooler = parameters
-    try:
-        with closing(Pooler(move)) as pooler:
-            pooler.find_entries()
-    except BaseException:
-        move.pooler = before
-        raise
+def choose_pooler(move: Move, conninfo: str | None) -> None:
+    """Use this PgBouncer, or else that of the last switch, and find its entries for the leader."""
+    chosen = move
+    if conninfo:
+        with LiveServer(conninfo, _CONSOLE) as console:
+            chosen = replace(move, pooler=console.parameters_in_use)
+            save_password(move.directory, "pooler", console.password)
+    if chosen.pooler:
+        with closing(Pooler(chosen)) as pooler:
+            move.record(pooler=chosen.pooler, pooler_entries=pooler.find_entries())
 
 
 def _is_tcp(host: str) -> bool:

@@ -8,7 +8,7 @@ from contextlib import closing
 
 from pagelab.move.copying import new_server
 from pagelab.move.handover import fence
-from pagelab.move.handover.pooler import Pooler
+from pagelab.move.handover.pooler import Pooler, PoolerUnreachable
 from pagelab.move.replication import subscription, triggers
 from pagelab.move.replication.slots import drop_slots
 from pagelab.move.sides import Sides
@@ -20,8 +20,17 @@ def settle(sides: Sides) -> None:
     move = sides.move
     if move.is_settled:
         return
-    open_leader(sides)
-    leader, follower = sides.leader, sides.follower
+    try:
+        open_leader(sides)
+    except PoolerUnreachable:
+        _follow_leader(sides)
+        raise
+    _follow_leader(sides)
+    move.record(is_settled=True, phase=_PHASES_AFTER.get(move.phase, move.phase))
+
+
+def _follow_leader(sides: Sides) -> None:
+    move, leader, follower = sides.move, sides.leader, sides.follower
     for session in leader.sessions():
         subscription.drop(session)
     if follower is sides.new:
@@ -32,7 +41,6 @@ def settle(sides: Sides) -> None:
         triggers.silence(session)
         if subscription.exists(session):
             subscription.enable(session, move.position)
-    move.record(is_settled=True, phase=_PHASES_AFTER.get(move.phase, move.phase))
 
 
 def open_leader(sides: Sides) -> None:

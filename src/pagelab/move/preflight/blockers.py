@@ -6,6 +6,7 @@ and describe its kind in docs/move.md.
 
 import os
 from collections.abc import Iterator
+from contextlib import closing
 
 import psycopg
 from psycopg.conninfo import make_conninfo
@@ -30,20 +31,22 @@ from pagelab.server import connect
 _SMALL_TABLE_BYTES = 16 * MB  # Such a table is copied in a fraction of a second.
 _SENDERS_FOR_A_BACKUP = 2
 _OWN_BACKENDS = ["client backend", "autovacuum worker", "parallel worker", "walsender", "not initialized"]
+_UNLOGGED_WITH_ROWS = (
+    "SELECT FROM pg_class WHERE relpersistence = 'u' AND relkind = 'r' AND pg_relation_size(oid) > 0"
+)
 _RESTART = "and restart the source."
 
 
-def findings(plan: Plan, move_id: str = "") -> tuple[list[Finding], list[Finding]]:
-    """Return the blockers and the warnings. What the move `move_id` has already made is not in the way."""
-    found = [*_other_moves(plan, move_id), *_capacity(plan, move_id)]
-    found += [finding for check in _BLOCKERS for finding in check(plan)]
+def findings(plan: Plan) -> tuple[list[Finding], list[Finding]]:
+    """Return the blockers and the warnings."""
+    found = [finding for check in _BLOCKERS for finding in check(plan)]
     blockers, accepted = split_accepted(found, plan.request.accepted)
     return blockers, [*accepted, *(finding for check in _WARNINGS for finding in check(plan))]
 
 
-def _other_moves(plan: Plan, move_id: str) -> Iterator[Finding]:
+def _other_moves(plan: Plan) -> Iterator[Finding]:
     for session in plan.source.side.sessions():
-        if other := other_move(session, move_id):
+        if other := other_move(session):
             hint = "End it with `pagelab move finish` or `pagelab move abort`."
             yield Finding("other-move", f'the source takes part in a move to "{other}"', hint=hint)
             return
@@ -53,12 +56,11 @@ def _other_moves(plan: Plan, move_id: str) -> Iterator[Finding]:
         )
 
 
-def _capacity(plan: Plan, move_id: str) -> Iterator[Finding]:
+def _capacity(plan: Plan) -> Iterator[Finding]:
     source, count = plan.source, len(plan.source.databases)
     [(slots, senders, origins)] = source.side.control.run(
-        "SELECT (SELECT count(*) FROM pg_replication_slots WHERE NOT starts_with(slot_name, %s)),"
+        "SELECT (SELECT count(*) FROM pg_replication_slots),"
         " (SELECT count(*) FROM pg_stat_replication), (SELECT count(*) FROM pg_replication_origin)",
-        f"{NAME}_{move_id}_",
     )
     needs = [
         ("slots", "max_replication_slots", slots + count + 1),
@@ -178,6 +180,22 @@ def _unidentified_rows(plan: Plan) -> Iterator[Finding]:
                 yield _copied_at_switch(database, one, hint)
 
 
+def _unlogged_rows_in_templates(plan: Plan) -> Iterator[Finding]:
+    side = plan.source.side
+    for database in side.control.column(
+        "SELECT datname FROM pg_database WHERE datistemplate AND datallowconn"
+    ):
+        with closing(side.another_session(database)) as session:
+            if session.run(_UNLOGGED_WITH_ROWS):
+                yield Finding(
+                    "database",
+                    f'template database "{database}" has unlogged rows',
+                    "A base backup lacks them, and a template is not followed.",
+                    "Make it an ordinary database for the move, with ALTER DATABASE ... IS_TEMPLATE false.",
+                    database,
+                )
+
+
 def _places(plan: Plan) -> Iterator[Finding]:
     if (new := plan.request.new) is None:
         return
@@ -220,6 +238,8 @@ def _copied_at_switch(database: str, identity: RowIdentity, hint: str = "") -> F
 
 
 _BLOCKERS = (
+    _other_moves,
+    _capacity,
     _wal_level,
     _replication_rights,
     _room_for_wal,
@@ -227,6 +247,7 @@ _BLOCKERS = (
     _synchronous_standbys,
     _writers_behind_the_fence,
     _unidentified_rows,
+    _unlogged_rows_in_templates,
     _places,
 )
 _WARNINGS = (_slow_tables, _unseen_disk)

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import psycopg
 
 from pagelab.move.sessions import Session
-from pagelab.move.state import NAME
 from pagelab.pgdata.majors import Major
 
 FULL = "FULL"
 GENERATED = "A generated column is among those that identify its rows."
 
-_TABLES = f"""
+_TABLES = """
     WITH keys AS (
         SELECT indrelid, indexrelid, indisprimary, indisreplident,
             bool_and(attnotnull) AS is_not_null, bool_or(attgenerated <> '') AS is_generated
@@ -31,7 +30,6 @@ _TABLES = f"""
         EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped)
     FROM pg_class c LEFT JOIN of_tables ON indrelid = oid
     WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p'
-        AND relnamespace::regnamespace::text <> '{NAME}'
     ORDER BY 2
 """
 _COLUMNS = """
@@ -44,6 +42,7 @@ class RowIdentity(NamedTuple):
     oid: int
     table: str
     size_bytes: int
+    identity: str  # As in pg_class.relreplident.
     change: str = ""  # The words after REPLICA IDENTITY, if the table needs another one.
     obstacle: str = ""  # Why the table cannot be replicated, and must be copied at the switch.
 
@@ -64,7 +63,7 @@ def row_identities(session: Session, newest: Major) -> list[RowIdentity]:
         elif identity != "f" or in_primary is None:
             obstacle = _incomparable_column(session, oid)
             change = "" if obstacle or identity == "f" else FULL
-        found.append(RowIdentity(oid, table, size, change, obstacle))
+        found.append(RowIdentity(oid, table, size, identity, change, obstacle))
     return found
 
 

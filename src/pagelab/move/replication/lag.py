@@ -1,11 +1,11 @@
-"""Waits for the follower. A mark is a row that the leader writes: what committed before it arrives first."""
+"""Waits for the follower. A mark is a position in the leader's WAL, behind all earlier commits."""
 
-import os
 import time
 
 from pagelab.base.units import format_seconds, format_size
 from pagelab.errors import ServerFailed
 from pagelab.move.replication.stoppage import stoppage
+from pagelab.move.replication.subscription import OWN_SUBSCRIPTION
 from pagelab.move.sessions import Session
 from pagelab.move.sides import Side, Sides
 from pagelab.move.state import NAME, Move
@@ -14,23 +14,27 @@ from pagelab.progress import Step, report_progress
 _POLL_SECONDS, _LOOK_SECONDS = 0.002, 1
 # A worker that has lost its connection starts again after wal_retrieve_retry_interval, by default 5 s.
 _STOPPED_SECONDS = 8
+# The worker handles messages in order. It notes latest_end_lsn at a keepalive, after all earlier commits.
+# received_lsn would not do, since it is noted before a commit is applied.
+_HAS_MARK = f"""
+    SELECT greatest(latest_end_lsn, pg_replication_origin_progress('pg_' || subid, false)) >= %s::pg_lsn
+    FROM pg_stat_subscription WHERE subid = {OWN_SUBSCRIPTION}
+"""
 
 
 def write_mark(session: Session) -> str:
     """Its commit also flushes the commits that were acknowledged without waiting for the disk."""
-    token = os.urandom(8).hex()
-    session.run(f"UPDATE {NAME}.mark SET token = %s", token)
-    return token
+    return str(session.value(f"SELECT pg_logical_emit_message(true, '{NAME}', '')::text"))
 
 
-def has_mark(follower: Session, token: str) -> bool:
-    return bool(follower.value(f"SELECT token = %s FROM {NAME}.mark", token))
+def has_mark(follower: Session, mark: str) -> bool:
+    return bool(follower.value(_HAS_MARK, mark))
 
 
 def drain(leader: Session, follower: Session) -> None:
     """Return when the follower has all that the leader has committed. The caller limits the time."""
-    token = write_mark(leader)
-    while not has_mark(follower, token):
+    mark = write_mark(leader)
+    while not has_mark(follower, mark):
         time.sleep(_POLL_SECONDS)
 
 
@@ -56,9 +60,9 @@ def _seconds_for_marks(sides: Sides, deadline: float) -> float:
     waiting = {session.database: write_mark(session) for session in sides.leader.sessions()}
     started = looked = last_well = time.monotonic()
     while waiting := {
-        database: token
-        for database, token in waiting.items()
-        if not has_mark(sides.follower.session(database), token)
+        database: mark
+        for database, mark in waiting.items()
+        if not has_mark(sides.follower.session(database), mark)
     }:
         time.sleep(_POLL_SECONDS)
         if (now := time.monotonic()) - looked < _LOOK_SECONDS:

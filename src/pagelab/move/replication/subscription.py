@@ -24,12 +24,17 @@ def create(session: Session, move: Move, publisher: SideName) -> None:
         host = move.address or move.socket_directory or "localhost"
         parameters = {"host": host, "port": str(move.port), "user": NAME, "password": own_password(move)}
     conninfo = make_conninfo("", **LINK_PARAMETERS | parameters | {"dbname": session.database})
-    with session.keeping_secrets():
-        session.run(
-            f"CREATE SUBSCRIPTION {NAME} CONNECTION {literal(conninfo)} PUBLICATION {NAME} WITH ("
-            f"slot_name = {move.slot_name(session.database)}, create_slot = false, copy_data = false,"
-            " enabled = false, streaming = false)"
-        )
+    statement = (
+        f"CREATE SUBSCRIPTION {NAME} CONNECTION {literal(conninfo)} PUBLICATION {NAME} WITH ("
+        f"slot_name = {move.slot_name(session.database)}, create_slot = false, copy_data = false,"
+        " enabled = false, streaming = false)"
+    )
+
+    def run_secretly() -> None:
+        with session.keeping_secrets():
+            session.run(statement)
+
+    session.with_brief_locks("a table", run_secretly)
 
 
 def exists(session: Session) -> bool:
