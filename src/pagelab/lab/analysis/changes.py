@@ -11,6 +11,7 @@ Figures = Mapping[str, float]
 
 LEAST_CHANGE_PERCENT = 3
 _EXACT_WITHIN = 0.005  # Changes are shown in whole percent.
+_LEAST_BYTES = 8  # A load that only reads has a few bytes of background work for each transaction.
 _SIZES = ("table_bytes", "index_bytes", "toast_bytes")
 _WHOLES = {"wal_image_bytes": ("wal_bytes",), **dict.fromkeys(_SIZES, _SIZES)}
 
@@ -22,6 +23,7 @@ def notable_counters(old: Figures, new: Figures) -> list[str]:
         for name in old
         if name in new
         and "." not in name  # A dotted name is one resource manager's part of a counter.
+        and (not name.endswith("_bytes") or abs(new[name] - old[name]) >= _LEAST_BYTES)
         and abs(new[name] - old[name])
         > LEAST_CHANGE_PERCENT / 100 * sum(old.get(part, 0) for part in _WHOLES.get(name, [name]))
     ]

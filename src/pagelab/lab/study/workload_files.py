@@ -148,7 +148,8 @@ def _cases(
             known = f"It has {', '.join(cases)}." if "" not in cases else "It has none."
             raise Refused(f'{subject} has no case "{case}"', hint=known)
         parameters = [f"{key}={text}" for key, text in overrides.items() if key != "queries"]
-        label = ",".join(filter(None, [case, *parameters]))
+        is_misnamed = case == "cached" and study.memory and not named  # --memory sets the cache instead.
+        label = ",".join(filter(None, ["" if is_misnamed else case, *parameters]))
         values = defaults | cases[case] | given
         chosen.append(WorkloadCase(file, name, label, values, list(overrides), study, origins))
     return chosen
