@@ -6,6 +6,7 @@ import threading
 import psycopg
 import pytest
 
+import pagelab
 from support import wait_until
 from support.moving import PAST_THE_FENCE, Moving
 
@@ -26,6 +27,11 @@ SCHEMA = """
     CREATE MATERIALIZED VIEW unchanged AS SELECT random();
     CREATE MATERIALIZED VIEW filled_later AS SELECT random() WITH NO DATA;
     CREATE MATERIALIZED VIEW emptied_later AS SELECT random();
+    CREATE RULE kept AS ON DELETE TO cache WHERE OLD.id = 1 DO INSTEAD NOTHING;
+    ALTER TABLE cache ENABLE ALWAYS RULE kept;
+    CREATE TABLE fragments (id int PRIMARY KEY, fragment xml);
+    ALTER DATABASE postgres SET xmloption = document;
+    SELECT pg_replication_origin_create('mine');
     CREATE SEQUENCE uncalled;
     CREATE ROLE owner; CREATE ROLE leaver; CREATE ROLE readers; CREATE ROLE member LOGIN IN ROLE readers;
     ALTER TABLE documents OWNER TO owner;
@@ -40,6 +46,8 @@ CHANGES = """
     REFRESH MATERIALIZED VIEW CONCURRENTLY stale;
     REFRESH MATERIALIZED VIEW filled_later;
     REFRESH MATERIALIZED VIEW emptied_later WITH NO DATA;
+    INSERT INTO fragments VALUES (1, xmlparse(content 'a<b/>'));
+    SELECT pg_replication_origin_advance('mine', '0/99');
     SELECT setval('uncalled', 77, false);
     CREATE TEMP TABLE scratch (id serial PRIMARY KEY); CREATE INDEX ON scratch (id); DROP TABLE scratch;
     ALTER ROLE owner RENAME TO former_owner; CREATE ROLE owner; DROP ROLE leaver;
@@ -65,6 +73,7 @@ FACTS = [
     " WHERE rolname <> 'pagelab_move' ORDER BY 1",
     "SELECT roleid::regrole::text, member::regrole::text, admin_option FROM pg_auth_members ORDER BY 1, 2",
     "SELECT oid, lomowner::regrole::text, lomacl::text, lo_get(oid) FROM pg_largeobject_metadata ORDER BY 1",
+    "SELECT pg_replication_origin_progress('mine', false)",
     "SHOW effective_cache_size",
 ]
 
@@ -93,7 +102,7 @@ def test_all_that_replication_leaves_behind_is_carried(following):
 
     writer = threading.Thread(target=keep_writing)
     writer.start()
-    assert following.move("switch")["compared_rows"] == 40
+    assert following.move("switch")["compared_rows"] == 41
     writer.join()
     for query in FACTS:
         assert following.run("new", query) == following.run("source", query, options=PAST_THE_FENCE), query
@@ -138,6 +147,7 @@ def test_a_change_to_the_schema_is_held_off_or_named(following):
     assert 'Database "other" is new.' in following.move("switch", accepted, status=2)
 
     following.run("source", "DROP DATABASE other")
+    assert "The tables are public.later, public.paths." in following.move("switch", accepted, status=2)
     psql = following.move("status")["follower_psql"]
     subprocess.run(f"{following.source.bindir}/{psql} -c '{forced}'", shell=True, check=True)
     following.move("switch", accepted)
@@ -150,7 +160,7 @@ def test_other_rows_on_the_follower_stop_the_switch(following):
     following.run("new", "INSERT INTO keyless VALUES (1)", options=PAST_THE_FENCE)
     error = following.move("switch", status=1)
     assert 'Table public.paths in database "postgres" has other values.' in error
-    assert 'Table public.keyless in database "postgres" has 21 rows for 20.' in error
+    assert 'Table public.keyless in database "postgres" has a row count of 21, not 20.' in error
     assert (following.is_open("source"), following.is_open("new")) == (True, False)
 
 
@@ -170,3 +180,35 @@ def test_status_names_a_key_that_does_not_fit_and_a_lost_slot(bindir, scratch):
         assert "held more WAL than its bound" in moving.move("status")["stopped_because"]
         moving.move("abort")
         assert moving.leftovers("source") == []
+
+
+@pytest.mark.parametrize("moment", ["before the comparison", "after it", "without it"])
+def test_the_right_one_of_two_equal_rows_is_deleted(bindir, scratch, moment):
+    schema = """
+        CREATE TABLE amounts (n numeric, i interval);
+        INSERT INTO amounts VALUES (1.0, '1 day'), (1.00, '24h')
+    """
+    with Moving(bindir("8k"), scratch, databases=("postgres",), schema=schema) as moving:
+        moving.move("start")
+
+        def delete(step=None):
+            if step in (None, pagelab.Step("Switching")):
+                moving.run("source", "DELETE FROM amounts WHERE n::text = '1.00'")
+
+        if moment != "after it":
+            delete()
+        pagelab.switch_move(moving.new, skip_comparison=moment == "without it", progress=delete)
+        assert moving.run("new", "SELECT n::text, i::text FROM amounts") == [("1.0", "1 day")]
+
+
+def test_a_write_to_a_database_that_is_not_followed_is_named(bindir, scratch):
+    with Moving(bindir("8k"), scratch, databases=("postgres",), schema="SELECT") as moving:
+        moving.run("source", "CREATE DATABASE closed ALLOW_CONNECTIONS false")
+        moving.run("source", "CREATE SEQUENCE numbers", dbname="template1")
+        moving.move("start")
+        for allowed in (True, False):
+            moving.run("source", f"ALTER DATABASE closed ALLOW_CONNECTIONS {allowed}")
+        moving.run("source", "SELECT nextval('numbers')", dbname="template1")
+        error = moving.move("switch", status=2)
+        assert 'Database "closed" was changed.' in error
+        assert 'The position of public.numbers in database "template1" was changed.' in error

@@ -8,7 +8,7 @@ import psycopg.sql
 import pytest
 
 from pagelab.base.accounts import server_account
-from support import wait_until
+from support import output_of, wait_until
 from support.moving import Moving, Writers, unused_port
 from support.production import Production
 
@@ -70,16 +70,23 @@ def test_queries_do_not_queue_behind_the_move(bindir, scratch):
 @pytest.mark.parametrize("origin", ["backup", "standby"])
 def test_the_copy_can_come_from_elsewhere(bindir, scratch, origin):
     with Moving(bindir("8k"), scratch, {"wal_keep_size": "100MB"}, ONE_DATABASE) as moving:
+        (space := scratch / "space").mkdir()
+        for directory in (space, scratch):
+            server_account().give(directory)
+        moving.run("source", f"CREATE TABLESPACE space LOCATION '{space}'")
+        moving.run("source", "ALTER TABLE orders SET TABLESPACE space")
+        mapping = f"--tablespace=space={scratch}/new-space"
         with Writers(moving) as writers:
             options = ["-d", moving.conninfo("source"), *(["-R"] if origin == "standby" else [])]
+            options += [f"--tablespace-mapping={space}={scratch}/its-space"]
             backup = moving.source.back_up(scratch / "backup", *options)
             writers.wait_for_more()
             if origin == "backup":
-                moving.move("start", "--from", backup)
+                moving.move("start", mapping, "--from", backup)
             else:
                 port = unused_port()
                 with Production(bindir("8k"), backup, {"port": str(port)}) as standby:
-                    moving.move("start", "--from", standby.conninfo(port=port))
+                    moving.move("start", mapping, "--from", standby.conninfo(port=port))
             moving.move("switch")
         writers.assert_all_on("new")
 
@@ -165,3 +172,40 @@ def test_the_users_own_subscriber_of_all_tables_goes_on(bindir, scratch):
         moving.source.__enter__()
         assert moving.move("finish")["phase"] == "finished"
         assert sorted(moving.leftovers("source")) == ["everything", "own"]
+
+
+def test_check_warns_of_what_would_stop_applying(bindir, scratch):
+    schema = """
+        CREATE FUNCTION twice(int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT 2 * $1';
+        CREATE TABLE numbers (n int PRIMARY KEY CHECK (twice(n) > 0));
+        CREATE DOMAIN positive int; ALTER DOMAIN positive ADD CHECK (VALUE > 0) NOT VALID;
+    """
+    with Moving(bindir("8k"), scratch, databases=ONE_DATABASE, schema=schema) as moving:
+        assert [one["kind"] for one in moving.move("check", "--quick")["warnings"]] == [
+            "not-valid",
+            "search-path",
+        ]
+        moving.run("source", "CREATE DATABASE latin TEMPLATE template0 ENCODING LATIN1")
+        moving.run("source", 'CREATE DATABASE "café"', dbname="latin", client_encoding="UTF8")
+        [blocker] = moving.move("check", "--quick", status=2)["blockers"]
+        assert blocker["reason"] == r'the name of database "caf\xe9" cannot be used to connect'
+
+
+def test_a_source_over_ssl(bindir, scratch):
+    key, certificate = scratch / "key.pem", scratch / "certificate.pem"
+    subject = ["-subj", "/CN=localhost", "-keyout", key, "-out", certificate]
+    output_of("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject)
+    settings = {"listen_addresses": "127.0.0.1", "ssl": "on", "ssl_cert_file": str(certificate)}
+    moving = Moving(bindir("8k"), scratch, settings, ONE_DATABASE)
+    server_account().give(shutil.copy(key, moving.source.directory / "server.key"))
+    moving.address = {"host": "localhost", "sslmode": "verify-full", "sslrootcert": str(certificate)}
+    with moving:
+        with Writers(moving) as writers:
+            moving.move("start")
+            moving.move("switch")
+            assert moving.run(
+                "new", "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()", **moving.address
+            ) == [(True,)]
+            writers.wait_for_more()
+            moving.move("back")
+        writers.assert_all_on("source")

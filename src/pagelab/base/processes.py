@@ -59,6 +59,8 @@ def _prepared(
     # A shell that starts pagelab in the background makes it ignore these, but a server must obey them.
     if signal.SIG_IGN in map(signal.getsignal, (signal.SIGINT, signal.SIGQUIT)):
         prefix = [_system_program("env"), "--default-signal=INT,QUIT", *prefix]
+    # A process that inherited the environment could fail to start while another thread hides libpq's part.
+    options["env"] = environment
     if account:
         options |= account.subprocess_options() | {"env": account.environment(environment)}
     if "input" not in options:

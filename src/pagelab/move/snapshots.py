@@ -11,7 +11,7 @@ from pagelab.server import literal
 
 _DIGEST_BYTES = 8 * MB
 _TABLES = f"""
-    SELECT c.oid, c.oid::regclass::text, relkind = 'm', relispopulated, relfilenode,
+    SELECT c.oid, c.oid::regclass::text, relkind = 'm', relispopulated, relhasrules, relfilenode,
         EXISTS (SELECT FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
             WHERE prrelid = c.oid AND pubname = '{NAME}'),
         coalesce(names, '{{}}'), coalesce(types, '{{}}')
@@ -31,6 +31,7 @@ class StoredTable(NamedTuple):
     name: str
     is_view: bool
     is_populated: bool
+    has_rules: bool
     filenode: int
     is_published: bool
     columns: list[str]
@@ -51,9 +52,12 @@ def stored_tables(session: Session, condition: str = "true") -> list[StoredTable
     return [StoredTable(*row) for row in session.run(f"{_TABLES} AND {condition} ORDER BY 2")]
 
 
-def digest_query(expressions: list[str], rows: str) -> str:
-    text = f'ROW({", ".join(expressions)})::text COLLATE "C"'
-    return f"SELECT count(*), coalesce(sum(hashtextextended({text}, 0)), 0) FROM {rows}"
+def row_hash(columns: list[str]) -> str:
+    return f'hashtextextended(ROW({", ".join(columns)})::text COLLATE "C", 0)'
+
+
+def digest_query(columns: list[str], rows: str) -> str:
+    return f"SELECT count(*), coalesce(sum({row_hash(columns)}), 0) FROM {rows}"
 
 
 def in_pages(table: StoredTable, first: int, end: int) -> str:

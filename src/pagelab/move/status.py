@@ -12,14 +12,14 @@ from psycopg.conninfo import make_conninfo
 from pagelab.base.accounts import StrPath
 from pagelab.move.copying import new_server
 from pagelab.move.replication.lag import lag_and_held_bytes
-from pagelab.move.replication.stoppage import stoppage
+from pagelab.move.replication.stoppage import NO_WORKER, stoppage
 from pagelab.move.sessions import ALLOW_DDL, server_message
 from pagelab.move.sides import Sides, Unreachable, sides_of
 from pagelab.move.state import ENDED_PHASES, Move, Phase, SideName
 
 _FOLLOWING_PHASES = ("following", "switched", "returned")
-# A worker that was just enabled, or has just lost its connection, needs a moment to start.
-_LOOKS, _LOOK_SECONDS = 10, 0.1
+# A worker that was just enabled can take wal_retrieve_retry_interval to start, by default 5 s.
+_START_SECONDS, _LOOK_SECONDS = 6, 0.1
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ def status_of(move: Move) -> MoveStatus:
 
 
 def _lasting_stoppage(sides: Sides) -> str | None:
-    for _ in range(_LOOKS):
-        causes = [cause for database in sides.move.databases if (cause := stoppage(sides, database))]
-        if not causes:
-            return None
+    deadline = time.monotonic() + _START_SECONDS
+    while causes := [cause for database in sides.move.databases if (cause := stoppage(sides, database))]:
+        if time.monotonic() > deadline or not all(NO_WORKER in cause for cause in causes):
+            return " ".join(causes)
         time.sleep(_LOOK_SECONDS)
-    return " ".join(causes)
+    return None
 
 
 def _psql(sides: Sides) -> str:

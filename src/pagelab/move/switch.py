@@ -126,9 +126,10 @@ def _switch(sides: Sides, request: _Request) -> int | None:
     catch_up(sides, float("inf"), request.wait_seconds)
     handover = Handover(sides, request.accepted)
     handover.require_same_definitions()
+    handover.require_same_tables()
     handover.require_no_prepared_transactions(request.max_pause_seconds)
     move.record(phase="switching" if is_forward else "returning", is_settled=False)
-    compared_rows = _compare(sides, request) if request.compares else None
+    compared_rows = _compare(sides, request, handover) if request.compares else None
     handover.carry_ahead()
     has_way_back = not is_forward or (move.has_way_back and NO_WAY_BACK not in request.accepted)
     if has_way_back:
@@ -142,15 +143,17 @@ def _switch(sides: Sides, request: _Request) -> int | None:
     return compared_rows
 
 
-def _compare(sides: Sides, request: _Request) -> int:
-    results = [compare_rows(sides, database, request.wait_seconds) for database in sides.move.databases]
-    if differences := [difference for _, found in results for difference in found]:
+def _compare(sides: Sides, request: _Request, handover: Handover) -> int:
+    results = {name: compare_rows(sides, name, request.wait_seconds) for name in sides.move.databases}
+    if differences := [difference for result in results.values() for difference in result.differences]:
         raise ServerFailed(
             f"{sides.follower.title} does not have the same rows as {sides.leader.title}",
             detail="\n".join(differences[:_MOST_DIFFERENCES_SHOWN]),
             hint="Something has written to it, or a change was not replicated. Do not switch to it as it is.",
         )
-    return sum(rows for rows, _ in results)
+    for database, result in results.items():
+        handover.menders[database].trust(result.equal_tables)
+    return sum(result.rows for result in results.values())
 
 
 def _prepare_reverse(sides: Sides) -> None:

@@ -44,7 +44,7 @@ def move_status_text(status: MoveStatus, pagelab: Sequence[str]) -> str:
         limit = exact_size(status.max_wal_bytes)
         lines["WAL held"] = f"{format_size(status.held_wal_bytes)} on {leader}, of at most {limit}"
     if status.compared_rows is not None:
-        lines["compared"] = f"{status.compared_rows:,} rows, all equal"
+        lines["compared"] = f"{status.compared_rows:,} rows"
     if status.pause_seconds is not None:
         lines["last pause"] = format_seconds(status.pause_seconds)
     if status.stopped_because:

@@ -39,9 +39,10 @@ def is_conninfo(source: str | os.PathLike[str]) -> bool:
 class LiveServer:
     """A connection that lasts for a `with` block. The PG* variables and libpq's files apply, as for psql."""
 
-    def __init__(self, conninfo: str, database: str | None = None) -> None:
+    def __init__(self, conninfo: str, database: str | None = None, title: str = "the server") -> None:
         import psycopg.conninfo
 
+        self._title = title
         try:
             self._parameters: dict[str, Any] = psycopg.conninfo.conninfo_to_dict(conninfo)
         except (psycopg.Error, UnicodeError):  # The error would quote the string, with its password.
@@ -73,7 +74,7 @@ class LiveServer:
             )
         except psycopg.Error as error:
             hint = "Check the address and the role. A password can go in ~/.pgpass or PGPASSWORD."
-            raise Refused("cannot connect to the server", detail=_one_line(error), hint=hint) from None
+            raise Refused(f"cannot connect to {self._title}", detail=_one_line(error), hint=hint) from None
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -4,12 +4,11 @@ A table is copied in parts of a few pages, each in a transaction of its own. Whe
 leader, the rows that its transaction wrote are deleted on the follower, and it is copied again.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from pagelab.base.units import KB
 from pagelab.move.carry.write_counts import WriteCounts
+from pagelab.move.carry.writing import copy_rows, writing
 from pagelab.move.sessions import Session
 from pagelab.move.snapshots import Snapshot, StoredTable, in_pages, snapshot_in, stored_tables
 from pagelab.progress import Step, report_progress
@@ -60,13 +59,15 @@ class TableCarrier:
                 kept = (part for part, stamp in before.stamps.items() if now.stamps.get(part) == stamp)
                 now.transactions = {part: before.transactions.pop(part) for part in kept}
                 condition = f"WHERE xmin = ANY ('{{{','.join(before.transactions.values())}}}'::xid[])"
-        with self._writing(table):
+        with writing(self._follower, table):
             self._follower.run(f"DELETE FROM ONLY {table.name} {condition}")
         waiting = [part for part in now.stamps if part not in now.transactions]
         for done, part in enumerate(waiting):
             report_progress(Step(f"Copying {table.name}", done, len(waiting)))
-            with self._writing(table):
-                self._copy_rows(table, in_pages(table, part * pages, (part + 1) * pages))
+            with writing(self._follower, table):
+                copy_rows(
+                    self._leader, self._follower, table, in_pages(table, part * pages, (part + 1) * pages)
+                )
                 now.transactions[part] = self._follower.value("SELECT pg_current_xact_id()::xid::text")
             snapshot.release_locks()
 
@@ -74,32 +75,6 @@ class TableCarrier:
         [theirs] = stored_tables(self._follower, f"c.oid = {literal(view.name)}::regclass")
         with snapshot_in(self._follower) as other:
             return theirs.is_populated == view.is_populated and other.digest(theirs) == snapshot.digest(view)
-
-    def _copy_rows(self, table: StoredTable, rows: str) -> None:
-        columns, leader, follower = ", ".join(table.columns), self._leader, self._follower
-        target = f"{table.name} ({columns})" if columns else table.name
-        with (
-            leader.connection.cursor().copy(
-                leader.encoded(f"COPY (SELECT {columns} FROM {rows}) TO STDOUT")
-            ) as out,
-            follower.connection.cursor().copy(follower.encoded(f"COPY {target} FROM STDIN")) as into,
-        ):
-            into.write(b"".join(out))
-
-    @contextmanager
-    def _writing(self, table: StoredTable) -> Iterator[None]:
-        """A materialized view passes for a table within the transaction: REFRESH could give other rows."""
-        change = "UPDATE pg_class SET {} WHERE oid = %s::regclass"
-        with self._follower.transaction():
-            self._follower.run("SET LOCAL synchronous_commit = off")
-            if table.is_view:
-                self._follower.run(
-                    change.format("relkind = 'r', relhasrules = false, relispopulated = true"), table.name
-                )
-            yield
-            if table.is_view:
-                restored = change.format("relkind = 'm', relhasrules = true, relispopulated = %s")
-                self._follower.run(restored, table.is_populated, table.name)
 
 
 def _stamps(snapshot: Snapshot, table: StoredTable, pages: int) -> dict[int, tuple[int, ...]]:

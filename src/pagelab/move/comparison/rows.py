@@ -6,62 +6,82 @@ added to the follower's digests. Nothing on the leader waits.
 """
 
 from collections import defaultdict
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
 
 from pagelab.errors import ServerFailed
+from pagelab.move.carry.lookalikes import tables_with_lookalikes
 from pagelab.move.comparison.on_paper import effect_of
 from pagelab.move.comparison.pending import Change, UnusablePoint, pending_changes
 from pagelab.move.replication import subscription
 from pagelab.move.replication.lag import catch_up, write_mark
 from pagelab.move.sides import Sides, wait_for
-from pagelab.move.snapshots import Snapshot, snapshot_in, stored_tables
+from pagelab.move.snapshots import Digest, Snapshot, StoredTable, snapshot_in, stored_tables
 from pagelab.progress import Step, report_progress
 
 _ATTEMPTS = 10
 _SMALL_LAG_SECONDS = 1
 
 
-def compare_rows(sides: Sides, database: str, patience_seconds: float) -> tuple[int, list[str]]:
-    """Return the number of rows, and a sentence for each table that differs."""
-    waiting = {one.name for one in stored_tables(sides.leader.session(database)) if one.is_published}
-    rows = 0
-    differences: list[str] = []
+@dataclass
+class Comparison:
+    rows: int = 0
+    equal_tables: list[int] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)  # It has a sentence for each table.
+
+
+def compare_rows(sides: Sides, database: str, patience_seconds: float) -> Comparison:
+    leader, result = sides.leader.session(database), Comparison()
+    waiting = {table.oid for table in stored_tables(leader) if table.is_published}
+    mendable = {table.oid for table in tables_with_lookalikes(leader)}
     for _ in range(_ATTEMPTS):
         if not waiting:
-            return rows, differences
-        catch_up(sides, _SMALL_LAG_SECONDS, patience_seconds)
-        with suppress(UnusablePoint), ExitStack() as stack:
-            ours, theirs, pending = _common_point(sides, database, stack)
-            pool = stack.enter_context(ThreadPoolExecutor(1))
-            tables = [table for table in stored_tables(ours.session) if table.name in waiting]
-            for done, table in enumerate(tables):
-                report_progress(Step(f'Comparing the rows of "{database}"', done, len(tables)))
-                of_follower = pool.submit(theirs.digest, table)
-                try:
-                    wanted, found = ours.digest(table), of_follower.result()
-                except BaseException:
-                    theirs.session.cut()
-                    raise
-                found = found.plus(effect_of(pending[table.oid], table, theirs))
-                if found != wanted and (ours.was_rewritten(table) or theirs.was_rewritten(table)):
-                    continue
-                waiting.remove(table.name)
-                rows += wanted.rows
-                if found != wanted:
-                    how = (
-                        f"{found.rows:,} rows for {wanted.rows:,}"
-                        if found.rows != wanted.rows
-                        else "other values"
+            break
+        catch_up(sides, _SMALL_LAG_SECONDS, patience_seconds, [database])
+        with suppress(UnusablePoint), closing(_digests(sides, database, waiting)) as digests:
+            for table, wanted, found in digests:
+                waiting.remove(table.oid)
+                result.rows += wanted.rows
+                where = f'Table {table.name} in database "{database}"'
+                if found == wanted:
+                    result.equal_tables.append(table.oid)
+                elif found.rows != wanted.rows:
+                    result.differences.append(
+                        f"{where} has a row count of {found.rows:,}, not {wanted.rows:,}."
                     )
-                    differences.append(f'Table {table.name} in database "{database}" has {how}.')
-    if not waiting:
-        return rows, differences
-    raise ServerFailed(
-        f'table {min(waiting)} in database "{database}" could not be compared',
-        detail=f"In each of {_ATTEMPTS} attempts, a TRUNCATE or a very large transaction came between.",
-        hint="Try again at a quieter time, or pass --skip-comparison.",
-    )
+                elif table.oid not in mendable:
+                    result.differences.append(f"{where} has other values.")
+    if waiting:
+        name = leader.value("SELECT %s::oid::regclass::text", min(waiting))
+        raise ServerFailed(
+            f'table {name} in database "{database}" could not be compared',
+            detail=f"In each of {_ATTEMPTS} attempts, a TRUNCATE or a very large transaction came between.",
+            hint="Try again at a quieter time, or pass --skip-comparison.",
+        )
+    return result
+
+
+def _digests(
+    sides: Sides, database: str, oids: set[int]
+) -> Generator[tuple[StoredTable, Digest, Digest], None, None]:
+    """Yield the leader's and the follower's digest of each table that has kept its file meanwhile."""
+    with ExitStack() as stack:
+        ours, theirs, pending = _common_point(sides, database, stack)
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        tables = [table for table in stored_tables(ours.session) if table.oid in oids]
+        for done, table in enumerate(tables):
+            report_progress(Step(f'Comparing the rows of "{database}"', done, len(tables)))
+            of_follower = pool.submit(theirs.digest, table)
+            try:
+                wanted, found = ours.digest(table), of_follower.result()
+            except BaseException:
+                theirs.session.cut()
+                raise
+            found = found.plus(effect_of(pending[table.oid], table, theirs))
+            if found == wanted or not (ours.was_rewritten(table) or theirs.was_rewritten(table)):
+                yield table, wanted, found
 
 
 def _common_point(

@@ -12,7 +12,7 @@ from psycopg.conninfo import make_conninfo
 from pagelab.base.accounts import server_account
 from pagelab.base.processes import clean_environment, last_lines, start_process
 from pagelab.errors import Refused, ServerFailed
-from pagelab.move.preflight.source import Source
+from pagelab.move.preflight.source import TABLESPACES, Source
 from pagelab.move.sessions import LINK_PARAMETERS
 from pagelab.move.state import save_password
 from pagelab.pgdata.control import read_control
@@ -24,18 +24,19 @@ _STANDBY_PATIENCE_SECONDS = 600
 
 
 def take_backup(source: Source, standby: str | None, copy: Path, bindir: Path, least_position: str) -> None:
-    parameters, password = source.parameters, source.password
+    parameters, password, tablespaces = source.parameters, source.password, source.tablespaces
     if standby:
         with LiveServer(standby) as server:
             parameters, password = server.parameters_in_use, server.password
             _require_same_cluster(source, server.rows("SELECT * FROM pg_control_system()")[0][2], "standby")
             _wait_for_replay(server, least_position or "0/0")
+            tablespaces = {row[0]: row[1] for row in server.rows(TABLESPACES)}
     passfile = save_password(copy.parent, "backup", password)
     conninfo = make_conninfo("", **LINK_PARAMETERS | parameters | {"passfile": str(passfile)})
     mappings = [
         "--tablespace-mapping="
         + "=".join(str(path).replace("=", "\\=") for path in (old, f"{copy}-{number}"))
-        for number, old in enumerate(source.tablespaces.values())
+        for number, old in enumerate(tablespaces.values())
     ]
     options = ["--checkpoint=fast", "--no-sync", "--no-manifest", "--no-password", "--progress", *mappings]
     report_progress(Step("Copying the source"))

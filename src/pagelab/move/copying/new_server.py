@@ -35,6 +35,8 @@ _DEFAULT_COUNTS = {
 }
 TEMPORARY_SETTINGS = (*NO_ARCHIVING, *_PROMPTNESS, *_DEFAULT_COUNTS, "max_slot_wal_keep_size")
 
+# A database's own settings must not make the server refuse or misread a replicated row.
+_FOR_APPLYING = ("xmloption = content", "array_nulls = on", "default_transaction_read_only = off")
 _RULE_MARK = f"# {NAME}"
 _START_SECONDS = 3600  # Recovery after a crash can take long.
 
@@ -57,6 +59,8 @@ def set_up(move: Move) -> None:
         server.run("SET password_encryption = 'scram-sha-256'")
         server.run(f"DROP ROLE IF EXISTS {NAME}")
         server.run(f"CREATE ROLE {NAME} LOGIN SUPERUSER PASSWORD '{password}'")
+        for setting in _FOR_APPLYING:
+            server.run(f"ALTER ROLE {NAME} SET {setting}")
         server.run(" ".join(CLOSE.split()))
     sync_filesystem(move.new)
 

@@ -41,7 +41,7 @@ _PARTS = (
         FROM pg_attribute JOIN pg_class ON oid = attrelid
         WHERE attrelid >= 16384 AND attnum > 0 AND relkind NOT IN ('t', 'i', 'S') GROUP BY attrelid""",
     """SELECT 'pg_class'::regclass, indexrelid, ROW(indrelid, indisunique, indkey, indclass, indexprs,
-        indpred)::text FROM pg_index WHERE indexrelid >= 16384""",
+        indpred, indisclustered)::text FROM pg_index WHERE indexrelid >= 16384""",
     "SELECT 'pg_class'::regclass, seqrelid, t::text FROM pg_sequence t",
     "SELECT 'pg_class'::regclass, ftrelid, t::text FROM pg_foreign_table t",
     "SELECT 'pg_class'::regclass, inhrelid, t::text FROM pg_inherits t",
@@ -55,12 +55,13 @@ _OBJECTS = f"""
     ) objects, pg_identify_object(class, object, 0)
     WHERE identity !~ {literal(TEMPORARY)} AND schema IS DISTINCT FROM 'pg_toast'
 """
+# A database that allows no connections cannot be read. Its row's xmin shows that it was opened meanwhile.
 _SHARED = f"""
     SELECT name, hashtextextended(string_agg(content, ' ' ORDER BY place) COLLATE "C", 0)::text FROM (
         SELECT format('database "%s"', datname), ROW(oid, datdba, datistemplate, datallowconn, datconnlimit,
-            dattablespace, datacl)::text, 0 FROM pg_database
+            dattablespace, datacl, CASE WHEN NOT datallowconn THEN xmin END)::text, 0 FROM pg_database
         UNION ALL SELECT format('tablespace "%s"', spcname), t::text, 0 FROM pg_tablespace t
-        UNION ALL SELECT format('the privileges on "%s"', parname), paracl::text, 0 FROM pg_parameter_acl
+        UNION ALL SELECT format('the access to "%s"', parname), paracl::text, 0 FROM pg_parameter_acl
         UNION ALL SELECT format('subscription "%s"', subname), ROW(subenabled, subpublications)::text,
             oid::int8 FROM pg_subscription WHERE subname <> '{NAME}'
         UNION ALL SELECT {literal(CONFIGURATION)} || name, (array_agg(setting ORDER BY seqno DESC))[1], 0
@@ -87,7 +88,10 @@ def of_cluster(side: Side) -> dict[str, str]:
             tables = [table.name for table in stored_tables(session) if table.is_populated]
             for table in (*tables, "pg_largeobject"):
                 stamp = f"SELECT ROW(count(*), sum(xmin::text::int8))::text FROM ONLY {table}"
-                found[f'the rows of {table} in database "{template}"'] = session.value(stamp)
+                found[f'the content of {table} in database "{template}"'] = session.value(stamp)
+            for sequence in session.column("SELECT oid::regclass::text FROM pg_class WHERE relkind = 'S'"):
+                position = session.value(f"SELECT ROW(last_value, is_called)::text FROM {sequence}")
+                found[f'the position of {sequence} in database "{template}"'] = position
     return found
 
 

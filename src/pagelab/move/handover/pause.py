@@ -9,6 +9,8 @@ from contextlib import ExitStack, closing
 from pagelab.base.units import format_seconds
 from pagelab.errors import Refused, ServerFailed
 from pagelab.move.carry.large_objects import LargeObjectCarrier
+from pagelab.move.carry.lookalikes import LookalikeMender
+from pagelab.move.carry.origins import carry_origins
 from pagelab.move.carry.roles import carry_roles, drop_roles
 from pagelab.move.carry.sequences import SequenceCarrier
 from pagelab.move.carry.tables import TableCarrier
@@ -18,6 +20,7 @@ from pagelab.move.handover.settling import open_leader
 from pagelab.move.replication import subscription, triggers
 from pagelab.move.replication.lag import drain, write_mark
 from pagelab.move.sides import Sides
+from pagelab.move.snapshots import stored_tables
 from pagelab.move.state import Phase
 
 SCHEMA_CHANGES, CONFIGURATION_CHANGES = "schema-changes", "configuration-changes"
@@ -41,6 +44,10 @@ class Handover:
             ]
             for leader, follower in zip(self._leader.sessions(), self._follower.sessions(), strict=True)
         }
+        self.menders = {
+            name: LookalikeMender(self._leader.session(name), self._follower.session(name))
+            for name in self._leader.databases
+        }
         self._doing = ""
 
     def require_same_definitions(self, found: dict[str, str] | None = None) -> None:
@@ -61,6 +68,23 @@ class Handover:
             detail="\n".join([*lines[:_MOST_NAMED], *rest]),
             hint=f"Undo that{instead if all(refused.values()) else ', or abort the move and start again'}.",
         )
+
+    def require_same_tables(self) -> None:
+        """A change that the user has accepted may still be missing from the follower."""
+        for database in self._leader.databases:
+            wanted, present = (
+                {
+                    table.name: set(zip(table.columns, table.types, strict=True))
+                    for table in stored_tables(side.session(database))
+                }
+                for side in (self._leader, self._follower)
+            )
+            if names := [name for name in wanted if wanted[name] != present.get(name)]:
+                raise Refused(
+                    f'{self._follower.title} lacks tables or columns of database "{database}"',
+                    detail=f"The tables are {', '.join(names[:_MOST_NAMED])}.",
+                    hint="Make the same change there. `pagelab move status --json` shows how to enter it.",
+                )
 
     def require_no_prepared_transactions(self, least_age_seconds: float = 0) -> None:
         names = self._leader.control.column(
@@ -128,6 +152,7 @@ class Handover:
                 found |= of_database
         self.require_same_definitions(found)
         drop_roles(leader.control, follower.control)
+        carry_origins(leader.control, follower.control)
         write_mark(follower.control)  # This flushes all that was applied and carried.
         return str(follower.control.value("SELECT pg_current_wal_flush_lsn()::text"))
 
@@ -141,6 +166,8 @@ class Handover:
         self._doing = f'copying the sequences, large objects and unlogged tables of database "{database}"'
         for carrier in self._carriers[database]:
             carrier.run()
+        self._doing = f'comparing the tables without a key in database "{database}"'
+        self.menders[database].run()
         with follower.transaction():
             subscription.disable(follower)
             triggers.restore(follower, modes)

@@ -111,7 +111,7 @@ def choose_pooler(move: Move, conninfo: str | None) -> None:
     """Use this PgBouncer, or else that of the last switch, and find its entries for the leader."""
     chosen = move
     if conninfo:
-        with LiveServer(conninfo, _CONSOLE) as console:
+        with LiveServer(conninfo, _CONSOLE, "PgBouncer") as console:
             chosen = replace(move, pooler=console.parameters_in_use)
             save_password(move.directory, "pooler", console.password)
     if chosen.pooler:

@@ -4,7 +4,6 @@ To add one, write a function that yields a `Finding` for each offender, list it 
 and describe its kind in docs/move.md.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -33,6 +32,18 @@ _SENDERS_FOR_A_BACKUP = 2
 _OWN_BACKENDS = ["client backend", "autovacuum worker", "parallel worker", "walsender", "not initialized"]
 _UNLOGGED_WITH_ROWS = (
     "SELECT FROM pg_class WHERE relpersistence = 'u' AND relkind = 'r' AND pg_relation_size(oid) > 0"
+)
+_FUNCTIONS_WITHOUT_PATH = """
+    SELECT DISTINCT p.oid::regprocedure::text
+    FROM pg_depend JOIN pg_proc p ON refclassid = p.tableoid AND refobjid = p.oid
+    JOIN pg_language l ON l.oid = prolang
+    WHERE classid = ANY ('{pg_class,pg_constraint,pg_attrdef}'::regclass[]::oid[]) AND p.oid >= 16384
+        AND (classid <> 'pg_attrdef'::regclass OR provolatile = 'i')
+        AND lanname NOT IN ('c', 'internal') AND prosqlbody IS NULL
+        AND coalesce(proconfig::text, '') !~ 'search_path='
+"""
+_UNVALIDATED_DOMAINS = (
+    "SELECT contypid::regtype::text FROM pg_constraint WHERE contypid <> 0 AND NOT convalidated"
 )
 _RESTART = "and restart the source."
 
@@ -90,7 +101,7 @@ def _wal_level(plan: Plan) -> Iterator[Finding]:
 def _replication_rights(plan: Plan) -> Iterator[Finding]:
     if plan.request.copy_from:
         return
-    login = {"password": plan.source.password, "passfile": os.devnull, "replication": "true"}
+    login = {"password": plan.source.password, "replication": "true"}
     try:
         connect(make_conninfo("", **plan.source.parameters | login), "", 10).close()
     except psycopg.OperationalError as error:
@@ -221,6 +232,34 @@ def _slow_tables(plan: Plan) -> Iterator[Finding]:
                 yield Finding("keyless", reason, detail, database=database, relation=one.table)
 
 
+def _may_stop_applying(plan: Plan) -> Iterator[Finding]:
+    for session in plan.source.side.sessions():
+        where = f'in database "{session.database}"'
+        for function in session.column(_FUNCTIONS_WITHOUT_PATH):
+            yield Finding(
+                "search-path",
+                f"function {function} {where} will run with an empty search_path",
+                "An index, a constraint or a column calls it. If it leaves out a schema, applying stops.",
+                f"In that case, run ALTER FUNCTION {function} SET search_path = ... before the move.",
+                session.database,
+            )
+        for domain in session.column(_UNVALIDATED_DOMAINS):
+            yield Finding(
+                "not-valid",
+                f"domain {domain} {where} has a constraint that is NOT VALID",
+                "If a row that breaks it is updated, applying stops.",
+                "Validate the constraint before the move, or drop it.",
+                session.database,
+            )
+
+
+def _templates(plan: Plan) -> Iterator[Finding]:
+    query = "SELECT datname FROM pg_database WHERE datistemplate AND datallowconn AND oid >= 16384"
+    for database in plan.source.side.control.column(query):
+        detail = "It is copied once. If it changes before the switch, the switch refuses."
+        yield Finding("database", f'template database "{database}" is not followed', detail, "", database)
+
+
 def _unseen_disk(plan: Plan) -> Iterator[Finding]:
     if plan.source.free_wal_bytes() is None:
         hint = f"Make sure that it has room for {exact_size(plan.max_wal_bytes)} more, or lower --max-wal."
@@ -250,4 +289,4 @@ _BLOCKERS = (
     _unlogged_rows_in_templates,
     _places,
 )
-_WARNINGS = (_slow_tables, _unseen_disk)
+_WARNINGS = (_slow_tables, _may_stop_applying, _templates, _unseen_disk)

@@ -13,6 +13,7 @@ from pagelab.geometry import WAL_BLOCK_SIZES
 from pagelab.move.preflight.request import Request
 from pagelab.move.preflight.row_identity import RowIdentity, row_identities
 from pagelab.move.preflight.source import Source
+from pagelab.move.replication.triggers import unusual_triggers
 from pagelab.move.state import NAME
 from pagelab.pgdata.majors import major_version
 from pagelab.registry.clusters import format_pairs
@@ -97,6 +98,13 @@ class Plan:
             for database, identities in self.identities.items()
             for one in identities
             if one.change
+        ]
+        changes += [
+            f'after the switch, trigger {one.name} on {one.table} in database "{session.database}" '
+            "is silenced"
+            for session in self.source.side.sessions()
+            for one in unusual_triggers(session)
+            if one.mode != "D"
         ]
         if self.changes_wal_limit:
             limit = exact_size(self.max_wal_bytes)

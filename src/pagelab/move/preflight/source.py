@@ -1,6 +1,5 @@
 """What a move needs to know about the source before it begins."""
 
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +12,8 @@ from pagelab.move.sides import Side
 from pagelab.pgdata.control import ClusterFormat, read_control
 from pagelab.pgdata.majors import READABLE_MAJORS, READABLE_RANGE
 from pagelab.server import LiveServer
+
+TABLESPACES = "SELECT spcname, path FROM pg_tablespace, pg_tablespace_location(oid) path WHERE path LIKE '/%'"
 
 _FORMAT = """
     SELECT pg_control_version, catalog_version_no, database_block_size, wal_block_size,
@@ -58,7 +59,7 @@ def opened_source(conninfo: str) -> Iterator[Source]:
     with LiveServer(conninfo) as server:
         parameters, password, major = server.parameters_in_use, server.password, server.major
         databases = _require_movable(server)
-    login = parameters | {"password": password, "passfile": os.devnull}
+    login = parameters | {"password": password}
     with closing(Side("source", login, databases, "pagelab")) as side:
         control = side.control
         yield Source(
@@ -69,13 +70,8 @@ def opened_source(conninfo: str) -> Iterator[Source]:
             ClusterFormat(*control.run(_FORMAT)[0]),
             control.value("SELECT system_identifier FROM pg_control_system()"),
             databases,
-            dict(control.run("SELECT name, setting FROM pg_settings")),
-            dict(
-                control.run(
-                    "SELECT spcname, path FROM pg_tablespace, pg_tablespace_location(oid) path"
-                    " WHERE path LIKE '/%'"
-                )
-            ),
+            control.mapping("SELECT name, setting FROM pg_settings"),
+            control.mapping(TABLESPACES),
             int(control.value("SELECT sum(pg_database_size(oid)) FROM pg_database")),
             control.value("SELECT coalesce(host(inet_client_addr()), '')"),
         )
@@ -86,7 +82,8 @@ def _require_movable(server: LiveServer) -> dict[str, int]:
     [(role, is_superuser, is_standby)] = server.rows(
         "SELECT session_user, rolsuper, pg_is_in_recovery() FROM pg_roles WHERE rolname = session_user"
     )
-    blockers, databases = [], {row[0]: row[1] for row in server.rows(_DATABASES)}
+    blockers = list(_unusable_names(server))
+    databases = {} if blockers else {row[0]: row[1] for row in server.rows(_DATABASES)}
     if server.major not in READABLE_MAJORS:
         reason = f"the source runs PostgreSQL {server.major}"
         blockers.append(Finding("version", reason, hint=f"A move needs one of {READABLE_RANGE}."))
@@ -96,9 +93,23 @@ def _require_movable(server: LiveServer) -> dict[str, int]:
     if is_standby:
         hint = "Name its primary, and give this standby with --from."
         blockers.append(Finding("standby", "the source is a standby", hint=hint))
-    if not databases:
+    if not databases and not blockers:
         reason = "the source has no database but templates"
         blockers.append(Finding("database", reason, hint="Make a new cluster with `pagelab initdb`."))
     if blockers:
         raise Blocked(blockers)
     return databases
+
+
+def _unusable_names(server: LiveServer) -> Iterator[Finding]:
+    """The driver sends a database's name in UTF-8, and the server looks it up without converting it."""
+    query = r"SELECT replace(datname, E'\\', E'\\\\')::bytea, getdatabaseencoding() FROM pg_database"
+    for stored, encoding in server.rows(f"{query} WHERE datallowconn"):
+        name = stored.decode(errors="backslashreplace")
+        if not stored.isascii() and (encoding != "UTF8" or name.encode() != stored):
+            yield Finding(
+                "database",
+                f'the name of database "{name}" cannot be used to connect',
+                "It is not ASCII, and is not stored in UTF-8.",
+                "Rename it for the move.",
+            )

@@ -1,6 +1,7 @@
 """Waits for the follower. A mark is a position in the leader's WAL, behind all earlier commits."""
 
 import time
+from collections.abc import Sequence
 
 from pagelab.base.units import format_seconds, format_size
 from pagelab.errors import ServerFailed
@@ -48,16 +49,18 @@ def lag_and_held_bytes(leader: Side, move: Move) -> tuple[int | None, int | None
     return lag, held
 
 
-def catch_up(sides: Sides, small_seconds: float, patience_seconds: float) -> None:
-    """Return when a commit reaches the follower within `small_seconds`, in every database."""
+def catch_up(
+    sides: Sides, small_seconds: float, patience_seconds: float, databases: Sequence[str] = ()
+) -> None:
+    """Return when a commit reaches the follower within `small_seconds`, by default in every database."""
     deadline = time.monotonic() + patience_seconds
-    while _seconds_for_marks(sides, deadline) > small_seconds:
+    while _seconds_for_marks(sides, databases or sides.leader.databases, deadline) > small_seconds:
         if time.monotonic() > deadline:
             raise _too_far_behind(sides)
 
 
-def _seconds_for_marks(sides: Sides, deadline: float) -> float:
-    waiting = {session.database: write_mark(session) for session in sides.leader.sessions()}
+def _seconds_for_marks(sides: Sides, databases: Sequence[str], deadline: float) -> float:
+    waiting = {database: write_mark(sides.leader.session(database)) for database in databases}
     started = looked = last_well = time.monotonic()
     while waiting := {
         database: mark

@@ -18,6 +18,8 @@ _ERROR = re.compile(
 )
 _FINISHED_AT = re.compile(r"\b[0-9A-F]{1,8}/[0-9A-F]{1,8}\b")
 _TARGET = re.compile(r'target relation \W+([^"\\]+)')
+NO_WORKER = "no worker is applying changes"
+_EMPTY_PATH = " If a function names that, give the function a search_path on both sides."
 _ABOUT_THE_LINK = re.compile("publisher|WAL stream|logical replication")
 
 
@@ -44,11 +46,12 @@ def stoppage(sides: Sides, database: str) -> str | None:
             if follower.value("SELECT %s::pg_lsn < %s", commit[0], subscription.applied_position(follower)):
                 break
             table = f" to table {target[1]}" if (target := _TARGET.search(context[0])) else ""
-            return f"{where}, a change{table} cannot be applied: {message}."
+            advice = _EMPTY_PATH if "does not exist" in message else ""
+            return f"{where}, a change{table} cannot be applied: {message}.{advice}"
     if subscription.worker_pid(follower):
         return None
     message = next((message for message, _ in errors if _ABOUT_THE_LINK.search(message)), "")
-    return f"{where}, no worker is applying changes. " + (
+    return f"{where}, {NO_WORKER}. " + (
         f"The last error was: {message}." if message else f"See the log of {sides.follower.title}."
     )
 
