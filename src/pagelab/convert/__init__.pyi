@@ -1,5 +1,6 @@
 from .api import check_conversion as check_conversion
 from .api import convert_cluster as convert_cluster
+from .api import convert_scratch_copy as convert_scratch_copy
 from .api import survey_sizes as survey_sizes
 from .config.search import find_config_file as find_config_file
 from .new_cluster.staging import discard_partial as discard_partial

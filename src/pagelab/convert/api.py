@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -20,11 +21,13 @@ def convert_cluster(
     old: StrPath, new: StrPath, *, progress: Progress | None = None, **options: Unpack[Options]
 ) -> Conversion:
     """Write `new` from the stopped cluster `old`, which is only read. Raise `Blocked` if it cannot."""
-    started, request = time.monotonic(), make_request(old, new, options)
-    with reporting_to(progress), _opened(request) as (source, wait_for_server):
-        from pagelab.convert import phases
+    with reporting_to(progress):
+        return _convert(make_request(old, new, options))
 
-        return phases.convert(request, source, wait_for_server, started)
+
+def convert_scratch_copy(copy: Path, new: Path, options: Options) -> Conversion:
+    """Convert a copy that is deleted afterwards. It is left unusable."""
+    return _convert(replace(make_request(copy, new, options), uses_up_old=True))
 
 
 def check_conversion(
@@ -52,6 +55,14 @@ def survey_sizes(
     require_stopped(cluster)
     with at_rest(cluster) as source:
         return phases.survey(cluster, source, map(parse_block_size, block_sizes), checked_jobs(jobs))
+
+
+def _convert(request: Request) -> Conversion:
+    started = time.monotonic()
+    with _opened(request) as (source, wait_for_server):
+        from pagelab.convert import phases
+
+        return phases.convert(request, source, wait_for_server, started)
 
 
 @contextmanager

@@ -63,6 +63,7 @@ class Request:
     verify: bool
     jobs: int | None
     work_mem_bytes: int
+    uses_up_old: bool = False  # The old cluster is a scratch copy, which need not survive.
 
 
 def make_request(old: StrPath, new: StrPath | None, options: Options) -> Request:

@@ -6,7 +6,7 @@ from typing import Unpack
 from pagelab.base.accounts import StrPath, server_account
 from pagelab.base.files import make_public_directory, require_makeable
 from pagelab.build import ensure_install
-from pagelab.convert import Blocked, bindir_for_format, convert_cluster, is_free
+from pagelab.convert import Blocked, bindir_for_format, convert_scratch_copy, is_free
 from pagelab.dispatch.launch import REACH_HINT
 from pagelab.errors import Refused
 from pagelab.move.copying import new_server
@@ -132,7 +132,7 @@ def _copy_and_convert(plan: Plan, move: Move) -> None:
             least_position = control.value("SELECT pg_current_wal_flush_lsn()::text")
             copy = make_copy(plan, make_public_directory(work), least_position, move.wal_limit_before)
             move.record(position=copy.position)
-            for warning in convert_cluster(copy.directory, move.new, **plan.conversion).warnings:
+            for warning in convert_scratch_copy(copy.directory, move.new, plan.conversion).warnings:
                 report_progress(Notice(f"warning: {warning}"))
     except Refused:  # The cause must be mended on the source, which the move would hold off.
         end(move, "aborting")

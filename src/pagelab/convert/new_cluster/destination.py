@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pagelab.base.files import remove_tree
 from pagelab.base.scratch import scratch_directory
 from pagelab.convert.new_cluster.skeleton import ownership_of
 from pagelab.convert.new_cluster.staging import Staging, staged, synced_at_end
@@ -33,6 +34,8 @@ def published_at_end(plan: Plan, new: Path) -> Iterator[Staging]:
                     ownership.write(
                         staging.path / MARKER, json.dumps(marker_for(build), indent=2).encode() + b"\n"
                     )
+                if plan.request.uses_up_old:  # The sync would write it to disk as well.
+                    remove_tree(plan.request.old / "base")
                 report_progress(Step("Syncing to disk"))
             plan.old.directory.require_unchanged()
             staging.publish()

@@ -39,6 +39,7 @@ def take_backup(source: Source, standby: str | None, copy: Path, bindir: Path, l
         for number, old in enumerate(tablespaces.values())
     ]
     options = ["--checkpoint=fast", "--no-sync", "--no-manifest", "--no-password", "--progress", *mappings]
+    options.append("--no-verify-checksums")  # The conversion verifies them.
     report_progress(Step("Copying the source"))
     # timeout sets no limit here. It passes a signal on to the process that streams the WAL, which needs one.
     with start_process(
