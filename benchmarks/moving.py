@@ -2,7 +2,7 @@
 
     python benchmarks/moving.py [SCALE...]
 
-The scales are pgbench's. By default they are 107 (1.6 GB) and 1070, which needs 55 GB of disk.
+The scales are pgbench's. By default they are 11, 107 (1.6 GB) and 1070, which needs 55 GB of disk.
 """
 
 import itertools
@@ -175,5 +175,5 @@ if __name__ == "__main__":
         "longest gap at the clients",
     ]
     columns += ["tps while following", "tps alone"]
-    for scale in map(int, sys.argv[1:] or (107, 1070)):
+    for scale in map(int, sys.argv[1:] or (11, 107, 1070)):
         publish(Table(columns, [measure(scale)], columns[1:]))
