@@ -61,6 +61,14 @@ def write_json(path: Path, value: object, mode: int = 0o644) -> None:
     write_atomically(path, json.dumps(value, indent=2) + "\n", mode)
 
 
+def sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def sync_filesystem(path: Path) -> None:
     """Flush everything under `path` to disk. One syncfs is far faster than an fsync of each file."""
     with syncing_filesystem(path):

@@ -3,6 +3,7 @@ from .ending import finish_move as finish_move
 from .preflight.check import MoveCheck as MoveCheck
 from .preflight.check import check_move as check_move
 from .preflight.request import MoveOptions as MoveOptions
+from .sides import TITLES as TITLES
 from .start import start_move as start_move
 from .status import MoveStatus as MoveStatus
 from .status import move_status as move_status

@@ -135,12 +135,16 @@ class Session:
         )
 
     def cut(self) -> None:
-        """Make a thread that waits for this session fail at once, even if the server does not answer."""
-        with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.connection.fileno())) as link:
-            link.shutdown(socket.SHUT_RDWR)
+        cut_connection(self.connection)
 
     def close(self) -> None:
         self.connection.close()
+
+
+def cut_connection(connection: psycopg.Connection[Row]) -> None:
+    """Make a thread that waits for this connection fail at once, even if the server does not answer."""
+    with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as link:
+        link.shutdown(socket.SHUT_RDWR)
 
 
 def server_message(error: psycopg.Error) -> str:

@@ -19,7 +19,7 @@ from pagelab.move.preflight.plan import Plan
 from pagelab.move.preflight.request import NO_WAY_BACK, MoveOptions, make_request
 from pagelab.move.preflight.source import opened_source
 from pagelab.move.replication import slots, subscription, triggers
-from pagelab.move.replication.lag import catch_up, write_mark
+from pagelab.move.replication.lag import catch_up, flushed_position
 from pagelab.move.replication.publication import publish
 from pagelab.move.sessions import worded_errors
 from pagelab.move.sides import sides_of
@@ -127,9 +127,7 @@ def _copy_and_convert(plan: Plan, move: Move) -> None:
     try:
         if not (move.position and (move.new / "PG_VERSION").exists()):
             discard_copy(work)
-            control = plan.source.side.control
-            write_mark(control)
-            least_position = control.value("SELECT pg_current_wal_flush_lsn()::text")
+            least_position = flushed_position(plan.source.side.control)
             copy = make_copy(plan, make_public_directory(work), least_position, move.wal_limit_before)
             move.record(position=copy.position)
             for warning in convert_scratch_copy(copy.directory, move.new, plan.conversion).warnings:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from pagelab.base.accounts import StrPath, server_account
-from pagelab.base.files import make_public_directory, write_atomically, write_json
+from pagelab.base.files import make_public_directory, sync_directory, write_atomically, write_json
 from pagelab.errors import Corrupt, Refused, unreadable
 from pagelab.registry.builds import read_record
 
@@ -130,11 +130,7 @@ class Move:
 
     def _write(self, name: str, fields: dict[str, Any]) -> None:
         write_json(self.directory / name, {"format_version": FORMAT_VERSION, **fields}, 0o600)
-        descriptor = os.open(self.directory, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)  # A power failure must not bring back an earlier leader.
-        finally:
-            os.close(descriptor)
+        sync_directory(self.directory)  # A power failure must not bring back an earlier leader.
 
 
 def directory_of(new: Path) -> Path:

@@ -4,10 +4,9 @@ import shlex
 from collections.abc import Sequence
 
 from pagelab.base.units import exact_size, format_seconds, format_size
-from pagelab.move import MoveCheck, MoveStatus
+from pagelab.move import TITLES, MoveCheck, MoveStatus
 from pagelab.report.conversion import findings_text
 
-_SIDES = {"source": "the source", "new": "the new server"}
 _NEXT_COMMANDS = {
     "following": ("switch", "abort"),
     "switching": ("switch", "abort"),
@@ -31,7 +30,7 @@ def move_check_text(check: MoveCheck) -> str:
 
 
 def move_status_text(status: MoveStatus, pagelab: Sequence[str]) -> str:
-    leader = _SIDES[status.leader]
+    leader = TITLES[status.leader]
     writes = f"go to {leader}" if status.is_settled else f"go to {leader}, unless a switch has closed it"
     lines = {"phase": status.phase, "writes": writes}
     if status.socket_directory and not (

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pagelab.base.files import make_public_directory, remove_tree, syncing_filesystem
+from pagelab.base.files import make_public_directory, remove_tree, sync_directory, syncing_filesystem
 from pagelab.base.ownership import Ownership
 from pagelab.errors import Refused
 
@@ -62,12 +62,12 @@ class Staging:
             self.ownership.claim(self._new, self.ownership.directory_mode)
             for name in names:
                 if name == _LAST:
-                    _sync_directory(self._new)
+                    sync_directory(self._new)
                 os.rename(self.path / name, self._new / name)
             remove_tree(self.path)
         else:
             os.rename(self.path, self._new)
-        _sync_directory(self.path.parent)
+        sync_directory(self.path.parent)
         for location, version_directory in claimed:
             _claim_file(location, version_directory).unlink()
 
@@ -216,11 +216,3 @@ def _clear(new: Path) -> None:
             os.rename(new / name, staging / name)
     for entry in staging.iterdir():
         _remove(entry)
-
-
-def _sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

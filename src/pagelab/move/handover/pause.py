@@ -18,7 +18,7 @@ from pagelab.move.handover import definitions, fence
 from pagelab.move.handover.pooler import Pooler
 from pagelab.move.handover.settling import open_leader
 from pagelab.move.replication import subscription, triggers
-from pagelab.move.replication.lag import drain, write_mark
+from pagelab.move.replication.lag import drain, flushed_position
 from pagelab.move.sides import Sides
 from pagelab.move.snapshots import stored_tables
 from pagelab.move.state import Phase
@@ -153,8 +153,7 @@ class Handover:
         self.require_same_definitions(found)
         drop_roles(leader.control, follower.control)
         carry_origins(leader.control, follower.control)
-        write_mark(follower.control)  # This flushes all that was applied and carried.
-        return str(follower.control.value("SELECT pg_current_wal_flush_lsn()::text"))
+        return flushed_position(follower.control)
 
     def _finish_database(self, database: str) -> dict[str, str]:
         leader, follower = self._leader.session(database), self._follower.session(database)

@@ -1,6 +1,5 @@
 """Pauses, repoints and resumes a PgBouncer, through its console and its configuration file."""
 
-import os
 import socket
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ from psycopg.rows import dict_row
 
 from pagelab.errors import Refused, ServerFailed
 from pagelab.move.handover.pooler_file import Entry, read_entries, repoint, require_writable
-from pagelab.move.sessions import server_message
+from pagelab.move.sessions import cut_connection, server_message
 from pagelab.move.sides import TITLES
 from pagelab.move.state import Move, password_file, save_password
 from pagelab.server import LiveServer, connect, identifier
@@ -81,11 +80,7 @@ class Pooler:
                 self._run(f"RESUME {target}")
 
     def cut(self) -> None:
-        with (
-            suppress(OSError, psycopg.Error),
-            socket.socket(fileno=os.dup(self._connection.fileno())) as link,
-        ):
-            link.shutdown(socket.SHUT_RDWR)
+        cut_connection(self._connection)
 
     def close(self) -> None:
         self._connection.close()

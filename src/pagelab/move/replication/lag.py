@@ -28,6 +28,12 @@ def write_mark(session: Session) -> str:
     return str(session.value(f"SELECT pg_logical_emit_message(true, '{NAME}', '')::text"))
 
 
+def flushed_position(session: Session) -> str:
+    """Flush all that has been committed, and return the LSN at which the flushed WAL ends."""
+    write_mark(session)
+    return str(session.value("SELECT pg_current_wal_flush_lsn()::text"))
+
+
 def has_mark(follower: Session, mark: str) -> bool:
     return bool(follower.value(_HAS_MARK, mark))
 
