@@ -48,7 +48,8 @@ def test_block_sizes_through_the_command(lab, pagelab):
     large, small = writes["on_baseline"], writes["on_variant"]
     assert small["counters"]["wal_bytes"] < 0.7 * large["counters"]["wal_bytes"]
     assert small["counters"]["wal_records.Heap"] >= 2
-    assert small["load"]["latency_p99_seconds"] > small["load"]["latency_p50_seconds"]
+    assert small["load"]["latency_p50_seconds"] > 0
+    assert ("latency_p99_seconds" in small["load"]) == (small["load"]["attempted_transactions"] >= 1000)
     differing = {name for name, value in large["settings"].items() if small["settings"][name] != value}
     assert differing == {"block_size"}
     assert (small["settings"]["effective_cache_size"], small["settings"]["temp_buffers"]) == (
