@@ -9,10 +9,11 @@ import pytest
 
 from pagelab.base.in_use import holding
 from pagelab.build.builder import ensure_build
-from pagelab.build.compile.relink import Relinking, objects_directory
 from pagelab.build.extensions.pgxs import inherit_extensions, install_extension
 from pagelab.build.installs import ensure_install
 from pagelab.build.inventory import find_build
+from pagelab.build.layouts.objects import objects_directory
+from pagelab.build.layouts.relink import Relinking
 from pagelab.build.spec import parse_spec
 from pagelab.registry.builds import list_builds
 from pagelab.server.private_server import Server, create_private_cluster

@@ -16,7 +16,19 @@ from pathlib import Path
 from pagelab.base.files import digest_of, make_public_directory
 from pagelab.base.home import cache_directory, home_directory
 
-PRUNABLE = ("ccache", "conda", "data", "empty", "kernels", "logs", "mirrors", "objects", "sources", "suites")
+PRUNABLE = (
+    "ccache",
+    "conda",
+    "data",
+    "empty",
+    "kernels",
+    "logs",
+    "mirrors",
+    "objects",
+    "sources",
+    "suites",
+    "trees",
+)
 
 _LOCK_FILE = "in-use.lock"
 _FLOCK = struct.Struct("hhqqi4x")  # Linux's struct flock: type, whence, start, length and pid.

@@ -6,7 +6,6 @@ from .compile.make import suits_make as suits_make
 from .compile.make import work_directory as work_directory
 from .compile.recipe import Recipe as Recipe
 from .compile.recipe import make_recipe as make_recipe
-from .compile.relink import Relinking as Relinking
 from .compile.toolchain import FEATURES as FEATURES
 from .compile.toolchain import require_tools as require_tools
 from .dependents import usage_of as usage_of
@@ -22,6 +21,7 @@ from .inventory import export_build as export_build
 from .inventory import find_build as find_build
 from .inventory import matching_builds as matching_builds
 from .inventory import remove_build as remove_build
+from .layouts.relink import Relinking as Relinking
 from .prune import prune_cache as prune_cache
 from .shims import write_shims as write_shims
 from .sources.git_history import Revision as Revision

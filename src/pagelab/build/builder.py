@@ -15,10 +15,10 @@ from pagelab.build.compile.compiler import compile_recipe
 from pagelab.build.compile.make import work_directory
 from pagelab.build.compile.publish import build_with_key, describe, move_home
 from pagelab.build.compile.recipe import Recipe, lineage_of, make_recipe
-from pagelab.build.compile.relink import has_objects
 from pagelab.build.compile.toolchain import MissingTools, describe_losses
 from pagelab.build.extensions.pgxs import COMPILATION_VERSION, add_extension, extended_lineage, extensions_of
 from pagelab.build.inventory import matching_builds
+from pagelab.build.layouts.objects import has_objects
 from pagelab.build.spec import Spec, parse_spec
 from pagelab.build.stock import install_stock, stock_key
 from pagelab.errors import Refused
@@ -62,8 +62,11 @@ def check_buildable(specs: Iterable[Spec]) -> None:
         extensions_of(spec)
         if spec.patches or spec.source:
             recipe = make_recipe(spec)
-            if build_with_key(recipe.key) is None:
-                with work_directory() as work, reporting_to(silent):
+            if build_with_key(recipe.key) is not None:
+                continue
+            with work_directory() as work, reporting_to(silent):
+                recipe.checked_version()
+                if recipe.patches:
                     recipe.prepare_tree(work / "postgresql")
 
 

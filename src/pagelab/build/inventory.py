@@ -10,9 +10,9 @@ from pagelab.base.home import home_directory
 from pagelab.base.in_use import claimed, hold, holding
 from pagelab.base.scratch import scratch_directory
 from pagelab.build.compile.recipe import lineage_of
-from pagelab.build.compile.relink import objects_directory
 from pagelab.build.dependents import clusters_that_need, programs_running
 from pagelab.build.extensions.pgxs import extended_lineage, extensions_of
+from pagelab.build.layouts.objects import objects_directory
 from pagelab.build.sources.patches import read_patches
 from pagelab.build.sources.trees import user_source
 from pagelab.build.spec import Spec, parse_spec

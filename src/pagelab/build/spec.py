@@ -27,6 +27,19 @@ _OWN_CONFIGURE_OPTIONS = {
     "CFLAGS": "cflags=",
     "LDFLAGS": "ldflags=",
 }
+_OWN_MESON_OPTIONS = {
+    "blocksize": "block=",
+    "wal_blocksize": "wal-block=",
+    "segsize": "segment=",
+    "segsize_blocks": "segment=",
+    "cassert": "assert=on",
+    "c_args": "cflags=",
+    "c_link_args": "ldflags=",
+    **dict.fromkeys(
+        ("prefix", "bindir", "libdir", "datadir", "includedir", "rpath"), "`pagelab builds install --prefix`"
+    ),
+}
+_MESON_OPTION = re.compile(r"(?:-D|--)([\w.:-]+)(?:=(.*))?")
 
 
 @dataclass(frozen=True)
@@ -41,7 +54,9 @@ class Spec:
     cc: str = ""
     cflags: tuple[str, ...] = ()
     ldflags: tuple[str, ...] = ()
+    system: str = ""  # It is "autoconf" or "meson" if the SPEC says which.
     configure: tuple[str, ...] = ()
+    meson: tuple[str, ...] = ()
     assertions: bool = False
     bindir: str = ""
     stock: str = ""
@@ -59,6 +74,20 @@ class Spec:
             if value != getattr(default, attribute) or (key == "block" and not (self.bindir or self.stock)):
                 pairs += [f"{key}={show(item)}" for item in (value if isinstance(value, tuple) else [value])]
         return ",".join([*pairs, *(f"set.{name}={value}" for name, value in self.settings.items())])
+
+    @property
+    def uses_meson(self) -> bool:
+        return self.system == "meson" or bool(self.meson)
+
+    @property
+    def meson_options(self) -> dict[str, str]:
+        matches = filter(None, map(_MESON_OPTION.fullmatch, flag_words(self.meson)))
+        return {match[1]: match[2] or "" for match in matches}
+
+    @property
+    def compiler_flags(self) -> list[str]:
+        """Return the flags that follow the level of optimization."""
+        return [*([f"-march={self.cpu}"] if self.cpu else []), *flag_words(self.cflags)]
 
     def build_only(self) -> "Spec":
         return replace(self, settings={}, name="")
@@ -162,6 +191,22 @@ def _configure(value: str) -> str:
     return value
 
 
+def _meson(value: str) -> str:
+    for word in shlex.split(_flags(value)):
+        if not (option := _MESON_OPTION.fullmatch(word)):
+            hint = "Write each option as one word, such as meson=-Dllvm=enabled -Dbuildtype=release."
+            raise Refused(f'"{word}" is not an option of meson', hint=hint)
+        if replacement := _OWN_MESON_OPTIONS.get(option[1]):
+            raise Refused(f'"{word}" cannot be given through meson=', hint=f"Use {replacement} instead.")
+    return value
+
+
+def _system(value: str) -> str:
+    if value not in ("autoconf", "meson"):
+        raise Refused(f'"{value}" is not a build system', hint="Write build=autoconf or build=meson.")
+    return value
+
+
 def _cpu(value: str) -> str:
     if not re.fullmatch(r"[\w.+-]+", value):
         raise Refused(f'"{value}" is not a processor level', hint="Try x86-64-v3, armv8.1-a or native.")
@@ -183,6 +228,11 @@ def _check_combination(spec: Spec) -> None:
                 f'SPEC "{spec}" has build options, but {given}= is a ready-made installation',
                 hint=f"With {given}=, use only extension=, make=, set.NAME= and name=.",
             )
+    if spec.uses_meson and (spec.configure or spec.system == "autoconf"):
+        raise Refused(
+            f'SPEC "{spec}" asks for both build systems',
+            hint="Use configure= with build=autoconf, and meson= with build=meson.",
+        )
     if spec.pg and not spec.source and int(spec.pg.partition(".")[0]) < READABLE_MAJORS[0]:
         raise Refused(
             f"pagelab does not build release {spec.pg}",
@@ -208,7 +258,9 @@ _KEYS: dict[str, tuple[str, Callable[[str], Any], Callable[[Any], str]]] = {
     "cc": ("cc", lambda value: _path(value) if Path(value).name != value else value, str),
     "cflags": ("cflags", _flags, str),
     "ldflags": ("ldflags", _flags, str),
+    "build": ("system", _system, str),
     "configure": ("configure", _configure, str),
+    "meson": ("meson", _meson, str),
     "assert": ("assertions", _switch, lambda _: "on"),
     "bindir": ("bindir", _path, str),
     "stock": ("stock", _release, str),
@@ -216,4 +268,15 @@ _KEYS: dict[str, tuple[str, Callable[[str], Any], Callable[[Any], str]]] = {
     "make": ("make", _flags, str),
     "name": ("name", str, str),
 }
-_FREE_TEXT_KEYS = ("source", "patch", "cflags", "ldflags", "configure", "bindir", "extension", "make", "name")
+_FREE_TEXT_KEYS = (
+    "source",
+    "patch",
+    "cflags",
+    "ldflags",
+    "configure",
+    "meson",
+    "bindir",
+    "extension",
+    "make",
+    "name",
+)

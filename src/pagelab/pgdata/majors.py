@@ -62,6 +62,7 @@ class Major(NamedTuple):
 
     # What the server and its programs can do.
     flushes_statistics_on_demand: bool = False
+    builds_with_meson: bool = False
     has_direct_io: bool = False
     has_io_workers: bool = False
     has_segments_under_a_gigabyte: bool = False
@@ -110,6 +111,7 @@ _16 = _15._replace(
     filenode_map_slots=64,
     aclitem_alignment=8,
     pg_attribute_format="<I64sIhh4xi3xcc6x?",
+    builds_with_meson=True,
     has_direct_io=True,
     has_membership_options=True,
     has_segments_under_a_gigabyte=True,

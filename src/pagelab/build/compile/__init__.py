@@ -1,1 +1,1 @@
-"""Compile one source tree: settle the recipe, run configure and make, and publish the result."""
+"""Compile one source tree: settle the recipe, run the build system, and publish the result."""

@@ -1,90 +1,103 @@
 """Turn a recipe into an installed tree, and keep the server's objects for relinking."""
 
-import shlex
-import shutil
-import time
+import json
+import os
+import re
 from pathlib import Path
 
-from pagelab.base.home import cache_directory
-from pagelab.base.in_use import hold
+from pagelab.base.files import write_json
 from pagelab.base.units import exact_size
-from pagelab.build.compile.make import RELATIVE_RPATH, BuildLog, make_command
-from pagelab.build.compile.recipe import PREFIX, Recipe
-from pagelab.build.compile.relink import keep_objects
+from pagelab.build.compile.make import PREFIX, BuildLog, ToolKilled
+from pagelab.build.compile.recipe import Recipe
+from pagelab.build.compile.sharing.sizes import borrow_objects, offer_objects
 from pagelab.build.compile.toolchain import build_environment
+from pagelab.build.compile.tree import BuildTree, open_tree
+from pagelab.build.compile.wrapper import CompilerCommand, wrap_compiler
+from pagelab.build.layouts.objects import keep_server_objects
+from pagelab.errors import BuildFailed
 from pagelab.progress import Notice, Step, report_progress
 
-# These only scale the progress bar.
-_CONFIGURE_CHECKS = 360
-_COMMANDS_PER_C_FILE = 1.16
+_MESON_RPATH = "-Wl,-rpath,$ORIGIN/../lib"
+_LINKS = "links.json"  # The last command that linked each program and library of a tree.
+# Code in these places is in no static library but the server's own.
+_SERVER_CODE = re.compile(r"(src/backend|src/pl|contrib)/.*\.[cyl]")
+_CODE = re.compile(r".*\.(c|cpp|h|y|l|dat|txt)")
 
 
 def compile_recipe(recipe: Recipe, work: Path) -> Path:
     """Compile a recipe, and return the installed tree, which is inside `work`."""
-    tree = work / "postgresql"
-    version = recipe.prepare_tree(tree)
-    subject = f"PostgreSQL {version} with {exact_size(recipe.spec.block_size)} blocks"
-    log = BuildLog(recipe.key, subject, build_environment())
-    report_progress(Notice(f"Building {subject}. This happens once and can take minutes. Log: {log.path}"))
-
-    if (tree / "config.status").exists():
-        log.run(["make", "distclean"], tree)
-    checks = _LineCounter("Configuring", "checking ", _CONFIGURE_CHECKS)
-    log.run(recipe.configure_command(), tree, checks.count)
-
-    compiler = Path(recipe.toolchain.compiler).name
-    log.environment = _with_compiler_wrapper(log.environment, recipe.toolchain.compiler, tree)
-    sources = [path for path in tree.rglob("*.c") if "test" not in path.relative_to(tree).parts]
-    commands = _LineCounter("Compiling", f"{compiler} ", len(sources) * _COMMANDS_PER_C_FILE)
-    link_commands = []
-
-    def on_line(line: str) -> None:
-        commands.count(line)
-        if line.rstrip().endswith(" -o postgres"):
-            link_commands.append(shlex.split(line))
-
-    variables = (f"CC={compiler}", RELATIVE_RPATH)
-    log.run(make_command("world-bin", *variables), tree, on_line)
-    report_progress(Step("Installing"))
-    log.run(make_command("install-world-bin", *variables, f"DESTDIR={work / 'stage'}"), tree)
-    if link_commands:
-        keep_objects(recipe.key, [recipe.toolchain.compiler, *link_commands[-1][1:-2]], tree / "src/backend")
+    subject = f"PostgreSQL {recipe.checked_version()} with {exact_size(recipe.spec.block_size)} blocks"
+    with open_tree(recipe, work) as tree:
+        tree.update(recipe)
+        compilation = _Compilation(recipe, tree, BuildLog(recipe.key, subject, build_environment()))
+        if tree.changed is None:
+            path = compilation.log.path
+            report_progress(
+                Notice(f"Building {subject}. This happens once and can take minutes. Log: {path}")
+            )
+            compilation.build_from_nothing()
+        else:
+            compilation.build_changes(tree.changed)
+        report_progress(Step("Installing"))
+        recipe.system.install(tree.source, recipe.toolchain, compilation.log, work / "stage")
+        if link := compilation.server_link():
+            keep_server_objects(recipe.key, recipe.toolchain.compiler, link, tree.directory / "stripped")
     return Path(f"{work / 'stage'}{PREFIX}")
 
 
-def _with_compiler_wrapper(environment: dict[str, str], compiler: str, tree: Path) -> dict[str, str]:
-    """Put ccache and the tree's path in a script on PATH, so that neither is recorded in the build."""
-    command = [shutil.which(compiler) or compiler, f"-fdebug-prefix-map={tree}=postgresql"]
-    caching = {}
-    if ccache := shutil.which("ccache"):
-        # In depend mode a miss costs no extra run of the preprocessor. Nothing else writes to the tree,
-        # so its recently modified files are safe to cache.
-        command = [ccache, *command, "-MD"]
-        hold(Path(cache_directory(), "ccache"))
-        caching = {
-            "CCACHE_DIR": f"{cache_directory()}/ccache",
-            "CCACHE_DEPEND": "1",
-            "CCACHE_SLOPPINESS": "include_file_mtime,include_file_ctime,locale",
-        }
-    wrapper = tree.with_name("wrapper") / Path(compiler).name
-    wrapper.parent.mkdir()
-    wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
-    wrapper.chmod(0o755)
-    return caching | environment | {"PATH": f"{wrapper.parent}:{environment.get('PATH', '/usr/bin:/bin')}"}
+class _Compilation:
+    def __init__(self, recipe: Recipe, tree: BuildTree, log: BuildLog) -> None:
+        self._recipe, self._tree, self.log = recipe, tree, log
+        link_flags = [_MESON_RPATH] if recipe.spec.uses_meson else []
+        self._wrapper, self._environment = wrap_compiler(
+            recipe.toolchain.compiler, tree.source, log.environment, link_flags
+        )
+        links = tree.directory / _LINKS
+        stored = json.loads(links.read_text()) if links.exists() else {}
+        self._links = {output: CompilerCommand(*command) for output, command in stored.items()}
 
+    def build_from_nothing(self) -> None:
+        recipe, source = self._recipe, self._tree.source
+        recipe.system.configure(source, recipe.spec, recipe.toolchain, self.log)
+        if borrow_objects(recipe, source, self._compile):
+            self._remove_linked_files()
+        else:
+            offer_objects(recipe, source)
+        self._compile_and_settle()
 
-class _LineCounter:
-    """Report progress by counting the lines of output that start with a prefix."""
+    def build_changes(self, changed: list[str]) -> None:
+        if any(_CODE.fullmatch(name) and not _SERVER_CODE.fullmatch(name) for name in changed):
+            self._remove_linked_files()
+        self._compile_and_settle()
 
-    def __init__(self, label: str, prefix: str, expected: float) -> None:
-        self._label, self._prefix, self._expected = label, prefix, expected
-        self._seen = 0
-        self._started = time.monotonic()
+    def server_link(self) -> CompilerCommand | None:
+        servers = (link for output, link in self._links.items() if output.endswith("/src/backend/postgres"))
+        return next(servers, None)
 
-    def count(self, line: str) -> None:
-        if line.startswith(self._prefix):
-            self._seen += 1
-            total = max(self._expected, self._seen + 1)
-            pace = (time.monotonic() - self._started) / self._seen
-            seconds_left = pace * (total - self._seen) if self._seen > total / 20 else None
-            report_progress(Step(self._label, self._seen, total, seconds_left))
+    def _remove_linked_files(self) -> None:
+        """Have everything linked again. The makefiles do not do that when a static library has changed."""
+        for output in () if self._recipe.spec.uses_meson else self._links:
+            Path(output).unlink(missing_ok=True)
+
+    def _compile_and_settle(self) -> None:
+        try:
+            self._compile()
+        except BuildFailed as error:
+            if not isinstance(
+                error, ToolKilled
+            ):  # After a compiler's error, make leaves no half-written file.
+                self._tree.settle()
+            raise
+        self._tree.settle()
+
+    def _compile(self) -> list[CompilerCommand]:
+        self.log.environment = self._environment
+        try:
+            self._recipe.system.compile_all(self._tree.source, self._recipe.toolchain, self.log)
+        finally:
+            commands = self._wrapper.take_commands()
+            self._links |= {
+                os.path.normpath(each.output): each for each in commands if each.is_link and each.output
+            }
+            write_json(self._tree.directory / _LINKS, self._links)
+        return commands

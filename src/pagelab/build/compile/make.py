@@ -1,4 +1,4 @@
-"""Run configure and make with a log, and stop all of their processes when pagelab stops."""
+"""Run the build tools with a log, and stop all of their processes when pagelab stops."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,11 +17,14 @@ from pagelab.base.in_use import hold
 from pagelab.base.processes import start_process
 from pagelab.base.scratch import scratch_directory, work_place
 from pagelab.errors import BuildFailed
+from pagelab.progress import Step, report_progress
 
+# Builds are relocatable, so one prefix serves all, and ccache sees the same headers in each.
+PREFIX = "/usr/local/pgsql"
 # Installed programs and libraries find libpq relative to themselves, so an install can be copied anywhere.
 RELATIVE_RPATH = "rpathdir=$$ORIGIN/../lib"
 
-_ERROR_LINE = re.compile(r"\berror:|\bError:|undefined reference|\*\*\* |\bld: ")
+_ERROR_LINE = re.compile(r"\berror:|\bError:|\bERROR:|undefined reference|\*\*\* |\bld: ")
 _LINES_AFTER_ERROR = 10
 _LONGEST_LINE = 240
 
@@ -41,6 +45,10 @@ def work_directory() -> Iterator[Path]:
         yield scratch.resolve()
 
 
+class ToolKilled(BuildFailed):
+    """A build tool was ended by a signal, so it may have left a file half written."""
+
+
 class BuildLog:
     def __init__(self, name: str, subject: str, environment: dict[str, str]) -> None:
         self.path = Path(cache_directory(), "logs", f"{name}.log")
@@ -51,7 +59,11 @@ class BuildLog:
         self._subject = subject
 
     def run(
-        self, command: list[str], directory: Path, on_line: Callable[[str], None] = lambda _: None
+        self,
+        command: list[str],
+        directory: Path,
+        on_line: Callable[[str], None] = lambda _: None,
+        name: str = "",
     ) -> None:
         lines = []
         with (
@@ -70,8 +82,9 @@ class BuildLog:
                     os.killpg(process.pid, signal.SIGKILL)
                 raise
         if process.returncode != 0:
-            raise BuildFailed(
-                f"{self._subject} did not build: {Path(command[0]).name} failed",
+            failure = ToolKilled if process.returncode < 0 else BuildFailed
+            raise failure(
+                f"{self._subject} did not build: {name or Path(command[0]).name} failed",
                 detail="\n" + _first_error(lines),
                 hint=f'The whole log is "{self.path}". Nothing was installed.',
             )
@@ -98,3 +111,20 @@ def _first_error(lines: list[str]) -> str:
     last_screen = max(len(messages) - _LINES_AFTER_ERROR, 0)
     first = next((number for number, line in enumerate(messages) if _ERROR_LINE.search(line)), last_screen)
     return "\n".join(messages[max(first - 1, 0) : first + _LINES_AFTER_ERROR])
+
+
+class LineCounter:
+    """Report progress by counting the lines of output that start with a prefix."""
+
+    def __init__(self, label: str, prefix: str, expected: float) -> None:
+        self._label, self._prefix, self._expected = label, prefix, expected
+        self._seen = 0
+        self._started = time.monotonic()
+
+    def count(self, line: str) -> None:
+        if line.startswith(self._prefix):
+            self._seen += 1
+            total = max(self._expected, self._seen + 1)
+            pace = (time.monotonic() - self._started) / self._seen
+            seconds_left = pace * (total - self._seen) if self._seen > total / 20 else None
+            report_progress(Step(self._label, self._seen, total, seconds_left))

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pagelab.base.processes import run_process
@@ -37,6 +38,12 @@ class Feature:
     pkg_config: str = ""
     configure_without: str = ""
 
+    def meson_option(self, *, is_found: bool) -> str:
+        """Return meson's option, which has the name of configure's."""
+        name, _, choice = self.configure_with.removeprefix("--with-").partition("=")
+        present, absent = (choice, "none") if choice else ("enabled", "disabled")
+        return f"-D{name}={present if is_found else absent}"
+
 
 FEATURES = (
     Feature("ICU", "--with-icu", "USE_ICU", "ICU collations, and clusters that use them",
@@ -68,6 +75,10 @@ class Toolchain:
     libraries: dict[str, str]  # The features found, with their versions where known.
     has_time_zones: bool
 
+    @property
+    def compiler_name(self) -> str:
+        return os.path.basename(self.compiler)
+
     def configure_options(self) -> list[str]:
         options = [
             feature.configure_with if feature.name in self.libraries else feature.configure_without
@@ -75,6 +86,10 @@ class Toolchain:
         ]
         zones = [f"--with-system-tzdata={TIME_ZONES}"] if self.has_time_zones else []
         return [*filter(None, options), *zones]
+
+    def meson_options(self) -> list[str]:
+        options = [feature.meson_option(is_found=feature.name in self.libraries) for feature in FEATURES]
+        return options + ([f"-Dsystem_tzdata={TIME_ZONES}"] if self.has_time_zones else [])
 
 
 class MissingTools(Refused):
@@ -91,9 +106,9 @@ def default_compiler() -> str:
     return next((name for name in ("gcc", "cc", "clang") if shutil.which(name)), "gcc")
 
 
-def find_toolchain(cc: str = "") -> Toolchain:
+def find_toolchain(cc: str, build_tools: Sequence[str]) -> Toolchain:
     compiler = cc or default_compiler()
-    require_tools(compiler, "make", "bison", "flex", "perl", purpose="build PostgreSQL")
+    require_tools(compiler, *build_tools, "bison", "flex", "perl", purpose="build PostgreSQL")
     headers = "".join(
         f"#if __has_include(<{feature.header}>)\n{feature.name}\n#endif\n"
         for feature in FEATURES
@@ -112,6 +127,8 @@ def require_tools(*programs: str, purpose: str) -> None:
         packages = [os.path.basename(program) for program in missing]
         if _system() == "debian" and "gcc" in packages:
             packages.append("libc6-dev")
+        if _system() in ("debian", "fedora", "rhel"):
+            packages = ["ninja-build" if package == "ninja" else package for package in packages]
         raise MissingTools(
             f"cannot {purpose} without {', '.join(missing)}",
             detail="Not found on PATH. Nothing was started.",

@@ -5,8 +5,9 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pagelab.base.files import digest_of, file_sha256
@@ -29,6 +30,9 @@ class Source:
     description: str
     copy_to: Callable[[Path], object]
     read: Callable[[str], bytes]  # It reads one file without copying the tree.
+    # Only a directory has these: its path, and the digest of each file in it that is source.
+    directory: Path | None = None
+    digests: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 def release_source(version: str) -> Source:
@@ -51,28 +55,39 @@ def user_source(text: str) -> Source:
 
 def directory_source(directory: Path) -> Source:
     """Return a working tree as it stands, uncommitted changes included."""
-    names = _source_files(directory)
-    identity = _content_digest(directory, names)
+    digests = file_digests(directory, _source_files(directory))
+    listing = b"".join(os.fsencode(name) + b"\0" + digest.encode() for name, digest in digests.items())
+    identity = hashlib.sha256(listing).hexdigest()[:16]
+    return Source(
+        identity,
+        f"{directory}, content {identity}",
+        lambda tree: copy_files(directory, tree, digests),
+        lambda name: (directory / name).read_bytes(),
+        directory,
+        digests,
+    )
 
-    def copy_to(tree: Path) -> None:
-        tree.mkdir()
-        for name in names:
-            (tree / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(directory / name, tree / name)
-        if _content_digest(tree, names) != identity:
+
+def file_digests(directory: Path, names: Iterable[str]) -> dict[str, str]:
+    return {name: file_sha256(directory / name) for name in names}
+
+
+def copy_files(directory: Path, tree: Path, digests: Mapping[str, str]) -> None:
+    """Copy files, which must still have these digests."""
+    tree.mkdir(parents=True, exist_ok=True)
+    for name, digest in digests.items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(directory / name, tree / name)
+        if file_sha256(tree / name) != digest:
             raise PagelabError(f'"{directory}" changed while it was read', hint="Run the command again.")
 
-    description = f"{directory}, content {identity}"
-    return Source(identity, description, copy_to, lambda name: (directory / name).read_bytes())
 
-
-def tree_version(tree: Path, description: str) -> str:
-    configure = tree / "configure"
-    text = configure.read_text(errors="replace") if configure.is_file() else ""
-    match = re.search(r"(?m)^PACKAGE_VERSION='(\d+[\w.]*)'", text)
-    if not match or not (tree / "src/include/pg_config_manual.h").exists():
-        raise Refused(f"{description} is not PostgreSQL's source", hint=_SOURCE_HINT)
-    return match[1]
+def source_version(source: Source) -> str:
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        source.read("src/include/pg_config_manual.h")
+        if match := re.search(rb"(?m)^PACKAGE_VERSION='(\d+[\w.]*)'", source.read("configure")):
+            return match[1].decode()
+    raise Refused(f"{source.description} is not PostgreSQL's source", hint=_SOURCE_HINT)
 
 
 def _source_files(directory: Path) -> list[str]:
@@ -85,13 +100,6 @@ def _source_files(directory: Path) -> list[str]:
         is_added = not {"configure", "Makefile"}.intersection(untracked) or "configure" in listed("configure")
         return source_files(directory, listed("--cached"), untracked, trusts_index=is_added)
     return source_files(directory, [], ["."], trusts_index=False)
-
-
-def _content_digest(directory: Path, names: list[str]) -> str:
-    digest = hashlib.sha256()
-    for name in names:
-        digest.update(os.fsencode(name) + b"\0" + file_sha256(directory / name).encode())
-    return digest.hexdigest()[:16]
 
 
 def _tarball_source(identity: str, description: str, fetch: Callable[[], Path]) -> Source:
@@ -148,6 +156,8 @@ def _git_source(location: str, revision: str) -> Source:
         archive.unlink()
 
     def read(name: str) -> bytes:
+        if not git_output(repository, "ls-tree", "--full-tree", commit, "--", name):
+            raise FileNotFoundError(name)
         return os.fsencode(git_output(repository, "cat-file", "blob", f"{commit}:{name}"))
 
     identity = git_output(repository, "rev-parse", f"{commit}^{{tree}}").strip()
