@@ -56,9 +56,7 @@ def test_a_build_has_its_size_and_what_a_distributions_cluster_needs(build, scra
 
 def test_a_relinked_server_is_the_same_code_in_another_order(build, scratch):
     made = build("4k")
-    bindirs = [
-        Relinking(made.objects, Path(made.directory), scratch / str(seed), seed).wait() for seed in (1, 2)
-    ]
+    bindirs = [Relinking(made, scratch / str(seed), seed).wait() for seed in (1, 2)]
     symbols = [
         output_of("nm", "--defined-only", "-g", bindir / "postgres").split()[2::3] for bindir in bindirs
     ]

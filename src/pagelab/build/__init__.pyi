@@ -29,6 +29,8 @@ from .sources.git_history import find_commit as find_commit
 from .sources.git_history import is_ancestor as is_ancestor
 from .sources.git_history import revisions as revisions
 from .sources.git_history import short_hash as short_hash
+from .sources.merge_base import find_merge_base as find_merge_base
+from .sources.merge_base import has_changes_since as has_changes_since
 from .sources.patches import Patch as Patch
 from .sources.patches import apply_patch as apply_patch
 from .sources.patches import keep_patch as keep_patch

@@ -16,8 +16,10 @@ from pagelab.build.compile.make import work_directory
 from pagelab.build.compile.publish import build_with_key, describe, move_home
 from pagelab.build.compile.recipe import Recipe, lineage_of, make_recipe
 from pagelab.build.compile.toolchain import MissingTools, describe_losses
+from pagelab.build.drafts import add_draft, keep_for_good
 from pagelab.build.extensions.pgxs import COMPILATION_VERSION, add_extension, extended_lineage, extensions_of
 from pagelab.build.inventory import matching_builds
+from pagelab.build.layouts.libraries import ensure_library_objects
 from pagelab.build.layouts.objects import has_objects
 from pagelab.build.spec import Spec, parse_spec
 from pagelab.build.stock import install_stock, stock_key
@@ -26,29 +28,40 @@ from pagelab.progress import Notice, Progress, report_progress, reporting_to, si
 from pagelab.registry.builds import MANIFEST, Build, list_builds
 
 
-@holding()
 def ensure_build(spec: str | Spec, progress: Progress | None = None, *, update: bool = False) -> Build:
     """Return a SPEC's build, making it if needed. With `update`, first look for a newer minor release."""
     with reporting_to(progress):
-        spec = (parse_spec(spec) if isinstance(spec, str) else spec).build_only()
-        if spec.bindir or (spec.stock and (spec.extensions or spec.make)):
-            raise Refused(
-                f'"{spec}" is not a build that pagelab keeps',
-                hint="Use this SPEC with `pagelab compare`, or run that install's programs directly.",
-            )
-        if spec.stock:
-            key = stock_key(spec.stock)
-            return _build_once(key, lambda: install_stock(spec, key))
-        if spec.extensions or spec.make:
-            return _with_extensions(spec, update)
-        try:
-            recipe = make_recipe(spec, update=update)
-        except MissingTools:
-            # A production machine can use its builds after the compiler has been uninstalled.
-            if not update and (existing := matching_builds(spec)):
-                return existing[0]
-            raise
-        return _build_once(recipe.key, lambda: _compile(recipe))
+        build = _ensure(parse_spec(spec) if isinstance(spec, str) else spec, update=update, is_draft=False)
+    keep_for_good(build)
+    return build
+
+
+def ensure_draft(spec: Spec) -> Build:
+    """Return a SPEC's build. If it has to be made, later edits of its source may replace it."""
+    return _ensure(spec, update=False, is_draft=True)
+
+
+@holding()
+def _ensure(spec: Spec, *, update: bool, is_draft: bool) -> Build:
+    spec = spec.build_only()
+    if spec.bindir or (spec.stock and (spec.extensions or spec.make)):
+        raise Refused(
+            f'"{spec}" is not a build that pagelab keeps',
+            hint="Use this SPEC with `pagelab compare`, or run that install's programs directly.",
+        )
+    if spec.stock:
+        key = stock_key(spec.stock)
+        return _build_once(key, lambda: install_stock(spec, key), is_draft)
+    if spec.extensions or spec.make:
+        return _with_extensions(spec, update, is_draft)
+    try:
+        recipe = make_recipe(spec, update=update)
+    except MissingTools:
+        # A production machine can use its builds after the compiler has been uninstalled.
+        if not update and (existing := matching_builds(spec)):
+            return existing[0]
+        raise
+    return _build_once(recipe.key, lambda: _compile(recipe), is_draft)
 
 
 def named_or_built(text: str) -> Build:
@@ -80,14 +93,21 @@ def ensure_objects(build: Build, spec: Spec) -> bool:
                 return False
             if recipe.key == build.objects and not has_objects(build.objects):
                 compile_recipe(recipe, work)
-    return has_objects(build.objects) and all(map(shutil.which, ("ld", spec.cc or "cc")))
+    can_relink = has_objects(build.objects) and all(map(shutil.which, ("ld", spec.cc or "cc")))
+    if can_relink:
+        ensure_library_objects(build, spec)
+    return can_relink
 
 
-def _build_once(key: str, make: Callable[[], Build]) -> Build:
+def _build_once(key: str, make: Callable[[], Build], is_draft: bool) -> Build:
     if build := build_with_key(key):
         return build
     with _build_lock(key):
-        return build_with_key(key) or make()
+        if build := build_with_key(key):
+            return build
+        build = make()
+        (add_draft if is_draft else keep_for_good)(build)
+        return build
 
 
 def _build_lock(key: str) -> AbstractContextManager[int]:
@@ -114,11 +134,11 @@ def _compile(recipe: Recipe) -> Build:
         return move_home(staged)
 
 
-def _with_extensions(spec: Spec, update: bool) -> Build:
+def _with_extensions(spec: Spec, update: bool, is_draft: bool) -> Build:
     """Add the extensions to a copy of the base build, so that the base stays unchanged."""
     extensions = extensions_of(spec)
     identities = [extension.identity for extension in extensions]
-    base = ensure_build(spec.without_extensions(), update=update)
+    base = _ensure(spec.without_extensions(), update=update, is_draft=is_draft)
     hold(Path(base.directory))
     key = digest_of([base.key, identities, COMPILATION_VERSION])
 
@@ -137,4 +157,4 @@ def _with_extensions(spec: Spec, update: bool) -> Build:
                 add_extension(staged, extension)
             return move_home(staged)
 
-    return _build_once(key, make)
+    return _build_once(key, make, is_draft)

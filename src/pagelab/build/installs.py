@@ -11,9 +11,9 @@ from pagelab.base.accounts import current_account, server_account
 from pagelab.base.files import digest_of, file_sha256
 from pagelab.base.home import cache_directory
 from pagelab.base.in_use import hold
-from pagelab.base.processes import run_program
+from pagelab.base.processes import run_process, run_program
 from pagelab.base.scratch import locked, scratch_directory
-from pagelab.build.builder import ensure_build
+from pagelab.build.builder import ensure_build, ensure_draft
 from pagelab.build.compile.make import work_directory
 from pagelab.build.compile.toolchain import default_compiler
 from pagelab.build.extensions.pgxs import (
@@ -44,19 +44,28 @@ class Install:
     def major(self) -> int:
         return int(re.split(r"\D", self.version)[0])
 
+    @functools.cached_property
+    def has_assertions(self) -> bool:
+        """Ask the server, since pg_config knows nothing of the options that meson was given."""
+        options = ["-C", "debug_assertions", "-D", "/", "-c", f"config_file={os.devnull}"]
+        done = run_process([self.bindir / "postgres", *options], capture_output=True, text=True)
+        return bool(done.stdout.strip() == "on")
+
     def configured(self, option: str) -> str:
         """Return what pg_config prints for an option, or "" if the installation has no pg_config."""
         return _pg_config(self.bindir, option) if (self.bindir / "pg_config").exists() else ""
 
 
-def ensure_install(spec: Spec) -> Install:
+def ensure_install(spec: Spec, *, as_draft: bool = False) -> Install:
     """Return the installation of a SPEC, after checking that the servers' user can run it on this machine."""
     build = None
     if spec.bindir:
         bindir = find_bindir(spec.bindir)
         hold(bindir)  # It may lie inside one of pagelab's builds.
     else:
-        build = ensure_build(spec.without_extensions() if spec.stock else spec)
+        build = (ensure_draft if as_draft else ensure_build)(
+            spec.without_extensions() if spec.stock else spec
+        )
         hold(Path(build.directory))
         build.require_runnable()
         bindir = Path(build.bindir)

@@ -23,6 +23,7 @@ from pagelab.lab.rounds.server_group import ServerGroup
 from pagelab.lab.runs.facts import Facts, StoredAxis, StoredSeriesStep, StoredTuning, StoredWorkload
 from pagelab.lab.runs.samples import INSTRUCTIONS
 from pagelab.lab.runs.store import RunStore, open_run
+from pagelab.lab.study.differences import binary_warnings
 from pagelab.lab.study.measures import timed_and_counted
 from pagelab.lab.study.model import Study
 from pagelab.lab.study.primary import check_selectors
@@ -30,7 +31,6 @@ from pagelab.lab.study.settings import Tuning
 from pagelab.lab.study.sweeps import Sweep, forecast_counters
 from pagelab.lab.study.variants import (
     Variant,
-    binary_warnings,
     describe_variant,
     parse_variants,
     prepare_variants,

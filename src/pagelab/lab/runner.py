@@ -18,6 +18,7 @@ from pagelab.lab.rounds.remote.scheduler import connect
 from pagelab.lab.runs.store import holds_run, new_run_name, open_run
 from pagelab.lab.study.model import Study, make_study, read_study
 from pagelab.lab.study.patch_series import pinned_series
+from pagelab.lab.study.working_tree import working_tree_variants
 from pagelab.progress import Progress, reporting_to
 
 RUNS_DIRECTORY = "pagelab-runs"
@@ -30,8 +31,13 @@ def compare(
     progress: Progress | None = None,
     **options: Any,
 ) -> Run:
-    """Compare SPECs, the first being the baseline. `options` are the keys of a study file."""
+    """Compare SPECs, the first being the baseline. `options` are the keys of a study file.
+
+    Without SPECs, compare the git working tree that holds the current directory with its merge base.
+    """
     with reporting_to(progress):
+        if not variants and not options.get("bisect") and not options.get("series"):
+            variants = working_tree_variants(Path.cwd())
         return _run(make_study({"variants": variants, **options}), out, scheduler)
 
 

@@ -1,15 +1,18 @@
 """Turn a recipe into an installed tree, and keep the server's objects for relinking."""
 
-import json
 import os
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
-from pagelab.base.files import write_json
+from pagelab.base.files import remove_tree
 from pagelab.base.units import exact_size
+from pagelab.build.compile.commands import KnownCommands
 from pagelab.build.compile.make import PREFIX, BuildLog, ToolKilled
 from pagelab.build.compile.recipe import Recipe
 from pagelab.build.compile.sharing.sizes import borrow_objects, offer_objects
+from pagelab.build.compile.shortcut import Shortcut, find_shortcut
 from pagelab.build.compile.toolchain import build_environment
 from pagelab.build.compile.tree import BuildTree, open_tree
 from pagelab.build.compile.wrapper import CompilerCommand, wrap_compiler
@@ -18,10 +21,8 @@ from pagelab.errors import BuildFailed
 from pagelab.progress import Notice, Step, report_progress
 
 _MESON_RPATH = "-Wl,-rpath,$ORIGIN/../lib"
-_LINKS = "links.json"  # The last command that linked each program and library of a tree.
-# Code in these places is in no static library but the server's own.
-_SERVER_CODE = re.compile(r"(src/backend|src/pl|contrib)/.*\.[cyl]")
-_CODE = re.compile(r".*\.(c|cpp|h|y|l|dat|txt)")
+# Code in these places goes into no static library.
+_SERVER_CODE = re.compile(r"(src/backend|src/pl|contrib)/.*\.c")
 
 
 def compile_recipe(recipe: Recipe, work: Path) -> Path:
@@ -30,65 +31,62 @@ def compile_recipe(recipe: Recipe, work: Path) -> Path:
     with open_tree(recipe, work) as tree:
         tree.update(recipe)
         compilation = _Compilation(recipe, tree, BuildLog(recipe.key, subject, build_environment()))
-        if tree.changed is None:
-            path = compilation.log.path
-            report_progress(
-                Notice(f"Building {subject}. This happens once and can take minutes. Log: {path}")
-            )
-            compilation.build_from_nothing()
-        else:
-            compilation.build_changes(tree.changed)
-        report_progress(Step("Installing"))
-        recipe.system.install(tree.source, recipe.toolchain, compilation.log, work / "stage")
-        if link := compilation.server_link():
-            keep_server_objects(recipe.key, recipe.toolchain.compiler, link, tree.directory / "stripped")
-    return Path(f"{work / 'stage'}{PREFIX}")
+        if tree.is_new:
+            notice = f"Building {subject}. This happens once and can take minutes."
+            report_progress(Notice(f"{notice} Log: {compilation.log.path}"))
+            compilation.configure()
+        try:
+            compilation.build()
+        except BuildFailed as error:
+            if not isinstance(error, ToolKilled):  # After a compiler's error, no file is half written.
+                tree.settle(is_built=False)
+            raise
+        if link := compilation.known.server_link:
+            keep_server_objects(recipe, link, tree.directory / "stripped")
+        tree.settle(is_built=True)
+        if not tree.is_kept:
+            return compilation.install
+        return Path(shutil.copytree(compilation.install, work / "pgsql", True, copy_function=_share_or_copy))
 
 
 class _Compilation:
     def __init__(self, recipe: Recipe, tree: BuildTree, log: BuildLog) -> None:
         self._recipe, self._tree, self.log = recipe, tree, log
+        self._stage = tree.directory / "stage"
+        self.install = Path(f"{self._stage}{PREFIX}")
+        self.known = KnownCommands(tree.directory / "commands.json")
         link_flags = [_MESON_RPATH] if recipe.spec.uses_meson else []
         self._wrapper, self._environment = wrap_compiler(
             recipe.toolchain.compiler, tree.source, log.environment, link_flags
         )
-        links = tree.directory / _LINKS
-        stored = json.loads(links.read_text()) if links.exists() else {}
-        self._links = {output: CompilerCommand(*command) for output, command in stored.items()}
 
-    def build_from_nothing(self) -> None:
+    def configure(self) -> None:
         recipe, source = self._recipe, self._tree.source
         recipe.system.configure(source, recipe.spec, recipe.toolchain, self.log)
-        if borrow_objects(recipe, source, self._compile):
-            self._remove_linked_files()
-        else:
+        if not borrow_objects(recipe, source, self._compile):
             offer_objects(recipe, source)
-        self._compile_and_settle()
 
-    def build_changes(self, changed: list[str]) -> None:
-        if any(_CODE.fullmatch(name) and not _SERVER_CODE.fullmatch(name) for name in changed):
-            self._remove_linked_files()
-        self._compile_and_settle()
+    def build(self) -> None:
+        recipe = self._recipe
+        if not recipe.spec.uses_meson:
+            if shortcut := self._shortcut():
+                report_progress(Step("Compiling"))
+                self.log.environment = self._environment
+                shortcut.take(recipe.toolchain.compiler_name, self.log)
+                return
+            # The makefiles do not link a program again when only a static library has changed.
+            for link in self.known.links:
+                link.output.unlink(missing_ok=True)
+            remove_tree(self._stage)
+        self._compile()
+        report_progress(Step("Installing"))
+        recipe.system.install(self._tree.source, recipe.toolchain, self.log, self._stage)
 
-    def server_link(self) -> CompilerCommand | None:
-        servers = (link for output, link in self._links.items() if output.endswith("/src/backend/postgres"))
-        return next(servers, None)
-
-    def _remove_linked_files(self) -> None:
-        """Have everything linked again. The makefiles do not do that when a static library has changed."""
-        for output in () if self._recipe.spec.uses_meson else self._links:
-            Path(output).unlink(missing_ok=True)
-
-    def _compile_and_settle(self) -> None:
-        try:
-            self._compile()
-        except BuildFailed as error:
-            if not isinstance(
-                error, ToolKilled
-            ):  # After a compiler's error, make leaves no half-written file.
-                self._tree.settle()
-            raise
-        self._tree.settle()
+    def _shortcut(self) -> Shortcut | None:
+        edited = self._tree.unbuilt
+        if edited is None or not all(map(_SERVER_CODE.fullmatch, edited)) or not self.install.exists():
+            return None
+        return find_shortcut([self._tree.source / name for name in edited], self.known, self.install)
 
     def _compile(self) -> list[CompilerCommand]:
         self.log.environment = self._environment
@@ -96,8 +94,14 @@ class _Compilation:
             self._recipe.system.compile_all(self._tree.source, self._recipe.toolchain, self.log)
         finally:
             commands = self._wrapper.take_commands()
-            self._links |= {
-                os.path.normpath(each.output): each for each in commands if each.is_link and each.output
-            }
-            write_json(self._tree.directory / _LINKS, self._links)
+            self.known.add(commands)
         return commands
+
+
+def _share_or_copy(source: str, target: str) -> None:
+    """Let a tree's builds share the programs and libraries that did not change. Nobody edits those."""
+    if os.access(source, os.X_OK) or source.endswith(".a"):
+        with suppress(OSError):
+            os.link(source, target)
+            return
+    shutil.copy2(source, target)

@@ -11,6 +11,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import filterfalse
 from pathlib import Path
 
 from pagelab.base.files import remove_tree, write_json
@@ -23,9 +24,11 @@ from pagelab.build.sources.trees import copy_files, file_digests
 from pagelab.progress import Notice, report_progress
 
 _MOST_KEPT_TREES = 6
-_STATE = "files.json"  # The digest of each source file. It exists only while the tree can be trusted.
+_STATE = "state.json"  # It exists only while the tree can be trusted.
+_STATE_VERSION = 1
 _NOT_BUILT = re.compile(
-    r"doc/.*\.(sgml|svg)|.*/(expected|specs|sql|t)/.*|.*(\.md|_schedule|README[^/]*|typedefs\.list)"
+    r"doc/.*\.(sgml|svg)|.*/(expected/.*\.out|specs/.*\.spec|sql/.*\.sql|t/.*\.pl)"
+    r"|.*(\.md|_schedule|README[^/]*|typedefs\.list)"
 )
 _FOLLOWED = re.compile(r".*\.(c|cpp|h|y|l|dat|txt|sql|control|sample)")
 
@@ -34,44 +37,53 @@ class BuildTree:
     def __init__(self, directory: Path, *, is_kept: bool) -> None:
         self.directory, self.is_kept = directory, is_kept
         self.source = directory / "postgresql"
-        self.changed: list[str] | None = None  # The files that `update` changed, or None if the tree is new.
+        self.is_new = True
+        # The files that matter and have changed since the last whole build. None if there has been none.
+        self.unbuilt: list[str] | None = None
         self._files: Mapping[str, str] = {}
 
     def update(self, recipe: Recipe) -> None:
         """Make the tree's source that of the recipe. It is not trusted again until `settle`."""
         if not self.is_kept:
+            self.directory.mkdir()
             recipe.prepare_tree(self.source)
             return
-        state = self.directory / _STATE
-        before = json.loads(state.read_text()) if state.exists() else {}
+        path = self.directory / _STATE
+        state = json.loads(path.read_text()) if path.exists() else {}
+        before = state["files"] if state.get("format_version") == _STATE_VERSION else {}
         with _files_of(recipe) as (root, self._files):
-            state.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
             changed = [name for name in {*before, *self._files} if before.get(name) != self._files.get(name)]
-            if before and "config.status" not in self._files and all(self._follows(before, changed)):
-                self.changed = changed
-            else:
+            # A directory that was built in place may change anything that is generated.
+            can_follow = before and "config.status" not in self._files
+            self.is_new = not (can_follow and all(self._follows(name, before) for name in changed))
+            if self.is_new:
                 remove_tree(self.directory)
-                changed = list(self._files)
-            for name in self.changed or ():
-                (self.source / name).unlink(missing_ok=True)
-            present = {name: self._files[name] for name in changed if name in self._files}
-            copy_files(root, self.source, present)
-        for name in present if self.changed else ():
-            (self.source / name).touch()  # An edit that is undone may bring back an old time.
-        if ABI_HEADER in changed:
+                copy_files(root, self.source, self._files)
+            else:
+                self._copy_changes(root, changed)
+                if state["unbuilt"] is not None:
+                    self.unbuilt = sorted({*state["unbuilt"], *filterfalse(_NOT_BUILT.fullmatch, changed)})
+        if self.is_new or ABI_HEADER in changed:
             tag_abi(self.source, recipe.spec.block_size)
 
-    def settle(self) -> None:
+    def settle(self, *, is_built: bool) -> None:
         """Record that the tree is configured, and that whatever was compiled in it is whole."""
         if self.is_kept:
-            write_json(self.directory / _STATE, self._files)
+            state = {"files": self._files, "unbuilt": [] if is_built else self.unbuilt}
+            write_json(self.directory / _STATE, {"format_version": _STATE_VERSION, **state})
 
-    def _follows(self, before: Mapping[str, str], changed: list[str]) -> Iterator[bool]:
+    def _follows(self, name: str, before: Mapping[str, str]) -> bool:
+        if name not in before and os.path.lexists(self.source / name):
+            return False  # It replaces a file that the build generates.
+        return bool(_NOT_BUILT.fullmatch(name) or (name in self._files and _FOLLOWED.fullmatch(name)))
+
+    def _copy_changes(self, root: Path, changed: list[str]) -> None:
         for name in changed:
-            is_removed = name not in self._files
-            replaces_a_product = name not in before and os.path.lexists(self.source / name)
-            is_followed = bool(_FOLLOWED.fullmatch(name)) and not is_removed
-            yield (is_followed or bool(_NOT_BUILT.fullmatch(name))) and not replaces_a_product
+            (self.source / name).unlink(missing_ok=True)
+            if name in self._files:
+                copy_files(root, self.source, {name: self._files[name]})
+                (self.source / name).touch()  # An edit that is undone may bring back an old time.
 
 
 @contextmanager

@@ -29,14 +29,27 @@ class CompilerCommand(NamedTuple):
     arguments: list[str]
 
     @property
-    def output(self) -> Path | None:
-        if "-o" not in self.arguments:
-            return None
-        return Path(self.directory, self.arguments[self.arguments.index("-o") + 1])
+    def output(self) -> Path:
+        if "-o" in self.arguments:
+            name = self.arguments[self.arguments.index("-o") + 1]
+        else:
+            name = next((f"{Path(word).stem}.o" for word in self.arguments if word.endswith(".c")), "a.out")
+        return self._path(name)
+
+    @property
+    def objects(self) -> set[Path]:
+        return {self._path(word) for word in self.without("-o") if word.endswith(".o")}
+
+    @property
+    def is_compile(self) -> bool:
+        return "-c" in self.arguments
 
     @property
     def is_link(self) -> bool:
-        return "-c" not in self.arguments and any(word.endswith(".o") for word in self.arguments)
+        return not self.is_compile and any(word.endswith(".o") for word in self.arguments)
+
+    def _path(self, name: str) -> Path:
+        return Path(os.path.normpath(os.path.join(self.directory, name)))
 
     def without(self, *options: str) -> list[str]:
         """Return the arguments but for these options and their values."""

@@ -1,6 +1,7 @@
 """Keep the object files of a link in the cache, with its command, so that it can be done again."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,15 +11,23 @@ from pagelab.base.home import cache_directory
 from pagelab.base.in_use import hold
 from pagelab.base.processes import run_process
 from pagelab.base.scratch import scratch_directory
+from pagelab.build.compile.recipe import Recipe
 from pagelab.build.compile.wrapper import CompilerCommand
 
 LINK_COMMAND = "link.json"
+FUNCTIONS = "functions.json"  # The names of the sections, if each function has its own.
+FUNCTION_SECTIONS = "-ffunction-sections"
 
 _THIN_ARCHIVE = b"!<thin>\n"  # meson makes these. They hold only the paths of their members.
 
 
 def objects_directory(key: str) -> Path:
     return Path(cache_directory()) / "objects" / key
+
+
+def libraries_directory(key: str) -> Path:
+    """Return the directory that has the objects of each library that a build's extensions have added."""
+    return objects_directory(f"{key}-libraries")
 
 
 def has_objects(key: str) -> bool:
@@ -33,20 +42,31 @@ def can_be_repeated(link: CompilerCommand) -> bool:
     return not any(word.startswith(("-flto", "@")) for word in link.arguments)
 
 
-def keep_server_objects(key: str, compiler: str, link: CompilerCommand, stripped: Path) -> None:
+def keep_server_objects(recipe: Recipe, link: CompilerCommand, stripped: Path) -> None:
     """Cache the server's objects. `stripped` has those of the tree's last build, most of which still hold."""
     if not can_be_repeated(link):
         return
+    key = recipe.key
     hold(objects_directory(key))
-    command = copy_inputs(compiler, link, stripped)
+    command = copy_inputs(recipe.toolchain.compiler, link, stripped)
     with scratch_directory(objects_directory(key).parent) as scratch:
         (kept := scratch / "objects").mkdir()
         can_link = stripped.stat().st_dev == kept.stat().st_dev
         for name in set(command).intersection(os.listdir(stripped)):
             (os.link if can_link else shutil.copyfile)(stripped / name, kept / name)
-        write_json(kept / LINK_COMMAND, command)
+        write_link(kept, command, lists_functions=FUNCTION_SECTIONS in recipe.spec.compiler_flags)
         remove_tree(objects_directory(key))
         kept.rename(objects_directory(key))
+
+
+def write_link(kept: Path, command: list[str], *, lists_functions: bool) -> None:
+    if lists_functions and shutil.which("readelf"):
+        objects = [word for word in command if word.endswith(".o")]
+        sections = run_process(["readelf", "-SW", *objects], cwd=kept, capture_output=True, text=True).stdout
+        # The linker keeps cold code and start-up code apart from the rest, and so should a shuffle.
+        names = re.findall(r"\] (\.text\.(?!unlikely\b|startup\b|exit\b)\S+)", sections)
+        write_json(kept / FUNCTIONS, sorted(set(names)))
+    write_json(kept / LINK_COMMAND, command)
 
 
 def copy_inputs(compiler: str, link: CompilerCommand, target: Path) -> list[str]:

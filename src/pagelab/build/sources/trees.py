@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from pagelab.errors import PagelabError, Refused
 from pagelab.progress import Step, report_progress
 
 _SOURCE_HINT = "Set source= to a tarball, a directory or REPO@REV of PostgreSQL."
+_CLOCK_TICK_SECONDS = 2  # The coarsest of any filesystem.
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,20 @@ def directory_source(directory: Path) -> Source:
 
 
 def file_digests(directory: Path, names: Iterable[str]) -> dict[str, str]:
-    return {name: file_sha256(directory / name) for name in names}
+    return {name: _digest(f"{directory}/{name}") for name in names}
+
+
+def _digest(path: str) -> str:
+    """Hash a file only once, since one command asks for the same source several times."""
+    status = os.stat(path)
+    if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:  # Another write could leave the same time.
+        return file_sha256(Path(path))
+    return _digest_of_version(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=2**15)
+def _digest_of_version(path: str, _version: object) -> str:
+    return file_sha256(Path(path))
 
 
 def copy_files(directory: Path, tree: Path, digests: Mapping[str, str]) -> None:

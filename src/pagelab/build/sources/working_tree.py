@@ -55,18 +55,20 @@ def source_files(directory: Path, tracked: list[str], others: list[str], *, trus
         )
 
     names = set(_files(directory, tracked))
-    names.update(filter(is_source, _files(directory, others)))
-    return sorted(str(name) for name in names if name.suffix not in _BUILD_PRODUCTS)
+    names.update(name for name in _files(directory, others) if is_source(Path(name)))
+    return sorted(name for name in names if os.path.splitext(name)[1] not in _BUILD_PRODUCTS)
 
 
-def _files(directory: Path, names: Iterable[str]) -> Iterator[Path]:
+def _files(directory: Path, names: Iterable[str]) -> Iterator[str]:
     """Yield the files among `names` and under them, since git lists a submodule as one name."""
     for name in names:
-        path = directory / name
-        for found in path.rglob("*") if path.is_dir() else [path]:
+        if os.path.isfile(f"{directory}/{name}"):
+            yield name
+            continue
+        for found in (directory / name).rglob("*"):
             relative = found.relative_to(directory)
             if ".git" not in relative.parts and os.path.isfile(found):
-                yield relative
+                yield str(relative)
 
 
 def _is_output(directory: Path) -> bool:

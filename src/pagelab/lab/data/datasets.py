@@ -17,6 +17,7 @@ from pagelab.base.home import cache_directory
 from pagelab.base.scratch import locked, scratch_directory
 from pagelab.lab.data.loading import Contents, Setup, load_dataset
 from pagelab.lab.data.setup.file import open_setup_file
+from pagelab.lab.data.storage_digest import storage_digest
 from pagelab.lab.data.user_cluster import convert_copy, copy_cluster
 from pagelab.lab.data.wide_rows import rewrite_wide_rows
 from pagelab.lab.study.settings import QUIET, SUPERUSER, as_arguments
@@ -81,6 +82,7 @@ class Templates:
         self._made: dict[str, Template] = {}
         self._formats: set[ClusterFormat] = set()  # Complete before any data is loaded.
         self._setup_files: dict[str, Setup] = {}
+        self._writers: dict[str, str] = {}
         for entry in self._cache.glob("*/contents.json"):
             if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS_BEFORE_REMOVAL:
                 entry.unlink(missing_ok=True)
@@ -88,13 +90,24 @@ class Templates:
 
     def empty(self, variant: Variant) -> Path:
         def make(directory: Path) -> Contents:
-            # Releases differ in their default, and checksums change both time and WAL.
-            create_private_cluster(variant.install.bindir, directory, ["--data-checksums"], SUPERUSER)
+            _create_cluster(variant, directory)
             return Contents("postgres", "", [])
 
-        directory = self._cached(self._cache, [variant.install.identity], make).directory
+        directory = self._cached(self._cache, [self._writer(variant)], make).directory
         self._formats.add(read_format(directory))
         return directory
+
+    def _writer(self, variant: Variant) -> str:
+        """Name what makes a variant's data. The builds of a directory share a name while they store alike."""
+        identity = variant.install.identity
+        if not os.path.isdir(variant.spec.source):
+            return identity
+        if identity not in self._writers:
+            with scratch_directory(self._scratch) as scratch:
+                _create_cluster(variant, scratch / "cluster")
+                digest = storage_digest(variant.install.bindir, scratch / "cluster")
+            self._writers[identity] = f"{variant.spec.build_only()} {digest}" if digest else identity
+        return self._writers[identity]
 
     def loaded(
         self, dataset: Dataset, variant: Variant, settings: dict[str, str], *, again: bool = False
@@ -121,7 +134,9 @@ class Templates:
             return load_dataset(dataset, bindir, directory, as_arguments(settings), setup, make_cluster)
 
         is_plain_copy = dataset.cluster and not setup
-        maker = [read_format(empty)] if is_plain_copy else [variant.install.identity, settings]
+        # The digest does not cover the WAL, so a crash is always that of the very build.
+        writer = variant.install.identity if dataset.then_crash_after else self._writer(variant)
+        maker = [read_format(empty)] if is_plain_copy else [writer, settings]
         if again and not is_plain_copy:
             maker, is_cacheable = [*maker, "again"], False
         # A copy of the user's cluster does not outlast the run.
@@ -152,3 +167,8 @@ class Templates:
                 os.utime(record)
             self._made[key] = Template(place / key / "cluster", Contents(**json.loads(record.read_text())))
         return self._made[key]
+
+
+def _create_cluster(variant: Variant, directory: Path) -> None:
+    # Releases differ in their default, and checksums change both time and WAL.
+    create_private_cluster(variant.install.bindir, directory, ["--data-checksums"], SUPERUSER)

@@ -65,9 +65,7 @@ class ServerGroup:
             if variant.can_relink and build and build.key not in running:
                 seed = seeds.setdefault(build.objects, rng.getrandbits(64))
                 target = self.scratch / f"layout-{len(running)}"
-                running[build.key] = Relinking(
-                    build.objects, Path(build.directory), target, seed, own_linker=own_linker
-                )
+                running[build.key] = Relinking(build, target, seed, own_linker=own_linker)
         linked = {key: relinking.wait() for key, relinking in running.items()}
         for position, variant in enumerate(self.variants):
             if variant.install.build and variant.can_relink:

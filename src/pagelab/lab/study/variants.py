@@ -1,7 +1,6 @@
-"""The variants of a comparison: their labels, their builds, and warnings about unintended differences."""
+"""The variants of a comparison: their labels and their builds."""
 
 import string
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pagelab.build import (
@@ -18,7 +17,7 @@ from pagelab.lab.analysis.result_types import SeriesStep
 from pagelab.lab.study.model import MAX_VARIANTS, Study
 from pagelab.lab.study.patch_series import unroll
 from pagelab.pgdata.control import Control
-from pagelab.pgdata.majors import OLDEST_MAJOR
+from pagelab.pgdata.majors import OLDEST_MAJOR, major_version
 from pagelab.registry.clusters import format_pairs
 
 
@@ -44,7 +43,27 @@ def parse_variants(study: Study, cluster: Control | None) -> dict[str, Spec]:
             find_bindir(spec.bindir)
         label = written.name or text.strip() or "default"
         specs[f"{label} ({letter})" if label in specs else label] = spec
-    return specs
+    return _with_one_build_system(specs)
+
+
+def _with_one_build_system(specs: dict[str, Spec]) -> dict[str, Spec]:
+    """If one variant asks for meson, use it for all that do not say, unless that is the very difference."""
+    if not any(spec.uses_meson for spec in specs.values()):
+        return specs
+    alike = {
+        label: replace(spec, system="meson") if _may_use_meson(spec) else spec
+        for label, spec in specs.items()
+    }
+
+    def distinct(variants: dict[str, Spec]) -> int:
+        return len({str(replace(spec, name="")) for spec in variants.values()})
+
+    return alike if distinct(alike) == distinct(specs) else specs
+
+
+def _may_use_meson(spec: Spec) -> bool:
+    is_too_old = spec.pg and not major_version(int(spec.pg.partition(".")[0])).builds_with_meson
+    return not (spec.system or spec.meson or spec.configure or spec.bindir or spec.stock or is_too_old)
 
 
 def with_series(specs: dict[str, Spec], study: Study) -> tuple[dict[str, Spec], list[SeriesStep]]:
@@ -71,7 +90,7 @@ def prepare_variants(specs: dict[str, Spec]) -> list[Variant]:
     check_buildable(specs.values())
     variants = []
     for label, spec in specs.items():
-        install = ensure_install(spec)
+        install = ensure_install(spec, as_draft=True)
         if install.major < OLDEST_MAJOR:
             raise Refused(
                 f'variant "{label}" is PostgreSQL {install.version}', hint=f"Use {OLDEST_MAJOR} or later."
@@ -93,51 +112,16 @@ def describe_variant(variant: Variant) -> dict[str, object]:
         "source": build.source if build else "",
         "patches": build.patches if build else [],
         "compiler": build.compiler if build else install.configured("--cc"),
-        "configure": install.configured("--configure"),
+        "configure": _configure_options(variant),
         "cflags": install.configured("--cflags"),
         "ldflags": install.configured("--ldflags"),
     }
 
 
-def binary_warnings(variants: list[Variant]) -> list[str]:
-    baseline, *others = variants
-    warnings = [
-        f'"{variant.label}" has assertions on, so its times say little about production.'
-        for variant in variants
-        if "--enable-cassert" in variant.install.configured("--configure")
-    ]
-    for variant in others:
-        if variant.install.identity == baseline.install.identity:
-            continue
-        pair = f'"{baseline.label}" and "{variant.label}"'
-        if not (baseline.can_relink and variant.can_relink):
-            warnings.append(
-                f"{pair} are different binaries that could not both be relinked, so a difference of a few "
-                "percent may be code layout rather than the change itself."
-            )
-        if unintended := list(_unintended_differences(baseline, variant)):
-            warnings.append(f"{pair} also differ in {', '.join(unintended)}.")
-        if bool(baseline.spec.stock) != bool(variant.spec.stock):
-            warnings.append(f"{pair} are a stock binary and a local one, so their build options differ too.")
-    return warnings
-
-
-def _unintended_differences(first: Variant, second: Variant) -> Iterator[str]:
-    def traits(variant: Variant) -> dict[str, tuple[object, object]]:
-        """Return, for each trait, its value in the binary and the part of the SPEC that chooses it."""
-        install, spec, build = variant.install, variant.spec, variant.install.build
-        cflags = install.configured("--cflags").split()
-        return {
-            "compiler": (build.compiler if build else None, spec.cc),
-            "libraries": (build.features if build else None, spec.configure),
-            "frame pointers": ("-fno-omit-frame-pointer" in cflags, spec.cflags),
-            "optimisation level": ([flag for flag in cflags if flag.startswith("-O")][-1:], spec.cflags),
-            "assertions": ("--enable-cassert" in install.configured("--configure"), spec.assertions),
-            "version": (install.version, (spec.pg, spec.source, spec.stock, spec.bindir)),
-        }
-
-    others = traits(second)
-    for name, (value, request) in traits(first).items():
-        other_value, other_request = others[name]
-        if None not in (value, other_value) and value != other_value and request == other_request:
-            yield name
+def _configure_options(variant: Variant) -> str:
+    """Under meson, pg_config knows no options. The SPEC's own are then all that tells builds apart."""
+    return (
+        " ".join(["meson", *variant.spec.meson])
+        if variant.spec.uses_meson
+        else variant.install.configured("--configure")
+    )

@@ -48,7 +48,7 @@ def borrow_objects(recipe: Recipe, tree: Path, compile_all: Callable[[], list[Co
     if own == lent or own.keys() != lent.keys():
         return False
     _set_values(recipe, tree, lent)
-    commands = [each for each in compile_all() if "-c" in each.arguments]
+    commands = [each for each in compile_all() if each.is_compile]
     marked = {name: value if value == lent[name] else f" {MARKER}" for name, value in own.items()}
     _set_values(recipe, tree, marked)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -57,7 +57,7 @@ def borrow_objects(recipe: Recipe, tree: Path, compile_all: Callable[[], list[Co
             for done, (command, depends) in enumerate(zip(commands, verdicts, strict=True)):
                 report_progress(Step("Finding the files that use the sizes", done, len(commands)))
                 if depends:
-                    _object_of(command).unlink(missing_ok=True)
+                    command.output.unlink(missing_ok=True)
         finally:
             pool.shutdown(cancel_futures=True)
     _set_values(recipe, tree, own)
@@ -101,8 +101,3 @@ def _depends_on_marker(compiler: str, command: CompilerCommand) -> bool:
     done = run_process(preprocess, cwd=command.directory, env=build_environment(), capture_output=True)
     # The marker is not a valid token, so the preprocessor fails where an #if or a ## depends on it.
     return done.returncode != 0 or marker_reaches_code(done.stdout)
-
-
-def _object_of(command: CompilerCommand) -> Path:
-    source = next((word for word in command.arguments if word.endswith(".c")), "")
-    return command.output or Path(command.directory, f"{Path(source).stem}.o")

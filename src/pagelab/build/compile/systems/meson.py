@@ -65,7 +65,8 @@ def compile_all(tree: Path, toolchain: Toolchain, log: BuildLog) -> None:
 
 
 def install(tree: Path, toolchain: Toolchain, log: BuildLog, stage: Path) -> None:
-    log.run(["meson", "install", "--no-rebuild", "--quiet", f"--destdir={stage}"], tree / _BUILD_DIRECTORY)
+    options = ["--no-rebuild", "--only-changed", "--quiet", f"--destdir={stage}"]
+    log.run(["meson", "install", *options], tree / _BUILD_DIRECTORY)
     makefile = Path(f"{stage}{PREFIX}", "lib/pgxs/src/Makefile.global")
     if makefile.exists():
         # Extensions need the compiler's full path, and an rpath to find libpq.
