@@ -44,6 +44,7 @@ def compile_recipe(recipe: Recipe, work: Path) -> Path:
         if link := compilation.known.server_link:
             keep_server_objects(recipe, link, tree.directory / "stripped")
         tree.settle(is_built=True)
+        offer_objects(recipe, tree.source)
         if not tree.is_kept:
             return compilation.install
         return Path(shutil.copytree(compilation.install, work / "pgsql", True, copy_function=_share_or_copy))
@@ -63,8 +64,7 @@ class _Compilation:
     def configure(self) -> None:
         recipe, source = self._recipe, self._tree.source
         recipe.system.configure(source, recipe.spec, recipe.toolchain, self.log)
-        if not borrow_objects(recipe, source, self._compile):
-            offer_objects(recipe, source)
+        borrow_objects(recipe, source, self._compile)
 
     def build(self) -> None:
         recipe = self._recipe

@@ -8,11 +8,13 @@ if all the affected declarations are of those kinds. Whatever is not understood 
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 MARKER = "@pagelab@"
 
+_ASSERTION = b"_Static_assert"
 _LITERAL = re.compile(rb""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'""")
 _DIRECTIVE = re.compile(rb"\n[ \t]*#[^\n]*")
 _NAME = rb"[A-Za-z_]\w*"
@@ -28,32 +30,36 @@ _TYPE_WITH_BODY = re.compile(
 )
 _PLAIN_TYPE = re.compile(rb"typedef\b[^(){};,\[]*?\b(%s)\s*(?:\[[^{};]*\])?\s*;" % _NAME)
 _FUNCTION_TYPE = re.compile(rb"typedef\b[^(){};,]*\(\s*\*\s*(%s)\s*\)\s*\([^{};]*\)\s*;" % _NAME)
+_BARE_TAG = re.compile(rb"(?:struct|union)\s+(%s)\s*;" % _NAME)
 _TAG_WITH_BODY = re.compile(rb"\b(?:struct|union)\s+(%s)\s*\{" % _NAME)
-_KINDS_WITHOUT_CODE = (_PROTOTYPE, _EXTERN_VARIABLE, _TYPE_WITH_BODY, _PLAIN_TYPE, _FUNCTION_TYPE)
+_KINDS_WITHOUT_CODE = (_PROTOTYPE, _EXTERN_VARIABLE, _TYPE_WITH_BODY, _PLAIN_TYPE, _FUNCTION_TYPE, _BARE_TAG)
 
 
-def marker_reaches_code(preprocessed: bytes) -> bool:
+class Reach(NamedTuple):
+    is_code: bool
+    assertions: frozenset[bytes] = frozenset()  # These make no code, but may fail with another value.
+
+
+def reach_of_marker(preprocessed: bytes) -> Reach:
     marker = MARKER.encode()
     if any(marker in directive for directive in _DIRECTIVE.findall(preprocessed)):
-        return True
+        return Reach(is_code=True)
     # Literals may hold brackets and semicolons. The marker gets into one through the # operator.
     text = _LITERAL.sub(lambda literal: marker if marker in literal[0] else b'""', preprocessed)
     text = _DIRECTIVE.sub(b"", text)
     ends = _ends_of_declarations(text)
-    waiting, names, affected = [marker], {marker}, set()
+    waiting, names = [marker], {marker}
+    affected: dict[int, bytes] = {}
     while waiting:
-        for number in set(np.searchsorted(ends, list(_places_of(waiting.pop(), text)), "right").tolist()):
-            if number in affected:
-                continue
-            affected.add(number)
-            introduced = _names_if_without_code(
-                text[ends[number - 1] if number else 0 : ends[number]].strip()
-            )
+        numbers = np.searchsorted(ends, list(_places_of(waiting.pop(), text)), "right").tolist()
+        for number in set(numbers).difference(affected):
+            affected[number] = text[ends[number - 1] if number else 0 : ends[number]].strip()
+            introduced = _names_if_without_code(affected[number])
             if introduced is None:
-                return True
+                return Reach(is_code=True)
             waiting += introduced - names
             names |= introduced
-    return False
+    return Reach(False, frozenset(each for each in affected.values() if _ASSERTION in each))
 
 
 def _places_of(name: bytes, text: bytes) -> Iterator[int]:
@@ -80,6 +86,8 @@ def _ends_of_declarations(text: bytes) -> list[int]:
 @lru_cache(maxsize=4096)  # Most declarations come from headers, and so are seen again in every file.
 def _names_if_without_code(declaration: bytes) -> frozenset[bytes] | None:
     """Return the names that a declaration introduces, or None if it may make code or data."""
+    if declaration.startswith(_ASSERTION):
+        return frozenset()
     if _EMITTING_ATTRIBUTE.search(declaration.partition(b"{")[0]):
         return None
     declaration = _ATTRIBUTE.sub(b" ", declaration).strip()

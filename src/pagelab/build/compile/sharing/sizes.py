@@ -10,7 +10,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from pathlib import Path
 from pagelab.base.files import make_public_directory, write_json
 from pagelab.base.processes import run_process
 from pagelab.build.compile.recipe import ABI_HEADER, Recipe
-from pagelab.build.compile.sharing.declarations import MARKER, marker_reaches_code
+from pagelab.build.compile.sharing.declarations import MARKER, Reach, reach_of_marker
 from pagelab.build.compile.toolchain import build_environment
 from pagelab.build.compile.wrapper import CompilerCommand, ccache_directory
 from pagelab.progress import Step, report_progress
@@ -34,34 +34,41 @@ _DEPENDENCY_FLAGS = ("-c", "-MD", "-MMD", "-MP")
 
 
 def offer_objects(recipe: Recipe, tree: Path) -> None:
-    """Note the values with which this source is compiled into ccache, unless an earlier build has."""
+    """Note the values with which this source was compiled into ccache, unless an earlier build has."""
     if (note := _note_path(recipe)) and not note.exists():
         make_public_directory(note.parent)
         write_json(note, _values(recipe, tree))
 
 
-def borrow_objects(recipe: Recipe, tree: Path, compile_all: Callable[[], list[CompilerCommand]]) -> bool:
-    """Fill a configured tree with the objects that another build can lend. Return False if there is none."""
+def borrow_objects(recipe: Recipe, tree: Path, compile_all: Callable[[], list[CompilerCommand]]) -> None:
+    """Fill a configured tree with the objects that another build can lend, if there is one."""
     if not ((note := _note_path(recipe)) and note.exists()):
-        return False
+        return
     own, lent = _values(recipe, tree), json.loads(note.read_text())
     if own == lent or own.keys() != lent.keys():
-        return False
+        return
     _set_values(recipe, tree, lent)
     commands = [each for each in compile_all() if each.is_compile]
     marked = {name: value if value == lent[name] else f" {MARKER}" for name, value in own.items()}
     _set_values(recipe, tree, marked)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        try:
-            verdicts = pool.map(partial(_depends_on_marker, recipe.toolchain.compiler), commands)
-            for done, (command, depends) in enumerate(zip(commands, verdicts, strict=True)):
-                report_progress(Step("Finding the files that use the sizes", done, len(commands)))
-                if depends:
-                    command.output.unlink(missing_ok=True)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    for command in _using_the_marker(recipe.toolchain.compiler, commands):
+        command.output.unlink(missing_ok=True)
     _set_values(recipe, tree, own)
-    return True
+
+
+def _using_the_marker(compiler: str, commands: list[CompilerCommand]) -> Iterator[CompilerCommand]:
+    """Yield the commands whose code the marker reaches, and one for each assertion that it reaches."""
+    checked: set[bytes] = set()
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        reaches = pool.map(partial(_reach_in, compiler), commands)
+        for done, (command, reach) in enumerate(zip(commands, reaches, strict=True)):
+            report_progress(Step("Finding the files that use the sizes", done, len(commands)))
+            if reach.is_code or not reach.assertions <= checked:
+                checked |= reach.assertions
+                yield command
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _note_path(recipe: Recipe) -> Path | None:
@@ -95,9 +102,9 @@ def _set_values(recipe: Recipe, tree: Path, values: Mapping[str, str]) -> None:
         os.utime(header, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def _depends_on_marker(compiler: str, command: CompilerCommand) -> bool:
+def _reach_in(compiler: str, command: CompilerCommand) -> Reach:
     arguments = [word for word in command.without("-o", "-MF", "-MQ", "-MT") if word not in _DEPENDENCY_FLAGS]
     preprocess = [shutil.which(compiler) or compiler, *arguments, "-E", "-P", "-w"]
     done = run_process(preprocess, cwd=command.directory, env=build_environment(), capture_output=True)
     # The marker is not a valid token, so the preprocessor fails where an #if or a ## depends on it.
-    return done.returncode != 0 or marker_reaches_code(done.stdout)
+    return Reach(is_code=True) if done.returncode else reach_of_marker(done.stdout)

@@ -1,0 +1,12 @@
+project('miniature', 'c')
+
+config = configuration_data()
+config.set_quoted('PG_VERSION', '18.1')
+config.set('BLCKSZ', get_option('blocksize') * 1024)
+config.set('XLOG_BLCKSZ', get_option('wal_blocksize') * 1024)
+config.set('RELSEG_SIZE', 1048576 / get_option('blocksize'))
+subdir('src/include')
+headers = include_directories('src/include')
+common = static_library('common', 'src/common/common.c', include_directories: headers)
+executable('client', 'src/bin/client.c', link_with: common, include_directories: headers, install: true)
+subdir('src/backend')

@@ -1,0 +1,7 @@
+#include "postgres.h"
+
+int
+page(void)
+{
+	return bytes_in_block();
+}

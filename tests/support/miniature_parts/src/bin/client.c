@@ -1,0 +1,8 @@
+#include "postgres.h"
+
+int
+main(void)
+{
+	puts(common());
+	return 0;
+}

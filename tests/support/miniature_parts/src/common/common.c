@@ -1,0 +1,7 @@
+#include "postgres.h"
+
+const char *
+common(void)
+{
+	return "common-1";
+}

@@ -1,0 +1,1 @@
+#define PG_CONTROL_VERSION 1800
