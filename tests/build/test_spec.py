@@ -23,6 +23,7 @@ def test_later_texts_override_and_patches_add_up():
         "32k,wal-block=64k,segment=16GB,cpu=native",
         "stock=17,set.a.b=c,d",
         "stock=99",
+        "build=meson,meson=-Dextra_lib_dirs=/a,/b --buildtype=release",
         "pg=99.1",
         "source=git@host:repo@main,patch=x",
     ],
@@ -43,6 +44,10 @@ def test_a_spec_reads_back_as_itself(text):
         ("segment=5kB", "whole number of blocks"),
         ("cflags='-O3", "unclosed quote"),
         ("patch=", "no value"),
+        ("build=cmake", "build=autoconf or build=meson"),
+        ("meson=-Dblocksize=4", "Use block="),
+        ("meson=llvm", "-Dllvm=enabled"),
+        ("build=meson,configure=--with-pam", "both build systems"),
     ],
 )
 def test_bad_specs_say_what_to_do(text, said):

@@ -82,7 +82,7 @@ def _note_path(recipe: Recipe) -> Path | None:
 
 
 def _headers(recipe: Recipe, tree: Path) -> list[Path]:
-    return [tree / recipe.system.CONFIG_HEADER, tree / ABI_HEADER]
+    return list(filter(Path.exists, (tree / recipe.system.CONFIG_HEADER, tree / ABI_HEADER)))
 
 
 def _values(recipe: Recipe, tree: Path) -> dict[str, str]:
