@@ -13,15 +13,23 @@ from pagelab.lab.study.model import make_study
 from pagelab.lab.study.variants import parse_variants
 from pagelab.server import Server, create_private_cluster
 from support import EXTENSION, output_of
-from support.stand_in import COST
 
-LOADED_AT = "CREATE TABLE loaded AS SELECT clock_timestamp() AS moment"
+WORKLOAD = 'format_version = 1\nsetup = ["CREATE TABLE t AS SELECT 1 AS n"]\nrun = ["SELECT n FROM t"]\n'
 
 
 def test_without_a_spec_the_working_tree_is_compared_with_its_merge_base(repository, scratch, pagelab):
     base = repository.commit("On the main line", 50)
     repository.git("switch", "--quiet", "--create", "topic")
-    arguments = ["compare", "--workload", scratch / "cost.sql", "--metric", "cost", "--budget", "1ms", "--json"]
+    arguments = [
+        "compare",
+        "--workload",
+        scratch / "cost.sql",
+        "--metric",
+        "cost",
+        "--budget",
+        "1ms",
+        "--json",
+    ]
     inside = repository.directory / "src"
     assert "does not differ" in pagelab(*arguments, cwd=inside, status=2).stderr
 
@@ -59,8 +67,7 @@ def test_the_merge_base_is_with_the_line_that_the_branch_left(repository, scratc
 
 def test_an_edit_reuses_the_data_unless_it_changes_what_initdb_reads(repository, scratch, compare, installed):
     def copies_of_the_data():
-        files = {"setup.psql": LOADED_AT, "cost.sql": COST}
-        compare(installed, f"source={repository.directory}", files=files, setup="setup.psql", metric="cost")
+        compare(installed, f"source={repository.directory}", files={"q.toml": WORKLOAD}, workloads="q.toml")
         records = Path(cache_directory(), "data").glob("*/contents.json")
         return sum(bool(json.loads(record.read_text())["relation_files"]) for record in records)
 

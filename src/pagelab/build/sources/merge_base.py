@@ -27,22 +27,30 @@ def find_merge_base(directory: Path) -> MergeBase:
         detail = "Only in a git clone of PostgreSQL can they be left out."
         raise Refused("there are no variants to compare", detail=detail, hint=_SPEC_HINT)
     require_tools("git", purpose="find the merge base")
+    uncommitted_only = (0, resolve_commit(repository, "HEAD"), "HEAD")
     bases = [_base_with(repository, branch) for branch in _branches_to_start_from(repository)]
-    _, commit, branch = min(filter(None, bases), default=(0, resolve_commit(repository, "HEAD"), "HEAD"))
+    _, commit, branch = min(filter(None, bases), key=lambda base: base[0], default=uncommitted_only)
     return MergeBase(repository, commit, branch)
 
 
 def _branches_to_start_from(repository: Path) -> list[str]:
-    """Return the main lines, and the branch that this one tracks, unless that is just its pushed copy."""
+    """Return the main lines, and the branch that this one tracks, unless that is just its pushed copy.
+
+    A main line itself starts only from its copies on the remotes.
+    """
     fields = "--format=%(HEAD)%00%(refname)%00%(refname:short)%00%(upstream:short)"
     listing = git_output(repository, "for-each-ref", fields, "refs/heads", "refs/remotes")
-    branches = []
+    current, tracked, lines = "", [], {}
     for mark, reference, name, upstream in (line.split("\0") for line in listing.splitlines()):
+        without_remote = reference.split("/", 2 if reference.startswith("refs/heads/") else 3)[-1]
         if mark == "*":
-            branches += [upstream] if upstream and not upstream.endswith(f"/{name}") else []
-        elif _MAIN_LINE.fullmatch(reference.split("/", 2 if reference.startswith("refs/heads/") else 3)[-1]):
-            branches.append(name)
-    return branches
+            current = without_remote
+            tracked = [upstream] if upstream and not upstream.endswith(f"/{current}") else []
+        elif _MAIN_LINE.fullmatch(without_remote):
+            lines[name] = without_remote
+    if _MAIN_LINE.fullmatch(current):
+        return [name for name, line in lines.items() if line == current]
+    return [*tracked, *sorted(lines, key=lambda name: "STABLE" in name)]
 
 
 def _base_with(repository: Path, branch: str) -> tuple[int, str, str] | None:
