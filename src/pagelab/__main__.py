@@ -49,6 +49,7 @@ def _run(arguments: list[str]) -> int:
 
 def _run_command(arguments: list[str]) -> int:
     _unwind_on_termination()
+    _find_libraries()
     from pagelab.cli.app import run
 
     return run(arguments)
@@ -71,9 +72,18 @@ def _exec(program: str, words: list[str], spec: str | None) -> int:
 
 
 def _find_build(spec: str) -> Build:
+    _find_libraries()
     from pagelab.build import find_build
 
     return find_build(spec)
+
+
+def _find_libraries() -> None:
+    """A shim starts Python without its installed packages, which is quicker."""
+    if sys.flags.no_site:
+        import site
+
+        site.main()
 
 
 def _unwind_on_termination() -> None:

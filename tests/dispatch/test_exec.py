@@ -1,8 +1,10 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -118,6 +120,30 @@ def test_a_cluster_out_of_reach_is_explained(home, cluster, scratch, pagelab):
     said = pagelab("exec", "pg_ctl", "-D", directory, "start", status=2).stderr
     (scratch / "closed").chmod(0o700)
     assert ("has mode 700" if IS_ROOT else "Permission denied") in said
+
+
+def test_a_clients_shim_starts_no_python_until_the_builds_change(shims, home, build, scratch):
+    def runs_from(shim):
+        return (
+            Path(
+                output_of(shim, "--version", env=os.environ | {"LD_SHOW_AUXV": "1"})
+                .rpartition("AT_EXECFN:")[2]
+                .split()[0]
+            )
+            .parents[1]
+            .name
+        )
+
+    without_python = scratch / "psql"
+    without_python.write_text((shims / "psql").read_text().replace(sys.executable, "/bin/false"))
+    without_python.chmod(0o755)
+    assert runs_from(shims / "psql") == runs_from(without_python) == build("8k").name
+    copy_build(build("8k"), home, "newer", minor=99)
+    assert subprocess.run([without_python, "--version"]).returncode == 1
+    assert runs_from(shims / "psql") == runs_from(without_python) == "newer"
+    assert subprocess.run([without_python, "--version"], env={"PAGELAB_BUILD": "4k"}).returncode == 1
+    shutil.rmtree(home / "builds/newer")
+    assert runs_from(shims / "psql") == build("8k").name
 
 
 def test_shims_replace_only_shims(home, scratch, pagelab):

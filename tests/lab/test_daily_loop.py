@@ -14,7 +14,7 @@ from pagelab.lab.study.variants import parse_variants
 from pagelab.server import Server, create_private_cluster
 from support import EXTENSION, output_of
 
-WORKLOAD = 'format_version = 1\nsetup = ["CREATE TABLE t AS SELECT 1 AS n"]\nrun = ["SELECT n FROM t"]\n'
+WORKLOAD = 'format_version = 1\nsetup = "CREATE TABLE t AS SELECT 1 AS n"\nrun = "SELECT n FROM t"\n'
 
 
 def test_without_a_spec_the_working_tree_is_compared_with_its_merge_base(repository, scratch, pagelab):

@@ -9,10 +9,12 @@ import pagelab
 from pagelab.base.accounts import server_account
 from pagelab.base.files import make_public_directory, write_atomically
 from pagelab.base.home import home_directory
+from pagelab.dispatch.launch import is_client
 from pagelab.errors import Refused
 from pagelab.pgdata.majors import MAJORS
 from pagelab.progress import Notice, report_progress
 from pagelab.registry.builds import list_builds
+from pagelab.registry.client_note import CLIENT_NOTE
 
 # The programs of PostgreSQL 15. pgdata/majors.py lists what later majors have added.
 _PROGRAMS = """
@@ -24,6 +26,14 @@ _PROGRAMS = """
 """.split()  # noqa: SIM905
 
 _HEADER = "#!/bin/sh\n# Written by `pagelab shims`.\n"
+_WITHOUT_PYTHON = """\
+pagelab_note=$PAGELAB_HOME/{note} pagelab_builds=$PAGELAB_HOME/builds
+if [ -z "$PAGELAB_BUILD$PAGELAB_LOG" ] && [ -r "$pagelab_note" ] &&
+    ! [ "$pagelab_builds" -nt "$pagelab_note" ] && ! [ "$pagelab_builds" -ot "$pagelab_note" ] &&
+    read -r pagelab_build <"$pagelab_note" && [ -x "$pagelab_builds/$pagelab_build/bin/"{program} ]; then
+    exec "$pagelab_builds/$pagelab_build/bin/"{program} "$@"
+fi
+"""
 
 
 def write_shims(directory: str | Path) -> list[Path]:
@@ -53,8 +63,12 @@ def _script(program: str) -> str:
         f"import sys; sys.path.append({_package_root()!r}); "
         "from pagelab.__main__ import main; sys.exit(main())"
     )
-    command = shlex.join([sys.executable, "-I", "-c", code, "exec", program])
-    return f'{_HEADER}export PAGELAB_HOME={shlex.quote(home_directory())}\nexec {command} "$@"\n'
+    # -S skips the site's packages, which only the full command line needs.
+    command = shlex.join([sys.executable, "-I", "-S", "-c", code, "exec", program])
+    quick = (
+        _WITHOUT_PYTHON.format(note=CLIENT_NOTE, program=shlex.quote(program)) if is_client(program) else ""
+    )
+    return f'{_HEADER}export PAGELAB_HOME={shlex.quote(home_directory())}\n{quick}exec {command} "$@"\n'
 
 
 def _package_root() -> str:

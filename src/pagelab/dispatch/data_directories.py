@@ -17,6 +17,10 @@ def data_directories(program: str, words: Sequence[str]) -> list[str]:
     return [directory for directory in _FINDERS[program](parse(program, words)) if directory]
 
 
+def may_open_a_cluster(program: str) -> bool:
+    return program in _FINDERS
+
+
 def data_directory_behind(directory: str) -> str:
     """Follow a configuration directory, such as Debian's /etc/postgresql/N/main, to its data directory."""
     if os.path.exists(control_path(directory)) or not os.path.exists(f"{directory}/postgresql.conf"):

@@ -8,13 +8,14 @@ from typing import NoReturn
 
 from pagelab.base.accounts import Account, current_account, server_account
 from pagelab.dispatch.arguments import parse, split_words, take_option
-from pagelab.dispatch.data_directories import data_directories
+from pagelab.dispatch.data_directories import data_directories, may_open_a_cluster
 from pagelab.dispatch.pg_ctl import action_of, build_for_signalling, restart_arguments
 from pagelab.dispatch.size_guards import SizesDiffer, require_same_sizes, require_same_sizes_as_server
 from pagelab.errors import Corrupt, PagelabError, Refused, did_you_mean, from_os_error
 from pagelab.pgdata.control import control_path
 from pagelab.registry.builds import Build
-from pagelab.registry.clusters import build_for, newest_plain_build, remember_cluster
+from pagelab.registry.client_note import build_for_clients
+from pagelab.registry.clusters import build_for, remember_cluster
 
 REACH_HINT = "Choose a place that this user can reach, such as a directory under /var/lib or /var/tmp."
 HOME_HINT = "Set PAGELAB_HOME to a place that this user can reach, or unset it to use /var/lib/pagelab."
@@ -34,6 +35,11 @@ _TAKE_BLOCK_SIZE = ("initdb", "pg_config", "pg_controldata", "pg_resetwal", "pg_
 # The callers of these two would mistake pagelab's usual exit statuses for the state of the server.
 _PG_CTL_STATUS_UNKNOWN, _PG_ISREADY_NO_ATTEMPT = 4, 3
 _INITDB_MAKES_NOTHING = ("help", "?", "version", "V", "show", "s", "sync-only", "S")
+
+
+def is_client(program: str) -> bool:
+    """Tell whether a program is run in the same way whatever its arguments are."""
+    return not (may_open_a_cluster(program) or program in (*_TAKE_BLOCK_SIZE, *_REFUSE_ROOT))
 
 
 def initdb_arguments(program: str, words: list[str]) -> list[str] | None:
@@ -76,7 +82,7 @@ def _launch(program: str, words: list[str], spec: str | None, find_build: Callab
         directories = _directories_that_fit(program, words, build)
     else:
         directories = data_directories(program, words)
-        build = _build_for(program, directories[0]) if directories else newest_plain_build()
+        build = _build_for(program, directories[0]) if directories else build_for_clients()
         require_same_sizes(program, build, directories if len(directories) > 1 else [])
 
     path = _program_path(build, program)

@@ -1,5 +1,6 @@
 """Turn an installed tree into a build, which becomes visible only once it is safely on disk."""
 
+import os
 import re
 import shutil
 import time
@@ -60,4 +61,5 @@ def move_home(staged: Build) -> Build:
 def publish(build: Build) -> Build:
     sync_filesystem(Path(build.directory))
     write_json(Path(build.directory) / MANIFEST, build.manifest())
+    os.utime(builds_directory())  # This outdates the note that the clients' shims go by.
     return build
