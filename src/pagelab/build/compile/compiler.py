@@ -9,7 +9,7 @@ from pathlib import Path
 from pagelab.base.files import remove_tree
 from pagelab.base.units import exact_size
 from pagelab.build.compile.commands import KnownCommands
-from pagelab.build.compile.make import PREFIX, BuildLog, ToolKilled
+from pagelab.build.compile.make import PREFIX, BuildLog, ToolKilled, outdate
 from pagelab.build.compile.recipe import Recipe
 from pagelab.build.compile.sharing.sizes import borrow_objects, offer_objects
 from pagelab.build.compile.shortcut import Shortcut, find_shortcut
@@ -76,7 +76,7 @@ class _Compilation:
                 return
             # The makefiles do not link a program again when only a static library has changed.
             for link in self.known.links:
-                link.output.unlink(missing_ok=True)
+                outdate(link.output)
             remove_tree(self._stage)
         self._compile()
         report_progress(Step("Installing"))

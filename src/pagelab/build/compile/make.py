@@ -33,6 +33,12 @@ def make_command(*arguments: str) -> list[str]:
     return ["make", f"-j{len(os.sched_getaffinity(0))}", *arguments]
 
 
+def outdate(product: Path) -> None:
+    """Have a file made again. Deleting it is not enough: to PostgreSQL's makefiles it is only intermediate."""
+    with suppress(FileNotFoundError):
+        os.utime(product, (1, 1))
+
+
 def suits_make(path: Path) -> bool:
     """Tell whether a path is free of the spaces, quotes and other characters that break makefiles."""
     return re.fullmatch(r"[\w/.+-]+", str(path.resolve()), re.ASCII) is not None

@@ -1,8 +1,13 @@
+.SECONDARY:
+
 libcommon.a: common.o
 	ar crs $@ $^
 
-postgres: main.o page.o plain.o ../common/libcommon.a
-	$(CC) $^ -o $@
+objfiles.txt: main.o page.o plain.o
+	echo $^ >$@
+
+postgres: objfiles.txt ../common/libcommon.a
+	$(CC) $$(cat $<) ../common/libcommon.a -o $@
 
 client: client.o | ../common/libcommon.a
 	$(CC) client.o ../common/libcommon.a -o $@

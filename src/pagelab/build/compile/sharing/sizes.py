@@ -3,7 +3,7 @@
 Every file includes pg_config.h, so to ccache every file differs between two sizes. Most do not use what
 differs. So a new tree is first built with the other build's values in its headers, which ccache has seen.
 Then each file is preprocessed with a marker for those values, and the objects that the marker reaches are
-deleted. With the right values back in the headers, make compiles just these.
+marked as out of date. With the right values back in the headers, make compiles just these.
 """
 
 import json
@@ -17,6 +17,7 @@ from pathlib import Path
 
 from pagelab.base.files import make_public_directory, write_json
 from pagelab.base.processes import run_process
+from pagelab.build.compile.make import outdate
 from pagelab.build.compile.recipe import ABI_HEADER, Recipe
 from pagelab.build.compile.sharing.declarations import MARKER, Reach, reach_of_marker
 from pagelab.build.compile.toolchain import build_environment
@@ -52,7 +53,7 @@ def borrow_objects(recipe: Recipe, tree: Path, compile_all: Callable[[], list[Co
     marked = {name: value if value == lent[name] else f" {MARKER}" for name, value in own.items()}
     _set_values(recipe, tree, marked)
     for command in _using_the_marker(recipe.toolchain.compiler, commands):
-        command.output.unlink(missing_ok=True)
+        outdate(command.output)
     _set_values(recipe, tree, own)
 
 
