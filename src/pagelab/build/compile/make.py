@@ -34,7 +34,7 @@ def make_command(*arguments: str) -> list[str]:
 
 
 def outdate(product: Path) -> None:
-    """Have a file made again. Deleting it is not enough: to PostgreSQL's makefiles it is only intermediate."""
+    """Have a file made again. PostgreSQL's makefiles would not miss it if it were deleted."""
     with suppress(FileNotFoundError):
         os.utime(product, (1, 1))
 
