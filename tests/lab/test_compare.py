@@ -65,7 +65,7 @@ def test_block_sizes_through_the_command(lab, pagelab):
     assert pagelab("report", "run", "--json").stdout == done.stdout
     text = pagelab("report", "run").stdout
     assert all(word in text for word in ("4k against 8k", "WAL", "TOAST size", "after a checkpoint"))
-    assert max(map(len, text.splitlines())) <= 100
+    assert max(map(len, text.splitlines())) <= 72
 
 
 def test_verdicts_formats_and_exit_status_from_a_study_file(lab, installed, pagelab):
@@ -78,7 +78,7 @@ def test_verdicts_formats_and_exit_status_from_a_study_file(lab, installed, page
         'workloads = ["cost.sql"]\nmetric = "cost"\nbudget = "1ms"'
     )
     text = pagelab("run", "study/s.toml", "--out", "run", "--fail-on-slower", status=3).stdout
-    assert "slower, within the margin" in text
+    assert "slower, within the margin" in " ".join(text.split())
     found = [(result.verdict, round(result.change_percent, 6)) for result in library.read_run("run").results]
     assert found == [("slower", 25), ("faster", -25), ("same", 1)]
     assert r"| cost | =up\|\<b\> |" in pagelab("report", "run", "--format", "markdown").stdout

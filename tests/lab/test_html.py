@@ -317,6 +317,12 @@ def test_names_sql_and_symbols_stay_text_in_html(real, shapes, view):
         assert MARKUP in find("main")[0].text
 
 
+def test_every_kind_of_run_fits_a_mail_whatever_its_names(real, shapes):
+    for run in (real, *shapes.values(), *map(poisoned, shapes.values())):
+        text = library.format_run(replace(run, command=real.command))
+        assert max(map(len, text.splitlines())) <= 72, text
+
+
 def test_they_stay_text_in_markdown_csv_and_json(real, shapes):
     structure = re.compile(r"(paragraph|table|thead|tbody|tr|th|td)_(open|close)|inline|text|hardbreak")
     for run in (real, *map(poisoned, shapes.values())):

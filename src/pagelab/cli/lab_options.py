@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from pagelab.cli.gate import exit_status
 from pagelab.cli.show import JsonFlag, show_notice, show_tables
-from pagelab.errors import PagelabError, Refused
+from pagelab.errors import Refused
 from pagelab.report import check_picture_path, save_picture
 
 if TYPE_CHECKING:
@@ -20,7 +21,12 @@ FormatOption = Annotated[
 ]
 
 PictureOption = Annotated[Path | None, Parameter(help="Also draw the result in this .png or .svg file.")]
-_SLOWER_EXIT_STATUS = 3
+FailOnSlowerFlag = Annotated[
+    bool, Parameter(help="Exit with status 3 if any verdict is slower, larger or worse.")
+]
+FailOnUnsureFlag = Annotated[
+    bool, Parameter(help="Exit with status 4 if any verdict is unsure. Status 3 wins if both apply.")
+]
 
 
 @Parameter(name="*")
@@ -97,13 +103,13 @@ class RunOptions:
         profile: Afterwards, profile the workloads that changed with perf, and rank the functions.
         scheduler: The address of a Dask scheduler, whose workers then run the measurements.
         out: The run's directory; by default a new one in ./pagelab-runs. An unfinished run there is resumed.
-        fail_on_slower: Exit with status 3 if any verdict is slower, larger or worse.
     """
 
     profile: bool = False
     scheduler: str | None = None
     out: Path | None = None
-    fail_on_slower: bool = False
+    fail_on_slower: FailOnSlowerFlag = False
+    fail_on_unsure: FailOnUnsureFlag = False
     format: FormatOption = None
     json: JsonFlag = False
     picture: PictureOption = None
@@ -119,9 +125,7 @@ class RunOptions:
         show_notice(f"\nThe run is in {finished.directory}")
         if self.picture:
             save_picture(finished, self.picture)
-        if self.fail_on_slower and any(result.tone == "slower" for result in finished.results):
-            return _SLOWER_EXIT_STATUS
-        return PagelabError.exit_status if finished.failures else 0
+        return exit_status(finished, fail_on_slower=self.fail_on_slower, fail_on_unsure=self.fail_on_unsure)
 
 
 NO_MEASURING_OPTIONS, NO_STUDY_OPTIONS, NO_RUN_OPTIONS = MeasuringOptions(), StudyOptions(), RunOptions()
@@ -130,8 +134,8 @@ NO_MEASURING_OPTIONS, NO_STUDY_OPTIONS, NO_RUN_OPTIONS = MeasuringOptions(), Stu
 def show_run(shown: "Run", format: FormatOption) -> None:
     from pagelab.report import format_run, run_tables
 
-    if format:
-        sys.stdout.write(format_run(shown, format))
+    if format or not sys.stdout.isatty():
+        sys.stdout.write(format_run(shown, format or "text"))
     else:
         show_tables(run_tables(shown))
 

@@ -11,6 +11,7 @@ from pagelab.errors import Refused
 from pagelab.lab.analysis.add_profiles import add_profiles, announce_missing_perf
 from pagelab.lab.analysis.result_types import Run, SeriesStep
 from pagelab.lab.analysis.run_summary import summarise
+from pagelab.lab.bundle.inputs import InputKeeper, describe_source
 from pagelab.lab.data.user_cluster import CONFIGURATION_NOTE
 from pagelab.lab.meters.instructions.choice import check_countable
 from pagelab.lab.rounds.machine import RunMarker, describe_machine
@@ -51,6 +52,7 @@ class Experiment(NamedTuple):
     workloads: list[Workload]
     tunings: dict[str, Tuning]
     workspace: Workspace
+    keeper: InputKeeper
 
 
 def set_up(study: Study, workspace: Workspace, only: Collection[str] = ()) -> Experiment:
@@ -63,11 +65,13 @@ def set_up(study: Study, workspace: Workspace, only: Collection[str] = ()) -> Ex
     check_countable(sweep.workloads)
     if study.profile and set(study.measure) != {INSTRUCTIONS}:
         announce_missing_perf()
+    keeper = InputKeeper(study, specs.values(), sweep.workloads)
     variants = prepare_variants(specs)
+    keeper.confirm(variants)
     chosen = (each for each in sweep.with_forecast_points(variants) if not only or each.label in only)
     workloads = [part for each in chosen for part in timed_and_counted(each)]
     tunings = workspace.tune(variants, workloads, sweep.check_settings)
-    return Experiment(study, variants, series, sweep, workloads, tunings, workspace)
+    return Experiment(study, variants, series, sweep, workloads, tunings, workspace, keeper)
 
 
 def run_experiment(
@@ -128,10 +132,14 @@ def _measure(
 
 
 def _record(store: RunStore, experiment: Experiment) -> None:
-    study, variants, series, sweep, workloads, tunings, workspace = experiment
+    study, variants, series, sweep, workloads, tunings, workspace, keeper = experiment
     facts = opening_facts(study, workloads, workspace)
     facts.binaries = [variant.install.identity for variant in variants]
-    facts.variants = [describe_variant(variant) for variant in variants]
+    facts.inputs = keeper.inputs
+    facts.variants = [
+        describe_variant(variant) | describe_source(kept)
+        for variant, kept in zip(variants, keeper.inputs.builds, strict=True)
+    ]
     facts.series = [StoredSeriesStep.of(step) for step in series]
     facts.sweeps = [StoredAxis.of(axis) for axis in sweep.axes(workloads)]
     for workload in workloads:
@@ -145,6 +153,7 @@ def _record(store: RunStore, experiment: Experiment) -> None:
     )
     facts.warnings = {warning: warning for warning in warnings}
     store.start_or_resume(facts)
+    keeper.save(store)
     if study.profile:
         store.facts.study["profile"] = True
         store.save_facts()

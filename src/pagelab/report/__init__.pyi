@@ -1,6 +1,8 @@
 from .advice import advice_commands as advice_commands
 from .advice import advice_tables as advice_tables
 from .advice import format_advice as format_advice
+from .bundle import bundle_contents as bundle_contents
+from .bundle import repetition_plan as repetition_plan
 from .check import check_details as check_details
 from .check import check_table as check_table
 from .conversion import check_text as check_text

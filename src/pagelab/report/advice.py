@@ -8,7 +8,8 @@ from pagelab.base.units import format_size, short_size
 from pagelab.convert import Finding, RelationSize
 from pagelab.report.runs.comparison import run_tables
 from pagelab.report.server_evidence import server_tables
-from pagelab.report.tables.table import Styled, Table, printable, to_json, to_markdown, to_text
+from pagelab.report.tables.mail import to_mail
+from pagelab.report.tables.table import Styled, Table, printable, to_json, to_markdown
 from pagelab.report.wal import wal_tables
 
 Format = Literal["text", "markdown", "html", "json"]
@@ -22,7 +23,7 @@ def format_advice(advice: Advice, format: Format = "text") -> str:
         return to_json(advice)
     if format == "html":
         return _as_html(advice)
-    tables = map(to_markdown if format == "markdown" else to_text, advice_tables(advice))
+    tables = map(to_markdown if format == "markdown" else to_mail, advice_tables(advice))
     commands = "".join(f"    {printable(command)}\n" for command in advice_commands(advice))
     return "\n".join([*tables, *filter(None, [commands])])
 

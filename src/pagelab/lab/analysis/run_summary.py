@@ -8,9 +8,11 @@ from pagelab.errors import Refused
 from pagelab.lab.analysis.cliffs import find_cliffs
 from pagelab.lab.analysis.count_looks import share_of_count_errors
 from pagelab.lab.analysis.looks import Look, can_look, is_decided, share_of_errors
+from pagelab.lab.analysis.original import original_of
 from pagelab.lab.analysis.result_types import Axis, Host, Result, Run
 from pagelab.lab.analysis.run_reader import RunReader, readings_of
 from pagelab.lab.analysis.statistics import Estimate
+from pagelab.lab.analysis.workload_texts import workload_texts
 from pagelab.lab.meters.profiling.profile import Suspect
 from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.measures import measures_of
@@ -44,6 +46,8 @@ def bare_run(store: RunStore) -> Run:
         environment=facts.environment,
         study=study,
         command=command_for(make_study(study)),
+        workloads=workload_texts(store),
+        original=original_of(store),
     )
 
 

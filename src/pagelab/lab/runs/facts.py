@@ -115,6 +115,58 @@ class StoredCommit(Stored):
     is_merge: bool = stored_as("is_merge")
 
 
+class KeptFile(Stored):
+    """A file in the run's directory `inputs`, where its name is its digest."""
+
+    name: str = stored_as("name")
+    digest: str = stored_as("digest")
+    subject: str = stored_as("subject", "")
+    is_executable: bool = stored_as("is_executable", False)
+
+
+class KeptSource(Stored):
+    """What source= meant: a commit that is upstream, local commits and uncommitted changes. Or a tarball."""
+
+    repository: str = stored_as("repository", "")
+    commit: str = stored_as("commit", "")
+    upstream: str = stored_as("upstream", "")
+    local_commits: int = stored_as("local_commits", 0)
+    commits: list[KeptFile] = stored_as("commits", [])  # Several commits may be one diff.
+    uncommitted: KeptFile | None = stored_as("uncommitted", None)
+    left_out: list[str] = stored_as("left_out", [])
+    tarball: str = stored_as("tarball", "")
+    tarball_sha256: str = stored_as("tarball_sha256", "")
+    problem: str = stored_as("problem", "")  # Why the local commits could not be kept.
+
+
+class KeptExtension(Stored):
+    name: str = stored_as("name")
+    files: list[KeptFile] = stored_as("files")
+    left_out: list[str] = stored_as("left_out", [])
+
+
+class KeptBuild(Stored):
+    source: KeptSource | None = stored_as("source", None)
+    patches: list[KeptFile] = stored_as("patches", [])
+    extensions: list[KeptExtension] = stored_as("extensions", [])
+    problem: str = stored_as("problem", "")  # Why not all of these could be kept.
+
+
+class KeptWorkload(Stored):
+    file: KeptFile = stored_as("file")
+    choices: str = stored_as("choices", "")  # What follows its name in --workload.
+
+
+class Inputs(Stored):
+    """The user's files as they were when the run began."""
+
+    builds: list[KeptBuild] = stored_as("builds", [])  # There is one for each variant.
+    workloads: list[KeptWorkload] = stored_as("workloads", [])
+    problem: str = stored_as("problem", "")  # Why the workloads could not be kept.
+    setup: KeptFile | None = stored_as("setup", None)
+    why_no_setup: str = stored_as("why_no_setup", "")
+
+
 class Observation(Stored):
     """What an operation did on one side, in an untimed run on fresh data."""
 
@@ -161,6 +213,7 @@ class Facts(Stored):
     workloads: dict[str, StoredWorkload] = stored_as("workloads", {})
     cluster: str | None = stored_as("cluster", None)  # This and the next hold digests of the user's data.
     setup_file: list[str] | None = stored_as("setup_file", None)
+    inputs: Inputs | None = stored_as("inputs", None)
     series: list[StoredSeriesStep] = stored_as("series", [])
     sweeps: list[StoredAxis] = stored_as("sweeps", [])
     forecasts: dict[str, list[Counters]] = stored_as("forecasts", {})

@@ -1,12 +1,15 @@
 """A run as tables: the verdicts first, then the counters and plans that changed. Warnings are footnotes."""
 
+from dataclasses import replace
 from typing import Literal
 
-from pagelab.lab import Failure, Result, Run
+from pagelab.lab import Failure, Result, Run, without_secrets
+from pagelab.report.runs.beside_original import original_tables
 from pagelab.report.runs.copy_rates import copy_tables
 from pagelab.report.runs.counted_functions import counted_function_tables
 from pagelab.report.runs.counters import changed_counters, counter_notes
 from pagelab.report.runs.csv_rows import flat_table
+from pagelab.report.runs.how_measured import how_measured
 from pagelab.report.runs.pgbench_load import cycle_tables, load_table
 from pagelab.report.runs.profiles import profile_tables
 from pagelab.report.runs.replays import replay_tables
@@ -27,7 +30,8 @@ from pagelab.report.runs.wording import (
     shown_as,
     verdict_text,
 )
-from pagelab.report.tables.table import Styled, Table, to_csv, to_json, to_markdown, to_text
+from pagelab.report.tables.mail import to_mail
+from pagelab.report.tables.table import Styled, Table, to_csv, to_json, to_markdown
 
 Format = Literal["text", "markdown", "csv", "json", "html"]
 
@@ -41,7 +45,13 @@ def format_run(run: Run, format: Format = "text") -> str:
         return to_json(run)
     if format == "csv":
         return to_csv(flat_table(run))
-    return "\n".join(map(to_markdown if format == "markdown" else to_text, run_tables(run)))
+    if format == "markdown":
+        return "\n".join(map(to_markdown, run_tables(run)))
+    tables = (
+        replace(table, title=without_secrets(table.title), footnotes=[*map(without_secrets, table.footnotes)])
+        for table in run_tables(run)
+    )
+    return "\n".join([*map(to_mail, tables), how_measured(run, short_names(run))])
 
 
 def run_tables(run: Run) -> list[Table]:
@@ -51,6 +61,7 @@ def run_tables(run: Run) -> list[Table]:
     return [
         *step_tables(run, names),
         _verdict_table(run, layout),
+        *original_tables(run, names),
         *([load] if load.rows else []),
         *cycle_tables(run, names),
         *replay_tables(run, names),

@@ -6,6 +6,7 @@ import jinja2
 
 from pagelab.base.units import format_seconds
 from pagelab.report.runs import (
+    beside_original,
     copy_rates,
     counted_functions,
     counters,
@@ -37,7 +38,7 @@ def _environment() -> jinja2.Environment:
         finalize=_shown,
     )
     helpers = [copy_rates, counted_functions, counters, details, flames, pgbench_load, profiles]
-    helpers += [replays, steps, sweeps, timelines, verdicts, wording]
+    helpers += [beside_original, replays, steps, sweeps, timelines, verdicts, wording]
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in helpers}
     environment.filters |= {"seconds": format_seconds, "text": cell_text, "tone": _tone}
     return environment
