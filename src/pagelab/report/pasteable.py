@@ -11,6 +11,8 @@ from pagelab.report.tables.table import MAIL_WIDTH, printable
 from pagelab.text.sql_scanner import tokens
 
 _CONTINUED = " \\"
+# The scanner splits these further than the server does: numbers, operators, variables and B'01'.
+_JOINED = re.compile(r"""\d*\.?\d+(?:[eE][-+]?\d+)?|[-+*/<>=~!@#%^&|`?:]{2,}|[:$]\w|\w&?['"]""")
 _Context = Literal["code", "comment", "command", "string", "escape", "name"]
 
 
@@ -90,6 +92,10 @@ def _contexts(text: str) -> list[_Context]:
                 contexts[position] = "escape"
         elif token:
             contexts[position + 1 : end] = ["name"] * (len(token) - 1)
+    for joined in _JOINED.finditer(text):
+        for position in range(joined.start() + 1, joined.end()):
+            if contexts[position] == "code" or contexts[position - 1] == "code":
+                contexts[position] = "name"
     return contexts
 
 
