@@ -118,6 +118,7 @@ def test_files_that_would_not_be_what_they_seem(scratch, files, said):
         (["options", "rounds"], -1, "cannot be used"),
         (["variants", 0, "spec"], "patch=theirs", "outside it"),
         (["variants", 0, "spec"], "bindir=theirs", "outside it"),
+        (["variants", 0, "spec"], "\x1b[2J", "a command to the terminal"),
         (["variants", 0, "spec"], "cc=patches/x", "outside it"),
         (["variants", 0, "extensions"], ["extensions/1,cflags=-x"], "is not valid"),
         (["variants", 0, "extensions"], ["extensions/../.."], "has no file of it"),

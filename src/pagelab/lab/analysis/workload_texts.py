@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from pagelab.errors import Corrupt
 from pagelab.lab.analysis.result_types import WorkloadText
-from pagelab.lab.bundle.inputs import read_kept, store_with_inputs
+from pagelab.lab.bundle.kept_files import read_kept, store_with_inputs
 from pagelab.lab.bundle.privacy import data_in, shown_setting, without_secrets
 from pagelab.lab.runs.facts import StoredWorkload
 from pagelab.lab.runs.store import RunStore

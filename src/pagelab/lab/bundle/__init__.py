@@ -1,5 +1,5 @@
 """A run as one attachment, which its reader can repeat.
 
-A run keeps its `inputs` when it starts. `writing` makes a `manifest` and an `archive` of them, without what
-`privacy` finds, and `repeating` turns those back into a study.
+A run keeps its `inputs` when it starts. `packing` gives them a `manifest`, `writing` puts both into an
+`archive` unless `privacy` objects, and `repeating` turns that back into a study.
 """

@@ -75,7 +75,7 @@ def is_bundle(path: str | Path) -> bool:
 
 
 def write_archive(path: Path, manifest: Manifest, files: Mapping[str, File]) -> Bundle:
-    """Write the bundle whole or not at all. It has no owners or times, so a run always gives the same file."""
+    """Write the bundle whole or not at all. It has no owners or times, so a run always gives one file."""
     listed = File(manifest.model_dump_json(indent=2).encode() + b"\n")
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w", format=tarfile.PAX_FORMAT) as archive:

@@ -1,22 +1,17 @@
 """Keep the sources, patches and workload files that a run measures, since the user goes on editing them.
 
-They go into the run's directory, each under its digest. An input that cannot be kept never stops a run. Its
-`problem` is recorded, and is the reason when a bundle is refused.
+An input that cannot be kept never stops a run. Its `problem` is recorded, and is the reason when a bundle is
+refused.
 """
 
-import hashlib
-import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from pagelab.base.files import file_sha256
-from pagelab.base.units import MB, exact_size
 from pagelab.build import (
-    LocalHistory,
     SourceChange,
     Spec,
     directory_source,
@@ -29,34 +24,17 @@ from pagelab.build import (
     split_revision,
     uncommitted_diff,
 )
-from pagelab.errors import Corrupt, PagelabError, Refused
-from pagelab.lab.bundle.privacy import data_in, is_hidden, looks_like_source
-from pagelab.lab.data.setup.file import open_setup_file
-from pagelab.lab.runs.facts import Inputs, KeptBuild, KeptExtension, KeptFile, KeptSource, KeptWorkload
-from pagelab.lab.runs.store import RunStore, open_run
+from pagelab.errors import PagelabError, Refused
+from pagelab.lab.bundle.kept_files import DIRECTORY, Contents, add_history, check_size
+from pagelab.lab.bundle.kept_workloads import keep_setup, keep_workloads
+from pagelab.lab.bundle.privacy import is_hidden, looks_like_source
+from pagelab.lab.runs.facts import Inputs, KeptBuild, KeptExtension, KeptSource
+from pagelab.lab.runs.store import RunStore
 from pagelab.lab.study.model import Study
-from pagelab.lab.study.pgbench_options import weighted_script
 from pagelab.lab.study.variants import Variant
 from pagelab.lab.study.workload import Workload
-from pagelab.lab.study.workload_files import BUILT_IN, DEFAULT_STEADY_WORKLOAD, DEFAULT_SUITE, SUITES
-from pagelab.text.user_files import MAX_TEXT_BYTES, read_user_text
 
-DIRECTORY = "inputs"
-MOST_BYTES_OF_A_SOURCE = 32 * MB
 UNCOMMITTED = "Uncommitted changes"
-
-
-class Contents(dict[str, bytes]):
-    """The contents of files, by their digests."""
-
-    def keep(self, name: str, content: bytes, subject: str = "", *, is_executable: bool = False) -> KeptFile:
-        digest = hashlib.sha256(content).hexdigest()
-        self[digest] = content
-        return KeptFile(name=name, digest=digest, subject=subject, is_executable=is_executable)
-
-    def keep_changes(self, changes: list[SourceChange]) -> list[KeptFile]:
-        _check_size("its changes take", (len(change.diff) for change in changes))
-        return [self.keep(change.subject, change.diff, change.subject) for change in changes]
 
 
 class _Marks(NamedTuple):
@@ -90,10 +68,10 @@ class InputKeeper:
         self._builds = [self._build(spec) for spec in specs]
         self.inputs = Inputs()
         with _noting_problem(self.inputs):
-            self.inputs.workloads = list(self._workloads(study, workloads))
+            self.inputs.workloads = list(keep_workloads(self._contents, study, workloads))
         if study.setup:
             try:
-                self.inputs.setup = self._setup(Path(study.setup))
+                self.inputs.setup = keep_setup(self._contents, Path(study.setup))
             except PagelabError as error:
                 self.inputs.why_no_setup = error.message
 
@@ -165,7 +143,7 @@ class InputKeeper:
         tracked, untracked = source_names(directory)
         names = [name for name in tracked if not (is_hidden(name) or (directory / name).is_symlink())]
         names += [name for name in untracked if looks_like_source(directory, name)]
-        _check_size(
+        check_size(
             f'extension "{directory.name}" takes', ((directory / name).stat().st_size for name in names)
         )
         files = [
@@ -175,43 +153,6 @@ class InputKeeper:
         ]
         left_out = sorted({*tracked, *untracked}.difference(names))
         return KeptExtension(name=directory.name, files=files, left_out=left_out)
-
-    def _workloads(self, study: Study, workloads: list[Workload]) -> Iterator[KeptWorkload]:
-        for workload in workloads:
-            statements = (*workload.dataset.setup, *workload.before, *workload.run, *workload.check)
-            if workload.log:
-                raise Refused(f'workload "{workload.name}" is a statement log, which is private')
-            if any(each.data and each.data.sha256 for each in statements):
-                raise Refused(f'workload "{workload.name}" has the data of a COPY')
-        asked = study.workloads or [DEFAULT_STEADY_WORKLOAD if study.steady else DEFAULT_SUITE]
-        for reference in dict.fromkeys(each for named in asked for each in SUITES.get(named, [named])):
-            weighted = weighted_script(reference)
-            name = reference if os.path.isfile(reference) else reference.partition(":")[0]
-            name = weighted.name if weighted else name
-            built_in = BUILT_IN / f"{name}.toml"
-            path = built_in if "/" not in name and built_in.exists() else Path(name)
-            if not path.is_file():
-                raise Refused(f'workload "{name}" is not a regular file')
-            if re.search(r"[:,]\s*queries\s*=", choices := reference.removeprefix(name)):
-                raise Refused(f'workload "{name}" reads its queries from a directory')
-            text = read_user_text(path, "workload file")
-            yield KeptWorkload(file=self._contents.keep(path.name, text.encode()), choices=choices)
-
-    def _setup(self, path: Path) -> KeptFile:
-        """Keep a script that makes its own data. The error's message says what else it is."""
-        if not path.is_file() or path.stat().st_size > MAX_TEXT_BYTES:
-            raise Refused("is a dump" if path.is_dir() else "is too large for a script without data")
-        try:
-            text = read_user_text(path, "setup file")
-        except Refused:
-            raise Refused("is a dump, or other data that is not plain text") from None
-        if kind := data_in(text):
-            raise Refused(kind)
-        with tempfile.TemporaryDirectory() as scratch:
-            opened = open_setup_file(path, Path(scratch))
-        if opened.is_dump or not opened.is_self_contained:
-            raise Refused("is a dump" if opened.is_dump else "reads other files or servers")
-        return self._contents.keep(path.name, text.encode())
 
 
 def describe_source(kept: KeptBuild) -> dict[str, object]:
@@ -229,39 +170,9 @@ def describe_source(kept: KeptBuild) -> dict[str, object]:
     }
 
 
-def add_history(source: KeptSource, history: LocalHistory, contents: Contents) -> None:
-    source.upstream, source.local_commits, source.problem = history.upstream, history.commits, ""
-    source.commits = contents.keep_changes(history.changes)
-
-
-def read_kept(run_directory: Path, file: KeptFile) -> bytes:
-    path = run_directory / DIRECTORY / file.digest
-    if not path.is_file() or file_sha256(path) != file.digest:
-        raise Corrupt(
-            f'the run in "{run_directory}" has lost its copy of "{file.name}"',
-            hint=f"Copy the run's whole directory, with {DIRECTORY}/ in it.",
-        )
-    return path.read_bytes()
-
-
-@contextmanager
-def store_with_inputs(store: RunStore) -> Iterator[RunStore]:
-    """Yield the run itself, or for a bisection its first step, which measured every workload."""
-    if not store.facts.steps:
-        yield store
-        return
-    with open_run(store.directory / "steps" / next(iter(store.facts.steps))) as step:
-        yield step
-
-
 @contextmanager
 def _noting_problem(kept: Inputs | KeptBuild | KeptSource) -> Iterator[None]:
     try:
         yield
     except (PagelabError, OSError) as error:
         kept.problem = error.message if isinstance(error, PagelabError) else str(error)
-
-
-def _check_size(subject: str, sizes: Iterable[int]) -> None:
-    if sum(sizes) > MOST_BYTES_OF_A_SOURCE:
-        raise Refused(f"{subject} more than {exact_size(MOST_BYTES_OF_A_SOURCE)}")

@@ -114,6 +114,10 @@ def damaged(subject: str, detail: str) -> Refused:
 
 
 def _problems(manifest: Manifest, files: Collection[str]) -> Iterator[str]:
+    # An error or a progress line may print any of these as it is.
+    printed = json.dumps(manifest.model_dump(include={"variants", "series", "range", "workloads", "options"}))
+    if re.search(r"(?<!\\)(\\\\)*\\u00(1b|[89].)", printed):
+        yield "Its study has a character that would send a command to the terminal."
     named = [each.file for each in manifest.patches()] + [each.file for each in manifest.workloads]
     for name in filter(None, [*named, manifest.setup]):
         if name not in files:
