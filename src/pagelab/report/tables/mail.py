@@ -1,13 +1,14 @@
 """Lay out a table in the 72 columns of a mail, which a client would otherwise fold in the middle of its rows.
 
 Nothing is cut. A table that is too wide puts its first columns on a line above each row, or its last ones
-beneath, or wraps the last, whichever takes the fewest lines. If the figures alone are too wide, each gets a
+beneath, or wraps the last, whichever is the shortest. If the figures alone are too wide, each gets a
 line of its own.
 """
 
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from rich.cells import cell_len, chop_cells
 
@@ -15,6 +16,12 @@ from pagelab.report.tables.table import MAIL_WIDTH, Table, printable
 
 _GAP = "  "
 _NARROWEST_WRAPPED_COLUMN = 10
+_COST_OF_A_WRAPPED_CELL = 3  # In lines. A verdict is better read, and searched for, in one piece.
+
+
+class _Layout(NamedTuple):
+    lines: list[str]
+    cost: int
 
 
 def to_mail(table: Table) -> str:
@@ -55,10 +62,11 @@ def _grid(table: Table) -> list[str]:
         for above in range(leading + 1)
         if above + beneath < len(is_figure)
     )
-    return min(filter(None, layouts), key=len, default=None) or list(_stacked(rows))
+    best = min(filter(None, layouts), key=lambda layout: layout.cost, default=None)
+    return best.lines if best else list(_stacked(rows))
 
 
-def _layout(rows: list[list[str]], is_figure: list[bool], start: int, end: int) -> list[str] | None:
+def _layout(rows: list[list[str]], is_figure: list[bool], start: int, end: int) -> _Layout | None:
     """Align the columns from `start` to `end`, with the others above and beneath, or return None."""
     indent = _GAP * bool(start)
     widths = [max(cell_len(row[column]) for row in rows) for column in range(start, end)]
@@ -90,7 +98,8 @@ def _layout(rows: list[list[str]], is_figure: list[bool], start: int, end: int) 
             lines += wrapped(beneath, indent + 2 * _GAP, indent + 3 * _GAP)
         if number == 0:
             lines += aligned(["-" * width for width in widths])
-    return lines
+    wrapped_cells = sum(cell_len(row[end - 1]) > widths[-1] for row in rows)
+    return _Layout(lines, len(lines) + _COST_OF_A_WRAPPED_CELL * wrapped_cells)
 
 
 def _stacked(rows: list[list[str]]) -> Iterator[str]:
