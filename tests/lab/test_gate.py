@@ -113,9 +113,8 @@ def run_job(repository, scratch, *, installs=False, **variables):
     return done.returncode
 
 
-@pytest.mark.parametrize(
-    ("percent", "status", "installs"), [(20, 3, False), pytest.param(0, 0, True, marks=pytest.mark.wide)]
-)
+@pytest.mark.wide
+@pytest.mark.parametrize(("percent", "status", "installs"), [(20, 3, False), (0, 0, True)])
 def test_the_example_judges_a_pull_request_of_a_fork(repository, scratch, percent, status, installs):
     work = "SELECT count(*) > 0 FROM generate_series(1, 20 * current_setting('random_page_cost')::float::int)"
     target = repository.commit("Add a workload", **{"work.sql": work})
