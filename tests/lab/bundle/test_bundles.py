@@ -165,7 +165,7 @@ def test_a_tarball_a_patch_and_an_edit_during_the_build(repository, scratch, mon
 
 
 @pytest.mark.wide
-def test_an_extension_a_mix_and_a_sweep(lab, home, installed):
+def test_an_extension_a_mix_and_a_sweep(home, lab, installed):
     shutil.copytree(EXTENSION, lab / "mine")
     (lab / "mine/.env").write_text("TOKEN=hunter2")
     (lab / "mine/customers.csv").write_text("1,hunter2")
@@ -173,7 +173,12 @@ def test_an_extension_a_mix_and_a_sweep(lab, home, installed):
     for name in "ab":
         (lab / f"{name}.pgbench").write_text("SELECT :n")
     workloads = ["size.toml", "a.pgbench@3:n=1", "b.pgbench@1"]
-    options = {"base": f"{installed},extension=mine", "sweep": "work_mem=1MB,2MB", "rounds": 3, "out": "run"}
+    options = {
+        "base": f"{installed},extension=mine",
+        "sweep": "work_mem=1MB,2MB",
+        "budget": "1ms",
+        "out": "run",
+    }
     run = library.compare("name=plain", "set.jit=off", workloads=workloads, **options)
     assert "-- weight 3\nSELECT :n\n-- weight 1" in assert_fits_a_mail(run)
     notes = " ".join(library.write_bundle("run", "b.tar.gz").manifest.notes)
