@@ -7,8 +7,10 @@ from .errors import Refused as Refused
 from .lab import bisect as bisect
 from .lab import compare as compare
 from .lab import read_run as read_run
+from .lab import run_bundle as run_bundle
 from .lab import run_study as run_study
 from .lab import series as series
+from .lab import write_bundle as write_bundle
 from .move import abort_move as abort_move
 from .move import check_move as check_move
 from .move import finish_move as finish_move

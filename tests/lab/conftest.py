@@ -45,7 +45,10 @@ def compare(lab, installed):
         options.setdefault("workloads", [name for name in files or {} if name.endswith(".sql")])
         if "rounds" not in options:
             options.setdefault("budget", "1ms")
-        return library.compare(*(variants or [installed, installed]), **options)
+        finished = library.compare(*(variants or [installed, installed]), **options)
+        text = library.format_run(finished)
+        assert max(map(len, text.splitlines())) <= 72, text  # Every kind of run must fit a mail.
+        return finished
 
     return run
 

@@ -35,6 +35,14 @@ from .sources.patches import Patch as Patch
 from .sources.patches import apply_patch as apply_patch
 from .sources.patches import keep_patch as keep_patch
 from .sources.patches import read_patches as read_patches
+from .sources.provenance import LocalHistory as LocalHistory
+from .sources.provenance import SourceChange as SourceChange
+from .sources.provenance import git_path as git_path
+from .sources.provenance import is_git_tree as is_git_tree
+from .sources.provenance import local_history as local_history
+from .sources.provenance import source_names as source_names
+from .sources.provenance import uncommitted_diff as uncommitted_diff
+from .sources.rebuilt_commits import rebuild_commits as rebuild_commits
 from .sources.trees import directory_source as directory_source
 from .spec import SETTING_NAME as SETTING_NAME
 from .spec import Spec as Spec

@@ -262,6 +262,44 @@ class Host:
 
 
 @dataclass(frozen=True)
+class WorkloadText:
+    """What a reader needs to repeat a workload. It has neither data nor passwords."""
+
+    label: str
+    notes: tuple[str, ...]
+    setup: str
+    before: str
+    run: str
+    settings: tuple[dict[str, str], ...]  # What each variant's server was started with.
+
+
+@dataclass(frozen=True)
+class OriginalResult:
+    label: str
+    measure: str
+    baseline: int  # This and the next are positions in `variants`, or for a bisection in `commits`.
+    variant: int
+    change_percent: float | None  # These three are None if only the baseline reads zero.
+    low_percent: float | None
+    high_percent: float | None
+    verdict: VerdictWord
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Original:
+    """The result that came in a bundle. Its fields are part of the bundle's format."""
+
+    results: tuple[OriginalResult, ...]
+    failed: tuple[str, ...]
+    culprits: tuple[str, ...]
+    machine: str
+    compilers: tuple[str, ...]
+    started: str
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Run:
     format_version: int
     directory: Path
@@ -276,6 +314,8 @@ class Run:
     environment: dict[str, Any]
     study: dict[str, Any]
     command: str = ""
+    workloads: tuple[WorkloadText, ...] = ()
+    original: Original | None = None  # It is there if the run repeats a bundle.
     sweeps: tuple[Axis, ...] = ()
     cliffs: tuple[Cliff, ...] = ()
     series: tuple[SeriesStep, ...] = ()
