@@ -14,6 +14,7 @@ COMMANDS = {
     "compare": ("compare:compare", "Measure whether a patch, build or setting is slower, and by how much."),
     "series": ("compare:series", "Measure what each patch of a series costs or gains."),
     "bisect": ("compare:bisect", "Find the commits that made a workload slower."),
+    "history": ("history:history", "Follow a branch's commits, and find the steps and the slow drift."),
     "run": ("compare:run", "Run a study file, or finish an interrupted run."),
     "report": ("compare:report", "Show a stored run again."),
     "dask": ("dask:app", "Set up other machines to run the measurements of a comparison."),

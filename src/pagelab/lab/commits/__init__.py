@@ -1,1 +1,1 @@
-"""Finds the commits that made a workload slower."""
+"""Finds the commits that made a workload slower, and follows a branch over time."""

@@ -8,14 +8,13 @@ import math
 from collections import Counter
 from pathlib import Path
 
-from pagelab.base.files import digest_of, free_bytes
-from pagelab.base.home import cache_directory, home_directory
-from pagelab.base.units import GB
+from pagelab.base.files import digest_of
 from pagelab.build import Revision, find_commit, is_ancestor, revisions
-from pagelab.errors import BuildFailed, PagelabError, Refused, ServerFailed
+from pagelab.errors import Refused
 from pagelab.lab.analysis.result_types import Run
 from pagelab.lab.analysis.run_summary import worsenings
 from pagelab.lab.analysis.statistics import Estimate
+from pagelab.lab.commits.failures import COMMIT_FAILURES, reason_to_skip
 from pagelab.lab.commits.search import (
     FIRST_ROUNDS,
     CommitRange,
@@ -37,8 +36,6 @@ from pagelab.lab.study.workload_files import resolve_workloads
 from pagelab.progress import Notice, report_progress, steps_prefixed
 
 DEFAULT_BUDGET_SECONDS = 300  # Each comparison gets this budget.
-_ROOM_FOR_A_BUILD_BYTES = 1 * GB
-_COMMIT_FAILURES = (BuildFailed, Refused, ServerFailed)
 
 
 def pinned_history(history: BisectEnds) -> BisectEnds:
@@ -123,7 +120,7 @@ class _Commits:
         for name, position in (("good", 0), ("bad", len(self.chain) - 1)):
             try:
                 self.check(position)
-            except _COMMIT_FAILURES as error:
+            except COMMIT_FAILURES as error:
                 message = f"at the {name} commit, {self.chain[position].short}, {error.message}"
                 raise type(error)(message, detail=error.detail, hint=error.hint) from None
 
@@ -191,16 +188,8 @@ class _Steps:
     def _check(self, position: int) -> None:
         try:
             self._commits.check(position)
-        except _COMMIT_FAILURES as error:
-            places = Path(cache_directory()), Path(home_directory())
-            if min(map(free_bytes, places)) < _ROOM_FOR_A_BUILD_BYTES:
-                raise PagelabError(
-                    f"{error.message}, and the disk is nearly full",
-                    hint="Free some space, then resume with `pagelab run` on the run's directory.",
-                ) from None
-            lines = error.detail.strip().splitlines()
-            cause = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "")
-            raise self._skip(position, f"{error.message}\n{cause}".strip()) from None
+        except COMMIT_FAILURES as error:
+            raise self._skip(position, reason_to_skip(error)) from None
 
     def _skip(self, position: int, reason: str) -> UnusableCommit:
         revision = self._commits.chain[position]

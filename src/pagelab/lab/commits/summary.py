@@ -85,10 +85,14 @@ def _culprit(confirmation: Run, step: dict[str, str], chain: list[Revision]) -> 
         )
 
 
+def merge_note(short: str) -> str:
+    return f"{short} is a merge. To look inside it, bisect from its merge base to {short}^2."
+
+
 def _merge_warnings(culprits: list[Culprit], chain: list[Revision]) -> Iterator[str]:
     for each in chain:
         if each.is_merge and any(culprit.commit == each.commit for culprit in culprits):
-            yield f"{each.short} is a merge. To look inside it, bisect from its merge base to {each.short}^2."
+            yield merge_note(each.short)
 
 
 def _unexplained_warnings(whole: tuple[Result, ...], confirmations: tuple[Result, ...]) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""A history as text, Markdown, CSV, JSON and HTML."""
