@@ -117,6 +117,10 @@ class Client(ABC):
         """Let each client run this many transactions at full speed, untimed. --steady needs this."""
         raise NotImplementedError
 
+    def run_without_waiting(self, count: int, seed: int) -> None:
+        """Do as `run_transactions`, but let no commit wait. A standby's backlog needs this."""
+        raise NotImplementedError
+
     def clean_up(self) -> None:
         """Do what must follow each operation, after the meters are read."""
 

@@ -56,6 +56,10 @@ class PgbenchClient(Client):
             self._command([*self._load_options, f"--transactions={count}"], seed, self._conninfo)
         )
 
+    def run_without_waiting(self, count: int, seed: int) -> None:
+        conninfo = make_conninfo(self._conninfo, options=f"{self.client_options} --synchronous_commit=off")
+        self._run_pgbench(self._command([*self._load_options, f"--transactions={count}"], seed, conninfo))
+
     def run_alone(self, count: int, seed: int) -> None:
         """Run one client, whose work then depends on the seed and on no other client."""
         connect = ["--connect"] if self.workload.connect else []

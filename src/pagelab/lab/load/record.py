@@ -36,6 +36,15 @@ class ReplayRecord(BaseModel):
     errors: list[tuple[str, str, int]]  # Each has a condition, a shape and a count.
 
 
+class StandbyRecord(BaseModel):
+    """What a standby adds. Its mean lag and its time for each transaction are in the samples."""
+
+    longest_lag_seconds: float
+    lag_bytes: float  # The mean.
+    replayed_bytes: int  # This and the next are of the timed backlogs.
+    replay_seconds: float
+
+
 class LoadRecord(BaseModel):
     """The field names are part of run format 2. A new field needs a default."""
 
@@ -51,3 +60,4 @@ class LoadRecord(BaseModel):
     checkpoint_kind: str = ""  # Under --steady, "spread" or "immediate" if the load writes.
     warnings: list[str] = []
     replay: ReplayRecord | None = None
+    standby: StandbyRecord | None = None

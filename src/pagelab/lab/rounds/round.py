@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+from pagelab.lab.load.standby import copy_for_standby
 from pagelab.lab.meters.selection import meters_for
 from pagelab.lab.rounds.counting import count_round
 from pagelab.lab.rounds.loads.ageing import AgedJob, age_data
@@ -134,7 +135,9 @@ class LocalRoundRunner:
         rotation = number if survey.can_rotate else 0
         # Under --steady, autovacuum may change the data even if the load does not.
         writes = survey.writes or job.workload.steady
-        with self._servers.running(job, rng, writes=writes, rotation=rotation) as sides:
+        with self._servers.running(
+            job, rng, writes=writes, rotation=rotation, before_start=copy_for_standby
+        ) as sides:
             load = LoadRound(sides, survey, pace, meters_for(job.workload), rng, show)
             return load.run(self._servers.scratch, warnings)
 

@@ -10,6 +10,8 @@ from pagelab.lab.study.workload import Workload
 
 Quantity = Literal["time", "size", "score"]  # Less is better, except for a score.
 
+LAG, REPLAY = "lag", "replay"  # A workload with a standby has these, whatever else is measured.
+
 _SUFFIXES: dict[str, Quantity] = {"time": "time", "size": "size", "higher": "score"}
 _NAMES_A_SIZE = re.compile(r"(?i)(?:^|[\W_])(?:mem|memory|allocated|size|bytes|[kmg]i?b)(?:$|[\W_])")
 _UNSEEN_IN_A_REPLAY = (WAL, MEMORY)  # Recovery writes no WAL, and has no backends.
@@ -34,6 +36,7 @@ BUILT_IN_MEASURES = {
     WAL: Measure(WAL, "bytes", "size"),
     MEMORY: Measure(MEMORY, "bytes", "size"),
 }
+_OF_A_STANDBY = [Measure(LAG, "seconds", "time"), Measure(REPLAY, "seconds", "time")]
 
 
 class Judged(Protocol):
@@ -47,6 +50,8 @@ class Judged(Protocol):
     def metrics(self) -> Sequence[str]: ...
     @property
     def is_counted(self) -> bool: ...
+    @property
+    def standby(self) -> str: ...
 
 
 def parse_metric(text: str) -> Measure:
@@ -67,7 +72,8 @@ def measures_of(workload: Judged) -> list[Measure]:
         return [BUILT_IN_MEASURES[INSTRUCTIONS]]
     unseen = _UNSEEN_IN_A_REPLAY if workload.kind == "replay" else ()
     asked = [BUILT_IN_MEASURES[name] for name in workload.measures if name not in unseen]
-    return [*asked, *metrics_of(workload)] or [BUILT_IN_MEASURES[TIME]]
+    own = [*asked, *metrics_of(workload)] or [BUILT_IN_MEASURES[TIME]]
+    return [*own, *_OF_A_STANDBY] if workload.standby else own
 
 
 def timed_and_counted(workload: Workload) -> list[Workload]:
@@ -76,6 +82,6 @@ def timed_and_counted(workload: Workload) -> list[Workload]:
         return [workload]
     timed = replace(workload, measures=tuple(name for name in workload.measures if name != INSTRUCTIONS))
     counted = replace(
-        workload, measures=(INSTRUCTIONS,), is_counted=True, is_sliced=False, steady=False, rate=0
+        workload, measures=(INSTRUCTIONS,), is_counted=True, is_sliced=False, steady=False, rate=0, standby=""
     )
-    return [timed, counted] if timed.measures or timed.metrics else [counted]
+    return [timed, counted] if timed.measures or timed.metrics or timed.standby else [counted]

@@ -18,6 +18,8 @@ OPTIONS: dict[str, Value] = {
     "connect": False,
     "rate": 0,
     "max_tries": 1,
+    "standby": False,
+    "sync_standby": False,
 }
 
 _WEIGHT = re.compile(r"(?P<name>.+?)@(?P<weight>\d+)(?P<choices>:.*)?")
@@ -81,7 +83,11 @@ def pgbench_fields(values: Mapping[str, Value], scripts: Sequence[str], subject:
         )
     if type(max_tries) is not int or not 1 <= max_tries < 2**31:
         raise Refused(f"max_tries of {subject} must be a whole number above zero", hint="1 means no retries.")
+    for name in ("standby", "sync_standby"):
+        if not isinstance(values[name], bool):
+            raise Refused(f"{name} of {subject} must be true or false", hint="Write it without quotes.")
     return {
+        "standby": "sync" if values["sync_standby"] else "async" if values["standby"] else "",
         "protocol": protocol,
         "connect": values["connect"] is True,
         "rate": rate,

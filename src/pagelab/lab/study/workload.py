@@ -79,6 +79,12 @@ class Workload:
     rate: float = 0  # Transactions a second, or 0 for as many as the server can do.
     max_tries: int = 1
     variables: dict[str, str] = field(default_factory=dict)
+    standby: Literal["", "async", "sync"] = ""
+
+    @property
+    def follows_the_wall_clock(self) -> bool:
+        """Tell whether stopping a side would distort it, as with a schedule of arrivals or a lag."""
+        return bool(self.rate or self.standby)
 
     @property
     def is_continuous(self) -> bool:

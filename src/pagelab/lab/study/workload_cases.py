@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pagelab.build import parse_spec
 from pagelab.errors import Refused, did_you_mean
 from pagelab.lab.statement_log.shapes import shape_of
 from pagelab.lab.statement_log.source import query_texts_error
@@ -16,6 +17,7 @@ from pagelab.text.sql_scripts import Origin, Statement, located, split_statement
 from pagelab.text.toml_files import Model, Value, setting_text
 
 _USUAL_TRANSACTIONS = 200
+_REPLICATION_SETTINGS = ("synchronous_standby_names", "primary_conninfo", "primary_slot_name", "hot_standby")
 _YES, _NO = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
 
 
@@ -157,7 +159,28 @@ def _fill_in(choice: WorkloadCase, values: dict[str, Value]) -> Workload:
         workload = with_log(workload, choice.logs, values, study)
     if workload.rate and not workload.is_continuous:
         raise not_continuous("rate", workload)
+    if workload.standby or (values.get("standby") is True and not _is_used("standby", file)):
+        _check_standby(workload, study)
     return replace(workload, steady=workload.steady and workload.is_continuous)
+
+
+def _is_used(parameter: str, file: WorkloadFile) -> bool:
+    return f"{{{{{parameter}}}}}" in file.model_dump_json()
+
+
+def _check_standby(workload: Workload, study: Study) -> None:
+    if not workload.is_continuous:
+        raise not_continuous("a standby", workload)
+    asked = [
+        workload.settings | study.set,
+        *(parse_spec(study.base, each).settings for each in study.variants),
+    ]
+    for settings in asked:
+        if name := next((name for name in _REPLICATION_SETTINGS if name in settings), None):
+            raise Refused(
+                f'{name} is set, which the lab controls for the standby of workload "{workload.name}"',
+                hint="Leave it out. With sync_standby, commits wait as synchronous_commit says.",
+            )
 
 
 def not_continuous(need: str, workload: Workload) -> Refused:

@@ -163,10 +163,11 @@ def _parse_choices(
     overrides: dict[str, str] = {}
     for part in filter(str.strip, choices.split(",")):
         key, has_value, text = (each.strip() for each in part.partition("="))
-        if not has_value and (key in cases or not isinstance(defaults.get(key), bool)):
+        parameter = key if key in defaults else key.replace("-", "_")
+        if not has_value and (key in cases or not isinstance(defaults.get(parameter), bool)):
             named.append(key)
             continue
-        key, text = key if key in defaults else key.replace("-", "_"), text if has_value else "on"
+        key, text = parameter, text if has_value else "on"
         if overrides.setdefault(key, text) != text:
             raise Refused(f"{subject} has both {key}={overrides[key]} and {key}={text}", hint="Give one.")
     return named, overrides

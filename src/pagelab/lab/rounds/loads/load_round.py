@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from pagelab.lab.load.client import OperationFailed
@@ -14,6 +14,7 @@ from pagelab.lab.rounds.loads.cycles import Cycles, measured_cycles
 from pagelab.lab.rounds.loads.own_clock import OwnClock
 from pagelab.lab.rounds.loads.pace import Pace
 from pagelab.lab.rounds.loads.sliced_side import SlicedSide
+from pagelab.lab.rounds.loads.standby_measurement import StandbyMeasurement, time_replays
 from pagelab.lab.rounds.loads.warm_caches import warm_caches
 from pagelab.lab.rounds.server_group import failures_of
 from pagelab.lab.runs.facts import Survey
@@ -42,6 +43,7 @@ class LoadRound:
         self._seed = rng.getrandbits(31)
         self._sides: list[SlicedSide] = []
         self._cycles: dict[SlicedSide, Cycles] = {}
+        self._standbys: dict[SlicedSide, StandbyMeasurement] = {}
         self._logs: dict[SlicedSide, TransactionLog] = {}
 
     def run(self, scratch: Path, warnings: list[str]) -> tuple[Round, list[Record]]:
@@ -54,9 +56,14 @@ class LoadRound:
             for side in self._plain_sides:
                 with failures_of(side):
                     self._sides.append(SlicedSide(side, stack, scratch, writes=self._survey.writes))
+            for sliced in self._shuffled() if self._workload.standby else ():
+                with failures_of(sliced.side):
+                    self._standbys[sliced] = StandbyMeasurement(sliced, stack, scratch, self._survey)
             before = self._read_bytes()
             self._run_loads()
             read_bytes = [now - was for now, was in zip(self._read_bytes(), before, strict=True)]
+            if self._standbys:
+                time_replays(list(self._standbys.values()), self._survey, self._pace, self._rng)
         for sliced in self._sides:
             sliced.take_back_wal()
         warnings = [*warnings, _COLD_CACHES] if caches == "cold" else warnings
@@ -104,11 +111,12 @@ class LoadRound:
         for sliced in self._shuffled():
             with failures_of(sliced.side):
                 self._begin_cycles(sliced, stack)
-                self._start_load(sliced, self._pace.warm_up_seconds + self._pace.measured_seconds)
-                while not self._is_done(sliced):
-                    sliced.keep_running(self._pace.slice_seconds, self._meters)
-                    self._show_progress()
-                self._logs[sliced] = sliced.finish()
+                with self._standbys[sliced].following() if self._standbys else nullcontext():
+                    self._start_load(sliced, self._pace.warm_up_seconds + self._pace.measured_seconds)
+                    while not self._is_done(sliced):
+                        sliced.keep_running(self._pace.slice_seconds, self._meters)
+                        self._show_progress()
+                    self._logs[sliced] = sliced.finish()
                 sliced.freezer.stop()
 
     def _shuffled(self) -> list[SlicedSide]:
@@ -159,6 +167,9 @@ class LoadRound:
                 record.timeline = clock.timeline(first, end, cycles.checkpoints.spans)
                 record.checkpoint_kind = self._pace.checkpoint_kind
                 record.warnings += [] if cycles.has_settled else [_NOT_SETTLED]
+            if self._standbys:
+                measured = sliced.slices[first].start, sliced.slices[end - 1].end
+                self._standbys[sliced].add_figures(samples, record, *measured)
             results.append((samples, record.model_dump(mode="json")))
         return results
 

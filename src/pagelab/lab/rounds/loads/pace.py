@@ -95,13 +95,13 @@ def _timed_round_seconds(job: Job) -> float:
     """Return the length of a round of two timed checkpoint cycles, one to warm up and one to measure."""
     sides = len(job.settings)
     longest = default_checkpoint_timeout(job.workload, sides) * max(map(spacing_factor, job.settings))
-    return 2 * longest * (sides if job.workload.rate else 1)
+    return 2 * longest * (sides if job.workload.follows_the_wall_clock else 1)
 
 
 def _is_unbroken(job: Job, survey: Survey) -> bool:
-    """Clients that are stopped would fall behind a fixed rate, and slow transactions need long turns."""
+    """Stops would distort a fixed rate or a standby's lag, and slow transactions need long turns."""
     is_slow = _LATENCIES_IN_A_SLICE * _latency_seconds(survey) > _LONGEST_SLICE_SECONDS
-    return bool(job.workload.rate) or (is_slow and not job.workload.steady)
+    return job.workload.follows_the_wall_clock or (is_slow and not job.workload.steady)
 
 
 def _slice_seconds(job: Job, survey: Survey) -> float:

@@ -40,7 +40,7 @@ class ServerWatch:
     """Its methods may be called only while the server is not stopped."""
 
     def __init__(self, side: Side, connection: Connection) -> None:
-        self._postmaster, self._connection = side.server.pid, connection
+        self._postmaster, self.connection = side.server.pid, connection
         # A client that is stopped may hold a lock that a query here needs.
         limit_ms = min(max(round(side.placement.timeout_seconds * 1000), 1), 2**31 - 1)
         connection.execute(f"SET lock_timeout = {limit_ms}")
@@ -57,7 +57,7 @@ class ServerWatch:
 
     def read_bytes(self) -> float:
         """Return what the sessions that have ended read into shared_buffers, from the user's relations."""
-        wait_until_alone(self._connection)
+        wait_until_alone(self.connection)
         return float(self._row(_BLOCKS_READ)[0]) * self._block_bytes
 
     def totals(self, children: list[int]) -> dict[str, float]:
@@ -70,7 +70,7 @@ class ServerWatch:
         return totals
 
     def _row(self, query: str) -> tuple[Any, ...]:
-        [row] = self._connection.execute(query).fetchall()
+        [row] = self.connection.execute(query).fetchall()
         return row
 
 

@@ -19,7 +19,7 @@ from pagelab.lab.rounds.loads.server_watch import ServerWatch, own_connection
 from pagelab.lab.rounds.loads.wal_segments import WalSegments
 
 _WATCHED_SHARE = 0.25  # If the clients get no answer in this last part of a slice, the server is stalled.
-_POLL_SECONDS = 0.001
+_POLL_SECONDS, _SAMPLE_SECONDS = 0.001, 0.01
 _LONGEST_CHECKPOINT_WAIT_SECONDS = 5
 
 
@@ -40,6 +40,7 @@ class SlicedSide:
         self.slices: list[Slice] = []
         self.seconds = 0.0  # This is the side's own clock: the sum of its slices.
         self.after_slice: Callable[[], None] = lambda: None  # It is called before the server is stopped.
+        self.sample: Callable[[], None] | None = None  # `keep_running` calls it many times in a slice.
         self.load: RunningLoad
         self._is_running = False
 
@@ -64,7 +65,11 @@ class SlicedSide:
         """Add a slice to a side that is running, without a break."""
         self._start_meters(meters)
         start = self.slices[-1].end
-        self._wait(seconds, since=time.monotonic())
+        end = time.monotonic() + seconds
+        while self.sample and end - time.monotonic() > _SAMPLE_SECONDS:
+            time.sleep(_SAMPLE_SECONDS)
+            self.sample()
+        self._wait(max(end - time.monotonic(), 0), since=time.monotonic())
         self._end_slice(start, time.monotonic(), meters)
         if self.wal:
             self.wal.keep_ahead(self.watch.wal_position())

@@ -25,6 +25,7 @@ class WalSegments:
         self._position = watch.wal_position()
         self._first = self._last = self._position // self._size
         self._longest_step = 0
+        self.of_standby: WalSegments | None = None  # Once it streams, it reads only what it has received.
         _drop_from_kernel_cache(self._path(self._first))
 
     def keep_ahead(self, position: int, expected_bytes: float = 0) -> None:
@@ -36,6 +37,8 @@ class WalSegments:
             if not self._path(number).exists():
                 self._take_spare().rename(self._path(number))
             self._last = number
+        if self.of_standby:
+            self.of_standby.keep_ahead(position, expected_bytes)
 
     def take_back(self) -> None:
         """Keep the segments for later rounds. The server must have stopped."""
