@@ -69,15 +69,15 @@ class Standby:
             )
         self._primary.execute(f"SELECT pg_create_physical_replication_slot('{_NAME}', true)")
         # Both servers stand still while other sides run, which neither may take for a lost connection.
-        source = {
-            "host": str(primary.socket_directory),
-            "port": self._primary.info.port,
-            "user": primary.superuser,
-        }
+        source = make_conninfo(
+            host=str(primary.socket_directory),
+            port=self._primary.info.port,
+            user=primary.superuser,
+            application_name=_NAME,
+            options="-c wal_sender_timeout=0",
+        )
         own = {
-            "primary_conninfo": make_conninfo(
-                **source, application_name=_NAME, options="-c wal_sender_timeout=0"
-            ),
+            "primary_conninfo": source,
             "primary_slot_name": _NAME,
             "hot_standby": "on",
             "wal_receiver_timeout": "0",

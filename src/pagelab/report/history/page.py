@@ -85,7 +85,9 @@ def _chart(history: History, trend: Trend) -> Chart:
     dots = [
         Dot(
             x.at(point.position),
-            *map(y.at, (point.change_percent, point.low_percent, point.high_percent)),
+            y.at(point.change_percent),
+            y.at(point.low_percent),
+            y.at(point.high_percent),
             f"{commit} {subject}\n{change} ({interval})",
         )
         for point, (_, commit, change, interval, subject) in zip(trend.points, rows, strict=True)
