@@ -2,7 +2,7 @@
 
     python benchmarks/history.py [history | bisect] [DIRECTORY]
 
-Every commit changes the executor's source, and five of them add instructions to the workload's path. Both commands
+Every commit changes the executor's source, and five of them add work to the workload's path. Both commands
 count instructions, so the machine need not be idle. With DIRECTORY, the repository and the runs are kept
 there, and the benchmark resumes if it is run again.
 """

@@ -8,6 +8,7 @@ import pytest
 import pagelab as library
 from pagelab.errors import Refused
 from pagelab.lab.meters.process_table import ProcessTable, process_stat
+from pagelab.lab.rounds.loads import pace
 from pagelab.lab.rounds.loads.standby_measurement import StandbyMeasurement
 from pagelab.lab.study.model import make_study
 from pagelab.lab.study.workload_files import resolve_workloads
@@ -92,17 +93,22 @@ def test_refusals(tmp_path, monkeypatch, options, said):
 
 
 @pytest.mark.wide
-def test_planted_differences_are_found_and_equal_sides_are_not_called_different(compare, installed):
-    variants = [
-        f"{installed},name=base",
-        f"{installed},name=equal",
-        f"{installed},set.recovery_min_apply_delay=300ms,name=delayed",
-        f"{installed},set.wal_consistency_checking=all,name=checking",
-    ]
-    run = compare(*variants, files={"w.toml": FILE}, workloads=["w.toml:rate=300"], rounds=16)
-    assert by_measure(run, "delayed")["lag"].verdict == "slower"
-    assert by_measure(run, "checking")["replay"].verdict == "slower"
-    assert {each.verdict for each in by_measure(run, "equal").values()} <= {"same", "unsure"}
+@pytest.mark.parametrize(
+    ("setting", "rows", "rate", "measure"),
+    [("recovery_min_apply_delay=300ms", 1, 300, "lag"), ("wal_consistency_checking=all", 200, 20, "replay")],
+)
+def test_a_planted_difference_is_found_and_equal_sides_are_not_called_different(
+    compare, installed, monkeypatch, setting, rows, rate, measure
+):
+    monkeypatch.setattr(pace, "_MOST_UNBROKEN_SECONDS", 0.5)
+    text = FILE.replace(
+        "VALUES (1, repeat('x', 100))", f"SELECT generate_series(1, {rows}), repeat('x', 100)"
+    )
+    variants = [installed, f"{installed},name=equal", f"{installed},set.{setting},name=planted"]
+    run = compare(*variants, files={"w.toml": text}, workloads=[f"w.toml:rate={rate}"], rounds=8)
+    shown = library.format_run(run)
+    assert by_measure(run, "planted")[measure].verdict == "slower", shown
+    assert {each.verdict for each in by_measure(run, "equal").values()} <= {"same", "unsure"}, shown
 
 
 @pytest.mark.wide

@@ -26,6 +26,8 @@ from pagelab.progress import Notice, Progress, report_progress, reporting_to, st
 
 _NOT_FOR_A_HISTORY = ("variants", "series", "bisect", "sweep", "primary", "profile")
 _OPTIONS_WITH_PATHS = ("workloads", "setup", "from_cluster", "base")
+_STAND_INS = ("name=reference", "name=commit")  # A study needs variants. Each commit's run has its own.
+_MAY_CHANGE = ("variants", "directory", "rounds", "budget", "margin", "timeout", "seed")
 _LOCK = "lock"
 
 
@@ -134,7 +136,7 @@ def _study_from(options: dict[str, Any], earlier: StoredHistory | None) -> Study
         kept |= {"rounds": None, "budget": None}
     if given.keys() & _OPTIONS_WITH_PATHS:
         kept |= {"directory": None}
-    study = make_study(kept | given | {"variants": ("reference", "commit")}, "this history")
+    study = make_study(kept | given | {"variants": _STAND_INS}, "this history")
     if not Path(study.directory).is_dir():
         hint = "Restore it. The history's paths are relative to it."
         raise Refused(f'the history\'s directory "{study.directory}" is gone', hint=hint)
@@ -177,8 +179,8 @@ def _is_empty(directory: Path) -> bool:
 
 
 def _check_same_inputs(stored: StoredHistory, study: Study, facts: Facts, directory: Path) -> None:
-    was, free = make_study(stored.study), {"directory", "rounds", "budget", "margin", "timeout", "seed"}
-    options = [name for name, value in study if name not in free and value != getattr(was, name)]
+    was = make_study(stored.study)
+    options = [name for name, value in study if name not in _MAY_CHANGE and value != getattr(was, name)]
     if differing := f"options ({', '.join(options)})" if options else stored.differing_input(facts):
         raise Refused(
             f'the history in "{directory}" differs from this one in its {differing}',

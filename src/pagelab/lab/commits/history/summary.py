@@ -119,7 +119,7 @@ class HistoryReader:
         alike: dict[str, dict[int, str]] = {}  # Warnings that differ only in hashes and numbers are one.
         for position, run in runs.items():
             for text in (*run.warnings, *commits[position].reason.splitlines()):
-                alike.setdefault(re.sub(r"[0-9a-f]{12}|\d+", "", text), {})[position] = text
+                alike.setdefault(re.sub(r"[0-9a-f]{12}|\d[\d, ]*", "", text), {})[position] = text
         for texts in alike.values():
             (position, text), *more = texts.items()
             yield f"At {commits[position].short}{f' and {len(more)} more' * bool(more)}: {text}"

@@ -31,6 +31,11 @@ _FALLS_BEHIND = (
     'The standby of "{}" was far behind when the load ended. Its lag may grow for as long as the load runs, '
     "so that figure reflects the length of a round. Give a rate that it can follow."
 )
+_SHORTEST_CLEAR_REPLAY_SECONDS = 0.005
+_SHORT_REPLAY = (
+    "A backlog was replayed in under 5 ms, so the time to wake the standby is a notable part of replay, and "
+    "a change in it is understated. Give the load more clients or larger transactions."
+)
 
 
 class StandbyMeasurement:
@@ -100,6 +105,8 @@ class StandbyMeasurement:
         )
         if self._catch_up_seconds > _LONGEST_CATCH_UP_IN_ROUNDS * (end - start):
             record.warnings.append(_FALLS_BEHIND.format(self.sliced.side.placement.label))
+        if self._replay_seconds < _BACKLOGS * _SHORTEST_CLEAR_REPLAY_SECONDS:
+            record.warnings.append(_SHORT_REPLAY)
 
     def _sample(self) -> None:
         self._lags.append((time.monotonic(), self._standby.lag()))
