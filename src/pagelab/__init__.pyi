@@ -6,9 +6,12 @@ from .errors import PagelabError as PagelabError
 from .errors import Refused as Refused
 from .lab import bisect as bisect
 from .lab import compare as compare
+from .lab import history as history
+from .lab import read_history as read_history
 from .lab import read_run as read_run
 from .lab import run_study as run_study
 from .lab import series as series
+from .lab import update_history as update_history
 from .move import abort_move as abort_move
 from .move import check_move as check_move
 from .move import finish_move as finish_move
@@ -23,6 +26,7 @@ from .registry.builds import list_builds as list_builds
 from .registry.clusters import build_for as build_for
 from .regress import check_build as check_build
 from .report import format_advice as format_advice
+from .report import format_history as format_history
 from .report import format_run as format_run
 from .report import save_picture as save_picture
 from .server import create_cluster as create_cluster

@@ -10,6 +10,14 @@ from .analysis.result_types import Run as Run
 from .analysis.result_types import SeriesStep as SeriesStep
 from .analysis.result_types import with_measure as with_measure
 from .analysis.statistics import Verdict as Verdict
+from .commits.history.follow import history as history
+from .commits.history.follow import read_history as read_history
+from .commits.history.follow import update_history as update_history
+from .commits.history.results import Drift as Drift
+from .commits.history.results import History as History
+from .commits.history.results import HistoryStep as HistoryStep
+from .commits.history.results import Trend as Trend
+from .commits.history.store import holds_history as holds_history
 from .data.cluster_settings import configured_settings as configured_settings
 from .experiment import run_experiment as run_experiment
 from .load.answers import ROWS_DIFFER as ROWS_DIFFER

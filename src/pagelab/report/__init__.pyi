@@ -10,6 +10,7 @@ from .conversion import size_table as size_table
 from .conversion import with_cutover as with_cutover
 from .forecast import sort_tables as sort_tables
 from .forecast import vacuum_table as vacuum_table
+from .history.forms import format_history as format_history
 from .inspection import control_text as control_text
 from .inspection import damage_table as damage_table
 from .inspection import database_table as database_table

@@ -6,6 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import pagelab
+from pagelab.cli.commands.history import is_history, report_history, resume_history
 from pagelab.cli.lab_options import (
     NO_RUN_OPTIONS,
     NO_STUDY_OPTIONS,
@@ -104,6 +105,8 @@ def run(
         budget: Measure for about this long, whatever the file says.
         rounds: Measure exactly this many rounds, instead of --budget.
     """
+    if is_history(study):
+        return resume_history(study, running, budget=budget, rounds=rounds)
     with progress_display():
         finished = pagelab.run_study(study, budget=budget, rounds=rounds, **running.arguments())
     return running.conclude(finished)
@@ -117,6 +120,9 @@ def report(
     Args:
         directory: The run's directory.
     """
+    if is_history(directory):
+        report_history(directory, "json" if json else format, picture=picture)
+        return
     stored = pagelab.read_run(directory)
     if picture:
         pagelab.save_picture(stored, picture)

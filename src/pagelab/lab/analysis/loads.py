@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pagelab.lab.analysis.changes import LEAST_CHANGE_PERCENT
 from pagelab.lab.analysis.result_types import Change, Measured, Result
+from pagelab.lab.analysis.standbys import standby_figures
 from pagelab.lab.analysis.statistics import Estimate, Total, estimate, ratios_of_totals
 from pagelab.lab.analysis.transactions import PERCENTILES, RATE, Transactions
 from pagelab.lab.load.record import LoadRecord
@@ -111,7 +112,9 @@ def with_rate(result: Result, rate: float) -> Result:
 
 def _with_reads(side: Measured, records: Sequence[LoadRecord]) -> Measured:
     read_bytes = sum(record.read_bytes for record in records) / len(records)
-    return replace(side, counters=side.counters | {"read_bytes": read_bytes})
+    return replace(
+        side, counters=side.counters | {"read_bytes": read_bytes}, standby=standby_figures(records)
+    )
 
 
 def _over_cycles(side: Measured, records: Sequence[LoadRecord], names: list[str], shown: int) -> Measured:

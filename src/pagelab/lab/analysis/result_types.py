@@ -61,6 +61,7 @@ class Measured:
     )  # For the rate and latencies.
     copy: dict[str, float] = field(default_factory=dict)  # The rows and bytes that COPY moves in a second.
     timeline: Timeline | None = None  # Under --steady, of the round that had the slowest transaction.
+    standby: dict[str, float] = field(default_factory=dict)  # Its rate of replay, and more about its lag.
 
 
 @dataclass(frozen=True)

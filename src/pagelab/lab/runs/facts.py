@@ -80,6 +80,7 @@ class StoredWorkload(Stored):
     rate: float = stored_as("rate", 0)
     max_tries: int = stored_as("max_tries", 1)
     variables: dict[str, str] = stored_as("variables", {})
+    standby: str = stored_as("standby", "")
 
 
 class StoredTuning(Stored):

@@ -109,7 +109,7 @@ class Tuner:
             _check_names(of_workload, known, f'workload "{workload.label}"')
             inherited = {name: value for name, value in of_cluster.items() if name in known}
             given.append(of_lab | inherited | of_workload | cache | direct | variant.spec.settings)
-        self._check_memory(given)
+        self._check_memory(given, 2 if workload.standby else 1)
         shown = [self._read_settings(position, settings) for position, settings in enumerate(given)]
         asked = [dict(settings) for settings in given]
         for position in range(1, len(given)):
@@ -177,8 +177,8 @@ class Tuner:
             self._answers[key] = {name: Setting(*fields) for name, *fields in rows}
         return self._answers[key]
 
-    def _check_memory(self, given: list[dict[str, str]]) -> None:
-        needs = [self._shared_memory_bytes(position, settings) for position, settings in enumerate(given)]
+    def _check_memory(self, given: list[dict[str, str]], servers_a_side: int) -> None:
+        needs = [self._shared_memory_bytes(*side) for side in enumerate(given)] * servers_a_side
         if sum(needs) > (available := available_memory_bytes()):
             raise Refused(
                 "the servers together need more memory than this machine has",

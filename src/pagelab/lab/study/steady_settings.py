@@ -39,8 +39,8 @@ def spacing_factor(settings: Mapping[str, str]) -> int:
 
 
 def stretch_of(workload: Workload, sides: int) -> int:
-    """Return how many seconds pass for each one that a side runs. At a fixed rate it runs without a break."""
-    return 1 if workload.rate else sides
+    """Return how many seconds pass for each one that a side runs. Some loads run without a break."""
+    return 1 if workload.follows_the_wall_clock else sides
 
 
 def default_checkpoint_timeout(workload: Workload, sides: int) -> int:

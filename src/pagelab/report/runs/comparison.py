@@ -11,6 +11,7 @@ from pagelab.report.runs.pgbench_load import cycle_tables, load_table
 from pagelab.report.runs.profiles import profile_tables
 from pagelab.report.runs.replays import replay_tables
 from pagelab.report.runs.series_and_bisection import step_tables
+from pagelab.report.runs.standbys import standby_tables
 from pagelab.report.runs.sweeps import sweep_tables
 from pagelab.report.runs.wording import (
     FORECAST_POINT,
@@ -53,6 +54,7 @@ def run_tables(run: Run) -> list[Table]:
         _verdict_table(run, layout),
         *([load] if load.rows else []),
         *cycle_tables(run, names),
+        *standby_tables(run, names),
         *replay_tables(run, names),
         *copy_tables(run, names),
         *sweep_tables(run, names),

@@ -12,6 +12,7 @@ from pagelab.report.runs import (
     pgbench_load,
     profiles,
     replays,
+    standbys,
     wording,
 )
 from pagelab.report.runs.html import details, flames, steps, sweeps, timelines, verdicts
@@ -37,7 +38,7 @@ def _environment() -> jinja2.Environment:
         finalize=_shown,
     )
     helpers = [copy_rates, counted_functions, counters, details, flames, pgbench_load, profiles]
-    helpers += [replays, steps, sweeps, timelines, verdicts, wording]
+    helpers += [replays, standbys, steps, sweeps, timelines, verdicts, wording]
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in helpers}
     environment.filters |= {"seconds": format_seconds, "text": cell_text, "tone": _tone}
     return environment
