@@ -14,6 +14,7 @@ COMMANDS = {
     "compare": ("compare:compare", "Measure whether a patch, build or setting is slower, and by how much."),
     "series": ("compare:series", "Measure what each patch of a series costs or gains."),
     "bisect": ("compare:bisect", "Find the commits that made a workload slower."),
+    "history": ("history:history", "Follow a branch's commits, and find the steps and the slow drift."),
     "run": ("compare:run", "Run a study file, repeat a bundle, or finish an interrupted run."),
     "report": ("compare:report", "Show a stored run again, or write it as a bundle for others to repeat."),
     "dask": ("dask:app", "Set up other machines to run the measurements of a comparison."),
@@ -22,6 +23,8 @@ COMMANDS = {
     "advise": ("advise:advise", "Find out which block size suits a cluster's data and queries."),
     "probe": ("probe:probe", "Find out whether a page write can be torn on this storage."),
     "forecast": ("forecast:app", "Predict what a sort or a vacuum will do, or the WAL at another size."),
+    "completion": ("manual:completion", "Print a script that completes commands in bash, zsh or fish."),
+    "man": ("manual:man", "Print the man page."),
 }
 
 

@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 import pagelab
 from pagelab.cli.bundle_options import NO_BUNDLE_OPTIONS, BundleOptions
+from pagelab.cli.commands.history import is_history, report_history, resume_history
 from pagelab.cli.gate import exit_status
 from pagelab.cli.lab_options import (
     NO_RUN_OPTIONS,
@@ -113,6 +114,9 @@ def run(
     """
     from pagelab.lab import is_bundle
 
+    if is_history(study):
+        repeating.refuse_if_given(study)
+        return resume_history(study, running, budget=budget, rounds=rounds)
     options = running.arguments()
     if is_bundle(study):
         repetition = repeating.confirmed(study, budget=budget, rounds=rounds, profile=options.pop("profile"))
@@ -150,6 +154,9 @@ def report(
 
     if (upstream or allow) and not bundle:
         raise Refused("--upstream and --allow are for a bundle", hint="Add --bundle FILE.")
+    if is_history(directory):
+        others = {"picture": picture, "bundle": bundle, "fail_on_unsure": fail_on_unsure}
+        return report_history(directory, "json" if json else format, fail_on_slower=fail_on_slower, **others)
     stored = pagelab.read_run(directory)
     if picture:
         pagelab.save_picture(stored, picture)

@@ -6,11 +6,10 @@ if all the affected declarations are of those kinds. Whatever is not understood 
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
-
-import numpy as np
 
 MARKER = "@pagelab@"
 
@@ -51,8 +50,8 @@ def reach_of_marker(preprocessed: bytes) -> Reach:
     waiting, names = [marker], {marker}
     affected: dict[int, bytes] = {}
     while waiting:
-        numbers = np.searchsorted(ends, list(_places_of(waiting.pop(), text)), "right").tolist()
-        for number in set(numbers).difference(affected):
+        numbers = {bisect_right(ends, place) for place in _places_of(waiting.pop(), text)}
+        for number in numbers.difference(affected):
             affected[number] = text[ends[number - 1] if number else 0 : ends[number]].strip()
             introduced = _names_if_without_code(affected[number])
             if introduced is None:
@@ -70,6 +69,8 @@ def _places_of(name: bytes, text: bytes) -> Iterator[int]:
 
 def _ends_of_declarations(text: bytes) -> list[int]:
     """Return the offset after each declaration: a semicolon, or a function's body, outside all braces."""
+    import numpy as np  # Every command's help would otherwise wait for it.
+
     characters = np.frombuffer(text, np.uint8)
     places = np.flatnonzero((characters == ord("{")) | (characters == ord("}")) | (characters == ord(";")))
     marks = characters[places]

@@ -13,6 +13,7 @@ from pagelab.report.runs import (
     pgbench_load,
     profiles,
     replays,
+    standbys,
     wording,
 )
 from pagelab.report.runs.html import details, flames, steps, sweeps, timelines, verdicts
@@ -38,7 +39,7 @@ def _environment() -> jinja2.Environment:
         finalize=_shown,
     )
     helpers = [copy_rates, counted_functions, counters, details, flames, pgbench_load, profiles]
-    helpers += [beside_original, replays, steps, sweeps, timelines, verdicts, wording]
+    helpers += [beside_original, replays, standbys, steps, sweeps, timelines, verdicts, wording]
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in helpers}
     environment.filters |= {"seconds": format_seconds, "text": cell_text, "tone": _tone}
     return environment
