@@ -2,6 +2,7 @@ from .advice import advise as advise
 from .build import ensure_build as ensure_build
 from .convert import check_conversion as check_conversion
 from .convert import convert_cluster as convert_cluster
+from .debian import package_build as package_build
 from .errors import PagelabError as PagelabError
 from .errors import Refused as Refused
 from .lab import bisect as bisect

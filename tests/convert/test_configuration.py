@@ -64,7 +64,9 @@ def test_a_debian_layout_becomes_self_contained(old_with, scratch, bindir, pagel
     assert "archive" in [one["kind"] for one in done["warnings"]]
     assert not (scratch / "archived").exists()
     unit = dict(line.split("=", 1) for line in done["systemd_unit"].splitlines() if "=" in line)
-    assert output_of("env", unit["Environment"], *shlex.split(unit["ExecStart"]), "-Cblock_size") == "4096"
+    assert (
+        output_of("env", *shlex.split(f"{unit['Environment']} {unit['ExecStart']}"), "-Cblock_size") == "4096"
+    )
     assert [(new / name).read_text() for name in ("conf-files/server.key", "certificate.crt")] == [
         "secret",
         "mine",

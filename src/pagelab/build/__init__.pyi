@@ -2,6 +2,7 @@ from .builder import check_buildable as check_buildable
 from .builder import ensure_build as ensure_build
 from .builder import ensure_objects as ensure_objects
 from .builder import named_or_built as named_or_built
+from .compile.make import BuildLog as BuildLog
 from .compile.make import suits_make as suits_make
 from .compile.make import work_directory as work_directory
 from .compile.recipe import Recipe as Recipe
@@ -18,10 +19,17 @@ from .installs import Install as Install
 from .installs import ensure_install as ensure_install
 from .installs import find_bindir as find_bindir
 from .installs import find_pgxs as find_pgxs
+from .inventory import copy_install as copy_install
+from .inventory import expected_major as expected_major
 from .inventory import export_build as export_build
 from .inventory import find_build as find_build
 from .inventory import matching_builds as matching_builds
 from .inventory import remove_build as remove_build
+from .links import advance_links as advance_links
+from .links import lasting_bindir as lasting_bindir
+from .links import links_directory as links_directory
+from .origin import Origin as Origin
+from .origin import origin_of as origin_of
 from .prune import prune_cache as prune_cache
 from .shims import write_shims as write_shims
 from .sources.git_history import Revision as Revision

@@ -1,6 +1,7 @@
 """Find, copy and remove the builds that exist. Nothing here compiles."""
 
 import os
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -13,7 +14,9 @@ from pagelab.build.compile.recipe import lineage_of
 from pagelab.build.compile.relink import objects_directory
 from pagelab.build.dependents import clusters_that_need, programs_running
 from pagelab.build.extensions.pgxs import extended_lineage, extensions_of
+from pagelab.build.links import advance_links
 from pagelab.build.sources.patches import read_patches
+from pagelab.build.sources.releases import choose_release
 from pagelab.build.sources.trees import user_source
 from pagelab.build.spec import Spec, parse_spec
 from pagelab.errors import PagelabError, Refused
@@ -49,6 +52,13 @@ def matching_builds(spec: Spec) -> list[Build]:
     ]
 
 
+def expected_major(spec: Spec) -> int | None:
+    """Return the major version of a SPEC's build, if it is known without compiling."""
+    if named := re.match(r"\d+", spec.pg or spec.stock):
+        return int(named[0])
+    return None if spec.source or spec.bindir else int(choose_release("").partition(".")[0])
+
+
 def remove_build(spec: str) -> Build:
     """Delete a build, unless a known cluster needs it or a running program uses it."""
     build, *others = _named_or_matching(spec)
@@ -81,6 +91,7 @@ def remove_build(spec: str) -> Build:
                 detail="Another pagelab is working with it.",
                 hint="Wait for that to end. Nothing was removed.",
             )
+        advance_links(leaving=build)
         Path(build.directory, MANIFEST).unlink()
     remove_tree(Path(build.directory))
     if build.objects and all(other.objects != build.objects for other in list_builds()):
@@ -99,8 +110,7 @@ def export_build(build: Build, prefix: str | Path) -> Path:
         raise Refused(f'"{prefix}" is not empty', hint="Choose a new directory. Nothing was changed.")
     with scratch_directory(target if target.exists() else make_public_directory(target.parent)) as scratch:
         copy = scratch / "pgsql"
-        pagelab_files = shutil.ignore_patterns(MANIFEST, KEPT_EXTENSIONS)
-        shutil.copytree(build.directory, copy, symlinks=True, ignore=pagelab_files)
+        copy_install(build, copy)
         sync_filesystem(copy)
         if not target.exists():
             copy.rename(target)
@@ -108,6 +118,12 @@ def export_build(build: Build, prefix: str | Path) -> Path:
             for part in sorted(copy.iterdir(), key=lambda path: path.name == "bin"):
                 part.rename(target / part.name)
     return target / "bin"
+
+
+def copy_install(build: Build, target: Path) -> None:
+    """Copy what a build installed, without pagelab's own files."""
+    pagelab_files = shutil.ignore_patterns(MANIFEST, KEPT_EXTENSIONS)
+    shutil.copytree(build.directory, target, symlinks=True, ignore=pagelab_files)
 
 
 def _named_or_matching(text: str) -> list[Build]:

@@ -9,11 +9,13 @@ from typing import Unpack
 
 from pagelab.base.accounts import StrPath
 from pagelab.base.units import parse_block_size
+from pagelab.build import find_bindir
 from pagelab.convert.old_cluster.opening import at_rest, require_stopped
 from pagelab.convert.preflight.locations import require_new_place
 from pagelab.convert.preflight.new_server import NewServer, preparing_new_server
 from pagelab.convert.request import Options, Request, checked_jobs, find_cluster, make_request
 from pagelab.convert.results import Check, Conversion, Survey
+from pagelab.debian import check_registration
 from pagelab.progress import Progress, reporting_to
 
 
@@ -69,5 +71,8 @@ def _convert(request: Request) -> Conversion:
 def _opened(request: Request) -> Iterator[tuple[Path, Callable[[], NewServer]]]:
     require_stopped(request.old)
     require_new_place(request)
+    if request.debian_cluster is not None:
+        bindir = find_bindir(request.spec.bindir) if request.spec.bindir else None
+        check_registration(request.control.major, request.debian_cluster, request.new, bindir, request.old)
     with preparing_new_server(request) as wait_for_server, at_rest(request.old) as source:
         yield source, wait_for_server

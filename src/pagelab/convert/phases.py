@@ -22,7 +22,18 @@ from pagelab.convert.plan import Plan, make_plan
 from pagelab.convert.preflight.cluster_checks import cluster_findings
 from pagelab.convert.preflight.new_server import NewServer
 from pagelab.convert.request import ACCEPTABLE, DEFAULT_WORK_MEM_BYTES, Request
-from pagelab.convert.results import Blocked, Check, Conversion, Finding, Survey, in_order, split_accepted
+from pagelab.convert.results import (
+    Blocked,
+    Check,
+    Conversion,
+    Finding,
+    Survey,
+    in_order,
+    sentence,
+    split_accepted,
+)
+from pagelab.debian import DebianCluster, register
+from pagelab.errors import PagelabError, from_os_error
 from pagelab.geometry import Geometry
 from pagelab.storage import DamagedCatalog, announce_compilation, seconds_spent_compiling
 from pagelab.storage.rewrite import Files, compile_remaining_kernels
@@ -54,7 +65,7 @@ def convert(
         ):
             if blocker := next(blockers, None):
                 raise Blocked([blocker])
-    install = plan.new_server.install
+    install, registered = plan.new_server.install, _register(plan, request.new)
     return Conversion(
         **_survey_fields(plan.pages, log, [], plan.warnings),
         old=request.old,
@@ -72,6 +83,7 @@ def convert(
         unverified=in_order(log.unverified),
         seconds=time.monotonic() - started,
         left_behind=left_behind(request.old),
+        debian_cluster=registered,
     )
 
 
@@ -122,6 +134,23 @@ def _fill(
         skeleton.write_configuration(staging, plan.configuration.carried_files)
         yield from finish_cluster(plan, staging, log, finishing)
     skeleton.write_configuration(staging, plan.configuration.files)
+
+
+def _register(plan: Plan, new: Path) -> DebianCluster | None:
+    if (name := plan.request.debian_cluster) is None:
+        return None
+    install, old_configuration = plan.new_server.install, plan.configuration.source.parent
+    is_debians = (old_configuration / "start.conf").exists()
+    try:
+        environment = old_configuration / "environment" if is_debians else None
+        return register(new, name, install.build or install.bindir, environment_file=environment)
+    except (OSError, PagelabError) as error:
+        cause = from_os_error(error) if isinstance(error, OSError) else error
+        raise PagelabError(
+            f'"{new}" is converted, but could not be registered with Debian\'s tools',
+            detail=f"{sentence(cause.message)} {cause.detail}".strip(),
+            hint="It is complete, and pg_ctl can start it. The old cluster is unchanged.",
+        ) from None
 
 
 def _rehearse(plan: Plan, measured: RelationLog, log: RelationLog, finishing: Finishing) -> list[Finding]:

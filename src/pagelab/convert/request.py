@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     verify: bool
     jobs: int | None
     work_mem: str | int
+    debian_cluster: str | None
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Request:
     verify: bool
     jobs: int | None
     work_mem_bytes: int
+    debian_cluster: str | None
     uses_up_old: bool = False  # The old cluster is a scratch copy, which need not survive.
 
 
@@ -92,6 +94,7 @@ def make_request(old: StrPath, new: StrPath | None, options: Options) -> Request
         verify=options.get("verify", False),
         jobs=checked_jobs(options.get("jobs")),
         work_mem_bytes=_work_mem(options.get("work_mem", DEFAULT_WORK_MEM_BYTES)),
+        debian_cluster=options.get("debian_cluster"),
     )
 
 

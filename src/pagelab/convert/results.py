@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pagelab.debian import DebianCluster
 from pagelab.errors import Refused
 from pagelab.storage import Relation
 
@@ -124,3 +125,4 @@ class Conversion(Survey):
     unverified: tuple[Finding, ...]  # What --verify could not check, or could check only in part.
     seconds: float
     left_behind: tuple[str, ...]
+    debian_cluster: DebianCluster | None

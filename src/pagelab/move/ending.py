@@ -63,6 +63,8 @@ def end(move: Move, phase: Literal["finishing", "aborting"]) -> MoveStatus:
             _after_follower_failed(sides, error)
     if move.leader == "source":
         new_server.signal_server(move, "stop")
+        if registered := move.debian_cluster:
+            registered.keep_from_starting_at_boot()
     discard_copy(move.work_directory)
     discard_partial(move.new)
     move.record(phase="finished" if phase == "finishing" else "aborted")

@@ -7,6 +7,7 @@ from pagelab.base.accounts import StrPath, server_account
 from pagelab.base.files import make_public_directory, require_makeable
 from pagelab.build import ensure_install
 from pagelab.convert import Blocked, bindir_for_format, convert_scratch_copy, is_free
+from pagelab.debian import registered_ports
 from pagelab.dispatch.launch import REACH_HINT
 from pagelab.errors import Refused
 from pagelab.move.copying import new_server
@@ -71,6 +72,7 @@ def _begun(plan: Plan) -> Move:
         raise Refused(
             f"port {request.port} is in use", hint="Choose another with --port; nothing was changed."
         )
+    plan.check_debian_cluster()
     blockers, warnings = findings(plan)
     if blockers:
         raise Blocked(blockers)
@@ -81,6 +83,7 @@ def _begun(plan: Plan) -> Move:
     for warning in warnings:
         report_progress(Notice(f"warning: {warning}"))
     report_progress(Notice("\n  ".join(["Until the move ends, the source gets:", *plan.changes()])))
+    reserved_ports = registered_ports().values() if request.debian_cluster else ()
     move = Move(
         request.new,
         os.urandom(4).hex(),
@@ -92,7 +95,8 @@ def _begun(plan: Plan) -> Move:
         plan.max_wal_bytes,
         has_way_back=NO_WAY_BACK not in request.accepted,
         bindir="" if install.build else str(install.bindir),
-        port=request.port or free_port(source.number("port") + 1),
+        port=request.port or free_port(source.number("port") + 1, reserved_ports),
+        debian_name=request.debian_cluster or "",
     )
     save_password(move.directory, "source", source.password)
     move.record()
@@ -103,6 +107,14 @@ def _resumed(plan: Plan, move: Move) -> Move:
     if plan.source.system_identifier != move.system_identifier:
         hint = "Give the same source, or end that move with `pagelab move abort`."
         raise Refused(f'a move from another source to "{move.new}" is under way', hint=hint)
+    if plan.request.debian_cluster not in (None, move.debian_name):
+        if move.debian_cluster or move.phase not in STARTING_PHASES:
+            hint = "Give the options that it was started with, or end it with `pagelab move abort`."
+            raise Refused(
+                f'--debian-cluster cannot be changed for the move to "{move.new}" any more', hint=hint
+            )
+        plan.check_debian_cluster()
+        move.record(debian_name=plan.request.debian_cluster)
     save_password(move.directory, "source", plan.source.password)
     move.record(source=plan.source.parameters)
     return move
@@ -144,6 +156,8 @@ def _follow(move: Move, *, needs_statistics: bool) -> None:
     if not move.is_set_up:
         new_server.set_up(move)
         move.record(is_set_up=True)
+    if move.debian_name and move.phase == "starting":
+        new_server.register_with_debian(move)
     new_server.ensure_running(move)
     with sides_of(move) as sides:
         if move.phase == "starting":

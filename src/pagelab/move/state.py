@@ -15,11 +15,12 @@ from typing import Any, Literal, Self
 
 from pagelab.base.accounts import StrPath, server_account
 from pagelab.base.files import make_public_directory, sync_directory, write_atomically, write_json
+from pagelab.debian import DebianCluster
 from pagelab.errors import Corrupt, Refused, unreadable
 from pagelab.registry.builds import read_record
 
 NAME = "pagelab_move"  # The name of the schema, publication, subscription and role that a move makes.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks the fields for Debian, whose defaults suit it.
 
 SideName = Literal["source", "new"]
 Phase = Literal[
@@ -63,6 +64,8 @@ class Move:
     # For each database, the OIDs of the tables whose replica identity is changed, and what it was.
     identities_before: dict[str, dict[str, str]] = field(default_factory=dict)
     bindir: str = ""  # It is empty if pagelab chooses the build at each start.
+    debian_name: str = ""  # The name under which the new cluster is to be registered with Debian's tools.
+    debian_configuration: str = ""  # Its directory there. It is recorded just before it is made.
     is_set_up: bool = False  # The new cluster is closed, and has the move's role.
     port: int | None = None
     socket_directory: str | None = None
@@ -100,6 +103,15 @@ class Move:
     @property
     def work_directory(self) -> Path:
         return self.directory / "copy"
+
+    @property
+    def debian_cluster(self) -> DebianCluster | None:
+        """Return the new cluster as Debian's tools know it, if they do."""
+        if not self.debian_configuration:
+            return None
+        directory = Path(self.debian_configuration)
+        cluster = DebianCluster(int(directory.parent.name), directory.name, directory)
+        return cluster if cluster.holds(self.new) else None
 
     @property
     def follower(self) -> SideName:

@@ -10,6 +10,7 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from pagelab.base.accounts import StrPath
+from pagelab.debian import DebianCluster
 from pagelab.move.copying import new_server
 from pagelab.move.replication.lag import lag_and_held_bytes
 from pagelab.move.replication.stoppage import NO_WORKER, stoppage
@@ -33,6 +34,7 @@ class MoveStatus:
     socket_directory: str | None
     max_wal_bytes: int
     pause_seconds: float | None
+    debian_cluster: DebianCluster | None
     lag_bytes: int | None = None
     held_wal_bytes: int | None = None
     stopped_because: str | None = None
@@ -55,6 +57,7 @@ def status_of(move: Move) -> MoveStatus:
         move.socket_directory,
         move.max_wal_bytes,
         move.pause_seconds,
+        move.debian_cluster,
     )
     if move.phase in ENDED_PHASES:
         return status

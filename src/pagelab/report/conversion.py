@@ -1,17 +1,19 @@
 """Words a check or a conversion: sizes, findings, and how to start the new cluster or go back."""
 
+import re
 import shlex
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from pathlib import Path
 
 from pagelab.base.accounts import current_account
 from pagelab.base.home import home_directory
 from pagelab.base.units import exact_size, format_seconds, format_size, short_size
 from pagelab.convert import Check, Conversion, Finding, RelationSize, Survey
 from pagelab.report.tables.table import Table
-from pagelab.server import start_command
+from pagelab.server import start_command, stop_command
 
 _MOST_OF_A_KIND = 20
 _TABLES, _CHUNKS, _TREES, _OTHER_INDEXES, _REBUILT, _SEQUENCES, _CATALOGS = _GROUPS = (
@@ -124,8 +126,8 @@ def headline(done: Conversion) -> str:
 def commands(done: Conversion, pagelab: Sequence[str]) -> dict[str, str]:
     pg_ctl = [*pagelab, "exec", "pg_ctl"] if done.build else [str(done.bindir / "pg_ctl")]
     words = {
-        "start": start_command(pg_ctl, done.new),
-        "stop": [*pg_ctl, "-D", str(done.new), "stop"],
+        "start": start_command(pg_ctl, done.new, done.debian_cluster),
+        "stop": stop_command(pg_ctl, done.new, done.debian_cluster),
         "convert_back": [*pagelab, "convert", str(done.new), "DIR", *_way_back(done)],
     }
     return {name: shlex.join(command) for name, command in words.items()}
@@ -140,31 +142,52 @@ def _way_back(done: Conversion) -> Iterator[str]:
 
 
 def systemd_unit(done: Conversion) -> str:
-    def word(path: object) -> str:
-        text = str(path).replace("%", "%%").replace("$", "$$")
-        escaped = text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-        return text if shlex.quote(text) == text else f'"{escaped}"'
-
     if done.build:  # pagelab chooses the build at each start, so that a minor update takes effect.
         user, program = current_account().name, [sys.executable, "-m", "pagelab", "exec", "postgres"]
-        environment = [f"Environment={word(f'PAGELAB_HOME={home_directory()}').replace('$$', '$')}"]
+        home, programs = [f"PAGELAB_HOME={home_directory()}"], [Path(home_directory()), Path(sys.prefix)]
     else:
-        user, program, environment = done.owner, [str(done.bindir / "postgres")], []
+        user, program, home, programs = done.owner, [str(done.bindir / "postgres")], [], [done.bindir]
+    configuration = done.debian_cluster.configuration if done.debian_cluster else done.new
+    outside = [
+        path for path in (done.new / "pg_wal", *sorted(done.new.glob("pg_tblspc/*"))) if path.is_symlink()
+    ]
+    mounts = dict.fromkeys([done.new, *(path.resolve() for path in outside), configuration, *programs])
+    # The postmaster is protected from the OOM killer. These two make its children give that up.
+    environment = [*home, "PG_OOM_ADJUST_FILE=/proc/self/oom_score_adj", "PG_OOM_ADJUST_VALUE=0"]
+    # systemd expands variables in a command's arguments, but not in its program.
+    arguments = [_unit_word(word).replace("$", "$$") for word in (*program[1:], "-D", configuration)]
     return "\n".join([
         "[Unit]",
         f"Description=PostgreSQL with {exact_size(done.block_size)} blocks",
         "After=network.target",
+        f"RequiresMountsFor={' '.join(map(_unit_word, mounts))}",
         "[Service]",
+        *(["Type=notify", "TimeoutStartSec=infinity"] if _notifies_systemd(done.bindir) else []),
         f"User={user}",
-        *environment,
-        f"ExecStart={' '.join(map(word, program))} -D {word(done.new)}",
+        f"Environment={' '.join(map(_unit_word, environment))}",
+        f"ExecStart={' '.join([_unit_word(program[0]), *arguments])}",
         "ExecReload=/bin/kill -HUP $MAINPID",
         "KillMode=mixed",
         "KillSignal=SIGINT",
         "TimeoutStopSec=infinity",
+        "OOMScoreAdjust=-900",
+        "OOMPolicy=continue",  # The postmaster recovers from the loss of a child; systemd would stop it.
         "[Install]",
         "WantedBy=multi-user.target",
     ])  # fmt: skip
+
+
+def _unit_word(path: object) -> str:
+    text = str(path).replace("%", "%%")
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return text if shlex.quote(text) == text else f'"{escaped}"'
+
+
+def _notifies_systemd(bindir: Path) -> bool:
+    """Tell whether the server was configured --with-systemd. A package may have come without its headers."""
+    for header in bindir.parent.glob("include/**/server/pg_config.h"):
+        return re.search(rb"(?m)^#define\s+USE_SYSTEMD\b", header.read_bytes()) is not None
+    return b"\0sd_notify\0" in (bindir / "postgres").read_bytes()
 
 
 def _cutover_text(done: Conversion, pagelab: Sequence[str]) -> str:
@@ -173,11 +196,25 @@ def _cutover_text(done: Conversion, pagelab: Sequence[str]) -> str:
     how = f': write "manual" in {start_file}' if start_file.exists() else ""
     has_subscriptions = any(one.kind == "subscriptions" for one in done.warnings)
     caveat = " That holds until you enable a subscription." if has_subscriptions else ""
-    unit = systemd_unit(done).replace("\n", "\n  ")
+    at_boot = ""
+    if registered := done.debian_cluster:
+        start = (
+            f"It is Debian's cluster {registered}, configured in {registered.configuration}. Start it:\n"
+            f"  {command['start']}\n"
+        )
+        if not registered.starts_at_boot:
+            at_boot = (
+                f'\nThen write "auto" in {registered.configuration}/start.conf, so that it starts at boot, '
+                "and run: systemctl daemon-reload"
+            )
+    else:
+        unit = systemd_unit(done).replace("\n", "\n  ")
+        start = (
+            f"Start it{'' if done.build else f', as user {done.owner}'}:\n  {command['start']}\n"
+            f"Or have systemd do that, with this unit:\n  {unit}\n"
+        )
     return (
-        f"Start it{'' if done.build else f', as user {done.owner}'}:\n  {command['start']}\n"
-        f"Or have systemd do that, with this unit:\n  {unit}\n"
-        f"It has the old cluster's port and socket, so keep that one from starting{how}.\n\n"
+        f"{start}It has the old cluster's port and socket, so keep that one from starting{how}.{at_boot}\n\n"
         f"To roll back, stop it and start {done.old} as before; that is unchanged.{caveat}\n"
         f"  {command['stop']}\n"
         f"To keep what has been written since, convert back instead:\n  {command['convert_back']}"

@@ -37,6 +37,8 @@ def move_status_text(status: MoveStatus, pagelab: Sequence[str]) -> str:
         status.phase in ("finished", "aborted") and status.leader == "source"
     ):
         lines["new server"] = f"port {status.port}, socket in {status.socket_directory}"
+    if registered := status.debian_cluster:
+        lines["Debian"] = f"cluster {registered}, configured in {registered.configuration}"
     if status.lag_bytes is not None:
         lines["lag"] = format_size(status.lag_bytes)
     if status.held_wal_bytes is not None:
@@ -56,7 +58,8 @@ def _what_next(status: MoveStatus, pagelab: Sequence[str]) -> str:
     if status.phase in ("finished", "aborted") and status.leader == "new":
         return "The source stays closed. Stop it, and give the new server a base backup and standbys."
     if status.phase in ("finished", "aborted"):
-        return f'The source is as it was. "{status.new}" is stopped and closed, and can be deleted.'
+        how = f":\n  {shlex.join(status.debian_cluster.drop_command())}" if status.debian_cluster else "."
+        return f'The source is as it was. "{status.new}" is stopped and closed, and can be deleted{how}'
     names = [name for name in _NEXT_COMMANDS.get(status.phase, ()) if name != "back" or status.has_way_back]
     commands = [shlex.join([*pagelab, "move", name, str(status.new)]) for name in names or ("abort",)]
     lead = "Next:" if names else "Unless `move start` is still at work, run it again, or:"

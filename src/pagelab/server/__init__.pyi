@@ -3,9 +3,11 @@ from .connections import connect as connect
 from .copies import restore_copy as restore_copy
 from .initdb import LOG_NAME as LOG_NAME
 from .initdb import Cluster as Cluster
+from .initdb import check_debian_cluster as check_debian_cluster
 from .initdb import check_request as check_request
 from .initdb import create_cluster as create_cluster
 from .initdb import start_command as start_command
+from .initdb import stop_command as stop_command
 from .live import LiveServer as LiveServer
 from .live import is_conninfo as is_conninfo
 from .ports import free_port as free_port

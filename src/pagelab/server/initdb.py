@@ -8,20 +8,21 @@ import signal
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagelab.base.accounts import Account, server_account
 from pagelab.base.files import make_public_directory, require_makeable, write_json
 from pagelab.base.processes import last_lines, run_process, start_process
-from pagelab.build import Spec, ensure_build, parse_spec
+from pagelab.build import Install, Spec, ensure_build, ensure_install, expected_major, parse_spec
+from pagelab.debian import DebianCluster, check_name, check_registration, register, registered_ports
 from pagelab.dispatch.arguments import Arguments, parse
 from pagelab.dispatch.launch import HOME_HINT, REACH_HINT, makes_cluster, original_environment
 from pagelab.errors import Refused, ServerFailed
 from pagelab.pgdata.config_files import read_settings, settings_text
 from pagelab.pgdata.pid_file import read_pid_file
 from pagelab.progress import Notice, Progress, Step, report_progress, reporting_to
-from pagelab.registry.builds import Build, builds_directory
+from pagelab.registry.builds import Build, builds_directory, list_builds
 from pagelab.registry.clusters import MARKER, build_for, marker_for, remember_cluster
 from pagelab.server.ports import free_port
 
@@ -36,12 +37,15 @@ class Cluster:
     """A new cluster. `port` and `socket_directory` are known once it has been started."""
 
     directory: Path
-    build: Build
+    build: Build | None  # None for the user's own install.
+    bindir: Path
+    version: str
     owner: str
     superuser: str
     initdb_output: str
     port: int | None = None
     socket_directory: str | None = None
+    debian_cluster: DebianCluster | None = None
 
 
 def create_cluster(
@@ -50,6 +54,7 @@ def create_cluster(
     options: Sequence[str] = (),
     *,
     start: bool = False,
+    debian_cluster: str | None = None,
     progress: Progress | None = None,
 ) -> Cluster:
     """Create a cluster. `options` are passed to initdb, and the SPEC's settings go into postgresql.conf."""
@@ -60,34 +65,106 @@ def create_cluster(
         account = server_account(target)
         check_request(target, options, account)
         password = _read_password(arguments)
-        build = ensure_build(spec)
-        build.require_runnable()
-        account.require_reach(build.bindir, "the build in", HOME_HINT)
+        if debian_cluster is not None:
+            check_debian_cluster(debian_cluster, target, spec)
+        install = _install_for(spec, account)
+        if debian_cluster is not None:
+            check_registration(
+                install.major, debian_cluster, target, None if install.build else install.bindir
+            )
 
         report_progress(Step("Running initdb"))
         with _password_option(password, account) as password_option:
             all_options = [*_default_options(arguments), *options, *password_option]
-            output = _run_initdb(build, target, all_options, account)
-        write_json(target / MARKER, marker_for(build), mode=(target / "PG_VERSION").stat().st_mode & 0o777)
-        account.give(target / MARKER)
-        remember_cluster(str(target))
+            output = _run_initdb(install.bindir, target, all_options, account)
+        if install.build:
+            install = _mark(target, install.build, account)
         superuser = arguments.last("U", "username") or account.name
         if not arguments.values("A", "auth", "auth-local"):
             _admit_administrators(target, account, superuser)
         _append_settings(target, spec.settings)
-        chosen = build_for(target)
-        if chosen.version != build.version:
-            notice = f"The cluster was made by {build.version}, and runs on the newer {chosen.version}."
-            report_progress(Notice(notice))
-        port, socket_directory = _start(target, account) if start else (None, None)
-        return Cluster(target, chosen, account.name, superuser, output, port, socket_directory)
+        registered = None if debian_cluster is None else _register(target, debian_cluster, install)
+        made = Cluster(
+            target, install.build, install.bindir, install.version, account.name, superuser, output,
+            debian_cluster=registered,
+        )  # fmt: skip
+        if not start:
+            return made
+        if registered:
+            _start_registered(registered)
+        else:
+            _start(target, install.bindir, account)
+        recorded = read_pid_file(target)
+        return replace(
+            made, port=int(recorded.port), socket_directory=recorded.socket_directory or "localhost"
+        )
 
 
-def start_command(pg_ctl: Sequence[str], directory: Path) -> list[str]:
+def check_debian_cluster(name: str, target: Path, spec: Spec) -> None:
+    """Check as much of a registration as the SPEC allows before anything is built or measured."""
+    check_name(name, target)
+    if not spec.bindir and (major := expected_major(spec)):
+        check_registration(major, name, target, None)
+
+
+def _install_for(spec: Spec, account: Account) -> Install:
+    if spec.bindir and not spec.extensions:
+        install = ensure_install(spec)
+        kept = (build for build in list_builds() if Path(build.bindir).resolve() == install.bindir)
+        account.require_reach(install.bindir, "the programs in", "Copy the installation to /opt.")
+        return replace(install, build=next(kept, None))
+    build = ensure_build(spec)
+    build.require_runnable()
+    account.require_reach(build.bindir, "the build in", HOME_HINT)
+    return Install(Path(build.bindir), build.version, build)
+
+
+def _mark(target: Path, build: Build, account: Account) -> Install:
+    """Record which build made the cluster, and return the one that will run it."""
+    write_json(target / MARKER, marker_for(build), mode=(target / "PG_VERSION").stat().st_mode & 0o777)
+    account.give(target / MARKER)
+    remember_cluster(str(target))
+    chosen = build_for(target)
+    if chosen.version != build.version:
+        report_progress(
+            Notice(f"The cluster was made by {build.version}, and runs on the newer {chosen.version}.")
+        )
+    return Install(Path(chosen.bindir), chosen.version, chosen)
+
+
+def _register(target: Path, name: str, install: Install) -> DebianCluster:
+    if "port" not in read_settings(target / "postgresql.conf"):  # pg_ctlcluster does not pass PGPORT on.
+        port = os.environ.get("PGPORT") or free_port(_FIRST_PORT, registered_ports().values())
+        _append_settings(target, {"port": str(port)})
+    return register(target, name, install.build or install.bindir)
+
+
+def _start_registered(cluster: DebianCluster) -> None:
+    report_progress(Step("Starting the server"))
+    try:
+        cluster.start()
+    except ServerFailed as error:
+        error.hint += (
+            f" The cluster was made; when that is mended, run: {shlex.join(cluster.command('start'))}"
+        )
+        raise
+
+
+def start_command(
+    pg_ctl: Sequence[str], directory: Path, registered: DebianCluster | None = None
+) -> list[str]:
+    if registered:
+        return registered.command("start")
     if not set(str(directory)) & set('"$`\\'):
         return [*pg_ctl, "-D", str(directory), "-l", str(directory / LOG_NAME), "start"]
     # pg_ctl hands the values of -D and -l to a shell, in double quotes and unescaped.
     return ["env", "-C", str(directory), f"PGDATA={directory}", *pg_ctl, "-l", LOG_NAME, "start"]
+
+
+def stop_command(
+    pg_ctl: Sequence[str], directory: Path, registered: DebianCluster | None = None
+) -> list[str]:
+    return registered.command("stop") if registered else [*pg_ctl, "-D", str(directory), "stop"]
 
 
 def _start_hint(directory: Path) -> str:
@@ -156,7 +233,7 @@ def _password_option(password: bytes | None, account: Account) -> Iterator[list[
         yield [f"--pwfile=/proc/self/fd/{file.fileno()}"]
 
 
-def _run_initdb(build: Build, target: Path, options: list[str], account: Account) -> str:
+def _run_initdb(bindir: Path, target: Path, options: list[str], account: Account) -> str:
     wal_directory = parse("initdb", options).last("X", "waldir")
     directories = [target, *([Path(wal_directory)] if wal_directory and os.path.isabs(wal_directory) else [])]
     made = [path for path in directories if account.is_borrowed and not path.exists()]
@@ -169,7 +246,7 @@ def _run_initdb(build: Build, target: Path, options: list[str], account: Account
     for path in previous_owners:
         account.give(path.resolve())
     with start_process(
-        [f"{build.bindir}/initdb", *options, "-D", target],
+        [bindir / "initdb", *options, "-D", target],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -216,7 +293,7 @@ def _append_settings(target: Path, settings: dict[str, str]) -> None:
         file.write(settings_text(settings))
 
 
-def _start(target: Path, account: Account) -> tuple[int, str]:
+def _start(target: Path, bindir: Path, account: Account) -> None:
     report_progress(Step("Starting the server"))
     log = target / LOG_NAME
     chooses_port = "port" not in read_settings(target / "postgresql.conf") and "PGPORT" not in os.environ
@@ -224,15 +301,14 @@ def _start(target: Path, account: Account) -> tuple[int, str]:
         if chooses_port:
             _append_settings(target, {"port": str(free_port(_FIRST_PORT))})
         done = run_process(
-            start_command([f"{build_for(target).bindir}/pg_ctl"], target),
+            start_command([f"{bindir}/pg_ctl"], target),
             capture_output=True,
             cwd=target,
             env=original_environment(),
             account=account,
         )
         if done.returncode == 0:
-            recorded = read_pid_file(target)
-            return int(recorded.port), recorded.socket_directory or "localhost"
+            return
         messages = (log.read_bytes() if log.exists() else done.stderr).decode(errors="replace")
         if not chooses_port or not re.search("already in use|already exists", messages):
             break

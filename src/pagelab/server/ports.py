@@ -1,6 +1,7 @@
 """Finds a port for a permanent server."""
 
 import socket
+from collections.abc import Collection
 from pathlib import Path
 
 from pagelab.errors import ServerFailed
@@ -19,7 +20,8 @@ def is_port_free(port: int) -> bool:
     return not any(Path(place, f".s.PGSQL.{port}.lock").exists() for place in _SOCKET_DIRECTORIES)
 
 
-def free_port(first: int) -> int:
-    for port in filter(is_port_free, range(first, first + _PORTS_TRIED)):
-        return port
+def free_port(first: int, reserved: Collection[int] = ()) -> int:
+    for port in range(first, first + _PORTS_TRIED):
+        if port not in reserved and is_port_free(port):
+            return port
     raise ServerFailed(f"no port from {first} on is free", hint="Choose the new server's port yourself.")

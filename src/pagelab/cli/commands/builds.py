@@ -11,6 +11,7 @@ from pagelab.base.home import cache_directory, home_directory
 from pagelab.base.units import format_size
 from pagelab.build import (
     FEATURES,
+    advance_links,
     ensure_build,
     export_build,
     find_build,
@@ -27,7 +28,7 @@ from pagelab.report import Table
 
 app = App(
     name="builds",
-    help="List, add, check, copy and remove builds of PostgreSQL. A SPEC names one: 4k, or 32k,pg=15.",
+    help="List, add, check, package and remove builds of PostgreSQL. A SPEC names one: 4k, or 32k,pg=15.",
 )
 
 
@@ -58,6 +59,7 @@ def add(spec: str, /, *, update: bool = False, json: JsonFlag = False) -> None:
     """
     with progress_display():
         build = ensure_build(spec, update=update)
+        advance_links()
     if json:
         show_json(_as_json(build))
     else:
@@ -85,6 +87,43 @@ def install(spec: str, /, *, prefix: Path) -> None:
         build = named_or_built(spec)
         bindir = export_build(build, prefix)
     show_text(f"PostgreSQL {build.version} is installed in {bindir}")
+
+
+@app.command
+def package(
+    spec: str,
+    /,
+    *,
+    out: Path,
+    name: str | None = None,
+    revision: str = "1",
+    maintainer: str | None = None,
+    json: JsonFlag = False,
+) -> None:
+    """Write Debian packages of a build with its extensions, for machines that have no pagelab.
+
+    Args:
+        spec: A SPEC, or a name from `builds list`.
+        out: The directory to write them into.
+        name: A word for the packages' names, in place of the CPU level and the digest of a special build.
+        revision: The part of the version after PostgreSQL's. Raise it to ship a change to the same release.
+        maintainer: "Name <address>", for the packages' Maintainer field.
+    """
+    from pagelab.debian import package_build
+
+    with progress_display():
+        made = package_build(spec, out, name=name, revision=revision, maintainer=maintainer)
+    if json:
+        show_json(made)
+    else:
+        lines = [
+            f"Wrote {made.package} {made.version}:",
+            *(f"  {file} ({format_size(file.stat().st_size)})" for file in made.files),
+            "On each machine, as root:",
+            f"  apt-get install ./{made.files[0].name}",
+            f"  {made.create_command} NAME --start",
+        ]
+        show_text("\n".join(lines))
 
 
 @app.command

@@ -34,6 +34,7 @@ def convert(
     data_checksums: Annotated[bool, Parameter(name=("--data-checksums", "--checksums"))] = False,
     jobs: Annotated[int | None, Parameter(name=("--jobs", "-j"))] = None,
     work_mem: str = "256MB",
+    debian_cluster: str | None = None,
     json: JsonFlag = False,
 ) -> int:
     """Write a stopped cluster anew, with another block size. The old one is only read.
@@ -74,6 +75,8 @@ def convert(
         Threads, and sessions that rebuild or verify; by default one for each core, up to 8.
     work_mem
         For sorting TOAST chunks and hash codes, and for rebuilding indexes; 256MB by default.
+    debian_cluster
+        Register NEW under this name with Debian's pg_lsclusters and pg_ctlcluster.
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # This skips the slow garbage collection at exit.
@@ -98,6 +101,7 @@ def convert(
         verify=verify,
         jobs=jobs,
         work_mem=work_mem,
+        debian_cluster=debian_cluster,
     )
     if check:
         with showing_blockers(json), progress_display():

@@ -1,7 +1,9 @@
 """`pagelab initdb`, which also serves the drop-in initdb."""
 
+import os
 import shlex
 import textwrap
+from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
@@ -12,9 +14,10 @@ from pagelab.cli.show import JsonFlag, own_command, progress_display, show_json,
 from pagelab.dispatch.arguments import parse
 from pagelab.dispatch.data_directories import named_or_pgdata
 from pagelab.errors import Refused
+from pagelab.pgdata.control import read_format
 from pagelab.progress import Notice, report_progress
 from pagelab.report import MAIL_WIDTH
-from pagelab.server import Cluster, create_cluster, start_command
+from pagelab.server import Cluster, check_debian_cluster, create_cluster, start_command, stop_command
 
 
 def initdb(
@@ -23,8 +26,10 @@ def initdb(
     wal_block_size: str | None = None,
     pg: str | None = None,
     spec: str = "",
+    bindir: Path | None = None,
     port: int | None = None,
     start: bool = False,
+    debian_cluster: str | None = None,
     tune_for: Literal["oltp", "analytics", "mixed"] | None = None,
     candidate: list[str] | None = None,
     budget: str | None = None,
@@ -40,8 +45,10 @@ def initdb(
         wal_block_size: 1k to 64k; 8k by default.
         pg: A major or an exact release; by default the newest supported one that is available.
         spec: Further SPEC keys for the build and its settings, such as cpu=x86-64-v3,set.work_mem=64MB.
+        bindir: An installed PostgreSQL to run the cluster, in place of one that pagelab builds.
         port: The server's port; with --start, the first free one from 5432 by default.
         start: Start the server, and say how to connect and how to stop it.
+        debian_cluster: Register the cluster under this name with Debian's pg_lsclusters and pg_ctlcluster.
         tune_for: With auto, what the cluster is for; mixed by default.
         candidate: With auto, a size to compare with 8k, such as 16k or wal-block=4k. Repeatable.
         budget: With auto, measure for about this long; 2min by default.
@@ -53,11 +60,13 @@ def initdb(
     if not is_auto and (unused := next((name for name, value in tuning.items() if value), None)):
         raise Refused(f"--{unused} is for choosing a block size", hint="Add --block-size auto, or omit it.")
     block_size = None if is_auto else block_size
-    given = {"block": block_size, "wal-block": wal_block_size, "pg": pg, "set.port": port}
+    given = {"block": block_size, "wal-block": wal_block_size, "pg": pg, "bindir": bindir, "set.port": port}
     parsed = parse_spec(spec, *(f"{key}={value}" for key, value in given.items() if value is not None))
     choice = None
     with progress_display():
         if is_auto:
+            if debian_cluster is not None:
+                check_debian_cluster(debian_cluster, Path(os.path.abspath(directory)), parsed)
             from pagelab.advice import choose_block_size, with_choice
 
             choice = choose_block_size(
@@ -71,7 +80,7 @@ def initdb(
             )
             parsed = with_choice(parsed, choice)
             report_progress(Notice(f"Chose {short_size(choice.block_size)}. {choice.reasons[0]}"))
-        cluster = create_cluster(directory, parsed, options, start=start)
+        cluster = create_cluster(directory, parsed, options, start=start, debian_cluster=debian_cluster)
     if json:
         show_json(_as_json(cluster) | {"choice": choice})
     else:
@@ -100,38 +109,48 @@ def _split_directory(words: list[str]) -> tuple[str, list[str]]:
 
 
 def _commands(cluster: Cluster) -> dict[str, str]:
-    pagelab = own_command()
-    pg_ctl = [*pagelab, "exec", "pg_ctl"]
-    commands = {"start": start_command(pg_ctl, cluster.directory)}
-    if cluster.port is not None:
+    if cluster.build:
         build = [] if cluster.build.is_plain else ["--build", cluster.build.name]
+        pg_ctl, psql = [*own_command(), "exec", "pg_ctl"], [*own_command(), "exec", *build, "psql"]
+    else:
+        pg_ctl, psql = [str(cluster.bindir / "pg_ctl")], [str(cluster.bindir / "psql")]
+    commands = {"start": start_command(pg_ctl, cluster.directory, cluster.debian_cluster)}
+    if cluster.port is not None:
         address = ["-h", str(cluster.socket_directory), "-p", str(cluster.port), "-U", cluster.superuser]
         commands = {
-            "connect": [*pagelab, "exec", *build, "psql", *address, "postgres"],
-            "stop": [*pg_ctl, "-D", str(cluster.directory), "stop"],
+            "connect": [*psql, *address, "postgres"],
+            "stop": stop_command(pg_ctl, cluster.directory, cluster.debian_cluster),
         }
     return {name: shlex.join(command) for name, command in commands.items()}
 
 
 def _summary(cluster: Cluster) -> str:
-    build = cluster.build
+    block_size = exact_size(read_format(str(cluster.directory)).block_size)
     state = "is running" if cluster.port is not None else "is ready"
     headline = (
-        f"PostgreSQL {build.version} with {exact_size(build.format.block_size)} blocks {state} "
+        f"PostgreSQL {cluster.version} with {block_size} blocks {state} "
         f"in {cluster.directory}, as user {cluster.owner}."
     )
+    if registered := cluster.debian_cluster:
+        headline += f"\nIt is Debian's cluster {registered}, configured in {registered.configuration}."
     lines = [f"  {name.capitalize() + ':':9}{command}" for name, command in _commands(cluster).items()]
     return "\n".join([headline, "", *lines])
 
 
 def _as_json(cluster: Cluster) -> dict[str, object]:
-    names = ("directory", "owner", "superuser", "port", "socket_directory")
-    build = cluster.build
+    names = (
+        "directory",
+        "owner",
+        "superuser",
+        "port",
+        "socket_directory",
+        "version",
+        "bindir",
+        "debian_cluster",
+    )
     return {
         **{name: getattr(cluster, name) for name in names},
-        "version": build.version,
-        "block_size": build.format.block_size,
-        "build": build.name,
-        "bindir": build.bindir,
+        "block_size": read_format(str(cluster.directory)).block_size,
+        "build": cluster.build.name if cluster.build else None,
         "commands": _commands(cluster),
     }

@@ -39,6 +39,8 @@ class _Options:
         NAME=VALUE: a setting for the new server, such as listen_addresses. Repeatable.
     accept
         Go on despite blockers of this kind; each blocker names its own. Repeatable.
+    debian_cluster
+        Register NEW under this name with Debian's pg_lsclusters and pg_ctlcluster.
     wal_block_size
         As for convert, like all that follow.
     """
@@ -51,6 +53,7 @@ class _Options:
     address: str | None = None
     set: list[str] = field(default_factory=list)
     accept: list[str] = field(default_factory=list)
+    debian_cluster: str | None = None
     wal_block_size: str | None = None
     bindir: Path | None = None
     spec: str = ""
@@ -75,6 +78,7 @@ class _Options:
             "address": self.address,
             "settings": {name: value for name, _, value in (one.partition("=") for one in self.set)},
             "accept": self.accept,
+            "debian_cluster": self.debian_cluster,
             "wal_block_size": self.wal_block_size,
             "bindir": self.bindir,
             "spec": self.spec,

@@ -5,11 +5,10 @@ from pathlib import Path
 
 from pagelab.base.home import home_directory
 from pagelab.convert.old_cluster.last_start import last_start
+from pagelab.debian import configuration_root
 from pagelab.pgdata.config_files import read_settings
 
 MAIN = "postgresql.conf"
-
-_DEBIAN_CONFIGURATIONS = Path("/etc/postgresql")
 
 
 def recorded_bindir(old: Path) -> Path | None:
@@ -34,7 +33,7 @@ def find_config_file(old: Path) -> Path | None:
         recorded = None
     if recorded and _leads_to(old, recorded, started.directory or old):
         return recorded
-    for path in sorted(_DEBIAN_CONFIGURATIONS.glob(f"*/*/{MAIN}")):
+    for path in sorted(configuration_root().glob(f"*/*/{MAIN}")):
         if os.access(path, os.R_OK) and _leads_to(old, path, path.parent):
             return path
     return old / MAIN if (old / MAIN).exists() else recorded

@@ -64,4 +64,5 @@ def _packaged_bindir(found: ClusterFormat) -> Path | None:
     packaged = (
         Path(pattern.format(released_major(found))) for pattern in _PACKAGED if found.sizes == STOCK_SIZES
     )
-    return next((bindir for bindir in packaged if (bindir / "postgres").exists()), None)
+    # The links that stand in for a major that Debian has not installed have a postgres, but no initdb.
+    return next((bindir for bindir in packaged if (bindir / "initdb").exists()), None)

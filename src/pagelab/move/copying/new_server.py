@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from pagelab.base.accounts import server_account
+from pagelab.base.accounts import current_account, server_account
 from pagelab.base.files import sync_filesystem, write_atomically
 from pagelab.base.processes import last_lines, run_process, run_program
 from pagelab.base.units import exact_size
+from pagelab.debian import DebianCluster, register
 from pagelab.dispatch.launch import original_environment
 from pagelab.errors import ServerFailed
 from pagelab.move.handover.fence import CLOSE
@@ -65,6 +66,12 @@ def set_up(move: Move) -> None:
     sync_filesystem(move.new)
 
 
+def register_with_debian(move: Move) -> None:
+    planned = DebianCluster.named(read_control(move.new).major, move.debian_name)
+    move.record(debian_configuration=str(planned.configuration))
+    register(move.new, move.debian_name, Path(move.bindir) if move.bindir else build_for(move.new))
+
+
 def own_password(move: Move) -> str:
     return password_file(move.directory, "new").read_text().strip().rpartition(":")[2]
 
@@ -74,7 +81,8 @@ def forget_settings(move: Move, names: Collection[str]) -> None:
 
 
 def forget_role(move: Move) -> None:
-    _edit(move.new / "pg_hba.conf", lambda lines: [line for line in lines if _RULE_MARK not in line])
+    directory = registered.configuration if (registered := move.debian_cluster) else move.new
+    _edit(directory / "pg_hba.conf", lambda lines: [line for line in lines if _RULE_MARK not in line])
 
 
 def is_running(move: Move) -> bool:
@@ -96,12 +104,23 @@ def ensure_running(move: Move) -> None:
 
 def signal_server(move: Move, action: str) -> None:
     """Have pg_ctl "reload" or "stop" the server, if it runs."""
-    if is_running(move):
+    if not is_running(move):
+        return
+    if action == "stop" and (registered := move.debian_cluster):  # Otherwise systemd would see a failure.
+        run_program(registered.command("stop"), current_account())
+    else:
         run_program([_bindir(move) / "pg_ctl", "-D", move.new, action], server_account(move.new))
 
 
 def _start(move: Move) -> None:
     report_progress(Step("Starting the new server"))
+    if registered := move.debian_cluster:
+        try:
+            registered.start()
+        except ServerFailed:
+            if not is_running(move):  # pg_ctlcluster gives up on a long recovery, which goes on.
+                raise
+        return
     # The server must not inherit the password that was meant for the source.
     environment = {name: value for name, value in original_environment().items() if not name.startswith("PG")}
     done = run_process(
@@ -117,11 +136,14 @@ def _start(move: Move) -> None:
 
 
 def _start_failure(move: Move, printed: str) -> ServerFailed:
-    log = move.new / LOG_NAME
+    registered = move.debian_cluster
+    log, directory = (
+        (registered.log, registered.configuration) if registered else (move.new / LOG_NAME, move.new)
+    )
     return ServerFailed(
         "the new server did not start",
         detail=last_lines(log.read_text(errors="replace") if log.exists() else printed, 6),
-        hint=f'Correct "{move.new}/postgresql.conf", and run the command again.',
+        hint=f'Correct "{directory}/postgresql.conf", and run the command again.',
     )
 
 

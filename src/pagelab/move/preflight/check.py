@@ -42,6 +42,7 @@ def check_move(
             opened_source(conninfo) as source,
         ):
             plan = Plan(request, source)
+            plan.check_debian_cluster()
             blockers, warnings = findings(plan)
             changes = tuple(plan.changes())
             copies = not quick and not any(one.kind in _PREVENT_A_COPY for one in blockers)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pagelab import convert
 from pagelab.base.units import GB, MB, exact_size, parse_block_size
-from pagelab.build import Spec, parse_spec
+from pagelab.build import Spec, find_bindir, parse_spec
+from pagelab.debian import check_registration
 from pagelab.errors import Refused
 from pagelab.geometry import WAL_BLOCK_SIZES
 from pagelab.move.preflight.request import Request
@@ -85,6 +86,11 @@ class Plan:
         return self.request.conversion | {
             "tablespaces": {names.get(Path(old), old): new for old, new in given.items()}
         }
+
+    def check_debian_cluster(self) -> None:
+        if (name := self.request.debian_cluster) is not None:
+            bindir = find_bindir(self.new_spec.bindir) if self.new_spec.bindir else None
+            check_registration(self.major, name, self.request.new, bindir)
 
     def changes(self) -> list[str]:
         """Describe all that the move creates or changes on the source."""

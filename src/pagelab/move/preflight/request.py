@@ -9,6 +9,7 @@ from pagelab import convert
 from pagelab.base.accounts import StrPath
 from pagelab.base.units import MB, parse_block_size, parse_size
 from pagelab.build import SETTING_NAME
+from pagelab.debian import check_name
 from pagelab.errors import Refused
 from pagelab.pgdata.majors import READABLE_MAJORS, READABLE_RANGE
 
@@ -41,6 +42,7 @@ class Request:
     copy_from: StrPath | None
     max_wal_bytes: int | None
     settings: dict[str, str]
+    debian_cluster: str | None
 
 
 def make_request(new: StrPath | None, options: MoveOptions) -> Request:
@@ -49,6 +51,7 @@ def make_request(new: StrPath | None, options: MoveOptions) -> Request:
     accepted = convert.accepted_kinds(options.get("accept", ()), (*_OWN_ACCEPTABLE, *convert.ACCEPTABLE))
     conversion = convert.Options()
     conversion.update({name: options[name] for name in options if name in convert.Options.__annotations__})  # type: ignore[literal-required, typeddict-item]
+    debian_cluster = conversion.pop("debian_cluster", None)  # The move registers it, once it is closed.
     conversion["accept"] = accepted.intersection(convert.ACCEPTABLE)
     if (size := options.get("block_size")) is not None:
         parse_block_size(size)
@@ -66,5 +69,9 @@ def make_request(new: StrPath | None, options: MoveOptions) -> Request:
             hint = "Write --set NAME=VALUE, and give the port with --port."
             raise Refused(f'--set cannot set "{name}"', hint=hint)
     place = None if new is None else Path(new).resolve()
+    if debian_cluster is not None:
+        check_name(debian_cluster, place)
     address, copy_from = options.get("address"), options.get("copy_from")
-    return Request(place, conversion, accepted, pg, port, address, copy_from, max_wal_bytes, settings)
+    return Request(
+        place, conversion, accepted, pg, port, address, copy_from, max_wal_bytes, settings, debian_cluster
+    )

@@ -1,0 +1,5 @@
+"""Debian packages of a build, and clusters that Debian's own tools can run."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
