@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from pagelab.cli.app import make_app
 from pagelab.cli.overview import COMMANDS
 from support import output_of
 
@@ -40,3 +41,18 @@ def test_the_man_page_has_every_command_and_no_warning(pagelab):
     assert (shown.returncode, shown.stderr) == (0, "")
     assert [name for name in COMMANDS if not re.search(rf"(?m)^ +pagelab {name}\b", shown.stdout)] == []
     assert "--fail-on-slower" in shown.stdout
+
+
+def test_every_option_says_what_it_does():
+    def unexplained(command):
+        arguments = (
+            command.assemble_argument_collection(parse_docstring=True) if command.default_command else []
+        )
+        yield from (
+            each.name for each in arguments if each.show and each.name[0] == "-" and not each.parameter.help
+        )
+        for name in command:
+            if not name.startswith("-"):
+                yield from unexplained(command[name])
+
+    assert list(unexplained(make_app())) == []

@@ -11,7 +11,7 @@ from pagelab.base.files import make_public_directory
 from pagelab.base.home import home_directory
 from pagelab.build.inventory import remove_build
 from pagelab.errors import PagelabError
-from pagelab.registry.builds import Build, list_builds
+from pagelab.registry.builds import Build, builds_directory, list_builds
 
 _KEPT_DRAFTS = 3
 
@@ -26,7 +26,9 @@ def add_draft(new: Build) -> None:
     for build in sorted(drafts, key=lambda build: build.built_at, reverse=True)[_KEPT_DRAFTS:]:
         with suppress(PagelabError):
             remove_build(build.name)
-            _mark(build).unlink()
+    for mark in _mark(new).parent.iterdir():
+        if not Path(builds_directory(), mark.name).exists():
+            mark.unlink(missing_ok=True)
 
 
 def keep_for_good(build: Build) -> None:

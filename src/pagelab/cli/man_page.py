@@ -47,7 +47,9 @@ def _sections(command: App, called: str) -> Iterator[str]:
         description = (inspect.getdoc(command.default_command) or "").partition("\nArgs:")[0]
         for paragraph in description.strip().split("\n\n"):
             yield from (".PP", _text(paragraph))
-        yield from _definitions({_term(each): each.parameter.help or "" for each in arguments})
+        yield from _definitions(
+            {_term(each): each.parameter.help for each in arguments if each.parameter.help}
+        )
     for name in command:
         if not name.startswith("-"):
             yield from _sections(command[name], f"{called} {name}")

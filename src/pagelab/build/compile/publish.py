@@ -12,6 +12,7 @@ from pagelab.base.units import short_size
 from pagelab.build.compile.recipe import version_numbers
 from pagelab.build.compile.toolchain import FEATURES
 from pagelab.build.extensions.pgxs import inherit_extensions
+from pagelab.build.links import advance_links
 from pagelab.pgdata.control import ClusterFormat
 from pagelab.registry.builds import MANIFEST, Build, builds_directory, list_builds
 
@@ -62,4 +63,5 @@ def publish(build: Build) -> Build:
     sync_filesystem(Path(build.directory))
     write_json(Path(build.directory) / MANIFEST, build.manifest())
     os.utime(builds_directory())  # This outdates the note that the clients' shims go by.
+    advance_links()
     return build

@@ -39,8 +39,28 @@ class _Options:
         NAME=VALUE: a setting for the new server, such as listen_addresses. Repeatable.
     accept
         Go on despite blockers of this kind; each blocker names its own. Repeatable.
+    debian_cluster
+        Register NEW under this name with Debian's pg_lsclusters and pg_ctlcluster.
     wal_block_size
-        As for convert, like all that follow.
+        1k to 64k. By default it stays.
+    bindir
+        An installed PostgreSQL to run the new cluster, in place of one that pagelab builds.
+    spec
+        Options for building the new cluster's server, as in configure=--with-ldap.
+    tablespace
+        OLD=NEW: a tablespace's directory or name, and its new directory. Repeatable.
+    waldir
+        An empty directory for the new cluster's WAL.
+    defer_index
+        Leave this non-unique index invalid and empty, for a later REINDEX. Repeatable.
+    data_checksums
+        Turn checksums on. They stay on if they were.
+    verify
+        Have the new server check the converted copy, as convert --verify does.
+    jobs
+        Threads and sessions for the conversion; by default one for each core, up to 8.
+    work_mem
+        The memory that the conversion's jobs share for sorting; 256MB by default.
     """
 
     block_size: str | None = None
@@ -51,6 +71,7 @@ class _Options:
     address: str | None = None
     set: list[str] = field(default_factory=list)
     accept: list[str] = field(default_factory=list)
+    debian_cluster: str | None = None
     wal_block_size: str | None = None
     bindir: Path | None = None
     spec: str = ""
@@ -75,6 +96,7 @@ class _Options:
             "address": self.address,
             "settings": {name: value for name, _, value in (one.partition("=") for one in self.set)},
             "accept": self.accept,
+            "debian_cluster": self.debian_cluster,
             "wal_block_size": self.wal_block_size,
             "bindir": self.bindir,
             "spec": self.spec,
