@@ -1,1 +1,1 @@
-"""Compile extensions for a build of PostgreSQL."""
+"""Get, compile, install and remove extensions for a build of PostgreSQL."""

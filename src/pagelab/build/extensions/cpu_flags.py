@@ -5,15 +5,17 @@ supports them. Wrapper scripts around the compilers remove such flags. A flag ot
 the Makefile gives it to single files, since code that checks the processor at run time is built that way.
 """
 
+import json
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pagelab.build.compile.make import BuildLog
 from pagelab.errors import Refused
+from pagelab.progress import Notice, report_progress
 
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")
 _COMPILER_VARIABLES = ("CC", "CXX", "CLANG")
@@ -44,37 +46,60 @@ def check_variable(text: str) -> str:
     return text
 
 
-def limit_instruction_set(
-    log: BuildLog, source: Path, variables: Sequence[str], server_flags: str, wrappers: Path
-) -> tuple[list[str], list[str]]:
-    """Put the wrappers on the PATH of `log`. Return further variables for make, and the flags left out.
+class Compilers:
+    """Wrappers around the compilers, which come first on the PATH of a build's commands.
 
-    Flags that the server was compiled with stay, and so do those that the user gave in `variables`.
+    Flags that the server was compiled with stay, and so do those that the user gave.
     """
-    values = _ask_make(log, source, variables)
-    level = _INSTRUCTION_SET_FLAG.findall(server_flags)
-    allowed = {*level, *_INSTRUCTION_SET_FLAG.findall(" ".join(variables))}
-    left_out = sorted(set(_INSTRUCTION_SET_FLAG.findall(" ".join(values.values()))) - allowed)
-    dropped = sorted({*left_out, *_NATIVE_FLAGS} - allowed)
-    path = log.environment["PATH"]
 
-    def wrap(compiler: str, script: Path) -> None:
-        if found := shutil.which(compiler, path=path):
-            script.parent.mkdir(parents=True, exist_ok=True)
-            fields = {"dropped": "|".join(dropped) or "''", "path": shlex.quote(path)}
-            script.write_bytes(os.fsencode(_WRAPPER.format(command=shlex.join([found, *level]), **fields)))
-            script.chmod(0o755)
+    def __init__(self, log: BuildLog, directory: Path, server_flags: str, given: Sequence[str]) -> None:
+        self.left_out: list[str] = []
+        self._log, self._directory, self._path = log, directory, log.environment["PATH"]
+        self._level = _INSTRUCTION_SET_FLAG.findall(server_flags)
+        self._allowed = {*self._level, *_INSTRUCTION_SET_FLAG.findall(" ".join(given))}
+        self._scripts = {directory / compiler: compiler for compiler in _COMPILERS}
+        self._write()
+        log.environment = log.environment | {"PATH": f"{directory}:{self._path}"}
 
-    for compiler in _COMPILERS:
-        wrap(compiler, wrappers / compiler)
-    overrides = []
-    for name in _COMPILER_VARIABLES:
-        compiler, _, options = values.get(name, "").strip().partition(" ")
-        if compiler and compiler not in _COMPILERS and shutil.which(compiler, path=path):
-            wrap(compiler, script := wrappers / name / Path(compiler).name)
-            overrides.append(f"{name}={script} {options}".strip())
-    log.environment = log.environment | {"PATH": f"{wrappers}:{path}"}
-    return overrides, left_out
+    def wrapped(self, variable: str, command: str) -> str:
+        """Return the value for a variable such as CC that runs `command` through a wrapper."""
+        compiler, _, options = command.strip().partition(" ")
+        if compiler in _COMPILERS or not shutil.which(compiler, path=self._path):
+            return command
+        self._scripts[script := self._directory / variable / Path(compiler).name] = compiler
+        self._write()
+        return f"{script} {options}".strip()
+
+    def limit_makefile(self, source: Path, variables: Sequence[str]) -> list[str]:
+        """Leave out what the Makefile gives to every file, and return further variables for make."""
+        values = _ask_make(self._log, source, variables)
+        self._leave_out(_INSTRUCTION_SET_FLAG.findall(" ".join(values.values())))
+        wrapped = {name: self.wrapped(name, values.get(name, "")) for name in _COMPILER_VARIABLES}
+        return [f"{name}={value}" for name, value in wrapped.items() if value != values.get(name, "")]
+
+    def limit_commands(self, database: Path) -> None:
+        """Leave out what every command in a compile_commands.json has."""
+        commands = json.loads(database.read_text(errors="replace")) if database.exists() else []
+        flags = [set(_INSTRUCTION_SET_FLAG.findall(command["command"])) for command in commands]
+        self._leave_out(set.intersection(*flags) if flags else ())
+
+    def _leave_out(self, flags: Iterable[str]) -> None:
+        self.left_out = sorted(set(flags) - self._allowed)
+        self._write()
+        if self.left_out:
+            report_progress(
+                Notice(f"Compiling for the build's CPU level, without {' '.join(self.left_out)}.")
+            )
+
+    def _write(self) -> None:
+        dropped = sorted({*self.left_out, *_NATIVE_FLAGS} - self._allowed)
+        fields = {"dropped": "|".join(dropped) or "''", "path": shlex.quote(self._path)}
+        for script, compiler in self._scripts.items():
+            if found := shutil.which(compiler, path=self._path):
+                script.parent.mkdir(parents=True, exist_ok=True)
+                command = shlex.join([found, *self._level])
+                script.write_bytes(os.fsencode(_WRAPPER.format(command=command, **fields)))
+                script.chmod(0o755)
 
 
 def _ask_make(log: BuildLog, source: Path, variables: Sequence[str]) -> dict[str, str]:

@@ -1,69 +1,78 @@
-"""Build PGXS extensions. Each build gets its own, compiled for its headers and its processor level."""
+"""Install extensions. Each build gets its own, compiled for its headers and its processor level."""
 
 import os
+import re
 import shutil
+import tarfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pagelab.base.accounts import current_account
-from pagelab.base.files import digest_of, make_public_directory, remove_tree, write_json
+from pagelab.base.files import digest_of, make_public_directory, remove_tree
 from pagelab.base.in_use import hold, holding
-from pagelab.base.processes import run_program
-from pagelab.build.compile.make import RELATIVE_RPATH, BuildLog, make_command, suits_make, work_directory
-from pagelab.build.compile.toolchain import build_environment, default_compiler, require_tools
-from pagelab.build.extensions.cpu_flags import check_variable, limit_instruction_set
-from pagelab.build.sources.trees import Source, directory_source
+from pagelab.build.compile.make import RELATIVE_RPATH, suits_make, work_directory
+from pagelab.build.extensions.compiling import Extension as Extension
+from pagelab.build.extensions.compiling import check_option
+from pagelab.build.extensions.compiling import compile_extension as compile_extension
+from pagelab.build.extensions.cpu_flags import check_variable
+from pagelab.build.extensions.kept import REPLACED, Kept, Record, changing_extensions, kept_in
+from pagelab.build.extensions.origins import Origins
+from pagelab.build.extensions.origins import extension_source as extension_source
 from pagelab.build.spec import Spec, flag_words
-from pagelab.errors import BuildFailed, Refused
-from pagelab.progress import Notice, Step, report_progress
-from pagelab.registry.builds import KEPT_EXTENSIONS, Build, list_builds, read_record
+from pagelab.errors import Refused
+from pagelab.progress import Notice, Progress, Step, report_progress, reporting_to
+from pagelab.registry.builds import KEPT_EXTENSIONS, Build, list_builds
 
 # Part of the key of whatever is cached with extensions in it. Raise it when they are compiled differently.
 COMPILATION_VERSION = 2
 
-_RECORD = "pagelab-extension.json"  # It lies in the copy of the source that a build keeps.
-_RECORD_VERSION = 1
 
+class Staged(NamedTuple):
+    """An extension that has been compiled for a build, and is ready to be copied into it."""
 
-class Extension(NamedTuple):
-    name: str
-    source: Source
-    variables: tuple[str, ...] = ()  # These are passed to make, each as NAME=VALUE.
-    is_in_spec: bool = False  # An extension that the SPEC names is part of the build, and is never replaced.
-
-    @property
-    def identity(self) -> str:
-        return digest_of([self.source.identity, self.variables]) if self.variables else self.source.identity
-
-
-class _Record(NamedTuple):
-    """How an extension was built, recorded so that a later minor release can build it in the same way."""
-
-    variables: Sequence[str] = ()
-    is_in_spec: bool = False
-    libraries: Sequence[str] = ()
+    build: Build
+    extension: Extension
+    files: Path
+    record: Record
 
 
 @holding()
 def install_extension(
-    directory: str | Path, builds: Iterable[Build] = (), variables: Sequence[str] = ()
+    sources: str | Path | Sequence[str | Path],
+    builds: Iterable[Build] = (),
+    variables: Sequence[str] = (),
+    *,
+    options: Sequence[str] = (),
+    donor: Build | None = None,
+    progress: Progress | None = None,
 ) -> list[Build]:
     """Build and install for `builds`, or for all that pagelab compiled. If one fails, none is changed."""
-    checked = tuple(map(check_variable, variables))
-    extension = Extension(Path(directory).resolve().name, extension_source(directory), checked)
-    builds = list(builds)  # This may compile them, so it comes after the checks of the input.
-    targets = _with_successors(builds) if builds else [build for build in list_builds() if not build.is_stock]
-    if not targets:
-        raise Refused("there is no build to install into", hint="Make one first: pagelab builds add 4k")
-    with work_directory() as work:
-        staged = []
-        for number, build in enumerate(targets):
+    texts = [os.fspath(one) for one in ([sources] if isinstance(sources, str | Path) else sources)]
+    variables, options = tuple(map(check_variable, variables)), tuple(map(check_option, options))
+    if options and len(texts) > 1:
+        raise Refused("--option is for one extension", hint="Install that one with a command of its own.")
+    with reporting_to(progress), work_directory() as work:
+        origins = Origins(work, donor)
+        for text in texts:
+            origins.check(text)
+        builds = list(builds)  # This may compile them, so it comes after the checks of the input.
+        targets = _with_successors(builds) if builds else [one for one in list_builds() if not one.is_stock]
+        if not targets:
+            raise Refused("there is no build to install into", hint="Make one first: pagelab builds add 4k")
+        for build in [*targets, *([donor] if donor else [])]:
             hold(Path(build.directory))
-            report_progress(Step(f"Building {extension.name} for {build.name}", number, len(targets)))
-            files = _stage(build, extension, work / str(number))
-            if not _replaces_part_of_spec(build, files):
-                staged.append((build, files))
+        found = [(build, origins.find(text, build.major)) for build in targets for text in texts]
+        # Two names, such as postgis and postgis_topology, may lead to one source.
+        jobs = {(build.directory, one.source.identity): (build, one) for build, one in found}
+        ready = []
+        for number, (build, extension) in enumerate(jobs.values()):
+            report_progress(Step(f"Building {extension.name} for {build.name}", number, len(jobs)))
+            choices = (*extension.variables, *variables), (*extension.options, *options)
+            staged = stage(
+                build, extension._replace(variables=choices[0], options=choices[1]), work / str(number)
+            )
+            if not _replaces_part_of_spec(staged):
+                ready.append(staged)
             elif builds:
                 raise Refused(
                     f"build {build.name} has its own copy of this extension, which its SPEC names",
@@ -71,15 +80,10 @@ def install_extension(
                 )
             else:
                 report_progress(Notice(f"Build {build.name} keeps the copy that its SPEC names."))
-        for build, files in staged:
-            _install(build, files)
-    return [build for build, _ in staged]
-
-
-def extension_source(directory: str | Path) -> Source:
-    if not any((Path(directory) / name).is_file() for name in ("Makefile", "GNUmakefile", "makefile")):
-        raise Refused(f'"{directory}" has no Makefile', hint="Give the source directory of a PGXS extension.")
-    return directory_source(Path(directory))
+        with changing_extensions():
+            for staged in ready:
+                _install(staged)
+    return [build for build in targets if any(staged.build == build for staged in ready)]
 
 
 def extensions_of(spec: Spec) -> list[Extension]:
@@ -102,62 +106,83 @@ def extended_lineage(lineage: str, identities: list[str]) -> str:
 def add_extension(build: Build, extension: Extension) -> None:
     report_progress(Step(f"Building {extension.name}"))
     with work_directory() as work:
-        _install(build, _stage(build, extension, work / "extension"))
+        staged = stage(build, extension, work / "extension")
+        if extension.is_in_spec or not _replaces_part_of_spec(staged):
+            _install(staged)
 
 
 def inherit_extensions(new: Build) -> None:
     """Give a new build the extensions of its predecessors, whose clusters will move to it at restart."""
-    kept = [
-        Path(older.directory, KEPT_EXTENSIONS, name)
-        for older in list_builds()
-        if (older.format, older.lineage) == (new.format, new.lineage)
-        for name in set(older.extensions) - set(new.extensions)
-    ]
+    predecessors = [one for one in list_builds() if (one.format, one.lineage) == (new.format, new.lineage)]
+    present = new.extensions
+    lacking = [kept for older in predecessors for kept in kept_in(older) if kept.name not in present]
     # Keep the order of installation, since two directories may hold versions of one extension.
-    kept.sort(key=lambda directory: directory.stat().st_mtime_ns)
-    latest = {directory.name: directory for directory in kept}
-    for directory in sorted(latest.values(), key=kept.index):
-        predecessor = directory.parents[1].name
-        report_progress(Notice(f"Building the extension {directory.name}, which build {predecessor} has."))
-        record = _read_record(directory)
-        extension = Extension(directory.name, directory_source(directory), tuple(record.variables))
-        add_extension(new, extension)
-
-
-def compile_extension(extension: Extension, bindir: Path, work: Path) -> Path:
-    """Return a directory that holds the files to install, each under its absolute path."""
-    require_tools("make", default_compiler(), purpose="build an extension")
-    name, source = extension.name, work / "source"
-    extension.source.copy_to(source)
-    environment = build_environment()
-    environment["PATH"] = f"{bindir}:{environment.get('PATH', '')}"
-    log = BuildLog(f"extension-{digest_of([name, str(bindir)])}", f'extension "{name}"', environment)
-    variables = ["USE_PGXS=1", f"PG_CONFIG={bindir / 'pg_config'}", *extension.variables]
-    server_flags = run_program([bindir / "pg_config", "--cflags"], current_account())
-    compilers, left_out = limit_instruction_set(log, source, variables, server_flags, work / "compilers")
-    if left_out:
-        report_progress(Notice(f"Compiling {name} for the build's CPU level, without {' '.join(left_out)}."))
-    try:
-        log.run(make_command(*variables, *compilers), source)
-    except BuildFailed as error:
-        if left_out:
-            error.hint += (
-                f" If it needs {' '.join(left_out)}, use a build with a higher cpu= level, or give the flags"
-                " yourself in a make variable."
-            )
-        raise
-    log.run(["make", "install", *variables, *compilers, f"DESTDIR={work / 'stage'}"], source)
-    return work / "stage"
+    lacking.sort(key=lambda kept: kept.directory.stat().st_mtime_ns)
+    latest = {kept.name: kept for kept in lacking}
+    for kept in sorted(latest.values(), key=lacking.index):
+        report_progress(Notice(f"Building the extension {kept.name}, which build {kept.build.name} has."))
+        add_extension(new, kept.as_extension())
 
 
 def overlay(files: Path, target: Path) -> None:
     """Copy files over `target` by renaming, so that a running server keeps the library it has mapped."""
-    for path in files.rglob("*"):
+    # The control files come last, so that a server never offers an extension whose files are missing.
+    for path in sorted(files.rglob("*"), key=lambda path: path.suffix == ".control"):
         if path.is_symlink() or not path.is_dir():
             destination = target / path.relative_to(files)
             partial = make_public_directory(destination.parent) / f".{destination.name}.{os.getpid()}"
             shutil.copy2(path, partial, follow_symlinks=False)
             partial.replace(destination)
+
+
+def stage(build: Build, extension: Extension, work: Path) -> Staged:
+    """Compile for one build, and check the result."""
+    work.mkdir()
+    install = Path(build.directory).resolve()
+    if not suits_make(install):
+        install = Path(shutil.copytree(install, work / "pgsql", symlinks=True))
+    relocatable = extension._replace(variables=(RELATIVE_RPATH, *extension.variables))
+    everything = compile_extension(relocatable, install / "bin", work)
+    remove_tree(work / "source")
+    files = Path(f"{everything}{install}")
+    paths = sorted(path for path in everything.rglob("*") if path.is_symlink() or not path.is_dir())
+    inside = [path for path in paths if path.is_relative_to(files)]
+    stray = next(
+        (f'"/{path.relative_to(everything)}"' for path in paths if not path.is_relative_to(files)), ""
+    )
+    if not inside:
+        raise Refused(
+            f'extension "{extension.name}" installed nothing into build {build.name}',
+            detail=stray and f"It wants to install {stray}.",
+            hint="It must use PGXS, or take its directories from pg_config.",
+        )
+    if stray:
+        report_progress(Notice(f"Leaving out what {extension.name} puts outside the build, such as {stray}."))
+    _require_abi_tag(build, [path for path in inside if path.suffix == ".so" and path.is_file()])
+    record = Record(
+        extension.variables,
+        extension.is_in_spec,
+        sorted(path.name for path in inside if path.suffix in (".so", ".control")),
+        extension.options,
+        extension.version,
+        extension.source.description,
+        [str(path.relative_to(files)) for path in inside],
+    )
+    return Staged(build, extension, files, record)
+
+
+def _require_abi_tag(build: Build, libraries: list[Path]) -> None:
+    """Refuse a module that was shipped compiled, or whose build system found another server's headers."""
+    for header in Path(build.directory).glob("include/**/server/pg_config_manual.h"):
+        tag = re.search(rb'#define\s+FMGR_ABI_EXTRA\s+"(.*)"', header.read_bytes())
+        for library in libraries:
+            content = library.read_bytes()
+            if tag and b"Pg_magic_func\0" in content and tag[1] + b"\0" not in content:
+                raise Refused(
+                    f"{library.name} was not compiled against the headers of build {build.name}",
+                    detail="It lacks the build's ABI tag, so the server would refuse to load it.",
+                    hint="Give its source, and have it take its include directory from pg_config.",
+                )
 
 
 def _with_successors(builds: Sequence[Build]) -> list[Build]:
@@ -173,52 +198,57 @@ def _with_successors(builds: Sequence[Build]) -> list[Build]:
     return list(targets.values())
 
 
-def _stage(build: Build, extension: Extension, work: Path) -> Path:
-    """Compile for one build. Return the files to install, which include a copy of the source."""
-    work.mkdir()
-    install = Path(build.directory).resolve()
-    if not suits_make(install):
-        install = Path(shutil.copytree(install, work / "pgsql", symlinks=True))
-    relocatable = extension._replace(variables=(RELATIVE_RPATH, *extension.variables))
-    files = Path(f"{compile_extension(relocatable, install / 'bin', work)}{install}")
-    if not files.is_dir():
-        raise Refused(f'extension "{extension.name}" installed nothing', hint="Its Makefile must use PGXS.")
-    record = _Record(extension.variables, extension.is_in_spec, _libraries(files))
-    source = work / "kept"
+def _replaces_part_of_spec(staged: Staged) -> bool:
+    return any(kept.record.is_in_spec and kept.overlaps(staged.record) for kept in kept_in(staged.build))
+
+
+def _install(staged: Staged) -> None:
+    """Keep the source first, so that an install that is killed can be listed, removed or repeated."""
+    build, extension, files, record = staged
+    others = kept_in(build)
+    name = extension.name
+    # A name such as "src" must not replace the source of another extension.
+    namesakes = [kept for kept in others if kept.name == name and kept.record.libraries and record.libraries]
+    if namesakes and not namesakes[0].overlaps(record):
+        name = f"{name}-{Path(record.libraries[0]).stem}"
+    earlier = [kept for kept in others if kept.name == name or _is_superseded(kept, record)]
+    # The files of an earlier version stay, since databases that are not updated yet may need them.
+    owned = {*record.files, *(file for kept in earlier for file in kept.record.files)}
+    source = files.parent / f"{files.name}-kept"
     extension.source.copy_to(source)
-    write_json(source / _RECORD, {"format_version": _RECORD_VERSION, **record._asdict()})
-    (files / KEPT_EXTENSIONS).mkdir()
-    source.rename(files / KEPT_EXTENSIONS / _name_to_keep(build, extension.name, record))
-    return files
-
-
-def _libraries(files: Path) -> list[str]:
-    """Return the names of the libraries and control files, which tell one extension from another."""
-    return sorted(path.name for path in files.rglob("*") if path.suffix in (".so", ".control"))
-
-
-def _name_to_keep(build: Build, name: str, record: _Record) -> str:
-    """Return a name for the kept source that does not replace another extension's, as "src" could."""
-    taken_by = _read_record(Path(build.directory, KEPT_EXTENSIONS, name)).libraries
-    if taken_by and record.libraries and set(taken_by).isdisjoint(record.libraries):
-        return f"{name}-{Path(record.libraries[0]).stem}"
-    return name
-
-
-def _replaces_part_of_spec(build: Build, files: Path) -> bool:
-    [staged] = (files / KEPT_EXTENSIONS).iterdir()
-    libraries = set(_read_record(staged).libraries)
-    records = (_read_record(Path(build.directory, KEPT_EXTENSIONS, name)) for name in build.extensions)
-    return any(record.is_in_spec and libraries.intersection(record.libraries) for record in records)
-
-
-def _read_record(kept_source: Path) -> _Record:
-    remedy = "Delete it, and install the extension again."
-    fields = read_record(str(kept_source / _RECORD), _RECORD_VERSION, remedy)
-    return _Record(**{name: value for name, value in (fields or {}).items() if name in _Record._fields})
-
-
-def _install(build: Build, files: Path) -> None:
-    [staged] = (files / KEPT_EXTENSIONS).iterdir()
-    remove_tree(Path(build.directory, KEPT_EXTENSIONS, staged.name))
+    record._replace(files=sorted(owned)).write(source)
+    _save_replaced(staged, others, earlier, source / REPLACED)
+    incoming = Path(build.directory, ".incoming-extension")
+    remove_tree(incoming)
+    overlay(source, incoming)
+    place = make_public_directory(Path(build.directory, KEPT_EXTENSIONS)) / name
+    remove_tree(place)
+    incoming.rename(place)
     overlay(files, Path(build.directory))
+    for kept in earlier:
+        if kept.name != name:
+            remove_tree(kept.directory)
+
+
+def _is_superseded(kept: Kept, record: Record) -> bool:
+    """Tell whether a new extension has all the control files, or else all the libraries, of a kept one."""
+    controls = [name for name in kept.record.libraries if name.endswith(".control")]
+    return kept.overlaps(record) and set(controls or kept.record.libraries) <= set(record.libraries)
+
+
+def _save_replaced(staged: Staged, others: list[Kept], earlier: list[Kept], archive: Path) -> None:
+    """Save the files that are about to be overwritten and belong to no extension, such as contrib's."""
+    root = Path(staged.build.directory)
+    owned = {file for kept in others for file in kept.record.files}
+    replaced = [file for file in staged.record.files if file not in owned and os.path.lexists(root / file)]
+    if any(not kept.record.files for kept in earlier):  # They are probably that version's, which has no list.
+        replaced = []
+    saved = [kept.directory / REPLACED for kept in earlier if (kept.directory / REPLACED).exists()]
+    if replaced or saved:
+        with tarfile.open(archive, "w") as new:
+            for file in replaced:
+                new.add(root / file, file)
+            for path in saved:
+                with tarfile.open(path) as old:
+                    for member in old:
+                        new.addfile(member, old.extractfile(member) if member.isfile() else None)

@@ -3,35 +3,44 @@
 import functools
 import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import psycopg
 from psycopg import sql
 
 from pagelab.convert.old_cluster.relations import ALL, OldCluster
 from pagelab.convert.preflight import requirements
-from pagelab.convert.results import Finding, sentence
 from pagelab.pgdata.majors import major_version
 from pagelab.server import Server
 
 _PATH = "dynamic_library_path"
 _MISSING, _UNLOADABLE = "could not access", re.compile("could not (access|load)|incompatible library")
 _FOR_VERIFY = [("--verify needs", f"$libdir/{name}") for name in ("amcheck", "pgstattuple")]
-_HINT = "Build it for the new server with `pagelab extension install`, or remove what needs it."
 
 
-def library_blockers(
+class Unloadable(NamedTuple):
+    file: str
+    user: str  # What names it, with a verb, as in "shared_preload_libraries names".
+    database: str | None
+    error: str
+
+    @property
+    def is_missing(self) -> bool:
+        return self.error.startswith(_MISSING)
+
+
+def unloadable_libraries(
     server: Server, old: OldCluster, settings: Mapping[str, str], *, verifies: bool
-) -> Iterator[Finding]:
+) -> Iterator[Unloadable]:
     stored, configured = old.schemas[0].stored_settings, settings.get(_PATH, "$libdir")
     load = functools.cache(functools.partial(_load, server))
 
-    def check(user: str, database: str | None, file: str, paths: list[str]) -> Iterator[Finding]:
-        """Yield a blocker unless some role's path leads to the library, and none leads to an unusable one."""
+    def check(user: str, database: str | None, file: str, paths: list[str]) -> Iterator[Unloadable]:
+        """Yield the library unless some role's path leads to it, and none leads to an unusable one."""
         errors = [load(path, file) for path in paths]
         wrong = [error for error in errors if error and (all(errors) or not error.startswith(_MISSING))]
         if wrong:
-            reason = f'{user} the library "{file}", which the new build cannot load'
-            yield Finding("library", reason, sentence(wrong[0]), _HINT, database)
+            yield Unloadable(file, user, database, wrong[0])
 
     for setting in requirements.PRELOADS:
         for file in requirements.preloaded_files(setting, settings.get(setting, "")):

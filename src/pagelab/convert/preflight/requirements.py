@@ -13,7 +13,7 @@ LIBC, ICU = "c", "i"
 SESSION_PRELOADS = ("session_preload_libraries", "local_preload_libraries")
 PRELOADS = ("shared_preload_libraries", *SESSION_PRELOADS, "archive_library")
 
-_C_LANGUAGE, _PG_COLLATION = 13, 3456
+_C_LANGUAGE, _PG_PROC, _PG_COLLATION = 13, 1255, 3456
 _PLUGINS = "$libdir/plugins/"
 _XML_TYPES = (142, 143)
 _DICTIONARY_SUFFIXES = {
@@ -57,8 +57,25 @@ def preloaded_files(setting: str, value: str) -> list[str]:
     return [_PLUGINS + name for name in names if "/" not in name]
 
 
-def extensions(schema: DatabaseSchema) -> list[str]:
-    return [decode_name(name) for [name] in schema.rows.select("pg_extension", "extname")]
+def extensions(schema: DatabaseSchema) -> dict[str, str]:
+    """Return the version of each extension, by its name."""
+    rows = schema.rows.select("pg_extension", "extname", "extversion")
+    return {decode_name(name): decode_name(version) for name, version in rows}
+
+
+def library_owners(schema: DatabaseSchema) -> dict[str, str]:
+    """Return the extension that each library belongs to, as far as its functions tell."""
+    rows = schema.rows
+    names = dict(rows.select("pg_extension", "oid", "extname"))
+    members = {
+        member: extension
+        for catalog, member, extension, kind in rows.select(
+            "pg_depend", "classid", "objid", "refobjid", "deptype"
+        )
+        if (catalog, kind) == (_PG_PROC, ord("e"))
+    }
+    functions = rows.select("pg_proc", "oid", "probin", oids=members)
+    return {os.fsdecode(file): decode_name(names[members[oid]]) for oid, file in functions if file}
 
 
 def dictionary_files(schema: DatabaseSchema) -> Iterator[tuple[str, list[str]]]:

@@ -16,7 +16,8 @@ from pagelab.convert.config.translation import Configuration
 from pagelab.convert.old_cluster.relations import OldCluster
 from pagelab.convert.preflight import requirements
 from pagelab.convert.preflight.dictionaries import dictionary_blockers
-from pagelab.convert.preflight.libraries import library_blockers
+from pagelab.convert.preflight.extensions import LackingExtensions
+from pagelab.convert.preflight.libraries import unloadable_libraries
 from pagelab.convert.preflight.new_server import NewServer
 from pagelab.convert.preflight.requirements import ICU, LIBC, Locale
 from pagelab.convert.results import Finding, finding_on, sentence
@@ -51,6 +52,7 @@ def checking_server(new_server: NewServer) -> Iterator["ServerChecks"]:
 class ServerChecks:
     def __init__(self, new_server: NewServer, server: Server, connection: Connection) -> None:
         self._new_server, self._server, self._connection = new_server, server, connection
+        self._extensions: LackingExtensions | None = None
 
     def block_settings(self) -> dict[str, BlockSetting]:
         rows = self._connection.execute(
@@ -66,9 +68,12 @@ class ServerChecks:
 
     def blockers(self, old: OldCluster, configuration: Configuration, *, verifies: bool) -> Iterator[Finding]:
         """Run every check that needs the new server. A new check of that kind is added here."""
-        yield from library_blockers(
-            self._server, old, configuration.settings_in(old.original), verifies=verifies
-        )
+        settings = configuration.settings_in(old.original)
+        libraries = list(unloadable_libraries(self._server, old, settings, verifies=verifies))
+        if path := configuration.settings.get("extension_control_path"):
+            self._error("SELECT set_config('extension_control_path', %s, false)", path)
+        self._extensions = LackingExtensions(old, self._new_server.install, self._connection, libraries)
+        yield from self._extensions.blockers()
         for locale in set(requirements.locales(old)):
             yield from self._locale(locale)
         [[share]] = self._connection.execute("SELECT setting FROM pg_config WHERE name = 'SHAREDIR'")
@@ -82,19 +87,9 @@ class ServerChecks:
         yield from self._settings(configuration.settings)
 
     def warnings(self, old: OldCluster, configuration: Configuration) -> Iterator[Finding]:
-        if path := configuration.settings.get("extension_control_path"):
-            self._error("SELECT set_config('extension_control_path', %s, false)", path)
-        available = {name for [name] in self._connection.execute("SELECT name FROM pg_available_extensions")}
-        for schema in old.schemas:
-            for name in set(requirements.extensions(schema)) - available:
-                database = schema.database.name
-                yield Finding(
-                    "extension",
-                    f'extension "{name}" of database "{database}" is not installed in the new build',
-                    "Its objects are carried over, but it cannot be updated, nor a dump of it restored.",
-                    "Add it with `pagelab extension install`.",
-                    database,
-                )
+        """Call it after `blockers`, which looks for the extensions."""
+        assert self._extensions is not None
+        yield from self._extensions.warnings()
 
     def _error(self, statement: str | sql.Composed, *values: object) -> str:
         """Run a statement, and return its error message or an empty string."""

@@ -1,4 +1,4 @@
-"""Get the official tarball from Debian's source package. apt checks the signatures, using private state."""
+"""Get upstream's tarball from Debian's source package. apt checks the signatures, using private state."""
 
 import os
 import platform
@@ -7,7 +7,9 @@ import shutil
 import subprocess
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+from pagelab.base.files import file_sha256
 from pagelab.base.processes import clean_environment, last_lines, run_process
 from pagelab.errors import PagelabError
 from pagelab.progress import Step, report_progress
@@ -29,31 +31,86 @@ Dir::Cache "./cache";
 """
 
 
+class SourcePackage(NamedTuple):
+    name: str
+    version: str  # Debian's version, such as 3.6.4+dfsg-2.
+    binaries: list[str]
+    tarball: str
+    sha256: str
+
+    @property
+    def upstream_version(self) -> str:
+        return re.sub(r"^\d+:|[+~.](dfsg|ds|repack).*|-[^-]*$", "", self.version)
+
+
+def parse_packages(index: str, wanted: str = "") -> list[SourcePackage]:
+    """Read a Sources file. Keep the packages whose entry matches the pattern `wanted`."""
+    packages = []
+    for entry in filter(re.compile(wanted).search, index.split("\n\n")):
+        fields = dict(re.findall(r"(?m)^([\w-]+):(.*(?:\n .*)*)", entry))
+        files = re.findall(r"(\w{64}) \d+ ([^\s/]+\.tar\.\w+)(?!\S)", fields.get("Checksums-Sha256", ""))
+        upstream = [(name, sha256) for sha256, name in files if not re.search(r"\.debian\.|\.orig-", name)]
+        if upstream:
+            binaries = fields.get("Binary", "").replace(",", " ").split()
+            name, version = fields["Package"].strip(), fields["Version"].strip()
+            packages.append(SourcePackage(name, version, binaries, *upstream[0]))
+    return packages
+
+
 class DebianSources:
     description = "Debian's source package"
 
     def __init__(self, scratch: Path) -> None:
-        self._directory = scratch / "apt"
-        self._package_versions: dict[str, str] = {}  # Debian's version for each upstream version.
+        self._archive = DebianArchive(scratch)
+        self._packages: dict[str, SourcePackage] = {}
 
     def versions(self, major: str) -> list[str]:
-        update_errors = self._update_errors
-        shown = self._run_private("apt-cache", "showsrc", "--only-source", f"postgresql-{major}")
-        found = re.findall(r"(?m)^Version: ((\d+\.\d+)-\S+)$", shown.stdout)
-        if not found and not any((self._directory / "lists").glob("*Sources*")):
-            raise PagelabError(f"apt could not fetch any list of source packages. {update_errors}")
-        self._package_versions |= {upstream: debian for debian, upstream in found}
-        return [upstream for _, upstream in found]
+        found = {
+            package.upstream_version: package
+            for package in self._archive.named(f"postgresql-{major}")
+            if re.fullmatch(r"\d+\.\d+", package.upstream_version)
+        }
+        self._packages |= found
+        return list(found)
 
     def fetch(self, version: str) -> Path:
         report_progress(Step(f"Fetching PostgreSQL {version} with apt"))
-        package = f"postgresql-{version.partition('.')[0]}"
-        wanted = f"{package}={self._package_versions[version]}"
+        return self._archive.fetch(self._packages[version])
+
+
+class DebianArchive:
+    """The source packages of the machine's own mirror."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._directory = scratch / "apt"
+
+    def named(self, name: str) -> list[SourcePackage]:
+        self._lists()
+        return parse_packages(self._run_private("apt-cache", "showsrc", "--only-source", name).stdout)
+
+    def matching(self, pattern: str) -> list[SourcePackage]:
+        texts = (self._run("/usr/lib/apt/apt-helper", "cat-file", str(path)).stdout for path in self._lists())
+        return [package for text in texts for package in parse_packages(text, pattern)]
+
+    def fetch(self, package: SourcePackage) -> Path:
+        """Return upstream's tarball. Debian's own files are not needed, so the mirror may lack them."""
+        wanted = f"{package.name}={package.version}"
         done = self._run_private("apt-get", "source", "--download-only", "--only-source", wanted)
-        tarballs = list(self._directory.glob(f"{package}_{version}.orig.tar.*[!c]"))  # [!c] skips .asc files.
-        if done.returncode != 0 or not tarballs:
-            raise PagelabError(f"cannot fetch {wanted}: {last_lines(done.stderr, 2)}")
-        return tarballs[0]
+        tarball = self._directory / package.tarball
+        if not tarball.exists() or file_sha256(tarball) != package.sha256:
+            errors = [
+                line for line in done.stderr.splitlines() if ".tar." in line and ".debian.tar" not in line
+            ]
+            raise PagelabError(
+                f"cannot fetch {wanted}: {errors[-1] if errors else last_lines(done.stderr, 2)}"
+            )
+        return tarball
+
+    def _lists(self) -> list[Path]:
+        update_errors = self._update_errors
+        if not (lists := sorted((self._directory / "lists").glob("*Sources*"))):
+            raise PagelabError(f"apt could not fetch any list of source packages. {update_errors}")
+        return lists
 
     @cached_property
     def _update_errors(self) -> str:

@@ -42,14 +42,27 @@ class OfficialReleases:
         return self._get("").decode(errors="replace")
 
     def _get(self, name: str, label: str = "Looking for PostgreSQL's releases") -> bytes:
-        url = f"{self._mirror}/{name}"
-        content = bytearray()
-        try:
-            with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-                total = int(response.headers.get("Content-Length", 0)) or None
-                while chunk := response.read(_CHUNK_BYTES):
-                    content += chunk
-                    report_progress(Step(label, len(content), total))
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise PagelabError(f"cannot fetch {url}: {getattr(error, 'reason', error)}") from None
-        return bytes(content)
+        return download(f"{self._mirror}/{name}", label)
+
+
+class NotFound(PagelabError):
+    """The server answered that it has no such file."""
+
+
+def download(url: str, label: str) -> bytes:
+    content = bytearray()
+    try:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+            total = int(response.headers.get("Content-Length", 0)) or None
+            while chunk := response.read(_CHUNK_BYTES):
+                content += chunk
+                report_progress(Step(label, len(content), total))
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        kind = NotFound if getattr(error, "code", None) == http.HTTPStatus.NOT_FOUND else PagelabError
+        raise kind(f"cannot fetch {without_secrets(url)}: {getattr(error, 'reason', error)}") from None
+    return bytes(content)
+
+
+def without_secrets(url: str) -> str:
+    """Drop the user, the password and the query, which may hold a token, from a URL that is to be shown."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
