@@ -113,7 +113,8 @@ def _with_make(job: _Job) -> None:
     _configure(job)
     variables = ["USE_PGXS=1", f"PG_CONFIG={job.bindir / 'pg_config'}", *job.extension.variables]
     variables += job.compilers.limit_makefile(job.source, variables)
-    job.run(*make_command(*variables))
+    # The recursive makefiles that come with a configure script may race: PostGIS's write one file twice.
+    job.run(*(["make", *variables] if (job.source / "configure").exists() else make_command(*variables)))
     job.run("make", "install", *variables, f"DESTDIR={job.work / 'stage'}")
 
 

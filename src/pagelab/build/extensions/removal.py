@@ -17,7 +17,8 @@ from pagelab.build.extensions.kept import (
     describe_kept,
     kept_in,
 )
-from pagelab.build.extensions.pgxs import overlay, stage
+from pagelab.build.extensions.placing import overlay
+from pagelab.build.extensions.staging import stage
 from pagelab.build.extensions.uses import uses_of
 from pagelab.errors import PagelabError, Refused, did_you_mean
 from pagelab.pgdata.control import control_path

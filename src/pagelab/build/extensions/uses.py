@@ -31,8 +31,9 @@ class Use(NamedTuple):
 
 def uses_of(directory: Path, build: Build) -> set[Use]:
     """Raise a PagelabError if it cannot be known, as for a cluster that crashed."""
-    ask = _from_files(directory) if server_pid(directory) is None else _from_server(directory, build)
-    return {*ask, *_from_configuration(directory)}
+    stored = _from_files(directory) if server_pid(directory) is None else _from_server(directory, build)
+    with storage.announce_compilation():
+        return {*stored, *_from_configuration(directory)}
 
 
 def library_name(path: str) -> str:
@@ -71,6 +72,7 @@ def _from_files(directory: Path) -> Iterator[Use]:
         yield from _in_database(database.name, extensions, libraries)
         for [stored] in rows.select("pg_db_role_setting", "setconfig"):
             yield from _preloaded(map(os.fsdecode, storage.varlena.text_array(stored) if stored else ()))
+    files.require_unchanged()
 
 
 def _from_server(directory: Path, build: Build) -> Iterator[Use]:
