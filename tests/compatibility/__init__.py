@@ -1,0 +1,1 @@
+"""Extensions and tools at other block sizes, each judged by its own tests or by a backup and a restore."""
