@@ -24,7 +24,8 @@ _MOST_INDEXED_DIMENSIONS = 2000
 
 def pgvector(trial):
     source = _install(trial, "pgvector")
-    with trial.server() as server, server.connect() as connection:
+    # With the default memory, that and not the page would limit IVFFlat's dimensions.
+    with trial.server(maintenance_work_mem="1GB") as server, server.connect() as connection:
         connection.execute("CREATE EXTENSION vector")
         hnsw, ivfflat = (_most_dimensions(connection, method) for method in ("hnsw", "ivfflat"))
         limits = f"indexes take {hnsw:,} (HNSW) and {ivfflat:,} (IVFFlat) dimensions"
@@ -150,7 +151,7 @@ def _most_dimensions(connection, method):
 def _check_recall(connection, method):
     """The regression tests' indexes have one page, so try one of many pages, with changes and a VACUUM."""
     insert = (
-        "INSERT INTO items (v) SELECT (SELECT array_agg(random() + n * 0) FROM generate_series(1, 16))"
+        "INSERT INTO items (v) SELECT ARRAY(SELECT random() FROM generate_series(1, 16) WHERE n > 0)"
         " FROM generate_series(1, 1500) n"
     )
     connection.execute(f"DROP TABLE IF EXISTS items; CREATE TABLE items (id serial, v vector(16)); {insert}")

@@ -21,7 +21,8 @@ from pagelab.report import Table
 app = App(name="extension", help="Install, list and remove extensions, compiled for each build.")
 
 _VARIABLE = re.compile(r"[A-Z][A-Za-z\d_]*\+?=")
-_SPEC = re.compile(r"\s*(\d[\d.]*\s*[A-Za-z]{0,3}\s*(,|$)|assert\s*(,|$)|[a-z][\w.-]*\s*=)")
+# A SPEC or a build's name starts with a digit or with key=, and a source that does can be written ./SOURCE.
+_SPEC = re.compile(r"\s*((\d[^/,]*|assert\s*)(,|$)|[a-z][\w.-]*\s*=)")
 
 
 @app.command
