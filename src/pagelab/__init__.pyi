@@ -1,5 +1,8 @@
 from .advice import advise as advise
 from .build import ensure_build as ensure_build
+from .build import install_extension as install_extension
+from .build import list_extensions as list_extensions
+from .build import remove_extension as remove_extension
 from .convert import check_conversion as check_conversion
 from .convert import convert_cluster as convert_cluster
 from .errors import PagelabError as PagelabError

@@ -44,5 +44,5 @@ def describe_limit_changes(old_block_size: int, block_size: int) -> Iterator[str
     elif old_block_size < block_size == max(BLOCK_SIZES):
         yield f"{name} does not raise the limit of {INDEX_ENTRY_CAP_BYTES:,} bytes on an index entry."
     if block_size != old_block_size:
-        tools = "" if block_size == DEFAULT_BLOCK_SIZE else " Many backup tools assume 8k: test a restore."
+        tools = "" if block_size == DEFAULT_BLOCK_SIZE else " Test a restore with your backup tools."
         yield f"At another size, every extension with C code must be compiled again.{tools}"

@@ -9,10 +9,15 @@ from .compile.recipe import make_recipe as make_recipe
 from .compile.toolchain import FEATURES as FEATURES
 from .compile.toolchain import require_tools as require_tools
 from .dependents import usage_of as usage_of
+from .extensions.kept import InstalledExtension as InstalledExtension
+from .extensions.kept import kept_in as kept_in
+from .extensions.kept import list_extensions as list_extensions
+from .extensions.kept import package_for as package_for
 from .extensions.pgxs import Extension as Extension
 from .extensions.pgxs import compile_extension as compile_extension
 from .extensions.pgxs import extension_source as extension_source
 from .extensions.pgxs import install_extension as install_extension
+from .extensions.removal import remove_extension as remove_extension
 from .installs import Install as Install
 from .installs import ensure_install as ensure_install
 from .installs import find_bindir as find_bindir

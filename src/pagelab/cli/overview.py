@@ -8,7 +8,7 @@ COMMANDS = {
     "exec": ("shims:exec_help", "Run pg_ctl, psql or another program from the build a cluster needs."),
     "shims": ("shims:shims", "Write drop-in initdb, postgres, pg_ctl... for PATH."),
     "builds": ("builds:app", "List, add, check, copy and remove builds of PostgreSQL."),
-    "extension": ("extension:app", "Compile and install an extension for each build."),
+    "extension": ("extension:app", "Install, list and remove extensions, compiled for each build."),
     "convert": ("convert:convert", "Move a stopped cluster to another block size, or check whether it can."),
     "move": ("move:app", "Move a running cluster to another block size or major, with a short pause."),
     "compare": ("compare:compare", "Measure whether a patch, build or setting is slower, and by how much."),
