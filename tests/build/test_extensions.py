@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pagelab.build.builder import ensure_build
-from pagelab.build.extensions.pgxs import inherit_extensions, install_extension
+from pagelab.build.extensions.installing import inherit_extensions, install_extension
 from pagelab.build.installs import ensure_install
 from pagelab.build.inventory import find_build
 from pagelab.build.spec import parse_spec

@@ -9,7 +9,7 @@ import pytest
 
 from pagelab.base.in_use import holding
 from pagelab.build.builder import ensure_build
-from pagelab.build.extensions.pgxs import inherit_extensions, install_extension
+from pagelab.build.extensions.installing import inherit_extensions, install_extension
 from pagelab.build.installs import ensure_install
 from pagelab.build.inventory import find_build
 from pagelab.build.layouts.objects import objects_directory

@@ -17,7 +17,12 @@ from pagelab.build.compile.publish import build_with_key, describe, move_home
 from pagelab.build.compile.recipe import Recipe, lineage_of, make_recipe
 from pagelab.build.compile.toolchain import MissingTools, describe_losses
 from pagelab.build.drafts import add_draft, keep_for_good
-from pagelab.build.extensions.pgxs import COMPILATION_VERSION, add_extension, extended_lineage, extensions_of
+from pagelab.build.extensions.installing import (
+    COMPILATION_VERSION,
+    add_extension,
+    extended_lineage,
+    extensions_of,
+)
 from pagelab.build.inventory import matching_builds
 from pagelab.build.layouts.libraries import ensure_library_objects
 from pagelab.build.layouts.objects import has_objects

@@ -16,7 +16,7 @@ from pagelab.base.scratch import locked, scratch_directory
 from pagelab.build.builder import ensure_build, ensure_draft
 from pagelab.build.compile.make import work_directory
 from pagelab.build.compile.toolchain import default_compiler
-from pagelab.build.extensions.pgxs import (
+from pagelab.build.extensions.installing import (
     COMPILATION_VERSION,
     Extension,
     compile_extension,

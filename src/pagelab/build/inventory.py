@@ -12,7 +12,7 @@ from pagelab.base.in_use import claimed, hold, holding
 from pagelab.base.scratch import scratch_directory
 from pagelab.build.compile.recipe import lineage_of
 from pagelab.build.dependents import clusters_that_need, programs_running
-from pagelab.build.extensions.pgxs import extended_lineage, extensions_of
+from pagelab.build.extensions.installing import extended_lineage, extensions_of
 from pagelab.build.layouts.objects import libraries_directory, objects_directory
 from pagelab.build.links import advance_links
 from pagelab.build.sources.patches import read_patches

@@ -20,7 +20,7 @@ _ENVIRONMENT = {
     "~/.local/share/pagelab, or /var/lib/pagelab for root.",
     "PAGELAB_CACHE": "Holds whatever can be made again. The default is ~/.cache/pagelab, or "
     "/var/cache/pagelab for root.",
-    "PAGELAB_SOURCES": "Where source code is fetched from, in order. The default is download,apt.",
+    "PAGELAB_SOURCES": "Where source code is fetched from, in order. The default is download,apt,pgxn.",
     "PAGELAB_BUILD": "The SPEC or name of the build that exec and the shims must use.",
     "PAGELAB_LOG": "A file that gets every command and SQL statement that pagelab runs, as --verbose shows.",
 }

@@ -11,7 +11,7 @@ from pagelab.base.files import make_public_directory, remove_tree, sync_filesyst
 from pagelab.base.units import short_size
 from pagelab.build.compile.recipe import version_numbers
 from pagelab.build.compile.toolchain import FEATURES
-from pagelab.build.extensions.pgxs import inherit_extensions
+from pagelab.build.extensions.installing import inherit_extensions
 from pagelab.build.links import advance_links
 from pagelab.pgdata.control import ClusterFormat
 from pagelab.registry.builds import MANIFEST, Build, builds_directory, list_builds

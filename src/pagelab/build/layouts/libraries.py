@@ -12,7 +12,7 @@ from pagelab.base.scratch import locked, scratch_directory
 from pagelab.build.compile.make import suits_make, work_directory
 from pagelab.build.compile.toolchain import default_compiler
 from pagelab.build.compile.wrapper import CompilerWrapper
-from pagelab.build.extensions.pgxs import Extension, compile_extension, extensions_of
+from pagelab.build.extensions.installing import Extension, compile_extension, extensions_of
 from pagelab.build.layouts.objects import (
     FUNCTION_SECTIONS,
     can_be_repeated,

@@ -6,6 +6,7 @@ from pagelab.report.runs.profiles import function_name
 from pagelab.report.tables.table import Styled, Table
 
 _FUNCTIONS_SHOWN = 8
+_LEAST_SHARE = 0.01  # Of the largest change. Smaller ones would only hide it.
 
 
 def counted_function_tables(run: Run, names: dict[str, str]) -> list[Table]:
@@ -14,7 +15,9 @@ def counted_function_tables(run: Run, names: dict[str, str]) -> list[Table]:
 
 def _table(result: Result, names: dict[str, str]) -> Table:
     suspects = result.counted_suspects
-    largest = sorted(suspects, key=lambda suspect: -abs(suspect.change_count))[:_FUNCTIONS_SHOWN]
+    ranked = sorted(suspects, key=lambda suspect: -abs(suspect.change_count))
+    clear = list(filter(_is_clear, ranked))
+    notable = [each for each in clear if abs(each.change_count) >= abs(clear[0].change_count) * _LEAST_SHARE]
     rows: list[list[str | Styled]] = [
         [
             Styled(function_name(suspect), "bold" if _is_clear(suspect) else ""),
@@ -23,12 +26,11 @@ def _table(result: Result, names: dict[str, str]) -> Table:
             ("+" if suspect.change_count > 0 else "") + format_number(suspect.change_count),
             format_number(suspect.noise_count),
         ]
-        for suspect in suspects
-        if suspect in largest
+        for suspect in (notable or ranked)[:_FUNCTIONS_SHOWN]
     ]
     columns = ["function", names[result.baseline], names[result.variant], "change", "noise"]
     title = f"Instructions of {result.full_label}, in the functions that changed most"
-    notes = [] if any(map(_is_clear, suspects)) else ["No function changed by more than its noise."]
+    notes = [] if clear else ["No function changed by more than its noise."]
     return Table(columns, rows, columns[1:], title, notes)
 
 

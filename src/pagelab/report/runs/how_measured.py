@@ -2,14 +2,17 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pagelab.base.units import format_size
+from pagelab.build import parse_spec
 from pagelab.lab import Run, WorkloadText, without_secrets
 from pagelab.report.pasteable import wrapped_command, wrapped_sql
 from pagelab.report.tables.mail import paragraph
 
 _MOST_LINES_OF_SQL = 80
+_OWN_RPATH = "-Wl,-rpath,'/../lib'"  # pg_config loses the $ORIGIN that it begins with.
 
 
 def how_measured(run: Run, names: dict[str, str]) -> str:
@@ -47,13 +50,14 @@ def _build(variant: dict[str, Any]) -> dict[str, str]:
     # Warnings do not change the code, and PostgreSQL turns on twenty.
     cflags = [flag for flag in variant["cflags"].split() if not flag.startswith("-W") or "," in flag]
     return {
-        "SPEC": variant["spec"],
+        # The patches have their own line, without the paths that mean nothing to a reader.
+        "SPEC": str(replace(parse_spec(variant["spec"]), patches=())),
         "source": variant["source"] or f"an installation of {variant['version']}",
         "patches": ", ".join(variant["patches"]),
         "compiler": variant["compiler"],
         "configure": _unquoted(variant["configure"]),
         "CFLAGS": " ".join(cflags),
-        "LDFLAGS": variant["ldflags"],
+        "LDFLAGS": " ".join(flag for flag in variant["ldflags"].split() if not flag.startswith(_OWN_RPATH)),
     }
 
 
