@@ -1,6 +1,6 @@
 """Whether `pagelab history` finds five planted steps of 1% in 40 real commits, beside `pagelab bisect`.
 
-    python benchmarks/history.py [history | bisect] [DIRECTORY]
+    python benchmarks/history.py [history | every-4 | bisect] [DIRECTORY]
 
 Every commit changes the executor's source, and five of them add work to the workload's path. Both commands
 count instructions, so the machine need not be idle. With DIRECTORY, the repository and the runs are kept
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from harness import publish
@@ -65,8 +66,10 @@ def show(event):
         print(time.strftime("%T"), event.text, file=sys.stderr, flush=True)
 
 
-def by_history(tree, commits, out):
-    found = pagelab.history(tree, f"{commits[0]}..{commits[-1]}", out=out, progress=show, **OPTIONS)
+def by_history(tree, commits, out, every=None):
+    found = pagelab.history(
+        tree, f"{commits[0]}..{commits[-1]}", out=out, every=every, progress=show, **OPTIONS
+    )
     print(pagelab.format_history(found), file=sys.stderr)
     return found.steps, len(found.drifts), found.commits
 
@@ -77,7 +80,7 @@ def by_bisect(tree, commits, out):
     return found.culprits, 0, found.commits
 
 
-COMMANDS = {"history": by_history, "bisect": by_bisect}
+COMMANDS = {"history": by_history, "every-4": partial(by_history, every=4), "bisect": by_bisect}
 
 
 def builds_of(commits):

@@ -1,7 +1,7 @@
 """PostgreSQL at any block size, and a lab that proves what a change costs.
 
 Each package lists what others may use of it in its `__init__.pyi`. A name is imported on first use, so a
-command loads only what it needs. docs/python.md says which names stay the same in later releases.
+command loads only what it needs. docs/reference/python.md says which names stay the same in later releases.
 """
 
 __version__ = "0.1.0"

@@ -36,6 +36,7 @@ def ask(bindir, directory, *statements):
         pytest.param("1k", 1024, marks=pytest.mark.wide),
         pytest.param("32k", 32768, marks=pytest.mark.wide),
         pytest.param("4k,pg=15", 4096, marks=pytest.mark.wide),
+        pytest.param("4k,pg=17", 4096, marks=pytest.mark.wide),
     ],
 )
 def test_a_build_has_its_size_and_what_a_distributions_cluster_needs(build, scratch, spec, size):

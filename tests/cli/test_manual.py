@@ -8,7 +8,7 @@ import pytest
 from pagelab.cli.app import make_app
 from support import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("studies/**/*.md")]
+PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md"), *REPOSITORY.glob("studies/**/*.md")]
 
 
 def anchors(page):
@@ -24,11 +24,13 @@ def test_links_and_commands(page):
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
     for block in re.findall(r"(?s)```(?:sh|console)\n(.*?)```", text):
-        for line in re.findall(r"(?m)^(?:\$ |scripts/)?pagelab (?!exec)(.*?)(?: [>&|].*)?$", block):
+        for line in re.findall(r"(?m)^(?:\$ |scripts/)?pagelab (?!exec)(.*?)(?: [<>&|].*)?$", block):
             words = [word for word in shlex.split(line, comments=True) if word != "--verbose"]
             make_app().parse_args(words, exit_on_error=False)
 
 
 def test_the_readme_leads_to_every_page():
     readme = (REPOSITORY / "README.md").read_text()
-    assert [page.name for page in REPOSITORY.glob("docs/*.md") if f"(docs/{page.name}" not in readme] == []
+    assert [
+        page for page in REPOSITORY.glob("docs/**/*.md") if f"({page.relative_to(REPOSITORY)}" not in readme
+    ] == []

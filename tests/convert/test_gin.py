@@ -79,6 +79,7 @@ def test_every_shape_is_carried_over(indexed, bindir, scratch, size):
         ("32k", "4k"),
         ("4k,pg=15", "8k,pg=15"),
         ("stock=15", "4k,pg=15"),
+        ("8k,pg=17", "4k,pg=17"),
         *((f"stock={major}",) * 2 for major in (14, 16, 17)),
     ],
 )

@@ -40,6 +40,8 @@ ROUTES = [
             ("debian", "4k,pg=15", True),
             ("stock=16", "stock=16", False),
             ("stock=17", "stock=17", True),
+            ("8k,pg=17", "4k,pg=17", True),
+            ("4k,pg=17", "8k,pg=17", False),
         ]
     ),
 ]

@@ -17,7 +17,13 @@ CONTROL_VERSION, CATALOG_VERSION, BLOCK_SIZE, SEGMENT_BLOCKS, WAL_BLOCK_SIZE = 8
 
 @pytest.mark.parametrize(
     "spec",
-    ["4k", *(pytest.param(spec, marks=pytest.mark.wide) for spec in ("4k,pg=15", "stock=16", "stock=17"))],
+    [
+        "4k",
+        *(
+            pytest.param(spec, marks=pytest.mark.wide)
+            for spec in ("4k,pg=15", "4k,pg=17", "stock=16", "stock=17")
+        ),
+    ],
 )
 def test_control_data_agrees_with_pg_controldata(bindir, scratch, spec):
     create_private_cluster(bindir(spec), scratch / "c", ["--wal-segsize=64", "--data-checksums"])

@@ -1,10 +1,11 @@
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "forecast.md").read_text()
+from support.manual import page
+
+MANUAL = page("forecast")
 
 
 @pytest.mark.parametrize("name", ["sort", "vacuum"])

@@ -9,6 +9,7 @@ from pagelab.lab.study.model import read_study
 from pagelab.lab.study.sweeps import Sweep
 from pagelab.lab.study.variants import parse_variants, with_series
 from support import REPOSITORY
+from support.manual import examples, section
 
 STUDIES = REPOSITORY / "studies"
 
@@ -34,9 +35,11 @@ def test_each_study_is_accepted(monkeypatch, name, variants, workloads):
     assert (len(variants_of(study)), len(Sweep(study).workloads)) == (variants, workloads)
 
 
-@pytest.mark.parametrize("page", ["sweeps.md", "series.md", "bisect.md"])
-def test_the_manuals_study_files_are_accepted(scratch, page):
-    example = re.search(r"```toml\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.DOTALL)[1]
+@pytest.mark.parametrize(
+    "place", [("compare", "Sweeps"), ("compare", "Patch series"), ("causes", "Bisecting")]
+)
+def test_the_manuals_study_files_are_accepted(scratch, place):
+    [example] = examples(section(*place), "toml")
     (scratch / "study.toml").write_text(example)
     assert Sweep(read_study(scratch / "study.toml")).workloads
 

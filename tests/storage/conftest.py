@@ -17,6 +17,7 @@ SAMPLES = {
     "4k,pg=15": (True, True),
     "stock=16": (True, False),
     "stock=17": (True, True),
+    "4k,pg=17": (True, True),
 }
 
 

@@ -10,8 +10,7 @@ from pagelab.errors import Refused
 from pagelab.server.private_server import Server
 from pagelab.storage import inspect_block, inspect_cluster, open_cluster
 from support.histories import SETTINGS, Counts, dead_pointers, resegment, server_counts
-
-DOCS = Path(__file__).parents[2] / "docs"
+from support.manual import page as manual_page
 
 
 def counts_of(report):
@@ -216,7 +215,7 @@ def test_a_half_dropped_database_is_passed_over(sample_of, scratch):
 
 
 def test_the_manuals_example_runs(sample_of, scratch, monkeypatch, capsys):
-    manual = (DOCS / "storage.md").read_text()
+    manual = manual_page("storage")
     (scratch / "data").symlink_to(sample_of("4k").path)
     monkeypatch.chdir(scratch)
     exec(re.search(r"```python\n(.*?)```", manual, re.S)[1].replace('"orders"', '"churn"'), {})
@@ -231,7 +230,7 @@ PUBLIC_NAMES = """
 
 
 def test_every_public_name_is_there_and_documented():
-    manuals = "".join((DOCS / f"{page}.md").read_text() for page in ("storage", "tidstore", "sort"))
+    manuals = manual_page("storage")
     for name in PUBLIC_NAMES.split():
         assert getattr(pagelab.storage, name).__name__ == name
         assert re.search(rf"\b{name}\b", manuals), name

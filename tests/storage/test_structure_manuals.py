@@ -1,15 +1,12 @@
-import re
-from pathlib import Path
-
 import pytest
 
+from support.manual import examples, section
 
-@pytest.mark.parametrize("page", ["tidstore.md", "sort.md"])
-def test_the_examples_hold(page):
-    examples = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.S
-    )
-    assert examples
-    for example in examples:
+
+@pytest.mark.parametrize("heading", ["TidStore", "External sort"])
+def test_the_examples_hold(heading):
+    found = examples(section("storage", heading), "python")
+    assert found
+    for example in found:
         assert "assert " in example
         exec(example, {"__name__": "example"})

@@ -1,4 +1,4 @@
-"""Reads and rewrites PostgreSQL's files without a server. docs/storage.md is the manual."""
+"""Reads and rewrites PostgreSQL's files without a server. docs/reference/storage.md is the manual."""
 
 import lazy_loader
 

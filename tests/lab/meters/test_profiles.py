@@ -19,6 +19,7 @@ from pagelab.lab.meters.profiling import meter
 from pagelab.lab.rounds import profile_passes as passes
 from support import PAGELAB, REPOSITORY, is_running, output_of, wait_until
 from support.browser import chromium, show
+from support.manual import section
 
 PLANTED = REPOSITORY / "tests/support/planted"
 EXTRA_WORK = REPOSITORY / "benchmarks/patches/extra-work.patch"
@@ -110,7 +111,7 @@ def test_every_form_names_the_suspect_and_the_run_keeps_it(planted, pagelab):
     document = json.loads(library.format_run(library.read_run(planted.directory), "json"))
     assert document["suspects"][0] == document["results"][0]["suspects"][0]
     assert document["suspects"][0]["function"] == "mix"
-    manual = (REPOSITORY / "docs/profiles.md").read_text()
+    manual = section("causes", "Profiles")
     keys = [*document["suspects"][0], *document["results"][0]["profile"]]
     keys += document["suspects"][0]["variant_instructions"][0]
     assert [key for key in keys if f"`{key}" not in manual] == []

@@ -3,18 +3,22 @@
 A library is loaded at the start of a page, so without relinking its loops would lie alike in every round.
 """
 
+import json
 import shutil
+from itertools import filterfalse
 from pathlib import Path
 
 from pagelab.base.files import remove_tree
 from pagelab.base.in_use import hold
+from pagelab.base.processes import run_process
 from pagelab.base.scratch import locked, scratch_directory
 from pagelab.build.compile.make import suits_make, work_directory
-from pagelab.build.compile.toolchain import default_compiler
+from pagelab.build.compile.toolchain import build_environment, default_compiler
 from pagelab.build.compile.wrapper import CompilerWrapper
 from pagelab.build.extensions.installing import Extension, compile_extension, extensions_of
 from pagelab.build.layouts.objects import (
     FUNCTION_SECTIONS,
+    LINK_COMMAND,
     can_be_repeated,
     copy_inputs,
     libraries_directory,
@@ -36,6 +40,8 @@ def ensure_library_objects(build: Build, spec: Spec) -> None:
             report_progress(Step(f"Preparing {extension.name} for relinking"))
             with work_directory() as work, reporting_to(silent):
                 _keep_objects(extension, build, spec.cc or default_compiler(), work, kept)
+        for library in filterfalse(_links_without_its_source, list(kept.iterdir())):
+            remove_tree(library)
         if not directory.exists():
             kept.rename(directory)
 
@@ -53,15 +59,17 @@ def _keep_objects(extension: Extension, build: Build, compiler: str, work: Path,
     compile_extension(watched, Path(build.bindir), work / "extension")
     for link in wrapper.take_commands():
         name = link.output.name
-        # Any other file of the source, such as a version script, would be missing when it is relinked.
-        needs_more = any(word.startswith(("-L.", "-Wl,--version-script")) for word in link.arguments)
-        is_installed = Path(build.directory, "lib", name).exists()
-        if (
-            link.is_link
-            and name.endswith(".so")
-            and is_installed
-            and can_be_repeated(link)
-            and not needs_more
-        ):
+        is_installed = name.endswith(".so") and Path(build.directory, "lib", name).exists()
+        if link.is_link and is_installed and can_be_repeated(link):
             remove_tree(kept / name)
             write_link(kept / name, copy_inputs(command[0], link, kept / name), lists_functions=True)
+
+
+def _links_without_its_source(library: Path) -> bool:
+    """A link may need more than objects, such as a version script. Such a library keeps its one layout."""
+    command = [
+        *json.loads((library / LINK_COMMAND).read_text()),
+        "-o",
+        str(library.parent.with_name("trial.so")),
+    ]
+    return run_process(command, cwd=library, env=build_environment(), capture_output=True).returncode == 0

@@ -1,4 +1,4 @@
-"""The results of a run, as frozen values. Their fields are the JSON keys of docs/compare.md."""
+"""The results of a run, as frozen values. Their fields are the JSON keys of docs/reference/compare.md."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,7 @@
 """The blockers and warnings of replication.
 
 To add one, write a function that yields a `Finding` for each offender, list it in `_BLOCKERS` or `_WARNINGS`,
-and describe its kind in docs/move.md.
+and describe its kind in docs/reference/move.md.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A set of TIDs in an adaptive radix tree. docs/tidstore.md has the design."""
+"""A set of TIDs in an adaptive radix tree. docs/reference/storage.md has the design."""
 
 from pagelab.storage.tidstore.lookup import tid_is_member, tid_rank
 from pagelab.storage.tidstore.store import TidStore, TidStoreFull

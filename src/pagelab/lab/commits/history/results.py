@@ -1,4 +1,4 @@
-"""The results of a history, as frozen values. Their fields are the JSON keys of docs/bisect.md."""
+"""The results of a history, as frozen values. Their fields are the JSON keys of docs/reference/causes.md."""
 
 from dataclasses import dataclass
 from pathlib import Path

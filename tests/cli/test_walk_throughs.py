@@ -1,0 +1,94 @@
+"""Run the two walk-throughs as they are written, with a pagelab that was installed from a wheel."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from pagelab.base.home import cache_directory
+from pagelab.build import make_recipe, parse_spec
+from support import REPOSITORY, output_of
+from support.manual import examples, page
+from support.moving import unused_port
+
+pytestmark = pytest.mark.wide
+
+USUAL_CACHE = cache_directory()
+NEXT_COMMAND = "--- the next command ---"
+# These differ from run to run and from machine to machine: figures, names with digests, paths and verdicts.
+VARIABLE = re.compile(r"\S*[\d/]\S*( (ms|us|s|min|[kMG]?B)\b)?|\b(slower|faster|same|unsure)\b.*|--+")
+
+
+@pytest.fixture(scope="module")
+def from_wheel(module_scratch):
+    """A directory for PATH. Only the libraries are borrowed from the tests' own environment."""
+    venv = module_scratch / "venv"
+    output_of(sys.executable, "-m", "venv", "--without-pip", venv)
+    output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", module_scratch, REPOSITORY)
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    output_of(*pip, "install", "--no-deps", *module_scratch.glob("*.whl"), env=without_pythonpath())
+    [packages] = venv.glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    where = output_of(
+        venv / "bin/python", "-c", "import pagelab; print(pagelab.__file__)", env=without_pythonpath()
+    )
+    assert Path(where).is_relative_to(venv)
+    return venv / "bin"
+
+
+def without_pythonpath():
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def wording(text):
+    return " ".join(VARIABLE.sub(" ", text).split())
+
+
+def walk_through(text, directory, programs):
+    """Every command must succeed, and print the words that the page shows."""
+    steps = [
+        step.partition("\n")
+        for block in examples(text, "console")
+        for step in re.split(r"(?m)^\$ ", block)[1:]
+    ]
+    script = "".join(f"{command}\necho '{NEXT_COMMAND}'\n" for command, _, _ in steps)
+    environment = without_pythonpath() | {
+        "PATH": f"{programs}:{os.environ['PATH']}",
+        "PAGELAB_CACHE": USUAL_CACHE,
+    }
+    with open(transcript := programs.with_name("transcript"), "w") as file:
+        options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+        done = subprocess.run(["bash", "-ec", script], cwd=directory, env=environment, **options)
+    print(transcript.read_text())
+    assert done.returncode == 0
+    for (command, _, shown), printed in zip(steps, transcript.read_text().split(NEXT_COMMAND), strict=False):
+        lines = [wording(line) for line in shown.splitlines() if line != "..."]
+        assert [line for line in lines if line not in wording(printed)] == [], command
+
+
+def test_the_operators(from_wheel, home, scratch):
+    text = page("operating")
+    for port in ("5544", "5545"):
+        text = text.replace(port, str(unused_port()))
+    walk_through(text, scratch, from_wheel)
+
+
+def test_the_developers(from_wheel, scratch, request):
+    make_recipe(parse_spec("pg=18")).source.copy_to(clone := scratch / "postgres")
+    request.getfixturevalue("empty_home")
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (
+        ["init", "-b", "master"],
+        ["add", "--all", "--force"],
+        [*identity, "commit", "-mRelease"],
+    ):
+        output_of("git", *arguments, cwd=clone)
+    (scratch / "v1").mkdir()
+    for patch in REPOSITORY.glob("studies/block-size/*.patch"):
+        shutil.copy(patch, scratch / "v1")
+    walk_through(page("developing"), clone, from_wheel)
