@@ -40,11 +40,15 @@ def test_removal_leaves_each_build_as_it_was_and_nothing_to_inherit(home, build,
     assert 'Did you mean "v1"' in pagelab("extension", "remove", "v11", status=2).stderr
 
 
-def test_a_module_of_contrib_comes_back(home, scratch):
+def test_a_module_of_contrib_comes_back(home, scratch, pagelab):
     build = find_build("4k")
     before = files_of(build)
-    for version in ("8.0", "9.0"):
-        install_extension(write_extension(scratch / version, "citext", version), [build])
+    first, second = (
+        pagelab("extension", "install", write_extension(scratch / version, "citext", version), "4k").stderr
+        for version in ("8.0", "9.0")
+    )
+    assert "replaces PostgreSQL's own lib/citext.so" in " ".join(first.split())
+    assert "replaces" not in second
     assert files_of(build)["lib/citext.so"] != before["lib/citext.so"]
     remove_extension("citext")
     assert files_of(build) == before
@@ -85,6 +89,21 @@ def test_it_names_the_clusters_that_use_it_whether_they_run_or_not(home, scratch
     assert "not shut down cleanly" in refusal()
     with server:
         assert [one.name for one in remove_extension("page_size")] == [EXTENSION.name]
+
+
+def test_a_dictionary_keeps_the_extension_that_has_its_words(home, scratch):
+    build, source = find_build("4k"), write_extension(scratch / "words")
+    (source / "mine.stop").write_text("very\n")
+    (source / "Makefile").write_text("DATA_TSEARCH = mine.stop\n" + (source / "Makefile").read_text())
+    install_extension(source, [build])
+    create_private_cluster(Path(build.bindir), data := scratch / "c")
+    remember_cluster(str(data))
+    with Server(Path(build.bindir), data) as server, server.connect() as connection:
+        connection.execute("CREATE TEXT SEARCH DICTIONARY mine (TEMPLATE = simple, STOPWORDS = mine)")
+        with pytest.raises(Refused, match="may still be needed"):
+            remove_extension("words")
+    with pytest.raises(Refused, match="may still be needed"):
+        remove_extension("words")
 
 
 def test_force_removes_it_from_under_a_slot(home, scratch, pagelab):

@@ -64,7 +64,7 @@ def walk_through(text, directory, programs):
     with open(transcript := programs.with_name("transcript"), "w") as file:
         options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
         done = subprocess.run(["bash", "-ec", script], cwd=directory, env=environment, **options)
-    print(transcript.read_text())
+    sys.stdout.write(transcript.read_text())  # `pytest -rP` shows it, for bringing the page up to date.
     assert done.returncode == 0
     for (command, _, shown), printed in zip(steps, transcript.read_text().split(NEXT_COMMAND), strict=False):
         lines = [wording(line) for line in shown.splitlines() if line != "..."]

@@ -54,6 +54,7 @@ def test_every_blocker_is_listed_and_a_real_run_says_the_same(old_with, scratch,
     found = json.loads(
         pagelab("convert", old, scratch / "new", "--block-size=4k", "--check", "--json", status=2).stdout
     )
+    assert any("configure=--with-pam" in one["hint"] for one in found["blockers"])
     assert sorted((one["kind"], one["relation"] or "") for one in found["blockers"]) == [
         ("authentication", ""),
         ("file", ""),

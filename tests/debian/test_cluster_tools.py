@@ -220,6 +220,29 @@ def test_converting_debians_cluster_and_back(debian, scratch):
     assert debian.sql("15/back", settings) == "42|15/back|password=s3cret"
 
 
+def test_a_converted_cluster_keeps_what_its_owner_chose(debian, scratch):
+    create_stock(debian, "--start-conf=manual")
+    old, new = "/etc/postgresql/15/main", "/etc/postgresql/15/small"
+    lines = "# The PIN is 4711.\\nevent_source = hush\\n"
+    debian.run("sh", "-c", f"printf '{lines}' | install -m600 -o postgres /dev/stdin {old}/conf.d/own.conf")
+    debian.run("sh", "-c", f"echo \"pg_ctl_options = '-t 300 -o -B1000 -c'\" >{old}/pg_ctl.conf")
+
+    debian.pagelab("convert", old, scratch / "new", "--block-size=4k", "--debian-cluster=small")
+    public = debian.run("cat", f"{new}/postgresql.conf", user="nobody")
+    assert ("4711" in public, "hush" in public, "shared_buffers" in public) == (False, False, True)
+    assert debian.run("tail", "-1", f"{new}/start.conf") == "manual"
+    assert debian.run("tail", "-1", f"{new}/pg_ctl.conf").endswith("/postgres -t 300 -c'")
+    debian.run("pg_ctlcluster", "15/small", "start")
+    assert debian.sql("15/small", "SHOW event_source") == "hush"
+
+
+def test_a_build_is_kept_for_a_cluster_whose_data_has_moved(debian, scratch):
+    initdb(debian, scratch / "data", "small", "--block-size=4k", "--pg=15")
+    (scratch / "data").rename(scratch / "moved")
+    debian.run("pg_conftool", 15, "small", "set", "data_directory", scratch / "moved")
+    assert f'"{scratch}/moved"' in debian.pagelab("builds", "remove", "4k,pg=15", status=2)
+
+
 @pytest.fixture
 def moving(debian, bindir, scratch):
     with Moving(bindir("8k"), scratch, databases=("postgres",)) as made:
@@ -269,11 +292,13 @@ def test_debians_parser_reads_the_configuration_as_the_server_does(scratch):
         "application_name = 'it\\'s'\n"
         "archive_command = 'PGPASSWORD=s3cret copy %p'\narchive_command = 'true'\n"
         "# Of the source: primary_conninfo = 'password=s3cret'\ncron.api_key = s3cret\nport = 5999\n"
+        "mine.licence = s3cret\n#restore_command = 'curl -u me:s3cret'\nmine.limit = 10MB\n"
     )
     (scratch / "pg_hba.conf").write_text('local @"conf-files/a b" x,@names,@/etc/all peer # @not\n')
     wanted = read_settings(scratch / "postgresql.conf")
     files = debian_files(scratch, scratch, {}, {})
     assert "s3cret" not in files.main
+    assert "mine.limit" in files.main
     assert files.rules["pg_hba.conf"] == (
         f'local @"{scratch}/conf-files/a b" x,@"{scratch}/names",@/etc/all peer # @not\n'
     )

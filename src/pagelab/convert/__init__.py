@@ -1,4 +1,7 @@
-"""Moves a stopped cluster to another block size by rewriting its pages. docs/reference/convert.md is the manual."""
+"""Moves a stopped cluster to another block size by rewriting its pages.
+
+docs/reference/convert.md is the manual.
+"""
 
 import lazy_loader
 

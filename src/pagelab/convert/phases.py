@@ -32,7 +32,7 @@ from pagelab.convert.results import (
     sentence,
     split_accepted,
 )
-from pagelab.debian import DebianCluster, register
+from pagelab.debian import DebianCluster, Predecessor, register
 from pagelab.errors import PagelabError, from_os_error
 from pagelab.geometry import Geometry
 from pagelab.storage import DamagedCatalog, announce_compilation, seconds_spent_compiling
@@ -139,11 +139,10 @@ def _fill(
 def _register(plan: Plan, new: Path) -> DebianCluster | None:
     if (name := plan.request.debian_cluster) is None:
         return None
-    install, old_configuration = plan.new_server.install, plan.configuration.source.parent
-    is_debians = (old_configuration / "start.conf").exists()
+    install, configuration = plan.new_server.install, plan.configuration
+    predecessor = Predecessor(configuration.source.parent, frozenset(configuration.private_lines))
     try:
-        environment = old_configuration / "environment" if is_debians else None
-        return register(new, name, install.build or install.bindir, environment_file=environment)
+        return register(new, name, install.build or install.bindir, predecessor)
     except (OSError, PagelabError) as error:
         cause = from_os_error(error) if isinstance(error, OSError) else error
         raise PagelabError(

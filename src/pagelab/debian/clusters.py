@@ -37,8 +37,7 @@ class DebianCluster:
 
     @property
     def starts_at_boot(self) -> bool:
-        words = re.sub("#.*", "", read_text(str(self.configuration / "start.conf")) or "").split()
-        return words[:1] in ([], ["auto"])
+        return is_started_at_boot(self.configuration)
 
     @property
     def log(self) -> Path:
@@ -82,6 +81,11 @@ class DebianCluster:
 
 def configuration_root() -> Path:
     return Path(os.path.abspath(os.environ.get(OTHER_ROOT) or "/etc/postgresql"))
+
+
+def is_started_at_boot(configuration: Path) -> bool:
+    words = re.sub("#.*", "", read_text(str(configuration / "start.conf")) or "").split()
+    return words[:1] in ([], ["auto"])
 
 
 def registered_ports() -> dict[DebianCluster, int]:

@@ -5,6 +5,7 @@ public, and one line that Debian's stricter parser rejects would break the tools
 """
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,9 @@ MOVED_FILES = (MAIN, *_RULE_FILES.values())
 _DEBIAN_READS = re.compile(
     r"\s*[\w.]+\s*[=\s]\s*(?:'(?:[^']|'')*'|-?[A-Za-z\d][A-Za-z\d._:/+-]*)\s*(?:#.*)?", re.ASCII
 )
-_SECRET_NAME = re.compile(r"conninfo|passphrase_command$|\..*(?:passw|secret|token|key)")
+# Any command, and any setting of an extension unless it is a short number or a switch, may hold a secret.
+_SECRET_NAME = re.compile(r"conninfo|_command$|\..*(?:passw|secret|token|key)")
+_HARMLESS_VALUE = re.compile(r"(?i)on|off|true|false|all|none|top|-?[\d.]{1,6} ?[a-z]{0,3}")
 _SECRET_TEXT = re.compile(r"(?i)(?:passw(?:or)?d|secret|token|_key)\w*=|://[^/\s]*:[^/\s]*@")
 _NAME_LIST = re.compile(r'#.*|"[^"]*"|(?<![^\s,])@(?:"([^"/][^"]*)"|([^\s,#"/][^\s,#"]*))')
 
@@ -31,21 +34,26 @@ class DebianFiles(NamedTuple):
     rules: dict[str, str]
 
 
-def debian_files(data: Path, directory: Path, fixed: dict[str, str], defaults: dict[str, str]) -> DebianFiles:
+def debian_files(
+    data: Path,
+    directory: Path,
+    fixed: dict[str, str],
+    defaults: dict[str, str],
+    private_lines: Collection[str] = (),
+) -> DebianFiles:
     """Return the files for `directory`. Includes have been written out already, or there never were any."""
     places = {setting: str(directory / name) for setting, name in _RULE_FILES.items()}
     fixed = {"data_directory": str(data), **places, **fixed}
     lines = (read_text(str(data / MAIN)) or "").removesuffix("\n").split("\n")
     assigned = [parse_line(line) for line in lines]
+    secret_lines = {line for line in lines if line in private_lines or _is_secret(line)}
     # All assignments of a name go to the same file, so that the last one still wins.
-    secret = {
-        name for line, (name, value) in zip(lines, assigned, strict=True) if _is_secret(line, name, value)
-    }
+    secret_names = {parse_line(line)[0] for line in secret_lines} - {""}
     public, private = [], []
     for line, (name, value) in zip(lines, assigned, strict=True):
         if name in fixed or (name == "cluster_name" and re.fullmatch(r"\d+/[\w.-]+", value)):
             public.append(f"# Replaced below: {line.strip()}")
-        elif name in secret - {""} or _is_secret(line, name, value):
+        elif name in secret_names or line in secret_lines:
             private.append(_for_debian(line, name, value))
         elif name in INCLUDES:
             public.append(f"{name} {quote_value(str(data / value))}")
@@ -66,8 +74,11 @@ def debian_files(data: Path, directory: Path, fixed: dict[str, str], defaults: d
     )
 
 
-def _is_secret(line: str, name: str, value: str) -> bool:
-    return bool((value and _SECRET_NAME.search(name)) or _SECRET_TEXT.search(line))
+def _is_secret(line: str) -> bool:
+    """A setting that is commented out is judged like one that is not."""
+    name, value = parse_line(line.lstrip("# \t") if re.match(r"[#\s]*[\w.]+\s*=", line) else line)
+    is_extensions_text = "." in name and not _HARMLESS_VALUE.fullmatch(value)
+    return bool((value and (is_extensions_text or _SECRET_NAME.search(name))) or _SECRET_TEXT.search(line))
 
 
 def _for_debian(line: str, name: str, value: str) -> str:

@@ -29,6 +29,7 @@ from pagelab.debian.clusters import (
     tell_systemd,
 )
 from pagelab.debian.configuration import MAIN, MOVED_FILES, PRIVATE, debian_files
+from pagelab.debian.predecessor import Predecessor
 from pagelab.errors import PagelabError
 from pagelab.pgdata.config_files import read_text, settings_text
 from pagelab.pgdata.control import read_control
@@ -39,7 +40,7 @@ STAND_IN = Path(__file__).with_name("pagelab-stand-in")
 
 
 def register(
-    data: Path, name: str, server: Build | Path, *, environment_file: Path | None = None
+    data: Path, name: str, server: Build | Path, predecessor: Predecessor | None = None
 ) -> DebianCluster:
     """Move a stopped cluster's configuration to where Debian keeps it. If interrupted, it can be run again.
 
@@ -50,19 +51,17 @@ def register(
         check_registration(cluster.major, name, data, server if isinstance(server, Path) else None)
         bindir = server if isinstance(server, Path) else lasting_bindir(server)
         _install_stand_ins(cluster.major)
-        _write_configuration(cluster, data, bindir, environment_file)
+        _write_configuration(cluster, data, bindir, predecessor or Predecessor())
     for file in MOVED_FILES:
         (data / file).unlink(missing_ok=True)
     tell_systemd()
     return cluster
 
 
-def _write_configuration(
-    cluster: DebianCluster, data: Path, bindir: Path, environment_file: Path | None
-) -> None:
+def _write_configuration(cluster: DebianCluster, data: Path, bindir: Path, predecessor: Predecessor) -> None:
     """Write postgresql.conf last, since the cluster exists as soon as that does."""
     account, owner, directory = server_account(data), data.stat(), cluster.configuration
-    files = debian_files(data, directory, *_own_settings(cluster, account))
+    files = debian_files(data, directory, *_own_settings(cluster, account), predecessor.private_lines)
     if not directory.parent.exists():  # As with pg_createcluster, the owner can then drop or rename it.
         account.give(make_public_directory(directory.parent))
     make_public_directory(directory)
@@ -71,9 +70,9 @@ def _write_configuration(
             data / PRIVATE, files.private, (data / "PG_VERSION").stat().st_mode & 0o777, owner=owner
         )
     public = {
-        "pg_ctl.conf": _pg_ctl_options(cluster, bindir),
-        "start.conf": f"{START_HEADER}{_start_mode(cluster, port_of(data / MAIN))}\n",
-        "environment": _environment(environment_file),
+        "pg_ctl.conf": _pg_ctl_options(cluster, bindir, predecessor.pg_ctl_options()),
+        "start.conf": f"{START_HEADER}{_start_mode(cluster, port_of(data / MAIN), predecessor)}\n",
+        "environment": _environment(predecessor.environment_file()),
     }
     for name, text in public.items():
         write_atomically(directory / name, text, owner=owner)
@@ -103,15 +102,18 @@ def _can_write(account: Account, directory: Path) -> bool:
     return run_process(["test", "-w", directory], account=account, cwd="/").returncode == 0
 
 
-def _pg_ctl_options(cluster: DebianCluster, bindir: Path) -> str:
+def _pg_ctl_options(cluster: DebianCluster, bindir: Path, others: list[str]) -> str:
     if bindir.resolve() == (PROGRAMS / str(cluster.major) / "bin").resolve():
-        return settings_text({"pg_ctl_options": ""})
+        return settings_text({"pg_ctl_options": " ".join(others)})
     comment = "# -p names this cluster's own PostgreSQL. Keep it when you add other options of pg_ctl.\n"
-    return comment + settings_text({"pg_ctl_options": f"-p {bindir}/postgres"})
+    return comment + settings_text({"pg_ctl_options": " ".join(["-p", f"{bindir}/postgres", *others])})
 
 
-def _start_mode(cluster: DebianCluster, port: int) -> str:
+def _start_mode(cluster: DebianCluster, port: int, predecessor: Predecessor) -> str:
     """Never let two clusters race for one port at boot, since the outdated one could win."""
+    if not predecessor.starts_at_boot:
+        report_progress(Notice(f"Cluster {cluster} will not start at boot, since the old one did not."))
+        return "manual"
     for other, others_port in registered_ports().items():
         if others_port == port and other.starts_at_boot:
             report_progress(
@@ -123,10 +125,7 @@ def _start_mode(cluster: DebianCluster, port: int) -> str:
 
 def _environment(carried: Path | None) -> str:
     common = Path(os.environ.get("PGSYSCONFDIR", "/etc/postgresql-common"), "environment")
-    source = carried if carried and carried.is_file() and carried.stat().st_mode & 0o004 else common
-    if carried and carried.is_file() and source != carried:
-        report_progress(Notice(f'"{carried}" is private, and was not copied to the new cluster.'))
-    lines = (read_text(str(source)) or "").splitlines()
+    lines = (read_text(str(carried or common)) or "").splitlines()
     text = "".join(f"{line}\n" for line in lines if not line.startswith(OTHER_ROOT))
     # The stand-ins run in this environment, and must find the cluster.
     return text + (f"{OTHER_ROOT} = '{configuration_root()}'\n" if OTHER_ROOT in os.environ else "")

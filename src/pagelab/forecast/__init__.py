@@ -1,4 +1,7 @@
-"""Predicts the memory that PostgreSQL's sort and VACUUM will use. docs/reference/forecast.md is the manual."""
+"""Predicts the memory that PostgreSQL's sort and VACUUM will use.
+
+docs/reference/forecast.md is the manual.
+"""
 
 import lazy_loader
 

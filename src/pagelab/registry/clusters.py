@@ -93,7 +93,26 @@ def remember_cluster(data_directory: str) -> None:
 def known_clusters() -> list[str]:
     root = _known_directory()
     links = [os.path.join(root, name) for name in os.listdir(root)] if os.path.isdir(root) else []
-    return sorted(os.readlink(link) for link in links if os.path.exists(link))
+    return sorted({*(os.readlink(link) for link in links if os.path.exists(link)), *_started_by_debian()})
+
+
+def _started_by_debian() -> list[str]:
+    """pg_ctlcluster starts a build without pagelab, so only Debian's files say where the data is by now."""
+    import glob
+
+    from pagelab.pgdata.config_files import read_settings
+
+    found = []
+    root = os.environ.get("PG_CLUSTER_CONF_ROOT") or "/etc/postgresql"
+    for configuration in glob.glob(f"{glob.escape(root)}/*/*/"):
+        try:
+            if f"{home_directory()}/" in read_settings(f"{configuration}pg_ctl.conf").get(
+                "pg_ctl_options", ""
+            ):
+                found.append(read_settings(f"{configuration}postgresql.conf").get("data_directory", ""))
+        except Refused:  # It is private to another user, whose builds are in another home.
+            continue
+    return [os.path.realpath(directory) for directory in found if os.path.isdir(directory)]
 
 
 def _known_directory() -> str:

@@ -3,11 +3,13 @@
 import os
 import shutil
 import tarfile
+from collections.abc import Collection
 from pathlib import Path
 
 from pagelab.base.files import make_public_directory, remove_tree
 from pagelab.build.extensions.kept import REPLACED, Kept, Record, kept_in
 from pagelab.build.extensions.staging import Staged
+from pagelab.progress import Notice, report_progress
 from pagelab.registry.builds import KEPT_EXTENSIONS
 
 
@@ -38,6 +40,9 @@ def place(staged: Staged) -> None:
     extension.source.copy_to(source)
     record._replace(files=sorted(owned)).write(source)
     _save_replaced(staged, others, earlier, source / REPLACED)
+    for other in others:
+        if other not in earlier:
+            _announce(staged, f"{other.name}'s", set(other.record.files) & set(record.files))
     incoming = Path(build.directory, ".incoming-extension")
     remove_tree(incoming)
     overlay(source, incoming)
@@ -63,6 +68,7 @@ def _save_replaced(staged: Staged, others: list[Kept], earlier: list[Kept], arch
     replaced = [file for file in staged.record.files if file not in owned and os.path.lexists(root / file)]
     if any(not kept.record.files for kept in earlier):  # They are probably that version's, which has no list.
         replaced = []
+    _announce(staged, "PostgreSQL's own", replaced)
     saved = [kept.directory / REPLACED for kept in earlier if (kept.directory / REPLACED).exists()]
     if replaced or saved:
         with tarfile.open(archive, "w") as new:
@@ -72,3 +78,11 @@ def _save_replaced(staged: Staged, others: list[Kept], earlier: list[Kept], arch
                 with tarfile.open(path) as old:
                     for member in old:
                         new.addfile(member, old.extractfile(member) if member.isfile() else None)
+
+
+def _announce(staged: Staged, whose: str, replaced: Collection[str]) -> None:
+    if replaced:
+        first, *rest = sorted(replaced)
+        more = f" and {len(rest)} more" if rest else ""
+        where = f"In build {staged.build.name}, {staged.extension.name}"
+        report_progress(Notice(f"{where} replaces {whose} {first}{more}."))

@@ -1,4 +1,4 @@
-"""Find out which extensions and libraries a cluster uses.
+"""Find out which extensions, libraries and dictionary files a cluster uses.
 
 A stopped cluster's catalogs are read from its files. Those of a running one may lag, so its server is asked.
 """
@@ -15,6 +15,7 @@ from pagelab.base.accounts import server_account
 from pagelab.base.processes import run_program
 from pagelab.errors import PagelabError
 from pagelab.pgdata.config_files import read_settings
+from pagelab.pgdata.dictionaries import files_named_in
 from pagelab.pgdata.pid_file import read_pid_file, server_pid
 from pagelab.registry.builds import Build
 
@@ -25,7 +26,7 @@ _AFTER_SLOT_NAME = 80  # The header of a slot's state file has 16 bytes, and the
 
 
 class Use(NamedTuple):
-    file: str  # The name of a control file or of a library.
+    file: str  # The name of a control file, a library or a dictionary's file.
     user: str  # What needs it, as a message names it.
 
 
@@ -69,7 +70,8 @@ def _from_files(directory: Path) -> Iterator[Use]:
         extensions = [storage.decode_name(name) for [name] in rows.select("pg_extension", "extname")]
         functions = rows.select("pg_proc", "prolang", "probin", least_oid=storage.FIRST_USER_OID)
         libraries = [os.fsdecode(file) for language, file in functions if language == _C_LANGUAGE and file]
-        yield from _in_database(database.name, extensions, libraries)
+        options = [os.fsdecode(text or b"") for [text] in rows.select("pg_ts_dict", "dictinitoption")]
+        yield from _in_database(database.name, extensions, libraries, options)
         for [stored] in rows.select("pg_db_role_setting", "setconfig"):
             yield from _preloaded(map(os.fsdecode, storage.varlena.text_array(stored) if stored else ()))
     files.require_unchanged()
@@ -109,7 +111,8 @@ def _from_server(directory: Path, build: Build) -> Iterator[Use]:
     ):
         extensions = ask(database, "SELECT extname FROM pg_extension")
         libraries = ask(database, f"SELECT DISTINCT probin FROM pg_proc WHERE prolang = {_C_LANGUAGE}")
-        yield from _in_database(database, extensions, libraries)
+        options = ask(database, "SELECT dictinitoption FROM pg_ts_dict WHERE dictinitoption IS NOT NULL")
+        yield from _in_database(database, extensions, libraries, options)
     yield from _preloaded(ask(first.name, "SELECT unnest(setconfig) FROM pg_db_role_setting"))
     yield from _preloaded(ask(first.name, "SELECT name || '=' || setting FROM pg_settings"))
 
@@ -118,10 +121,13 @@ def _escaped(value: str) -> str:
     return value.replace("\\", "\\\\").replace("'", "\\'")
 
 
-def _in_database(database: str, extensions: Iterable[str], libraries: Iterable[str]) -> Iterator[Use]:
+def _in_database(
+    database: str, extensions: Iterable[str], libraries: Iterable[str], dictionary_options: Iterable[str]
+) -> Iterator[Use]:
     for file in (
         *(f"{name}.control" for name in extensions),
         *(f"{library_name(path)}.so" for path in libraries),
+        *(name for options in dictionary_options for names in files_named_in(options) for name in names),
     ):
         yield Use(file, f'database "{database}"')
 

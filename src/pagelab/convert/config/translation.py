@@ -5,6 +5,7 @@ Includes are written out in place, which keeps the order of assignments and ever
 
 import os
 import re
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +35,7 @@ class Configuration:
     files: dict[str, bytes] = field(default_factory=dict)  # The keys are paths within `directory`.
     settings: dict[str, str] = field(default_factory=dict)
     warnings: list[Finding] = field(default_factory=list)
+    private_lines: set[str] = field(default_factory=set)  # They come from includes that not all can read.
 
     def settings_in(self, directory: Path) -> dict[str, str]:
         """Return the settings for a server that runs the new cluster while it is still in `directory`."""
@@ -95,7 +97,10 @@ class Translation:
             if name in INCLUDES:
                 yield f"# Written out below: {line.strip()}"
                 for included in included_files(path, name, value):
-                    yield from self._lines(included, depth + 1, is_optional=name == "include_if_exists")
+                    lines = list(self._lines(included, depth + 1, is_optional=name == "include_if_exists"))
+                    if lines and not _is_public(Path(included).resolve()):
+                        self._result.private_lines.update(filter(str.strip, lines))
+                    yield from lines
                     yield f"# End of {included!r}"
             elif name in _PLACES:
                 self._original[name] = value
@@ -184,6 +189,11 @@ class Translation:
                 f"They are at the end of the new {MAIN}: {', '.join(names)}.",
                 "Remove those that were meant for that one start.",
             )
+
+
+def _is_public(file: Path) -> bool:
+    is_reached = all(directory.stat().st_mode & stat.S_IXOTH for directory in file.parents)
+    return is_reached and bool(file.stat().st_mode & stat.S_IROTH)
 
 
 def _path_pattern(directory: Path) -> re.Pattern[str]:

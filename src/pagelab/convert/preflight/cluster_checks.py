@@ -1,7 +1,8 @@
 """Checks that need only the old cluster's catalogs and directories.
 
 To add a blocker, write a function that yields a `Finding` for each offender, list it in `_CHECKS`, and
-describe its kind in docs/reference/convert.md. If users may go on despite it, add the kind to `request.ACCEPTABLE`.
+describe its kind in docs/reference/convert.md. If users may go on despite it, add the kind to
+`request.ACCEPTABLE`.
 """
 
 import shlex

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pagelab.convert.old_cluster.relations import DatabaseSchema, OldCluster
+from pagelab.pgdata.dictionaries import files_named_in
 from pagelab.pgdata.majors import major_version
 from pagelab.storage import FIRST_UNPINNED_OID, FIRST_USER_OID, Relation, decode_name
 
@@ -16,13 +17,6 @@ PRELOADS = ("shared_preload_libraries", *SESSION_PRELOADS, "archive_library")
 _C_LANGUAGE, _PG_PROC, _PG_COLLATION = 13, 1255, 3456
 _PLUGINS = "$libdir/plugins/"
 _XML_TYPES = (142, 143)
-_DICTIONARY_SUFFIXES = {
-    "afffile": ["affix"],
-    "dictfile": ["dict", "ths"],
-    "rules": ["rules"],
-    "stopwords": ["stop"],
-    "synonyms": ["syn"],
-}
 
 
 class Library(NamedTuple):
@@ -81,9 +75,8 @@ def library_owners(schema: DatabaseSchema) -> dict[str, str]:
 def dictionary_files(schema: DatabaseSchema) -> Iterator[tuple[str, list[str]]]:
     """Yield a dictionary's name for each file that it reads, with the names that the file may have."""
     for name, options in schema.rows.select("pg_ts_dict", "dictname", "dictinitoption"):
-        for option, file in re.findall(r"(\w+) = '(\w+)'", decode_name(options or b"")):
-            if suffixes := _DICTIONARY_SUFFIXES.get(option.lower()):
-                yield decode_name(name, schema.database.encoding), [f"{file}.{one}" for one in suffixes]
+        for files in files_named_in(decode_name(options or b"")):
+            yield decode_name(name, schema.database.encoding), files
 
 
 def tables_with_xml(old: OldCluster) -> Iterator[Relation]:

@@ -33,9 +33,15 @@ _IDLE = {
     "max_logical_replication_workers": 0,
     "shared_buffers": "4MB",
 }
-_BUILD_HINT = (
-    "Install the library and its headers and build again, or name the option: --spec configure=--with-ldap"
-)
+# The keys are the words by which PostgreSQL names a method or a kind of connection that its build lacks.
+_CONFIGURE_OPTIONS = {
+    '"gss"': "--with-gssapi",
+    "GSSAPI": "--with-gssapi",
+    '"ldap"': "--with-ldap",
+    '"pam"': "--with-pam",
+    '"cert"': "--with-ssl=openssl",
+    "SSL": "--with-ssl=openssl",
+}
 
 
 @contextmanager
@@ -47,6 +53,10 @@ def checking_server(new_server: NewServer) -> Iterator["ServerChecks"]:
             yield ServerChecks(new_server, server, connection)
     finally:
         server.stop(immediate=True)
+
+
+def _build_hint(option: str) -> str:
+    return f"Install the library's headers, and give `--spec configure={option}`."
 
 
 class ServerChecks:
@@ -81,7 +91,10 @@ class ServerChecks:
         if self._error("SELECT '<a/>'::xml"):
             for table in requirements.tables_with_xml(old):
                 yield finding_on(
-                    table, "feature", "has xml values, and the new build lacks libxml", hint=_BUILD_HINT
+                    table,
+                    "feature",
+                    "has xml values, and the new build lacks libxml",
+                    hint=_build_hint("--with-libxml"),
                 )
         yield from self._authentication(configuration)
         yield from self._settings(configuration.settings)
@@ -110,7 +123,7 @@ class ServerChecks:
                 "feature",
                 f"{locale.user} needs ICU, which the new build lacks",
                 "",
-                _BUILD_HINT,
+                _build_hint("--with-icu"),
                 locale.database,
             )
         elif locale.version and (actual := self._version_of(locale)) != locale.version:
@@ -143,11 +156,12 @@ class ServerChecks:
         for [error] in self._connection.execute(
             "SELECT DISTINCT error FROM pg_hba_file_rules WHERE error ~ 'not supported by this build'"
         ):
+            option = next((option for word, option in _CONFIGURE_OPTIONS.items() if word in error), None)
             yield Finding(
                 "authentication",
                 f"pg_hba.conf has a rule that the new build cannot follow: {error}",
                 "",
-                _BUILD_HINT,
+                _build_hint(option) if option else "Remove that rule; no build for Linux supports it.",
             )
 
     def _settings(self, settings: dict[str, str]) -> Iterator[Finding]:

@@ -28,7 +28,10 @@ class PassThreshold:
 
 @dataclass(frozen=True)
 class SortForecast:
-    """A sort that stays in memory has no runs and no merge passes. See docs/reference/forecast.md for each field."""
+    """A sort that stays in memory has no runs and no merge passes.
+
+    docs/reference/forecast.md explains each field.
+    """
 
     major: int
     block_size: int

@@ -1,1 +1,4 @@
-"""Forecasts the WAL that recorded work would write at other block sizes. docs/reference/forecast.md explains how."""
+"""Forecasts the WAL that recorded work would write at other block sizes.
+
+docs/reference/forecast.md explains how.
+"""

@@ -1,8 +1,8 @@
 """Rewrites relations for another block size.
 
-docs/internals/rewriting.md has the design. Each kind of relation has a folder. To add an index kind, give it one beside
-btree/, which is the model: read the old entries, map their TIDs with `tid_map.renumber`, and write pages to
-`context.destination`. Then list its entry point in __init__.pyi and call it from
+docs/internals/rewriting.md has the design. Each kind of relation has a folder. To add an index kind, give
+it one beside btree/, which is the model: read the old entries, map their TIDs with `tid_map.renumber`, and
+write pages to `context.destination`. Then list its entry point in __init__.pyi and call it from
 convert/pages/table_rewriter.py.
 """
 

@@ -1,4 +1,7 @@
-"""A stable sort of variable-length records within a memory budget. docs/reference/storage.md has the design."""
+"""A stable sort of variable-length records within a memory budget.
+
+docs/reference/storage.md has the design.
+"""
 
 from pagelab.storage.sort.keys import BytesKey, IntegerKey
 from pagelab.storage.sort.records import Records
