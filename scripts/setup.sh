@@ -5,7 +5,7 @@ venv=$root/.venv
 
 system_packages="gcc libc6-dev make bison flex perl bzip2 patch git pkg-config ccache tzdata libicu-dev
     liblz4-dev libzstd-dev libssl-dev libxml2-dev libxslt1-dev uuid-dev libreadline-dev zlib1g-dev python3-venv"
-test_packages="cmake meson ninja-build clang linux-perf valgrind iproute2 openssl procps pgbouncer
+test_packages="cmake meson ninja-build clang linux-perf valgrind iproute2 openssl procps pgbouncer zstd
     chromium chromium-driver fonts-dejavu-core shellcheck zsh fish groff-base debhelper dpkg-dev lintian mmdebstrap"
 stock_packages="postgresql-15 systemd"
 

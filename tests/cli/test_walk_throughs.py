@@ -5,8 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
 
@@ -15,6 +13,7 @@ from pagelab.build import make_recipe, parse_spec
 from support import REPOSITORY, output_of
 from support.manual import examples, page
 from support.moving import unused_port
+from support.wheel import install_wheel, without_pythonpath
 
 pytestmark = pytest.mark.wide
 
@@ -26,23 +25,7 @@ VARIABLE = re.compile(r"\S*[\d/]\S*( (ms|us|s|min|[kMG]?B)\b)?|\b(slower|faster|
 
 @pytest.fixture(scope="module")
 def from_wheel(module_scratch):
-    """A directory for PATH. Only the libraries are borrowed from the tests' own environment."""
-    venv = module_scratch / "venv"
-    output_of(sys.executable, "-m", "venv", "--without-pip", venv)
-    output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", module_scratch, REPOSITORY)
-    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    output_of(*pip, "install", "--no-deps", *module_scratch.glob("*.whl"), env=without_pythonpath())
-    [packages] = venv.glob("lib/*/site-packages")
-    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    where = output_of(
-        venv / "bin/python", "-c", "import pagelab; print(pagelab.__file__)", env=without_pythonpath()
-    )
-    assert Path(where).is_relative_to(venv)
-    return venv / "bin"
-
-
-def without_pythonpath():
-    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return install_wheel(module_scratch)
 
 
 def wording(text):
