@@ -3,7 +3,7 @@
     python benchmarks/daily_loop.py [edit] [second-size] [autoconf] [meson]
 
 `edit` takes about 2 minutes for each build system once that has been built. `second-size` builds PostgreSQL
-three times from nothing for each, and checks that borrowing objects changes no byte of any program.
+three times from nothing for each, and checks that borrowing objects changes no byte of any program's code or data.
 """
 
 import os
@@ -101,6 +101,12 @@ def edits(scratch, systems):
     publish(Table(columns, rows, columns[1:]))
 
 
+def digest_of_code(program, copy):
+    """The debug data may list the types in another order, and the build id covers that too."""
+    seconds_of(["objcopy", "--strip-debug", "--remove-section=.note.gnu.build-id", program, copy])
+    return file_sha256(copy)
+
+
 def second_size(scratch, systems):
     tarball, rows = release_tarball(choose_release("")), []
 
@@ -110,7 +116,7 @@ def second_size(scratch, systems):
         seconds = seconds_of([PAGELAB, "builds", "add", f"{spec},source={tarball}"], env=environment)
         install = max((scratch / home / "builds").iterdir(), key=os.path.getmtime)
         files = [*install.glob("bin/*"), *install.glob("lib/*.so")]
-        return seconds, {path.name: file_sha256(path) for path in files}
+        return seconds, {path.name: digest_of_code(path, scratch / "stripped") for path in files}
 
     for system in systems:
         clean_seconds, clean = build("clean", f"4k,build={system}")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from pagelab.base.files import file_sha256
 from pagelab.base.home import cache_directory
 from pagelab.build import Relinking, ensure_install, parse_spec
 from pagelab.build.builder import ensure_build
@@ -50,11 +51,16 @@ def test_a_size_that_borrowed_objects_has_a_clean_builds_programs(build, scratch
     sources = Path(cache_directory(), "sources")
     monkeypatch.setenv("PAGELAB_CACHE", "")
 
+    def code_of(program):
+        """The debug data may list the types in another order, and the build id covers that too."""
+        output_of("objcopy", "--strip-debug", "--remove-section=.note.gnu.build-id", program, scratch / "code")
+        return file_sha256(scratch / "code")
+
     def programs(home, *sizes):
         monkeypatch.setenv("PAGELAB_HOME", str(scratch / home))
         shutil.copytree(sources, scratch / home / "cache/sources", symlinks=True)
         install = Path([ensure_build(f"{size},build={system}") for size in sizes][-1].directory)
         files = [*install.glob("bin/*"), *install.glob("lib/*.so")]
-        return {path.name: output_of("sha256sum", path).split()[0] for path in files}
+        return {path.name: code_of(path) for path in files}
 
     assert programs("borrowed", "8k", "4k") == programs("clean", "4k")
