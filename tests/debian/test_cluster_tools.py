@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from pagelab.base.home import cache_directory
+from pagelab.build.compile.publish import publish
 from pagelab.debian.configuration import debian_files
 from pagelab.pgdata.config_files import read_settings
 from support import PAGELAB, copy_build, output_of, wait_until
@@ -114,7 +115,7 @@ def test_root_does_not_run_a_client_that_the_clusters_owner_can_change(debian, s
 def test_a_minor_update_takes_effect_at_the_next_start(debian, home, build, scratch):
     initdb(debian, scratch / "data", "small", "--block-size=4k", f"--port={unused_port()}")
     newer = copy_build(build("4k"), home, "newer", minor=99, version="18.99")
-    debian.pagelab("builds", "add", "4k")
+    publish(newer)
     debian.run("pg_ctlcluster", "18/small", "start")
     assert debian.server_program("18/small") == f"{newer.bindir}/postgres"
     debian.run("pg_ctlcluster", "18/small", "stop")
