@@ -3,7 +3,7 @@
     python benchmarks/daily_loop.py [edit] [second-size] [autoconf] [meson]
 
 `edit` takes about 2 minutes for each build system once that has been built. `second-size` builds PostgreSQL
-three times from nothing for each, and checks that borrowing objects changes no byte of any program's code or data.
+three times from nothing for each, and checks that borrowing objects changes no program's code or data.
 """
 
 import os

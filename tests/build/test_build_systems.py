@@ -53,7 +53,9 @@ def test_a_size_that_borrowed_objects_has_a_clean_builds_programs(build, scratch
 
     def code_of(program):
         """The debug data may list the types in another order, and the build id covers that too."""
-        output_of("objcopy", "--strip-debug", "--remove-section=.note.gnu.build-id", program, scratch / "code")
+        output_of(
+            "objcopy", "--strip-debug", "--remove-section=.note.gnu.build-id", program, scratch / "code"
+        )
         return file_sha256(scratch / "code")
 
     def programs(home, *sizes):

@@ -8,7 +8,7 @@ import pytest
 from pagelab.build.builder import ensure_build
 from pagelab.build.inventory import find_build
 from pagelab.build.shims import write_shims
-from pagelab.build.sources.providers.apt import DebianSources
+from pagelab.build.sources.providers.apt import DebianArchive
 from pagelab.errors import PagelabError
 from pagelab.pgdata.majors import NEWEST_MAJOR
 from pagelab.server.private_server import create_private_cluster
@@ -62,7 +62,7 @@ def test_apt_finds_it(mirror, scratch, monkeypatch):
         f"Checksums-Sha256:\n {checksum} {tarball.stat().st_size} {tarball.name}\n"
     )
     line = f"deb-src [trusted=yes] copy:{repository} ./\n"
-    monkeypatch.setattr(DebianSources, "_source_lines", lambda _: [line])
+    monkeypatch.setattr(DebianArchive, "_source_lines", lambda _: [line])
     monkeypatch.setenv("PAGELAB_SOURCES", "apt")
     assert output_of(f"{ensure_build(f'pg={NEXT}').bindir}/postgres") == f"{NEXT}.1 8192"
     with pytest.raises(PagelabError, match=f"does not offer {NEXT + 1}"):

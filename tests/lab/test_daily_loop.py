@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from pagelab import format_run
 from pagelab.base.home import cache_directory
 from pagelab.build import Relinking, ensure_install, ensure_objects, find_merge_base, parse_spec
 from pagelab.lab.data.storage_digest import storage_digest
@@ -14,7 +15,10 @@ from pagelab.lab.study.variants import parse_variants
 from pagelab.server import Server, create_private_cluster
 from support import EXTENSION, output_of
 
-WORKLOAD = 'format_version = 1\nsetup = "CREATE TABLE t AS SELECT 1 AS n"\nrun = "SELECT n FROM t"\n'
+WORKLOAD = """format_version = 1
+setup = "CREATE TABLE t AS SELECT {value} AS n FROM generate_series(1, {rows})"
+run = "SELECT n FROM t LIMIT 1"
+"""
 
 
 def test_without_a_spec_the_working_tree_is_compared_with_its_merge_base(repository, scratch, pagelab):
@@ -59,23 +63,41 @@ def test_the_merge_base_is_with_the_line_that_the_branch_left(repository, scratc
     repository.commit("Mine, not pushed")
     assert find_merge_base(repository.directory)[1:] == (stable, "REL_18_STABLE")
 
+    repository.git("update-ref", "-m", "update by push", "refs/remotes/fork/renamed", "HEAD")
+    repository.git("branch", "--quiet", "--set-upstream-to=fork/renamed")
+    assert find_merge_base(repository.directory)[1:] == (stable, "REL_18_STABLE")
+
     repository.git("switch", "--quiet", "main")
     repository.git("update-ref", "refs/remotes/fork/main", "HEAD")
     repository.commit("Mine, on main")
     assert find_merge_base(repository.directory)[1:] == (repository.first, "fork/main")
 
 
-def test_an_edit_reuses_the_data_unless_it_changes_what_initdb_reads(repository, scratch, compare, installed):
-    def copies_of_the_data():
-        compare(installed, f"source={repository.directory}", files={"q.toml": WORKLOAD}, workloads="q.toml")
-        records = Path(cache_directory(), "data").glob("*/contents.json")
-        return sum(bool(json.loads(record.read_text())["relation_files"]) for record in records)
+def is_reused(run):
+    return "loaded before the last edit" in format_run(run, "json")
 
-    first = copies_of_the_data()
+
+def test_an_edit_reuses_the_data_unless_it_changes_what_initdb_reads(repository, compare, installed):
+    def measure(rows=300_000):
+        files = {"q.toml": WORKLOAD.format(rows=rows, value=1)}
+        return compare(installed, f"source={repository.directory}", files=files, workloads="q.toml")
+
+    assert not is_reused(measure())
+    assert not is_reused(measure(rows=10))
     (repository.directory / "news").write_text("An edit\n")
-    assert copies_of_the_data() == first
+    assert is_reused(measure())
+    assert not is_reused(measure(rows=10))
     (repository.directory / "costs.conf").write_text("random_page_cost = 7\n")
-    assert copies_of_the_data() == first + 1
+    assert not is_reused(measure())
+
+
+def test_data_that_an_edit_has_changed_is_not_reused(repository, compare, installed):
+    files = {"q.toml": WORKLOAD.format(rows=300_000, value="current_setting('random_page_cost')::int")}
+    (repository.directory / "costs.conf").write_text("random_page_cost = 7\n")
+    for edit in ("One edit", "Another"):
+        (repository.directory / "news").write_text(edit)
+        source = f"source={repository.directory}"
+        assert not is_reused(compare(installed, source, files=files, workloads="q.toml", ignore_rows=True))
 
 
 def test_the_storage_digest_changes_with_the_pages_and_with_nothing_else(bindir, scratch):

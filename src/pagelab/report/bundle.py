@@ -12,6 +12,7 @@ from pagelab.report.tables.table import printable
 _CHANGED_FILE = re.compile(
     r"(?m)^(?:diff --git \S+|\+\+\+|rename to|\*\*\*(?= \S*/)) (?:b/)?(\"[^\n]*\"|\S+)"
 )
+_ADDED_FILE = re.compile(r"(?m)^--- /dev/null\n\+\+\+ (?:b/)?([^\t\n]+)")
 _WARNING = (
     "Its patches, flags, settings and SQL can run any program, with your rights.\n"
     "Nothing confines them. Go on only if you would build this by hand."
@@ -21,7 +22,8 @@ _WARNING = (
 def bundle_contents(bundle: Bundle) -> str:
     size = format_size(bundle.path.stat().st_size)
     lines = [f"Wrote {bundle.path} ({size}). Read it before you post it. It holds:"]
-    lines += [f"  {name}" for name in bundle.files]
+    for name, file in bundle.files.items():
+        lines += [f"  {name}", *(f"    which adds {added}" for added in _ADDED_FILE.findall(file.text))]
     for commit in dict.fromkeys(source.commit for source in bundle.manifest.sources() if source.commit):
         lines.append(
             f"Its readers need commit {short_hash(commit)}. If they lack it, name another with --upstream."

@@ -4,8 +4,10 @@ import gzip
 import json
 import os
 import pty
+import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -53,6 +55,7 @@ def test_a_working_tree_is_repeated_as_it_was_measured(repository, reader, scrat
     (tree / "Makefile").write_text((tree / "Makefile").read_text().replace("costs.conf", "src/new.conf"))
     (tree / "src/new.conf").write_text("random_page_cost = 125\n")
     (tree / "src/core").write_bytes(b"\0rows in memory")
+    (tree / "src/scratch.sql").write_text("INSERT INTO t VALUES ('rows in memory');")
     (scratch / "setup.psql").write_text("CREATE TABLE t AS SELECT generate_series(1, 3)")
     before = repository.fingerprint()
     specs = f"source={tree}@main", f"source={tree},cflags=-DMINE,set.work_mem=7MB"
@@ -68,7 +71,10 @@ def test_a_working_tree_is_repeated_as_it_was_measured(repository, reader, scrat
     for name in ("cost.sql", "setup.psql"):
         (scratch / name).unlink()
     said = pagelab("report", "run", "--bundle", "result.tar.gz").stderr
-    assert "left out: src/core" in said
+    assert "left out: src/core, src/scratch.sql" in " ".join(said.split())
+    assert "which adds src/new.conf" in said
+    (scratch / "empty.tar.gz").touch()
+    assert 'bundle "empty.tar.gz"' in pagelab("run", "empty.tar.gz", status=2).stderr
     assert not any(each in unpacked(scratch / "result.tar.gz") for each in (str(scratch), "rows in memory"))
 
     assert "--source REPO" in pagelab("run", "result.tar.gz", "--yes", status=2).stderr
@@ -93,6 +99,8 @@ def test_a_working_tree_is_repeated_as_it_was_measured(repository, reader, scrat
     assert again.results[0].on_variant.settings["work_mem"] == "7MB"
     assert output_of("git", "status", "--short", cwd=reader) == ""
     assert_fits_a_mail(again)
+    _, _, place, *command = shlex.split(again.command)
+    assert Path(place, command[command.index("--workload") + 1]).is_file()
     for form in ("markdown", "html"):
         assert "Beside the original" in library.format_run(again, form)
     assert json.loads(library.format_run(again, "json"))["original"]["results"][0]["verdict"] == "slower"

@@ -45,12 +45,22 @@ def _branches_to_start_from(repository: Path) -> list[str]:
         without_remote = reference.split("/", 2 if reference.startswith("refs/heads/") else 3)[-1]
         if mark == "*":
             current = without_remote
-            tracked = [upstream] if upstream and not upstream.endswith(f"/{current}") else []
+            tracked = [upstream] if upstream and not _is_pushed_copy(repository, upstream, current) else []
         elif _MAIN_LINE.fullmatch(without_remote):
             lines[name] = without_remote
     if _MAIN_LINE.fullmatch(current):
         return [name for name, line in lines.items() if line == current]
     return [*tracked, *sorted(lines, key=lambda name: "STABLE" in name)]
+
+
+def _is_pushed_copy(repository: Path, upstream: str, branch: str) -> bool:
+    if upstream.endswith(f"/{branch}"):
+        return True
+    try:
+        updates = git_output(repository, "log", "--walk-reflogs", "--format=%gs", upstream, "--")
+    except Refused:  # The branch is gone.
+        return False
+    return "update by push" in updates.splitlines()
 
 
 def _base_with(repository: Path, branch: str) -> tuple[int, str, str] | None:

@@ -1,5 +1,6 @@
 """Compute the results of a stored run from its raw samples, each time that it is read."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -31,7 +32,10 @@ def bare_run(store: RunStore) -> Run:
     """Return the parts that comparisons and bisections have in common, without any result."""
     facts = store.facts
     study = stored_study(store) | {"seed": facts.seed}
-    round_seconds = store.round_seconds()
+    round_seconds, original = store.round_seconds(), original_of(store)
+    command = command_for(make_study(study))
+    if original:  # Its paths are relative to the unpacked bundle.
+        command = f"env -C {shlex.quote(str(study['directory']))} {command}"
     return Run(
         format_version=store.version,
         directory=store.directory,
@@ -45,9 +49,9 @@ def bare_run(store: RunStore) -> Run:
         variants=tuple(facts.variants),
         environment=facts.environment,
         study=study,
-        command=command_for(make_study(study)),
+        command=command,
         workloads=workload_texts(store),
-        original=original_of(store),
+        original=original,
     )
 
 

@@ -70,6 +70,8 @@ def is_bundle(path: str | Path) -> bool:
     """Tell a bundle from a study file by its content, as a mail client may rename or decompress it."""
     if not os.path.isfile(path):
         return False
+    if str(path).endswith((".tar", ".tar.gz", ".tgz")):  # One that is empty or damaged is still meant as one.
+        return True
     with closing(read_chunks(Path(path), "file")) as chunks:  # type: ignore[type-var]
         return next(chunks, b"").startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET)
 

@@ -89,6 +89,10 @@ def looks_like_source(directory: Path, name: str) -> bool:
         return False
     text = content.decode(errors="replace")
     is_script = path.suffix.lower() in (".sql", ".psql") and "--" not in path.name  # Not an extension's own.
+    if (
+        is_script and path.parent.name != "sql" and _ROW.search(text)
+    ):  # Only a regression test's rows are public.
+        return False
     return not (data_in(text) if is_script else _DUMP.search(text))
 
 

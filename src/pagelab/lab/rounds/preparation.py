@@ -65,10 +65,11 @@ class Workspace:
     def load(self, variants: list[Variant], workload: Workload, settings: list[dict[str, str]]) -> Job:
         # A log is read first, since it may be refused and the data takes long to copy.
         script = workload.log and self._script(workload.log, workload.dataset.cluster)
-        loaded = []
+        loaded: list[Template] = []
         for variant, given in zip(variants, settings, strict=True):
             try:
-                loaded.append(self._templates.loaded(workload.dataset, variant, given))
+                baseline = next(iter(loaded), None)
+                loaded.append(self._templates.loaded(workload.dataset, variant, given, baseline=baseline))
             except ServerFailed as error:
                 raise WorkloadFailed(variant.label, error.message, error.detail) from None
         if not script:

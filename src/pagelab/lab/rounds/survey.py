@@ -41,6 +41,11 @@ def survey_job(
         warnings.append(
             "A repeat fails or does different work, so the workload ran once a round, without a warm-up."
         )
+    if any(template.is_from_earlier_edit for template in job.templates):
+        warnings.append(
+            "The data was loaded before the last edit, with the same pages as the baseline's. "
+            "If that edit changes what the setup stores, commit it and give source=REPO@HEAD."
+        )
     # A patch may change what initdb writes into the configuration, and that would travel with the data.
     configurations = {(template.directory / "postgresql.conf").read_bytes() for template in job.templates}
     can_rotate = (
