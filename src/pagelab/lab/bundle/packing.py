@@ -148,7 +148,7 @@ class Packer:
         )
 
     def _patch(self, folder: str, kept: KeptFile) -> BundledPatch:
-        name = re.sub(r"(?i)(\.(patch|diff|gz|bz2|xz|zst|lz4))+$", "", kept.name)
+        name = re.sub(r"(?i)^\d{4}-|(\.(patch|diff|gz|bz2|xz|zst|lz4))+$", "", kept.name)
         name = f"{self._number(folder, kept.name, kept.digest):04}-{_plain(name)}.patch"
         return BundledPatch(file=self._add(folder, kept, name), subject=kept.subject)
 

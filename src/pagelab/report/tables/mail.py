@@ -88,7 +88,10 @@ def _layout(rows: list[list[str]], is_figure: list[bool], start: int, end: int) 
         return wrapped(cells[-1], indent + "".join(cell + _GAP for cell in padded[:-1]), last_indent)
 
     lines, previous = [], ""
+    is_list = start > 0 and end == len(is_figure) and len(widths) == 1 and not any(is_figure)
     for number, row in enumerate(rows):
+        if number == 0 and is_list:  # Headings over one column of text would read like a first entry.
+            continue
         above, beneath = ", ".join(filter(None, row[:start])), _GAP.join(filter(None, row[end:]))
         if above and above != previous:
             lines += wrapped(above, "", 2 * _GAP)
