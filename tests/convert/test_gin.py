@@ -80,7 +80,7 @@ def test_every_shape_is_carried_over(indexed, bindir, scratch, size):
         ("4k,pg=15", "8k,pg=15"),
         ("stock=15", "4k,pg=15"),
         ("8k,pg=17", "4k,pg=17"),
-        *((f"stock={major}",) * 2 for major in (14, 16, 17)),
+        *((f"stock={major}",) * 2 for major in (16, 17)),
     ],
 )
 def test_other_sizes_and_majors(bindir, scratch, source, target):

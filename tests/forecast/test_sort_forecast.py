@@ -120,7 +120,7 @@ def test_the_slot_array_limits_a_sort_in_memory():
     [
         ({"rows": 10**15, "tuple_bytes": 64, "work_mem_kb": 64}, "will fail"),
         ({"rows": 10**6, "tuple_bytes": 64, "major": 15, "allocator": "bump"}, "never sorts with bump"),
-        ({"rows": 10**6, "columns": "text(100)"}, "another 16.8 MB"),
+        ({"minor": 6, "rows": 10**6, "columns": "text(100)"}, "another 16.8 MB"),
     ],
 )
 def test_warnings(options, words):
@@ -190,3 +190,11 @@ def test_the_sort_forecast_loads_no_compiler():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["rows"] == 9 * 10**12
+
+
+@pytest.mark.parametrize(
+    ("release", "charge"), [("16.1", 24), ("17.11", 0), ("17.12", 16), ("18.6", 0), ("18", 16)]
+)
+def test_a_single_values_charge_depends_on_the_minor_release(pagelab, release, charge):
+    shown = pagelab("forecast", "sort", "--rows=1M", "--columns=uuid", "--pg", release, "--json").stdout
+    assert json.loads(shown)["charged_bytes_per_tuple"] == charge

@@ -47,7 +47,10 @@ class Traced(NamedTuple):
 class Judge:
     def __init__(self, connection, release):
         self.connection = connection
-        self.forecast = partial(forecast_sort, major=release.major, block_size=release.block_size)
+        minor = connection.info.server_version % 10_000
+        self.forecast = partial(
+            forecast_sort, major=release.major, minor=minor, block_size=release.block_size
+        )
         self._log = []
         connection.add_notice_handler(lambda notice: self._log.append(notice.message_primary))
 

@@ -89,6 +89,7 @@ class Major(NamedTuple):
     has_small_chunk_headers: bool = False
     sorts_single_values_by_reference: bool = False
     sorts_in_bump_context: bool = False
+    first_minor_counting_sorted_values: int = 0  # Earlier ones do not count them against work_mem.
     keeps_dead_tids_in_tree: bool = False
     tid_tree_has_iteration_context: bool = False
 
@@ -138,6 +139,7 @@ _17 = _16._replace(
     collation_locale_column="colllocale",
     has_login_triggers=True,
     sorts_in_bump_context=True,
+    first_minor_counting_sorted_values=12,
     keeps_dead_tids_in_tree=True,
     tid_tree_has_iteration_context=True,
 )
@@ -166,6 +168,7 @@ _18 = _17._replace(
     searches_path_for_libdir=True,
     replication_origins_setting="max_active_replication_origins",
     tid_tree_has_iteration_context=False,
+    first_minor_counting_sorted_values=7,
 )
 MAJORS = (_14, _15, _16, _17, _18)
 

@@ -40,7 +40,9 @@ def sort(
     tuple_bytes: TupleBytes = None,
     columns: Columns = None,
     work_mem: Annotated[str, Parameter(help="A number without a unit means kB. Default: 4MB.")] = "4MB",
-    pg: Annotated[int, Parameter(help=f"Major version. Default: {NEWEST_MAJOR}.")] = NEWEST_MAJOR,
+    pg: Annotated[str, Parameter(help=f"A major, or a release like 17.10. Default: {NEWEST_MAJOR}.")] = str(
+        NEWEST_MAJOR
+    ),
     block_size: Annotated[str, Parameter(help="The server's block size. Default: 8k.")] = "8k",
     allocator: Annotated[
         Allocator | None,
@@ -50,12 +52,15 @@ def sort(
     json: JsonFlag = False,
 ) -> None:
     """Predict the runs, merge passes and temporary files of a serial sort, and how work_mem changes them."""
+    if not (release := re.fullmatch(r"(\d{1,4})(?:\.(\d{1,4}))?", pg, re.ASCII)):
+        raise Refused(f'invalid value "{pg}" for --pg', hint="Give a major like 17, or a release like 17.10.")
     forecast = forecast_sort(
         _parse_count(rows),
         tuple_bytes=tuple_bytes,
         columns=columns,
         work_mem_kb=_parse_setting_kb(work_mem),
-        major=pg,
+        major=int(release[1]),
+        minor=int(release[2]) if release[2] else None,
         block_size=parse_block_size(block_size),
         allocator=allocator,
         random_access=random_access,

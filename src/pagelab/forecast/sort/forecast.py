@@ -12,7 +12,7 @@ from pagelab.forecast.sort import tuplesort
 from pagelab.forecast.sort.tapes import Runs, merge_inputs, written_bytes
 from pagelab.forecast.sort.tuplesort import MAX_RUNS, MAX_SLOTS, MIN_WORK_MEM_KB, Allocator, SortMemory
 from pagelab.geometry import DEFAULT_BLOCK_SIZE
-from pagelab.pgdata.majors import NEWEST_MAJOR
+from pagelab.pgdata.majors import NEWEST_MAJOR, major_version
 
 DEFAULT_WORK_MEM_KB = 4096
 _MAX_ROWS = 10**15
@@ -61,16 +61,20 @@ def forecast_sort(
     columns: str | None = None,
     work_mem_kb: int = DEFAULT_WORK_MEM_KB,
     major: int = NEWEST_MAJOR,
+    minor: int | None = None,
     block_size: int = DEFAULT_BLOCK_SIZE,
     allocator: Allocator | None = None,
     random_access: bool = False,
 ) -> SortForecast:
-    """Predict a sort of rows whose width is given as `tuple_bytes` or as `columns`, like "int, text(20)"."""
+    """Predict a sort of rows whose width is given as `tuple_bytes` or as `columns`, like "int, text(20)".
+
+    Without `minor`, it is for the latest release of the major.
+    """
     _check(rows, work_mem_kb, major, block_size, allocator)
     tuple_bytes, types = row_width(tuple_bytes, columns)
     allocator = allocator or tuplesort.usual_allocator(major)
     if tuplesort.sorts_bare_values(major, types):
-        cost = tuplesort.value_cost(major, allocator, types[0])
+        cost = tuplesort.value_cost(major, minor, allocator, types[0])
     else:
         cost = tuplesort.tuple_cost(major, allocator, tuple_bytes)
 
@@ -84,6 +88,13 @@ def forecast_sort(
     )
     thresholds = tuple(_thresholds(rows, memory_at))
     uncharged_bytes = types[0].size_bytes if not cost.charge_bytes and not types[0].by_value else 0
+    warnings = list(_warnings(rows, memory, allocator, uncharged_bytes))
+    first_minor = major_version(major).first_minor_counting_sorted_values
+    if minor is None and first_minor and len(types) == 1 and not types[0].by_value:
+        warnings.append(
+            f"Releases before {major}.{first_minor} do not count the values of this single column against "
+            f"work_mem. For one of those, name it, as in --pg {major}.{first_minor - 1}."
+        )
     return SortForecast(
         major=major,
         block_size=block_size,
@@ -103,7 +114,7 @@ def forecast_sort(
         temp_bytes_written=sum(written),
         in_memory_work_mem_kb=next((step.work_mem_kb for step in thresholds if not step.merge_passes), None),
         thresholds=thresholds,
-        warnings=tuple(_warnings(rows, memory, allocator, uncharged_bytes)),
+        warnings=tuple(warnings),
     )
 
 
@@ -159,7 +170,7 @@ def _warnings(rows: int, memory: SortMemory, allocator: Allocator, uncharged_byt
     if uncharged_bytes:
         held_bytes = min(rows, memory.first_run) * uncharged_bytes
         yield (
-            f"PostgreSQL {memory.major} does not count the values of this single column against work_mem. "
+            "This release does not count the values of this single column against work_mem. "
             f"They take another {format_size(held_bytes)} or more."
         )
     if rows >= MAX_SLOTS:

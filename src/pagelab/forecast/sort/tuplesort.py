@@ -49,11 +49,10 @@ def tuple_cost(major: int, allocator: Allocator, tuple_bytes: int) -> RowCost:
     return RowCost(_chunk_bytes(major, allocator, tuple_bytes), _LENGTH_WORD_BYTES + written)
 
 
-def value_cost(major: int, allocator: Allocator, column: Column) -> RowCost:
+def value_cost(major: int, minor: int | None, allocator: Allocator, column: Column) -> RowCost:
     if column.by_value:  # The value is stored in its slot.
         return RowCost(0, _LENGTH_WORD_BYTES + _DATUM_BYTES)
-    # From 17 on the copy is made but not counted against work_mem.
-    is_charged = not major_version(major).sorts_in_bump_context
+    is_charged = minor is None or minor >= major_version(major).first_minor_counting_sorted_values
     charge = _chunk_bytes(major, allocator, column.size_bytes) if is_charged else 0
     return RowCost(charge, _LENGTH_WORD_BYTES + column.size_bytes)
 
