@@ -40,6 +40,7 @@ REPLACED = {
     r"/srv/archive": "archive",
     r"/var/log/postgresql/|/srv/|/var/tmp/|/opt/": "",
     r"pg/data": "pg",
+    r"(?<=--block-size 8k) --bindir \S+": "",
     r"\b(1k|32k)\b": "4k",
     r"--(budget|window) \w+": lambda found: "--window 2s" if found[1] == "window" else "",
     r"\.\.(16|64MB)": lambda found: "..2" + found[1][2:],

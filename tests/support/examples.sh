@@ -32,7 +32,7 @@ own_home() {
 }
 
 measured() {
-    [ -d "$TEMPLATE/RUN" ] || pagelab compare 8k 4k --workload seq-scan --margin 90% --out "$TEMPLATE/RUN"
+    [ -d "$TEMPLATE/RUN" ] || (cd "$TEMPLATE" && pagelab compare 8k 4k --workload seq-scan --margin 90% --out RUN)
     cp -a "$TEMPLATE/RUN" RUN
 }
 

@@ -147,16 +147,13 @@ def record(connection, load, scale=1, cycles=4, checkpoint_every=1):
 
 def waldump_totals(bindir, directory, recording):
     """Return the records, the bytes of images and all bytes, as pg_waldump counts them."""
-    command = [
-        bindir / "pg_waldump",
-        "-z",
-        "-p",
-        directory / "pg_wal",
-        "-s",
-        recording.start,
-        "-e",
-        recording.end,
-    ]
+    # pg_waldump takes the segment size from any file, and fails on one that has not been written yet.
+    (written := directory / "written_wal").mkdir(exist_ok=True)
+    for segment in directory.glob("pg_wal/0*"):
+        with segment.open("rb") as file:
+            if any(file.read(2)) and not (written / segment.name).exists():
+                (written / segment.name).symlink_to(segment)
+    command = [bindir / "pg_waldump", "-z", "-p", written, "-s", recording.start, "-e", recording.end]
     total = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
     records, _, image_bytes, wal_bytes = map(int, re.sub(r"\[.*?\]", "", total).split()[1:])
     return records, image_bytes, wal_bytes
