@@ -96,3 +96,11 @@ def test_dispatch_knows_the_programs_and_options_of_a_major(bindir, empty_home, 
             assert names & value_options(program) == (names if has_value else set()), program
             checked += 1
     assert checked > 100
+
+
+@pytest.mark.wide
+def test_a_cluster_that_is_too_old_to_read_is_sent_to_pg_upgrade(bindir, scratch, pagelab):
+    create_private_cluster(bindir(f"stock={OLDEST_MAJOR}"), scratch / "c")
+    error = " ".join(pagelab("inspect", scratch / "c", status=2).stderr.split())
+    assert f"cannot read the files of PostgreSQL {OLDEST_MAJOR} " in error
+    assert "with pg_upgrade first" in error

@@ -91,21 +91,14 @@ def read_format(data_directory: str | os.PathLike[str]) -> ClusterFormat:
 
 
 def read_control(data_directory: str | os.PathLike[str]) -> Control:
-    from pagelab.pgdata.majors import READABLE_RANGE, major_version  # Dispatch starts faster without it.
+    from pagelab.pgdata.majors import major_version  # Dispatch starts faster without it.
 
     path = control_path(data_directory)
     content = _read_checked(path)
     found = _parse_format(content, path)
     major = released_major(found)
     if major is None:
-        recorded = recorded_major(data_directory)
-        version = f"PostgreSQL {recorded}" if recorded else "an unknown PostgreSQL"
-        raise Refused(
-            f'cannot read the files of {version} in "{data_directory}"',
-            detail=f"Its pg_control has version {found.control_version} and catalog version "
-            f"{found.catalog_version}, which this pagelab does not know.",
-            hint=f"This pagelab reads the files of releases {READABLE_RANGE}. Look for a newer pagelab.",
-        )
+        raise _unreadable_version(data_directory, found)
     layout = major_version(major).control_fields
     fields = {name: struct.unpack_from("=" + code, content, at)[0] for name, (code, at) in layout.items()}
     if fields["state"] >= len(STATES):
@@ -145,6 +138,23 @@ def recorded_major(data_directory: str | os.PathLike[str]) -> int | None:
             return int(file.read(16).partition(b".")[0])
     except (OSError, ValueError):
         return None
+
+
+def _unreadable_version(data_directory: str | os.PathLike[str], found: ClusterFormat) -> Refused:
+    from pagelab.pgdata.majors import READABLE_MAJORS, READABLE_RANGE
+
+    recorded = recorded_major(data_directory)
+    version = f"PostgreSQL {recorded}" if recorded else "an unknown PostgreSQL"
+    is_older = recorded is not None and recorded < READABLE_MAJORS[0]
+    remedy = (
+        "Bring the cluster to one of them with pg_upgrade first." if is_older else "Look for a newer pagelab."
+    )
+    return Refused(
+        f'cannot read the files of {version} in "{data_directory}"',
+        detail=f"Its pg_control has version {found.control_version} and catalog version "
+        f"{found.catalog_version}, which this pagelab does not know.",
+        hint=f"This pagelab reads the files of releases {READABLE_RANGE}. {remedy}",
+    )
 
 
 def _read_checked(path: str) -> bytes:

@@ -271,6 +271,7 @@ STDERR = "2026-01-01 00:00:00.000 UTC [1] LOG:  "
         ("top.csv", "query,calls\nSELECT * FROM t WHERE a = $1,10\n", "pg_stat_statements"),
         ("top.sql", "SELECT * FROM t WHERE a = $1;", "pg_stat_statements"),
         ("a.log", STDERR + "checkpoint starting: time\n", "no statements"),
+        ("a.csv", "2026-01-01 00:00:00.000 UTC;clerk;shop;1;LOG;SELECT $1\n", "another separator"),
         ("a.log", "", "not a PostgreSQL log"),
         ("a.log", STDERR + "execute <unnamed>: SELECT $1\n", "lacks the parameters"),
         ("a.log", (STDERR + "duration: 250.1 ms  statement: SELECT 1\n") * 20, "only the slow"),

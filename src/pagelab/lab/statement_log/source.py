@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pagelab.base.files import digest_of
 from pagelab.errors import Refused
-from pagelab.lab.statement_log.entries import STATEMENT, Entry, format_of, line_pattern, read_entries
+from pagelab.lab.statement_log.entries import STATEMENT, TIME, Entry, format_of, line_pattern, read_entries
 from pagelab.lab.statement_log.shapes import shape_of
 from pagelab.lab.statement_log.times import microseconds_of
 from pagelab.lab.study.workload import LogFormat, StatementLog
@@ -24,6 +24,7 @@ USABLE_LOG = (
 )
 
 _SUFFIX = re.compile(r"(?i)\.(log|csv|json)(?:[.-]\d+)?(?:\.(?:gz|bz2|xz|lz4|zst))?$")
+_RESAVED_CSVLOG = re.compile(rf'(?m)^"?{TIME}"?(?:[;\t]|, )')
 _HEAD_CHARACTERS, _STATEMENTS_PREVIEWED = 1 << 16, 2000
 _FORMATS: tuple[LogFormat, ...] = ("jsonlog", "csvlog", "stderr")
 # These are the defaults of PostgreSQL, Debian and Amazon RDS, and what pgBadger and pgreplay ask for.
@@ -99,6 +100,12 @@ def _preview(
         if ordered := _in_order(log):
             return _checked(ordered, subject)
     is_a_log = any(map(format_of, heads.values()))
+    if not is_a_log and any(map(_RESAVED_CSVLOG.search, heads.values())):
+        raise Refused(
+            f"{subject} is a csvlog that was saved again with another separator",
+            detail="A spreadsheet may also have changed its times and cut its long statements.",
+            hint=f"Give the file as the server wrote it, or make a new one. {USABLE_LOG}",
+        )
     if not is_a_log and any(re.search(r"\$1\b|\bqueryid\b|total_exec_time", head) for head in heads.values()):
         raise query_texts_error(subject)
     raise Refused(
