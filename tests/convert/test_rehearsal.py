@@ -92,6 +92,23 @@ def test_definitions_that_cannot_work_at_the_new_size_block_even_without_rows(ol
     assert accepted == [("too-wide", "signed")]
 
 
+@pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=pytest.mark.wide)])
+def test_a_gist_index_that_splits_without_end_blocks_and_leaves_the_machine_its_memory(
+    old_with, scratch, jobs
+):
+    old = old_with(
+        "create extension btree_gist; create table t (v text, p point)",
+        "create index endless on t using gist (v); create index fine on t using gist (p)",
+        f"insert into t select substr({NOISE}, 100 * n, 1200), point(n, n) from generate_series(1, 50) n",
+    )
+    options = {"block_size": "4k", "work_mem": "16MB", "jobs": jobs}
+    [blocker] = check_conversion(old, **options).blockers
+    assert (blocker.kind, blocker.relation) == ("rebuild", "endless")
+    assert blocker.detail.startswith("A session may take 1.0")
+    assert "--defer-index public.endless" in blocker.hint
+    checked_and_converted(old, scratch / "new", defer_indexes=["endless"], **options)
+
+
 def test_the_sample_of_a_large_table_has_its_widest_rows_and_longest_keys(old_with, scratch, monkeypatch):
     monkeypatch.setattr(sample, "TABLE_BYTES", 64 << 10)
     old = old_with(

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -73,6 +74,13 @@ def _prepared(
         yield {"args": [*prefix, *command], **options}
     finally:
         os.sched_setaffinity(0, own_cores)
+
+
+def memory_limiter(most_bytes: int) -> list[str]:
+    """Return a prefix that bounds the private memory of a command, and that of each of its children."""
+    inherited, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = most_bytes if inherited == resource.RLIM_INFINITY else min(most_bytes, inherited)
+    return [_system_program("prlimit"), f"--data={limit}", "--"]
 
 
 def _system_program(name: str) -> str:

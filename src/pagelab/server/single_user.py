@@ -13,7 +13,7 @@ import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, Self
@@ -59,10 +59,18 @@ class Session(Protocol):
 class SingleUser:
     """Runs for the length of a `with` block. Nothing is synced to disk."""
 
-    def __init__(self, bindir: Path, directory: Path, database: str, settings: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        bindir: Path,
+        directory: Path,
+        database: str,
+        settings: Mapping[str, object],
+        *,
+        wrapper: Sequence[str] = (),
+    ) -> None:
         options = setting_options({**settings, **SESSION_SETTINGS})
-        self._command: list[str | Path] = [bindir / "postgres", "--single", "-D", directory.absolute()]
-        self._command += [*options, "--", database]
+        self._command: list[str | Path] = [*wrapper, bindir / "postgres", "--single"]
+        self._command += ["-D", directory.absolute(), *options, "--", database]
         self._account = server_account(directory)
 
     def __enter__(self) -> Self:

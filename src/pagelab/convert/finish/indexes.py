@@ -6,10 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from pagelab.base.units import format_size
 from pagelab.convert.finish import trials
 from pagelab.convert.finish.client_settings import Client, Clients
 from pagelab.convert.finish.failures import blocker_for, require_lasting
 from pagelab.convert.finish.jobs import Job
+from pagelab.convert.finish.servers import most_session_bytes
 from pagelab.convert.finish.sessions import Sessions, sql_name
 from pagelab.convert.finish.user_code import called_functions, run_as_client
 from pagelab.convert.old_cluster.relations import BTREE, DatabaseSchema, Index
@@ -24,6 +26,7 @@ from pagelab.storage.rewrite import is_compressible, may_expand_too_far
 
 _Result = TypeVar("_Result")
 
+_OUT_OF_MEMORY = "53200"
 _COMPARED_ROWS = 10_000
 _INDEX_WEIGHT = 10  # A byte of index takes far longer to build than a byte of table to scan.
 
@@ -137,6 +140,8 @@ class IndexWork:
                     client, index, lambda server: trials.try_widest_rows(server, table, definition)
                 )
         except StatementFailed as error:
+            if _is_out_of_memory(error):
+                return self._beyond_memory(index, error)
             if error.is_fatal or trials.shows_a_limit(error):
                 return self._too_wide(index, error)
             require_lasting(error, f"try {described(index.relation)}")
@@ -159,6 +164,8 @@ class IndexWork:
         except StatementFailed as error:
             if error.sqlstate.startswith(trials.LIMIT_EXCEEDED):
                 blocker = self._too_wide(index, error)
+            elif _is_out_of_memory(error):
+                blocker = self._beyond_memory(index, error)
             else:
                 hint = (
                     f"Give its functions a SET clause for each setting that they need.{deferral_hint(index)}"
@@ -177,6 +184,22 @@ class IndexWork:
     def _too_wide(self, index: Index, error: StatementFailed) -> Finding:
         hint = f"Drop it, change its definition, or choose another block size.{deferral_hint(index)}"
         return blocker_for(error, index.relation, TOO_WIDE, does_not_fit(self.plan.pages.geometry), hint)
+
+    def _beyond_memory(self, index: Index, error: StatementFailed) -> Finding:
+        detail = f"A session may take {format_size(most_session_bytes(self.plan))}. {error.detail}"
+        hint = "Raise --work-mem, which raises that bound."
+        if index.relation.access_method == "gist":
+            hint = (
+                "GiST splits pages without end if two of its keys do not fit in one, and so would a later "
+                "REINDEX. Shorten its keys, drop it, or choose a larger block size. If its keys are short, "
+                "raise --work-mem."
+            )
+        predicate = "runs out of memory when the new server builds it"
+        return finding_on(index.relation, "rebuild", predicate, detail, hint + deferral_hint(index))
+
+
+def _is_out_of_memory(error: StatementFailed) -> bool:
+    return error.sqlstate == _OUT_OF_MEMORY and not error.is_fatal
 
 
 def _reindex(index: Index, server: Session) -> None:

@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pagelab.base.units import KB, MB
+from pagelab.base.processes import memory_limiter
+from pagelab.base.units import GB, KB, MB
 from pagelab.convert.finish.client_settings import without_owned
 from pagelab.convert.finish.jobs import Job, run_in_turn, run_side_by_side
 from pagelab.convert.finish.sessions import Sessions
@@ -48,6 +49,14 @@ _WITHOUT_BACKGROUND_JOBS = {
     "restart_after_crash": "off",
 }
 _DEFAULT_CONNECTIONS = 100  # The size of the lock table follows from this.
+_BYTES_BEYOND_WORK_MEM = GB
+_CACHED_BYTES_PER_RELATION = 64 * KB
+
+
+def most_session_bytes(plan: Plan) -> int:
+    """Return the bound on a session's memory. Without one, an endless GiST split takes all the machine's."""
+    caches = _CACHED_BYTES_PER_RELATION * max(len(schema.relations) for schema in plan.old.schemas)
+    return 2 * plan.request.work_mem_bytes + _BYTES_BEYOND_WORK_MEM + caches
 
 
 def worker_count(plan: Plan, jobs: int) -> int:
@@ -71,6 +80,7 @@ class Servers:
         staging.ownership.write(self._config_file, os.fsencode(settings_text(without_owned(configured))))
         # The last start leaves these in pg_control, where a standby made from a cold copy reads them.
         self._own_wal = {name: configured[name] for name in _RECORDED_IN_CONTROL if name in configured}
+        self._limiter = memory_limiter(most_session_bytes(plan))
 
     def clean_up(self) -> None:
         self._config_file.unlink()
@@ -107,6 +117,7 @@ class Servers:
         if major_version(self._plan.new_server.install.major).has_login_triggers:
             settings["event_triggers"] = "off"
         server = Server(self._bindir, self._directory, settings)
+        server.wrapper = self._limiter
 
         def connect(database: Database) -> SocketSession:
             return SocketSession(server, superuser, _name_of(database))
@@ -130,7 +141,8 @@ class Servers:
         return any(schema.rows.select("pg_event_trigger", "oid"))
 
     def _single_user(self, wal: Mapping[str, object], database: Database) -> SingleUser:
-        return SingleUser(self._bindir, self._directory, _name_of(database), {**self._settings(1), **wal})
+        settings = {**self._settings(1), **wal}
+        return SingleUser(self._bindir, self._directory, _name_of(database), settings, wrapper=self._limiter)
 
     def _settings(self, workers: int) -> dict[str, object]:
         control, work_mem_bytes = self._plan.old.directory.control, self._plan.request.work_mem_bytes
