@@ -7,10 +7,10 @@ class PagelabError(Exception):
     exit_status = 1
 
     def __init__(self, message: str, *, detail: str = "", hint: str = "") -> None:
-        super().__init__(message)
-        self.message = message
-        self.detail = detail
+        self.message = _without_passwords(message)
+        self.detail = _without_passwords(detail)
         self.hint = hint
+        super().__init__(self.message)
 
     def __str__(self) -> str:
         parts = (self.message, self.detail and f"detail: {self.detail}", self.hint and f"hint: {self.hint}")
@@ -33,6 +33,14 @@ class BuildFailed(PagelabError):
 
 class ServerFailed(PagelabError):
     """A server or one of its programs did not do what it was asked."""
+
+
+def _without_passwords(text: str) -> str:
+    """An error may quote a connection string that was given where a path or another word belongs."""
+    import re  # Too slow to import on the dispatch path.
+
+    text = re.sub(r"(\w:/+[^/\s:]*:)(?!\d+/)\S*@", r"\1***@", text)
+    return re.sub(r"""(?i)(password\s*=\s*)(?:'(?:[^'\\]|\\.)*'|\S*[^\s",])""", r"\1***", text)
 
 
 def from_os_error(error: OSError) -> PagelabError:

@@ -33,7 +33,7 @@ _LASTING_KEYS = (
 def is_conninfo(source: str | os.PathLike[str]) -> bool:
     """Tell a connection string from a path. A file that exists is always a path."""
     text = os.fspath(source)
-    return not os.path.lexists(text) and bool(re.match(r"\s*(postgres(ql)?:/|\w+\s*=)", text))
+    return not os.path.lexists(text) and bool(re.match(r"(?i)\s*((jdbc:)?postgres[\w+]*:/|\w+\s*=)", text))
 
 
 class LiveServer:
@@ -126,11 +126,22 @@ class LiveServer:
     def _run(self, query: str) -> list[Row]:
         log_statement(query)
         try:
-            self._connection.execute(_BEGIN)
+            self._begin()
             return self._connection.execute(query.encode()).fetchall()
         finally:
             if not self._connection.broken:
                 self._connection.execute("ROLLBACK")
+
+    def _begin(self) -> None:
+        import psycopg
+
+        try:
+            self._connection.execute(_BEGIN)
+        except psycopg.Error:
+            if not self._connection.broken:
+                raise
+            # A server or a pooler may end a session that is idle for the length of a window.
+            self.__enter__()._connection.execute(_BEGIN)
 
 
 def _one_line(error: Exception) -> str:
