@@ -64,6 +64,7 @@ def test_a_cached_load_stays_and_the_password_is_nowhere(pagelab, server, scratc
         ("\\set i random(1, 60000)\nUPDATE large SET n = n + 1 WHERE id = :i", "4k"),
         ('\\set i random(1, 100)\nSELECT md5(body) FROM "wide\'" WHERE id = :i', "32k"),
         ("SELECT sum(n) FROM small", "32k"),
+        ("SET enable_seqscan = off; SELECT sum(n) FROM large WHERE id < 4000", "32k"),
     ],
 )
 def test_other_loads_get_the_size_to_measure(server, script, candidate):
@@ -87,12 +88,17 @@ def test_a_transaction_that_outlasts_the_window_keeps_it_from_saying_stay(server
     assert advice.recommendation.headline.startswith("Undecided: a long transaction")
 
 
+def test_a_server_that_counts_nothing_is_not_called_idle_and_an_ended_session_is_opened_again(server):
+    conninfo = server.conninfo(options="-c track_counts=off -c idle_session_timeout=300ms")
+    assert "track_counts is off" in library.advise(conninfo, window=2).recommendation.headline
+
+
 def test_a_standby_is_read_and_an_idle_server_decides_nothing(bindir, server, scratch):
     backup = server.back_up(scratch / "standby", "--write-recovery-conf")
     with Production(bindir("8k"), backup) as standby:
         advice = library.advise(standby.conninfo(), window=2, wal=server.directory)
     assert (advice.server.is_standby, advice.server.window.image_percent) == (True, None)
-    assert "idle" in advice.recommendation.headline
+    assert advice.recommendation.headline.endswith("idle, so ask its primary.")
     assert "public.large" in [each.name for each in advice.wal.relations]
 
 
@@ -106,4 +112,19 @@ def test_a_standby_is_read_and_an_idle_server_decides_nothing(bindir, server, sc
 )
 def test_a_refusal_does_not_show_the_password(pagelab, server, scratch, conninfo):
     done = pagelab("--verbose", "advise", conninfo.format(server.sockets), status=2)
+    assert PASSWORD not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "advise postgresql+psycopg://watcher:{}@/shop",
+        "advise jdbc:postgresql:///shop?user=watcher&password={}",
+        "advise host=/nowhere password={}",
+        "forecast wal postgresql://watcher:{}@/shop",
+        "compare 8k 4k --workload seq-scan --from-cluster postgresql://watcher:{}@/shop",
+    ],
+)
+def test_nor_does_a_connection_string_in_the_wrong_form_or_place(pagelab, scratch, command):
+    done = pagelab(*command.format(PASSWORD).split(), status=2, cwd=scratch)
     assert PASSWORD not in done.stdout + done.stderr

@@ -25,7 +25,8 @@ _LEAST_HISTORY_SECONDS = 3600  # Younger statistics mostly show the server warmi
 _SETTINGS = """
     SELECT name, current_setting(name) FROM pg_settings WHERE name IN (
         'block_size', 'wal_block_size', 'shared_buffers', 'wal_compression', 'full_page_writes',
-        'checkpoint_timeout', 'max_wal_size', 'shared_preload_libraries', 'log_min_duration_statement'
+        'checkpoint_timeout', 'max_wal_size', 'shared_preload_libraries', 'log_min_duration_statement',
+        'track_counts'
     )
 """
 _BUSIEST_DATABASES = """

@@ -40,8 +40,15 @@ def judge_server(server: ServerEvidence, wal: WalForecast | None) -> Recommendat
         "The statistics get a transaction's reads only at its end.",
         steps=(f"{again} --window 10min",),
     )
+    if server.settings["track_counts"] == "off":
+        return recommend(
+            "Undecided: track_counts is off, so the server does not count its reads.",
+            steps=(*setting_commands({"track_counts": "on"}), again),
+        )
     if not periods and server.unfinished_transactions:
         return unfinished
+    if not periods and server.is_standby:
+        return recommend("Undecided: this standby's readers were idle, so ask its primary.")
     if not periods:
         return recommend(
             "Undecided: the server was idle, so ask again while it works.", steps=(f"{again} --window 1min",)
@@ -86,6 +93,7 @@ def judge_server(server: ServerEvidence, wal: WalForecast | None) -> Recommendat
             f"Undecided: measure {listed} with a log of the statements.",
             *found,
             *_obstacles(server, candidates),
+            "The commands for the log and the backup need a superuser.",
             steps=steps,
         )
     young = (
