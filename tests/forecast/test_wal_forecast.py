@@ -98,6 +98,12 @@ def test_a_compressed_archive_gives_the_same_and_damage_is_reported(pagelab, rec
     assert "missing or damaged in 1 place" in " ".join(
         pagelab("forecast", "wal", scratch / "damaged").stdout.split()
     )
+    damaged = forecast_wal(scratch / "damaged")
+    assert damaged.checkpoint_cycles == whole.checkpoint_cycles
+    assert damaged.at(32768).wal_bytes == pytest.approx(whole.at(32768).wal_bytes, rel=0.01)
+    assert damaged.rarer_checkpoints[0].wal_bytes == pytest.approx(
+        whole.rarer_checkpoints[0].wal_bytes, rel=0.01
+    )
 
 
 def test_bad_requests_are_refused(recorded, scratch):

@@ -72,8 +72,9 @@ class Cycles:
         expanded, references = self.images.expand(batch), batch.references
         self._state["block_size"] = self.block_size
         self._state["chunk_bytes"] = Geometry.of(self.block_size).toast_chunk_bytes
-        if batch.follows_gap or not self._state["cycle_lsn"]:
+        if not self._state["cycle_lsn"]:
             self._begin_cycle(self._format.lsn_of(int(references[0]["position"])))
+        if batch.follows_gap:  # If a checkpoint began in the gap, the next repeated image shows it.
             self._cycles_since_gap = 0
         while len(references):
             self._pages.reserve(int(self._state["pages"]), len(references))

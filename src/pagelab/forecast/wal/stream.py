@@ -48,7 +48,7 @@ class Gap:
 class Batch(NamedTuple):
     content: Bytes  # The references say where their images and data lie in this.
     references: NDArray[Any]
-    follows_gap: bool
+    follows_gap: bool  # Much WAL is missing before it, which may have held checkpoints.
 
 
 class _Pages(NamedTuple):
@@ -143,7 +143,7 @@ class WalStream:
     def _note_progress(self, start: int, end: int) -> None:
         if self._next is not None and max(self._next, self._start) < start:
             self.gaps.append(Gap(*(format_lsn(self._format.lsn_of(each)) for each in (self._next, start))))
-            self._follows_gap = True
+            self._follows_gap |= start - self._next > self._format.segment_bytes // 2
         self._next = end
 
     def _read_ahead(self) -> Iterator[_Pages]:
