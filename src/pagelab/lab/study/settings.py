@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import psycopg
+
 from pagelab.base.accounts import server_account
 from pagelab.base.processes import last_lines, run_program
 from pagelab.base.units import KB, MB, exact_size, format_size, parse_size
@@ -174,6 +176,12 @@ class Tuner:
                     ).fetchall()
             except ServerFailed as error:
                 raise _bad_settings(variant, error) from None
+            except psycopg.Error as error:
+                raise Refused(
+                    f'the settings of variant "{variant.label}" stop the lab\'s own queries',
+                    detail=str(error).splitlines()[0],
+                    hint="Raise the limit that this names. Nothing was measured.",
+                ) from None
             self._answers[key] = {name: Setting(*fields) for name, *fields in rows}
         return self._answers[key]
 
