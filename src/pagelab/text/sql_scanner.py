@@ -10,7 +10,7 @@ END_OF_DATA = (b"\\.\n", b"\\.\r\n")
 
 _TOKEN = re.compile(
     r"""
-      (?P<space>\s+|--[^\n]*)
+      (?P<space>\s+|--[^\n\r]*)
     | (?P<comment>/\*)
     | (?P<quoted>[eE]'(?:[^'\\]|\\.|'')*+' | '[^']*+' | "[^"]*+"
         | (?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?P=tag))

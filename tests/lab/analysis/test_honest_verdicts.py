@@ -236,3 +236,8 @@ def test_a_setting_under_comparison_is_not_undone(compare, installed):
     run = compare(*variants, files=script, setup="setup.psql", workloads=list(script))
     [result], [failure] = run.results, run.failures
     assert (result.workload, "overrides random_page_cost" in failure.cause) == ("cost", True)
+
+    local = "BEGIN; SET LOCAL random_page_cost = 1; SELECT 1; COMMIT"
+    files = {"local.sql": local, "function.pgbench": "SELECT set_config('random_page_cost', '1', true)"}
+    run = compare(*variants, files=files, setup="setup.psql", workloads=list(files))
+    assert ["overrides random_page_cost" in each.cause for each in run.failures] == [True, True]

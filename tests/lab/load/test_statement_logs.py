@@ -163,6 +163,30 @@ def test_a_statement_that_spans_the_backup_is_replayed_and_whole_seconds_are_ref
         replay(backup, "coarse.log")
 
 
+@pytest.mark.parametrize("logging", ["log_min_duration_statement=0", "log_statement=all"])
+def test_a_pipeline_stays_one_transaction(bindir, replay, lab, logging):
+    settings = dict([logging.split("=")], log_line_prefix="%m [%p] %v ", fsync="off")
+    insert = "INSERT INTO t VALUES (%s)"
+    with Production(bindir("8k"), lab / "data", settings) as server:
+        server.run("CREATE TABLE t (id int PRIMARY KEY)")
+        backup = server.back_up(lab / "backup")
+        time.sleep(0.05)
+        with server.connect() as connection:
+            with connection.pipeline():
+                for key in (1, 2, 3):
+                    connection.execute(insert, [key])
+            with contextlib.suppress(psycopg.Error), connection.pipeline():
+                for key in (4, 4):
+                    connection.execute(insert, [key])
+            for key in (4, 5):
+                connection.execute(insert, [key])
+            # A replay divides by zero unless its rows came from three transactions, as these did.
+            connection.execute("SELECT 1 / (count(DISTINCT xmin::text) = 3 AND count(*) = 5)::int FROM t")
+    for suffix in ("csv", "json", "log"):
+        run = replay(backup, server.log(suffix))
+        assert ([each.replay.errors for each in run.results], run.failures) == ([()], ())
+
+
 def json_log(path, statements, **fields):
     entry = {"user": "postgres", "dbname": "postgres", "session_id": "1.1", "error_severity": "LOG"} | fields
     lines = (
@@ -262,6 +286,15 @@ def test_the_shape_that_got_slower_is_named(compare, installed, lab):
     assert heaviest.text == "SELECT pg_sleep(current_setting(?)::float)"
 
 
+def test_a_log_that_sets_the_compared_setting_gets_a_footnote(compare, installed, lab):
+    statements = ["BEGIN", "SET LOCAL work_mem = '9MB'", "SELECT 1", "COMMIT"] * 5
+    log = json_log(lab / "a.json", [f"statement: {each}" for each in statements])
+    (lab / "setup").write_text("SELECT")
+    sides = (f"{installed},set.work_mem={size}" for size in ("1MB", "2MB"))
+    [result] = compare(*sides, workloads=[log], setup="setup", rounds=3).results
+    assert any("overrides work_mem" in each for each in result.warnings)
+
+
 STDERR = "2026-01-01 00:00:00.000 UTC [1] LOG:  "
 
 
@@ -272,6 +305,7 @@ STDERR = "2026-01-01 00:00:00.000 UTC [1] LOG:  "
         ("top.sql", "SELECT * FROM t WHERE a = $1;", "pg_stat_statements"),
         ("a.log", STDERR + "checkpoint starting: time\n", "no statements"),
         ("a.csv", "2026-01-01 00:00:00.000 UTC;clerk;shop;1;LOG;SELECT $1\n", "another separator"),
+        ("Mon", "2026-01-01 00:00:00.000 MSK [1] ОШИБКА:  запрос: SELECT 1\n", "log in English"),
         ("a.log", "", "not a PostgreSQL log"),
         ("a.log", STDERR + "execute <unnamed>: SELECT $1\n", "lacks the parameters"),
         ("a.log", (STDERR + "duration: 250.1 ms  statement: SELECT 1\n") * 20, "only the slow"),
@@ -296,6 +330,7 @@ def test_an_unusable_log_is_refused_with_the_settings_for_a_usable_one(compare, 
         ("ALTER ROLE r SET app.user = me", "ALTER ROLE r SET app.user ?"),
         ("SELECT 'it\\'s me'", "SELECT ?"),
         ("SELECT 'me", "SELECT ?"),
+        ("SELECT a -- c\r, 'b\nme'", "SELECT a , ?"),
         ('SAVEPOINT "s1401_x7"', "SAVEPOINT ?"),
     ],
 )

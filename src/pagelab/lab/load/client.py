@@ -20,6 +20,7 @@ from pagelab.lab.runs.facts import Observation
 from pagelab.lab.statement_log.script import Script
 from pagelab.lab.study.workload import Workload
 from pagelab.server import Connection, Server
+from pagelab.text.sql_settings import settings_changed_by
 
 _SET_FOR_DATABASE_OR_ROLE = """
     SELECT DISTINCT lower(split_part(unnest(setconfig), '=', 1)) FROM pg_db_role_setting
@@ -93,7 +94,10 @@ class Client(ABC):
     def later_settings(self, connection: Connection) -> tuple[list[str], dict[str, str]]:
         """Return the settings that the workload has overridden, and those of the database and role."""
         rows = own_query(connection, _SET_AFTER_THE_START)
-        overridden = [name for name, _, in_session in rows if in_session and name in self.placement.settings]
+        # The text is read too: a SET LOCAL leaves no trace, and pgbench's sessions cannot be asked.
+        changed = {name for script in self.workload.run for name in settings_changed_by(script)}
+        changed |= {name for name, _, in_session in rows if in_session}
+        overridden = sorted(changed & self.placement.settings.keys())
         return overridden, {name: value for name, value, in_session in rows if not in_session}
 
     def connect(self) -> None:

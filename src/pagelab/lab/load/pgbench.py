@@ -31,7 +31,6 @@ from pagelab.server import Server
 _CORES_FOR_EACH_CLIENT_THREAD = 4
 _SURVEY_SEED = 1
 _ENDLESS_SECONDS = 10**8
-_SET_COMMAND = re.compile(r"(?im)(?:^|;)\s*SET\s+(?:SESSION\s+)?([\w.]+)")
 _RELAY_PORT = 1  # It only names the relay's socket file, which lies beside the server's.
 
 
@@ -94,12 +93,9 @@ class PgbenchClient(Client):
             operation = self.run(_SURVEY_SEED)
             seconds = time.perf_counter() - started
             counters = counting.finish(operation.work)
-            _, of_database = self.later_settings(session.connection)
+            overridden, of_database = self.later_settings(session.connection)
             writes = bool(self.workload.before or counters["wal_bytes"]) or self._rare_script_writes(session)
         assert operation.reported_span is not None
-        # pgbench's sessions cannot be asked what they have set, so the script itself is read.
-        named = {name.lower() for script in self.workload.run for name in _SET_COMMAND.findall(script)}
-        overridden = sorted(named & self.placement.settings.keys())
         return Observation(
             seconds=seconds,
             writes=writes,

@@ -84,7 +84,8 @@ def _check_settings(servers: ServerGroup, job: Job, observations: list[Observati
     for variant, observation in zip(servers.variants, observations, strict=True):
         for name in observation.overridden_settings:
             asked = {each.spec.settings.get(name) for each in servers.variants}
-            if len(asked) > 1 or name in job.workload.point:
+            # A log's SET is what the application does, so the verdict holds for that application.
+            if (len(asked) > 1 or name in job.workload.point) and not job.workload.log:
                 raise WorkloadFailed(
                     variant.label,
                     f"a SET in the workload overrides {name}, which this run compares. Remove the SET",

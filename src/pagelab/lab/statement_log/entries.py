@@ -21,8 +21,18 @@ STATEMENT = re.compile(
 )
 
 _IS_TIME = re.compile(rf"{TIME}|\d+\.\d+").fullmatch
-_CSV_COLUMNS = (0, 5, 1, 2, 11, 13, 14, 19)  # These and the keys are in the order of an entry's fields.
-_JSON_KEYS = ("timestamp", "session_id", "user", "dbname", "error_severity", "message", "detail", "statement")
+_CSV_COLUMNS = (0, 5, 1, 2, 11, 13, 14, 19, 9)  # These and the keys are in the order of an entry's fields.
+_JSON_KEYS = (
+    "timestamp",
+    "session_id",
+    "user",
+    "dbname",
+    "error_severity",
+    "message",
+    "detail",
+    "statement",
+    "vxid",
+)
 _ESCAPES = {
     "m": ("time", TIME),
     "t": ("time", TIME),
@@ -31,6 +41,7 @@ _ESCAPES = {
     "p": ("pid", r"\d+"),
     "u": ("user", ".*?"),
     "d": ("database", ".*?"),
+    "v": ("transaction", r"[-\d/]*"),
     "s": ("", TIME),
     "l": ("", r"\d+"),
     "e": ("", r"\w{5}"),
@@ -48,6 +59,7 @@ class Entry(NamedTuple):
     message: str
     detail: str = ""
     statement: str = ""  # The one that an error is about.
+    transaction: str = ""  # Its virtual ID, such as 7/2. That ends in /0 between transactions.
 
 
 def read_entries(path: Path, log_format: LogFormat, prefix: str) -> Iterator[Entry]:
@@ -66,7 +78,9 @@ def format_of(head: str) -> LogFormat | None:
         return "jsonlog"
     if re.search(rf'(?m)^"?{TIME}"?,.*,"?[0-9a-f]+\.[0-9a-f]+"?,', head):
         return "csvlog"
-    return "stderr" if re.search(r"(?m)^(?![ \t]*--)[^'\n]*\bLOG:  ", head) else None
+    # A translated log must be recognised too. Taken for SQL, its private values would be shown and stored.
+    severity = r"\bLOG:  |\d\d:\d\d:\d\d[^'\n]*\w ?:  "
+    return "stderr" if re.search(rf"(?m)^(?![ \t]*--)[^'\n]*(?:{severity})", head) else None
 
 
 def line_pattern(prefix: str) -> re.Pattern[str]:
@@ -88,11 +102,12 @@ def line_pattern(prefix: str) -> re.Pattern[str]:
 
 def _from_csv(lines: Iterable[str]) -> Iterator[Entry]:
     csv.field_size_limit(sys.maxsize)
+    last_column = max(_CSV_COLUMNS)
     rows = csv.reader(lines)
     while True:
         try:
             for row in rows:
-                if len(row) > _CSV_COLUMNS[-1]:
+                if len(row) > last_column:
                     yield Entry._make([row[column] for column in _CSV_COLUMNS])
             return
         except csv.Error:
@@ -118,6 +133,7 @@ def _from_stderr(lines: Iterable[str], pattern: re.Pattern[str]) -> Iterator[Ent
                 yield entry
             user, database = fields.get("user", ""), fields.get("database", "")
             entry = Entry(fields.get("time", ""), session, user, database, severity, text)
+            entry = entry._replace(transaction=fields["transaction"]) if "transaction" in fields else entry
         elif entry and entry.session == session and severity == "DETAIL":
             entry = entry._replace(detail=text)
         elif entry and entry.session == session and severity == "STATEMENT":

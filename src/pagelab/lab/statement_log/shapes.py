@@ -49,7 +49,7 @@ class Shape(NamedTuple):
     is_ignored: bool  # It is about the client's encoding or about the original server's processes.
     has_parameters: bool
     is_session_state: bool
-    setting: str  # The one that it sets for the session, or "".
+    may_change_settings: bool
     writes: bool
     learns_keys: bool  # It tells the application a key that the server generated.
 
@@ -76,7 +76,6 @@ def _work_out(statement: str) -> Shape:
         text = pattern.sub(replacement, text)
     controls = (next((name for name, pattern in _CONTROLS if pattern.match(each)), None) for each in plain)
     first = plain[0] if plain else ""
-    setting = _SETTING.match(first) if _SESSION_STATE.match(first) else None
     return Shape(
         text=text[:_LONGEST_TEXT].encode(errors="surrogateescape").decode(errors="replace"),
         controls=tuple(filter(None, controls)),
@@ -84,7 +83,7 @@ def _work_out(statement: str) -> Shape:
         is_ignored=len(plain) == 1 and bool(_ABOUT_OTHERS.match(first)),
         has_parameters="$ ?" in first and not first.startswith(("prepare", "create", "explain")),
         is_session_state=bool(plain) and all(map(_SESSION_STATE.match, plain)),
-        setting=re.sub('[ "]', "", setting[1]) if setting else "",
+        may_change_settings=any(each.startswith(("set ", "do ")) or "set_config" in each for each in plain),
         writes=any(map(_WRITES.search, plain)),
         learns_keys=any(map(_LEARNS_KEYS.search, plain)),
     )

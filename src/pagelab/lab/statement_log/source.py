@@ -110,7 +110,7 @@ def _preview(
         raise query_texts_error(subject)
     raise Refused(
         f"there are no statements in {subject}"
-        if is_a_log
+        if is_a_log and any(re.search(r"\bLOG\b", head) for head in heads.values())
         else f"{subject} is not a PostgreSQL log in English",
         hint=USABLE_LOG,
     )

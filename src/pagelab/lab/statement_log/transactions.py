@@ -1,6 +1,7 @@
 """Put a log's statements together into the transactions of each session.
 
-A statement that is logged as it starts stays pending until the session's next entry says how it went.
+A statement that is logged as it starts stays pending until the session's next entry says how it went. A
+driver's pipeline or batch is one transaction without a BEGIN, which only its virtual transaction ID shows.
 """
 
 import re
@@ -14,6 +15,7 @@ from pagelab.lab.statement_log.entries import STATEMENT, Entry
 from pagelab.lab.statement_log.shapes import OUTSIDE, Shape, shape_of
 from pagelab.lab.statement_log.times import microseconds_of
 from pagelab.lab.study.workload import StatementLog
+from pagelab.text.sql_settings import settings_changed_by
 
 _NO_PARAMETERS, _TOO_LARGE = "the parameters are not logged", "in a transaction of more than 64 MB"
 _MOST_TRANSACTION_BYTES, _BYTES_OF_A_CALL = 64 * MB, 200
@@ -28,6 +30,8 @@ _PREPARED_NAME = re.compile(
 
 # A call has the statement, its parameters or None for a simple query, whether it was prepared, and its shape.
 Call = tuple[bytes, tuple[bytes | None, ...] | None, bool, str]
+_BEGIN: Call = (b"BEGIN", None, False, "BEGIN")
+_COMMIT: Call = (b"COMMIT", None, False, "COMMIT")
 _ROLLBACK: Call = (b"ROLLBACK", None, False, "ROLLBACK")
 
 
@@ -38,6 +42,7 @@ class _Logged(NamedTuple):
     start: int  # This and the end are in microseconds.
     end: int
     position: int  # The number of its entry in the log.
+    transaction: str  # The virtual ID, if the statement may be part of a pipeline.
 
 
 @dataclass
@@ -95,6 +100,8 @@ class Assembler:
             elif connection := _CONNECTION.match(entry.message):
                 yield from self._close(entry.session)
                 self._session_of(entry._replace(user=connection[1], database=connection[2]))
+            elif entry.severity == "ERROR" and entry.statement:
+                yield from self._add_outcome(entry, self._session_of(entry), is_duration=False)
             elif session := self._sessions.get(entry.session):
                 yield from self._add_outcome(
                     entry, session, is_duration=bool(match and match[0] == entry.message)
@@ -128,11 +135,13 @@ class Assembler:
         obstacle = "" if obstacle == OUTSIDE and self._log.may_reach_outside else obstacle
         call = (_as_bytes(text), parameters, name not in (None, "<unnamed>") and name[0] != "<", shape.text)
         time = microseconds_of(entry.time, self._log.zone)
+        transaction = "" if name is None or entry.transaction.endswith("/0") else entry.transaction
+        logged = _Logged(call, shape, obstacle, time, time + _ASSUMED_MICROSECONDS, position, transaction)
         if match["milliseconds"]:
             start = time - round(float(match["milliseconds"]) * 1000)
-            yield from self._add(session, _Logged(call, shape, obstacle, start, time, position))
+            yield from self._add(session, logged._replace(start=start, end=time))
         else:
-            session.pending = _Logged(call, shape, obstacle, time, time + _ASSUMED_MICROSECONDS, position)
+            session.pending = logged
 
     def _add_outcome(self, entry: Entry, session: Session, *, is_duration: bool) -> Iterator[Transaction]:
         pending = session.pending
@@ -146,6 +155,8 @@ class Assembler:
                 shape = shape_of(entry.statement)
                 yield from self._settle(session)
             self.tally.failed_in_log += 1
+            if _is_in_pipeline(session, entry.transaction):
+                yield from self._end_with_rollback(session)
             session.is_aborted = session.is_in_block
             if "commit" in shape.controls:
                 yield from self._roll_back(session)
@@ -172,6 +183,8 @@ class Assembler:
             yield from self._add(session, pending)
 
     def _add(self, session: Session, logged: _Logged) -> Iterator[Transaction]:
+        if not _is_in_pipeline(session, logged.transaction):
+            yield from self._end_pipeline(session)
         if session.is_aborted and "commit" in logged.shape.controls:
             logged = logged._replace(call=_ROLLBACK)
         for control in logged.shape.controls:
@@ -186,19 +199,25 @@ class Assembler:
             session.open = []
             logged = logged._replace(obstacle=_TOO_LARGE)
         session.open.append(logged)
-        if not session.is_in_block:
+        if not session.is_in_block and (logged.shape.controls or not logged.transaction):
+            yield from self._finish(session)
+
+    def _end_pipeline(self, session: Session) -> Iterator[Transaction]:
+        if session.open and not session.is_in_block:
             yield from self._finish(session)
 
     def _roll_back(self, session: Session) -> Iterator[Transaction]:
         if session.is_in_block and session.open:
-            last = session.open[-1]
-            yield from self._add(
-                session, last._replace(call=_ROLLBACK, shape=shape_of("ROLLBACK"), obstacle="")
-            )
+            yield from self._end_with_rollback(session)
+
+    def _end_with_rollback(self, session: Session) -> Iterator[Transaction]:
+        last = session.open[-1]
+        yield from self._add(session, last._replace(call=_ROLLBACK, shape=shape_of("ROLLBACK"), obstacle=""))
 
     def _close(self, key: str) -> Iterator[Transaction]:
         if session := self._sessions.pop(key, None):
             yield from self._settle(session)
+            yield from self._end_pipeline(session)
             yield from self._roll_back(session)
 
     def _finish(self, session: Session) -> Iterator[Transaction]:
@@ -220,10 +239,26 @@ class Assembler:
         if kept := [each for each in statements if not each.obstacle]:
             tally.replayable += len(kept)
             tally.learns_keys |= any(each.shape.learns_keys for each in kept)
-            tally.settings.update(each.shape.setting for each in kept)
+            for each in kept:
+                if each.shape.may_change_settings:
+                    tally.settings |= settings_changed_by(each.call[0].decode(errors="replace"))
             session.last_end = max(session.last_end, last.end)
-            calls = [each.call for each in kept]
-            yield Transaction(session, statements[0].start, session.last_end, last.position, calls)
+            yield Transaction(session, statements[0].start, session.last_end, last.position, _calls_of(kept))
+
+
+def _is_in_pipeline(session: Session, transaction: str) -> bool:
+    """Tell whether this virtual ID goes on with statements that the session has run without a BEGIN."""
+    is_open = bool(transaction and session.open) and not session.is_in_block
+    return is_open and session.open[-1].transaction == transaction
+
+
+def _calls_of(statements: list[_Logged]) -> list[Call]:
+    """The player waits for each answer, so a pipeline needs a BEGIN to stay one transaction."""
+    calls = [each.call for each in statements]
+    if len(calls) == 1 or "begin" in statements[0].shape.controls:
+        return calls
+    has_its_end = calls[-1] == _ROLLBACK or statements[-1].shape.controls
+    return [_BEGIN, *calls] if has_its_end else [_BEGIN, *calls, _COMMIT]
 
 
 def _keep_state(session: Session, statements: list[_Logged]) -> None:
