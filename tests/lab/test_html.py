@@ -354,7 +354,7 @@ def test_a_real_series_and_bisection_are_drawn(repository, view):
     repository.commit("Speed it up", -5)
     options = {"workloads": "cost.sql", "metric": "cost", "budget": "1ms"}
     find = view(library.bisect("my repo", repository.first, "main", **options))
-    assert "+15.0% on cost: Mend it, <slowly>" in find(".headline")[0].text
+    assert "+15.0% on cost (cost): Mend it, <slowly>" in find(".headline")[0].text
     assert "skipped" in find("#culprits")[0].text
     find = view(library.series("8k", "my repo@main~1..main", **options))
     assert re.search(r"Speed it up.*-5\.0%", find("#series")[0].text, re.DOTALL)
