@@ -88,6 +88,15 @@ def test_a_transaction_that_outlasts_the_window_keeps_it_from_saying_stay(server
     assert advice.recommendation.headline.startswith("Undecided: a long transaction")
 
 
+def test_a_cache_that_is_only_cold_is_no_reason_to_measure(bindir, scratch):
+    with Production(bindir("8k"), scratch / "cold", {"fsync": "off"}) as cold:
+        cold.pgbench("--initialize", "--scale=2")
+    lookups = "\\set i random(1, 200000)\nSELECT bid FROM pgbench_accounts WHERE aid = :i"
+    with Production(bindir("8k"), scratch / "cold") as cold, load(cold, lookups):
+        advice = library.advise(cold.conninfo(), window=2)
+    assert (advice.server.window.read_percent > 1, advice.recommendation.headline) == (True, "Stay at 8k.")
+
+
 def test_a_server_that_counts_nothing_is_not_called_idle_and_an_ended_session_is_opened_again(server):
     conninfo = server.conninfo(options="-c track_counts=off -c idle_session_timeout=300ms")
     assert "track_counts is off" in library.advise(conninfo, window=2).recommendation.headline

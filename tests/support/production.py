@@ -28,7 +28,7 @@ class Production:
     def __init__(self, bindir, directory, settings=None, rules="local all all trust\n"):
         self.bindir, self.directory, self.account = bindir, directory, server_account()
         self.sockets = directory.with_name(f"{directory.name}-s")
-        self.sockets.mkdir(0o700)
+        self.sockets.mkdir(0o700, exist_ok=True)
         self.account.give(self.sockets)
         if not directory.exists():
             create_private_cluster(bindir, directory, ["--data-checksums"])

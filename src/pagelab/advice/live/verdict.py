@@ -7,7 +7,7 @@ from pagelab.advice.live.activity import Activity
 from pagelab.advice.live.evidence import ServerEvidence
 from pagelab.advice.recommendation import Recommendation, setting_commands
 from pagelab.advice.wal_savings import SMALL_BLOCK, WalSavings
-from pagelab.base.units import KB, MB, format_seconds, format_size, short_size
+from pagelab.base.units import KB, MB, format_seconds, format_size, parse_size, short_size
 from pagelab.forecast import WalForecast
 
 _LARGE_BLOCK = 32 * KB
@@ -128,8 +128,11 @@ def _describe(period: Activity, *, is_history: bool) -> str:
 
 def _leads(server: ServerEvidence, period: Activity) -> Iterator[tuple[str, int]]:
     """Yield each reason to think that a size could gain, with that size."""
-    # Over a server's life, reading all the data once is only its warm-up.
-    warm_up = server.data_bytes / server.block_size if period is server.history else 0
+    # Reading all the data once is only a warm-up, over a server's life or if the cache can hold it all.
+    is_warming = period is server.history or server.data_bytes <= parse_size(
+        server.settings["shared_buffers"]
+    )
+    warm_up = server.data_bytes / server.block_size if is_warming else 0
     is_uncached = 100 * (period.blocks_read - warm_up) > _NOTABLE_READ_PERCENT * period.block_accesses
     if period.toast_percent >= _NOTABLE_TOAST_PERCENT:
         yield (
