@@ -123,7 +123,7 @@ def shell(module_scratch, build, release_choices):
     return run
 
 
-@pytest.mark.parametrize("block", blocks())
+@pytest.mark.parametrize("block", list(blocks()))
 @pytest.mark.usefixtures("empty_home")  # It stops the servers that an example leaves running.
 def test_an_example(shell, module_scratch, scratch, block):
     shutil.copytree(Path(module_scratch, "template/files"), scratch, dirs_exist_ok=True)

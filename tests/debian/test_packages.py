@@ -245,7 +245,8 @@ def test_the_life_of_a_package_in_a_clean_root(build, own_home, scratch, pagelab
     assert "is missing" in machine.run("pg_ctlcluster", "15/small", "start", status=1)
     machine.run("pg_ctlcluster", "15/eight", "start")
     kept = data_fingerprint()
-    apt("purge", "postgresql-15-8k", "postgresql-15-4k")
+    machine.run("dpkg", "--purge", "postgresql-15-4k")  # apt forgets a removed package that left no file.
+    apt("purge", "postgresql-15-8k")
     assert machine.run("sh", "-c", "find /usr/lib/postgresql* -path '*/bin/*' 2>/dev/null; true") == ""
     assert machine.statuses()["15/small"] == "down,binaries_missing"
     apt("install", new[0])

@@ -3,7 +3,7 @@
 # The measurements are made short, and the checks small.
 pagelab() {
     case "$*" in
-    compare*--steady*) set -- "$@" --rounds 3 --set max_wal_size=32MB --set min_wal_size=32MB ;;
+    compare*--steady*) set -- "$@" --budget 20s ;;
     compare*--setup* | compare*--from-cluster* | compare*.sql* | compare*.pgbench* | compare*pgbench-*) set -- "$@" --rounds 3 ;;
     compare* | series*) set -- "$@" --rounds 3 --scale 0.1 ;;
     advise*--window*) ;;
@@ -52,6 +52,7 @@ SQL
     pagelab exec createdb shop
     pagelab exec psql -X -f files/schema.sql shop
     pagelab exec pg_dump -Fc -f files/shop.dump shop
+    pagelab exec pg_dump -f files/shop.sql shop
     pagelab exec pg_dumpall | zstd >files/all.sql.zst
     pagelab exec pg_ctl -D live stop
     cp -a live cluster

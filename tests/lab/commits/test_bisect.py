@@ -5,6 +5,7 @@ import pytest
 
 import pagelab as library
 from pagelab.errors import BuildFailed, Refused
+from support.stand_in import COST
 
 OPTIONS = {"workloads": "cost.sql", "metric": "cost", "rounds": 3}
 FLAGS = ["--workload", "cost.sql", "--metric", "cost", "--rounds", "3", "--out", "run"]
@@ -106,6 +107,7 @@ def test_commits_that_cannot_run_a_merge_and_a_creeping_cost_from_a_study_file(r
     repository.commit("On a branch", 10)
     repository.git("checkout", "--quiet", "main")
     repository.git("merge", "--quiet", "--no-ff", "--message", "Merge it", "side")
+    (scratch / "cost.sql").write_text(f"SELECT nullif(cost, 0) AS cost FROM ({COST}) setting")
     (scratch / "s.toml").write_text(
         'workloads = "cost.sql"\nmetric = "cost"\nrounds = 3\n'
         '[bisect]\nrepository = "my repo"\ngood = "main~5"\nbad = "main"'
@@ -113,7 +115,7 @@ def test_commits_that_cannot_run_a_merge_and_a_creeping_cost_from_a_study_file(r
     shown = json.loads(pagelab("run", "s.toml", "--json").stdout)
     assert named(shown["culprits"]) == [(repository.git("rev-parse", "main"), 10)]
     unstarted, failed = (each["reason"] for each in shown["commits"] if each["state"] == "skipped")
-    assert ("initdb failed" in unstarted, "above zero" in failed, shown["failures"]) == (True, True, [])
+    assert ("initdb failed" in unstarted, "must be a number" in failed, shown["failures"]) == (True, True, [])
     assert all(
         words in " ".join(shown["warnings"]) for words in ("is a merge", "each stay within the margin")
     )

@@ -183,6 +183,8 @@ def test_a_dump_of_the_public_schema_loads(dump, load):
 def test_a_dump_loads_into_an_older_release(dump, load):
     with load(dump("--clean"), "4k,pg=15") as connection:
         assert_is_the_shop(connection)
+    with pytest.raises(ServerFailed, match="A newer pg_dump wrote it"), load(dump("-Fc"), "4k,pg=15"):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ _CLIENT_PREFIX = re.compile(r'error: (could not execute query: |COPY failed for 
 _STATEMENT_PREFIX = "STATEMENT:  "
 _POSITION = re.compile(r"(?m)^LINE (\d+): ")
 _COPY_ROW = re.compile(r"(?m)^CONTEXT:  COPY .*?, line (\d+)")
+_NEWER_ARCHIVE = re.compile(r"unsupported version \(.*\) in file header")
 _MOST_LINES, _MOST_COLUMNS = 8, 300
 
 
@@ -55,6 +56,8 @@ def failure_of(error: SetupError, setup: SetupFile) -> ServerFailed:
     text = text.encode(errors="surrogateescape").decode(errors="replace")
     lines = [line[:_MOST_COLUMNS] for line in text.split("\n")[:_MOST_LINES]]
     detail = re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", "?", "\n".join(lines).replace("\r", ""))
+    if _NEWER_ARCHIVE.match(detail):
+        detail += "\nA newer pg_dump wrote it. Give the output of that release's `pg_restore -f FILE.sql`."
     return ServerFailed(f"the setup failed in {place}", detail=detail)
 
 
