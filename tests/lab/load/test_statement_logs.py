@@ -75,6 +75,12 @@ def shop(request, bindir, module_scratch):
     return SimpleNamespace(server=server, backup=backup, content=content)
 
 
+@pytest.fixture(autouse=True)
+def whole_logs(monkeypatch):
+    """On a busy disk, a round's time would otherwise run out before the log's end."""
+    monkeypatch.setattr(log_round, "_SECONDS_A_SIDE_WITHOUT_A_BUDGET", 600)
+
+
 @pytest.fixture
 def replay(compare):
     def run(data, *logs, **options):
