@@ -81,7 +81,9 @@ def edits(scratch, systems):
         recipe.source.copy_to(by_hand)
         seconds_of(recipe.configure_command(), cwd=by_hand, env=build_environment() | {"CC": "gcc"})
         # Only its first build goes through ccache, to save minutes. The timed ones use the bare compiler.
-        _, cached = wrap_compiler(recipe.toolchain.compiler, by_hand, build_environment(), [])
+        _, cached = wrap_compiler(
+            recipe.toolchain.compiler, by_hand, build_environment(), uses_meson=recipe.spec.uses_meson
+        )
         seconds_of(PEERS[system], cwd=by_hand, env=cached | {"MESON_RSP_THRESHOLD": "120000"})
         compare = [sys.executable, "-c", UNTIL_MEASURING, "compare", "--base", f"build={system}"]
         compare += ["--workload", "index-only-scan"]

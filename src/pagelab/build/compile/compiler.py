@@ -20,7 +20,6 @@ from pagelab.build.layouts.objects import keep_server_objects
 from pagelab.errors import BuildFailed
 from pagelab.progress import Notice, Step, report_progress
 
-_MESON_RPATH = "-Wl,-rpath,$ORIGIN/../lib"
 # Code in these places goes into no static library.
 _SERVER_CODE = re.compile(r"(src/backend|src/pl|contrib)/.*\.c")
 
@@ -56,9 +55,8 @@ class _Compilation:
         self._stage = tree.directory / "stage"
         self.install = Path(f"{self._stage}{PREFIX}")
         self.known = KnownCommands(tree.directory / "commands.json")
-        link_flags = [_MESON_RPATH] if recipe.spec.uses_meson else []
         self._wrapper, self._environment = wrap_compiler(
-            recipe.toolchain.compiler, tree.source, log.environment, link_flags
+            recipe.toolchain.compiler, tree.source, log.environment, uses_meson=recipe.spec.uses_meson
         )
 
     def configure(self) -> None:

@@ -1,6 +1,6 @@
 """A script that stands in for the compiler on PATH, so that what it adds is not recorded in the build.
 
-It calls ccache, hides the tree's own path from the debug data, and notes down each command.
+It calls ccache, hides the tree's own path from the programs, and notes down each command.
 """
 
 import os
@@ -14,6 +14,7 @@ from pagelab.base.files import remove_tree
 from pagelab.base.home import cache_directory
 from pagelab.base.in_use import hold
 
+_MESON_RPATH = "-Wl,-rpath,$ORIGIN/../lib"
 _END_OF_COMMAND = "pagelab-end-of-command"
 _SCRIPT = """#!/bin/sh
 printf '%s\\0' "$PWD" "$@" {end} >>{notes}/$$
@@ -87,10 +88,12 @@ def ccache_directory() -> Path | None:
 
 
 def wrap_compiler(
-    compiler: str, tree: Path, environment: dict[str, str], link_flags: Sequence[str]
+    compiler: str, tree: Path, environment: dict[str, str], *, uses_meson: bool
 ) -> tuple[CompilerWrapper, dict[str, str]]:
     """Write the wrapper for a PostgreSQL tree. Return it, and the environment in which it is used."""
-    command = [shutil.which(compiler) or compiler, f"-fdebug-prefix-map={tree}=postgresql"]
+    # meson gives flex absolute paths, which also reach the scanners' code through __FILE__.
+    mapping = "-ffile-prefix-map" if uses_meson else "-fdebug-prefix-map"
+    command = [shutil.which(compiler) or compiler, f"{mapping}={tree}=postgresql"]
     caching = {}
     if directory := ccache_directory():
         # In depend mode a miss costs no extra run of the preprocessor. Nothing else writes to the tree,
@@ -103,7 +106,7 @@ def wrap_compiler(
     wrapper = CompilerWrapper(
         tree.with_name("wrapper") / Path(compiler).name,
         compile_command=[*(["ccache"] if caching else []), *command, "-MD"],
-        link_command=[*command, *link_flags],
+        link_command=[*command, _MESON_RPATH] if uses_meson else command,
     )
     path = f"{wrapper.script.parent}:{environment.get('PATH', os.defpath)}"
     return wrapper, caching | environment | {"PATH": path}
